@@ -1,0 +1,1 @@
+//! The converter behind the raw2trace command.

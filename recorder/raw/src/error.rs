@@ -1,0 +1,37 @@
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// Why a recording cannot be read or written.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages document the variants")]
+pub enum Error {
+    #[error("{}: {cause}", path.display())]
+    Io { path: PathBuf, cause: io::Error },
+    #[error("{} is empty; record into it with `ptrec -o DIR -- COMMAND`", .0.display())]
+    EmptyFolder(PathBuf),
+    #[error("{} is not a ptrec recording; name a folder that ptrec wrote", .0.display())]
+    NotARecording(PathBuf),
+    #[error("{} is not empty and is not a ptrec recording; choose another folder with -o", .0.display())]
+    ForeignFolder(PathBuf),
+    #[error("replacing {} would delete {}, which ptrec did not write; move it, or choose another folder with -o", old.display(), name.display())]
+    OwnFilesInOld { old: PathBuf, name: PathBuf },
+    #[error("another ptrec is recording into {}; choose another folder with -o", .0.display())]
+    InUse(PathBuf),
+    #[error("{} has recording format {version}, which is newer than this ptrec; upgrade ptrec", path.display())]
+    NewerFormat { path: PathBuf, version: u32 },
+    #[error("{} is damaged: {what}", path.display())]
+    Damaged { path: PathBuf, what: &'static str },
+}
+
+/// The result of reading or writing a recording.
+pub type Result<T> = std::result::Result<T, Error>;
+
+pub(crate) trait AtPath<T> {
+    fn at(self, path: &Path) -> Result<T>;
+}
+
+impl<T> AtPath<T> for io::Result<T> {
+    fn at(self, path: &Path) -> Result<T> {
+        self.map_err(|cause| Error::Io { path: path.to_owned(), cause })
+    }
+}

@@ -1,0 +1,91 @@
+//! What happened in one thread, besides its control flow.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Address, SpaceId, StreamOffset, Ticks, View};
+
+/// Something that happened in a thread. A stream's events are in order.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Event {
+    /// The event follows all that the packets before this offset describe. There, tracing is off or a PSB begins.
+    /// `None` in hardware streams, where only time and order place an event.
+    pub anchor: Option<StreamOffset>,
+    /// When it happened.
+    pub time: Ticks,
+    /// What happened.
+    pub kind: EventKind,
+}
+
+/// The kinds of [`Event`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the variants document their fields")]
+pub enum EventKind {
+    /// The packets from the PSB here on decode against this code. A software stream has one at every PSB.
+    View { space: SpaceId, view: View },
+    /// The thread ran a syscall instruction. `next` is the address after it.
+    Syscall { abi: Abi, number: u32, arguments: [u64; 6], next: Address },
+    /// The latest syscall returned. An interrupted one has the kernel's restart code, such as -512.
+    SyscallResult(i64),
+    /// The thread entered a signal's handler, and would otherwise have gone on at `interrupted`.
+    Signal { number: u8, interrupted: Address },
+    /// A signal that this thread took ended the process.
+    FatalSignal(Box<FatalSignal>),
+    /// Tracing just stopped at an address on a cycle of direct jumps and calls, which writes no packets.
+    /// After first reaching that address, the thread went round this many whole times.
+    Loop { turns: u64 },
+    /// The thread became this program. It comes between the syscall and its result.
+    Exec { path: Vec<u8> },
+    /// The thread's `comm` changed.
+    Name(Vec<u8>),
+    /// Instructions ran that were not recorded, from `address` on where that is known.
+    Gap { cause: GapCause, address: Option<Address> },
+    /// The thread ended. A stream with neither this nor [`Self::Detach`] last was cut short.
+    Exit,
+    /// Recording ended on purpose, and the thread ran on.
+    Detach,
+}
+
+/// Which table a syscall's number belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Abi {
+    /// `syscall` in 64-bit code.
+    X86_64,
+    /// `int 0x80`.
+    I386,
+}
+
+/// Why instructions were lost while recording.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum GapCause {
+    /// The engine cannot follow the thread, for this reason.
+    Unsupported(String),
+    /// The thread was killed before its last instructions could be collected.
+    Killed,
+    /// The recording reached `--max-size`.
+    SizeLimit,
+}
+
+/// The state of a thread that a signal killed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FatalSignal {
+    /// The signal.
+    pub number: u8,
+    /// Its `si_code`.
+    pub code: i32,
+    /// Its `si_addr`, if the CPU raised it.
+    pub fault_address: Option<Address>,
+    /// The registers. `rip` is the instruction that did not retire.
+    pub registers: Registers,
+    /// That instruction's bytes, as far as they could be read.
+    pub instruction: Vec<u8>,
+}
+
+/// A thread's integer registers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Registers {
+    /// In the CPU's numbering: rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8 to r15.
+    pub general: [u64; 16],
+    pub rip: Address,
+    pub rflags: u64,
+}

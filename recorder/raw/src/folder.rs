@@ -1,0 +1,83 @@
+//! The names of a recording's files, and making room for a new recording.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{ErrorKind, Read};
+use std::path::{Path, PathBuf};
+
+use crate::error::AtPath;
+use crate::{Error, ImageId, Result, StreamId};
+
+/// The version of the recording format that this crate writes.
+pub const FORMAT_VERSION: u32 = 1;
+/// Where raw2trace puts the trace, inside the recording's folder.
+pub const TRACE_FILE: &str = "trace.itr";
+
+pub(crate) const MAGIC: &[u8; 8] = b"PTRECRAW";
+pub(crate) const LOG: &str = "recording";
+pub(crate) const STREAMS: &str = "threads";
+pub(crate) const IMAGES: &str = "code";
+
+pub(crate) fn stream_path(folder: &Path, id: StreamId) -> PathBuf {
+    folder.join(STREAMS).join(format!("{id}.raw"))
+}
+
+pub(crate) fn image_path(folder: &Path, id: ImageId) -> PathBuf {
+    folder.join(IMAGES).join(id.to_string())
+}
+
+/// Whether ptrec recorded into this folder.
+pub fn is_recording(folder: &Path) -> bool {
+    let (log, mut magic) = (folder.join(LOG), [0; MAGIC.len()]);
+    log.is_file() && File::open(log).and_then(|mut log| log.read_exact(&mut magic)).is_ok() && &magic == MAGIC
+}
+
+pub(crate) fn is_empty(folder: &Path) -> Result<bool> {
+    Ok(fs::read_dir(folder).at(folder)?.next().is_none())
+}
+
+/// Whether `folder` holds a finished recording. Anything else that is in the way is an error.
+fn holds_recording(folder: &Path) -> Result<bool> {
+    match is_empty(folder) {
+        Ok(true) => Ok(false),
+        Ok(false) if is_recording(folder) => match File::open(folder.join(LOG)).at(folder)?.try_lock() {
+            Err(TryLockError::WouldBlock) => Err(Error::InUse(folder.to_owned())),
+            _ => Ok(true),
+        },
+        Ok(false) => Err(Error::ForeignFolder(folder.to_owned())),
+        Err(Error::Io { cause, .. }) if cause.kind() == ErrorKind::NotFound => Ok(false),
+        Err(error) => Err(error),
+    }
+}
+
+/// The two renames that keep an earlier recording, checked before anything is changed.
+pub(crate) fn plan_rotation(folder: &Path) -> Result<Option<(PathBuf, PathBuf)>> {
+    if !holds_recording(folder)? {
+        return Ok(None);
+    }
+    // Resolving drops a trailing slash or dot, and moves a symlink's target instead of the link.
+    let current = folder.canonicalize().at(folder)?;
+    let mut old = current.clone().into_os_string();
+    old.push(".old");
+    let old = PathBuf::from(old);
+    if holds_recording(&old)? {
+        for entry in fs::read_dir(&old).at(&old)? {
+            let name = entry.at(&old)?.file_name();
+            if ![LOG, STREAMS, IMAGES, TRACE_FILE].iter().any(|ours| name == *ours) {
+                return Err(Error::OwnFilesInOld { old, name: name.into() });
+            }
+        }
+    }
+    Ok(Some((current, old)))
+}
+
+/// Moves an earlier recording in `folder` to `folder.old`, and gives the path to record into.
+pub(crate) fn make_room(folder: &Path) -> Result<PathBuf> {
+    let Some((current, old)) = plan_rotation(folder)? else {
+        return std::path::absolute(folder).at(folder);
+    };
+    if old.exists() {
+        fs::remove_dir_all(&old).at(&old)?;
+    }
+    fs::rename(&current, &old).at(folder)?;
+    Ok(current)
+}

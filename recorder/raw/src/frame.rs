@@ -1,0 +1,112 @@
+//! Checksummed, compressed frames: the unit in which every file grows, and in which damage is lost.
+
+use std::io::{self, BufRead, BufReader, Read, Seek};
+
+const MAGIC: &[u8; 4] = b"\xf7FRM";
+const HEADER_LENGTH: usize = 20;
+/// No frame's content is longer, which bounds what a damaged or hostile one can make us allocate.
+pub(crate) const MAX_CONTENT: usize = 64 << 20;
+
+/// Compresses `content` into a whole frame.
+pub(crate) fn encode(content: &[u8]) -> io::Result<Vec<u8>> {
+    if content.len() > MAX_CONTENT {
+        return Err(io::Error::other("a frame is longer than the format allows"));
+    }
+    let body = zstd::bulk::compress(content, 1)?;
+    let mut frame = Vec::with_capacity(HEADER_LENGTH + body.len());
+    frame.extend(MAGIC);
+    frame.extend((body.len() as u32).to_le_bytes());
+    frame.extend((content.len() as u32).to_le_bytes());
+    frame.extend(crc32fast::hash(&body).to_le_bytes());
+    frame.extend(crc32fast::hash(&frame).to_le_bytes());
+    frame.extend(body);
+    Ok(frame)
+}
+
+struct FrameHeader {
+    stored_length: u64,
+    content_length: usize,
+    checksum: u32,
+}
+
+impl FrameHeader {
+    fn parse(header: &[u8]) -> Option<Self> {
+        let word = |index: usize| Some(u32::from_le_bytes(*header.get(4 * index..)?.first_chunk()?));
+        let sound = header.starts_with(MAGIC) && word(4)? == crc32fast::hash(&header[..16]);
+        let parsed =
+            Self { stored_length: word(1)?.into(), content_length: word(2)? as usize, checksum: word(3)? };
+        (sound && parsed.content_length <= MAX_CONTENT && parsed.stored_length <= 2 * MAX_CONTENT as u64)
+            .then_some(parsed)
+    }
+}
+
+/// A frame whose checksums hold, still compressed.
+#[derive(Clone, Debug)]
+pub(crate) struct Frame {
+    pub body: Vec<u8>,
+    pub content_length: usize,
+}
+
+impl Frame {
+    pub fn content(&self) -> Option<Vec<u8>> {
+        zstd::bulk::decompress(&self.body, self.content_length).ok()
+    }
+}
+
+/// What a file holds next.
+pub(crate) enum Next {
+    Frame(Frame),
+    /// Bytes that are no frame, up to the next frame or the end of the file.
+    Damage,
+}
+
+/// Reads a file's frames in order, and finds the next one after damage.
+pub(crate) struct Frames<R> {
+    reader: BufReader<R>,
+}
+
+impl<R: Read + Seek> Frames<R> {
+    pub fn new(reader: R) -> Self {
+        Self { reader: BufReader::new(reader) }
+    }
+
+    pub fn next(&mut self) -> io::Result<Option<Next>> {
+        let header = self.read(HEADER_LENGTH as u64)?;
+        if header.is_empty() {
+            return Ok(None);
+        }
+        let mut consumed = header.len();
+        if let Some(frame) = FrameHeader::parse(&header) {
+            let body = self.read(frame.stored_length)?;
+            if crc32fast::hash(&body) == frame.checksum {
+                return Ok(Some(Next::Frame(Frame { body, content_length: frame.content_length })));
+            }
+            consumed += body.len();
+        }
+        // Bytes may be missing, so the next frame can begin anywhere after this one's first byte.
+        self.reader.seek_relative(1 - consumed as i64)?;
+        self.skip_to_frame()?;
+        Ok(Some(Next::Damage))
+    }
+
+    fn skip_to_frame(&mut self) -> io::Result<()> {
+        loop {
+            self.reader.skip_until(MAGIC[0])?;
+            let rest = self.read(HEADER_LENGTH as u64 - 1)?;
+            if rest.len() < HEADER_LENGTH - 1 {
+                return Ok(());
+            }
+            let found = FrameHeader::parse(&[&MAGIC[..1], &rest].concat()).is_some();
+            self.reader.seek_relative(-(rest.len() as i64) - i64::from(found))?;
+            if found {
+                return Ok(());
+            }
+        }
+    }
+
+    fn read(&mut self, length: u64) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(length.min(1 << 20) as usize);
+        self.reader.by_ref().take(length).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+}

@@ -1,0 +1,23 @@
+//! ptrec's recording folder, and Intel PT packets.
+//!
+//! This crate is internal to ptrec and promises no stable interface. Outside tools use `ptrec-trace`.
+//! `docs/recording.md` describes the folder.
+#![forbid(unsafe_code)]
+
+mod error;
+mod event;
+mod folder;
+mod frame;
+mod ids;
+pub mod packet;
+mod read;
+mod record;
+mod write;
+
+pub use error::{Error, Result};
+pub use event::{Abi, Event, EventKind, FatalSignal, GapCause, Registers};
+pub use folder::{FORMAT_VERSION, TRACE_FILE, is_recording};
+pub use ids::{Address, ImageId, Pid, SpaceId, StreamId, StreamOffset, Ticks, Tid, View};
+pub use read::{Recording, Slice, StoredSlice, StreamFile, StreamItem};
+pub use record::{Code, CodeSource, CpuModel, Header, Record};
+pub use write::{RecordingWriter, StreamWriter};

@@ -1,0 +1,5 @@
+//! Intel PT packets, as chapter "Intel Processor Trace" of Intel's manual defines them.
+
+mod write;
+
+pub use write::PacketWriter;

@@ -1,0 +1,157 @@
+//! Reading a recording, which may be damaged, cut short or a stranger's.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read};
+use std::path::{Path, PathBuf};
+
+use crate::error::AtPath;
+use crate::folder::{self, FORMAT_VERSION, LOG, MAGIC};
+use crate::frame::{Frame, Frames, Next};
+use crate::{Error, Event, Header, ImageId, Record, Result, StreamId, StreamOffset};
+
+/// An open recording.
+#[derive(Debug)]
+pub struct Recording {
+    folder: PathBuf,
+    /// How it was made.
+    pub header: Header,
+    /// Its log.
+    pub records: Vec<Record>,
+    /// How many records precede the first damage in the log, if there is any. Others were lost there.
+    pub damage: Option<usize>,
+}
+
+impl Recording {
+    /// Reads the log of the recording in `folder`.
+    pub fn open(folder: &Path) -> Result<Self> {
+        if !folder::is_recording(folder) {
+            let empty = !folder.is_file() && folder::is_empty(folder)?;
+            return Err(if empty { Error::EmptyFolder } else { Error::NotARecording }(folder.to_owned()));
+        }
+        let folder = folder.canonicalize().at(folder)?;
+        let path = folder.join(LOG);
+        let damaged = || Error::Damaged { path: path.clone(), what: "its header cannot be read" };
+        let mut log = open_inside(&path).at(&path)?;
+        let mut start = [0; MAGIC.len() + 4];
+        log.read_exact(&mut start).map_err(|_| damaged())?;
+        let [.., a, b, c, d] = start;
+        let version = u32::from_le_bytes([a, b, c, d]);
+        if version > FORMAT_VERSION {
+            return Err(Error::NewerFormat { path, version });
+        }
+
+        let mut frames = Frames::new(log);
+        let header = frames.next().at(&path)?.and_then(parse).ok_or_else(damaged)?;
+        let (mut records, mut damage) = (Vec::new(), None);
+        while let Some(next) = frames.next().at(&path)? {
+            match parse::<Vec<Record>>(next) {
+                Some(more) => records.extend(more),
+                None => damage = damage.or(Some(records.len())),
+            }
+        }
+        Ok(Self { folder, header, records, damage })
+    }
+
+    /// The content of a copied file, checked against its id.
+    pub fn image(&self, id: ImageId) -> Result<Vec<u8>> {
+        let path = folder::image_path(&self.folder, id);
+        let mut content = Vec::new();
+        open_inside(&path).and_then(|mut file| file.read_to_end(&mut content)).at(&path)?;
+        if ImageId::of(&content) != id {
+            return Err(Error::Damaged { path, what: "its content does not match its name" });
+        }
+        Ok(content)
+    }
+
+    /// Opens a stream. One whose file was never written is empty.
+    pub fn stream(&self, id: StreamId) -> Result<StreamFile> {
+        let path = folder::stream_path(&self.folder, id);
+        let (frames, stored_length) = match open_inside(&path) {
+            Ok(file) => {
+                let length = file.metadata().at(&path)?.len();
+                (Some(Frames::new(file)), length)
+            }
+            Err(error) if error.kind() == ErrorKind::NotFound => (None, 0),
+            Err(error) => return Err(error).at(&path),
+        };
+        Ok(StreamFile { path, frames, stored_length })
+    }
+}
+
+fn parse<T: serde::de::DeserializeOwned>(next: Next) -> Option<T> {
+    match next {
+        Next::Frame(frame) => postcard::from_bytes(&frame.content()?).ok(),
+        Next::Damage => None,
+    }
+}
+
+/// Opens a plain file below a resolved folder. Links could lead outside it, and pipes could block forever.
+fn open_inside(path: &Path) -> io::Result<File> {
+    if path.canonicalize()? != path || !fs::metadata(path)?.is_file() {
+        return Err(io::Error::other(
+            "a recording holds only plain files, and this is a link or special file",
+        ));
+    }
+    File::open(path)
+}
+
+/// One thread's stream, read in order.
+pub struct StreamFile {
+    path: PathBuf,
+    frames: Option<Frames<File>>,
+    /// The size of the file, for progress bars.
+    pub stored_length: u64,
+}
+
+/// The next part of a stream.
+#[derive(Debug)]
+pub enum StreamItem {
+    /// Packets and events.
+    Slice(StoredSlice),
+    /// Something was lost here.
+    Damage,
+}
+
+impl Iterator for StreamFile {
+    type Item = Result<StreamItem>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let next = self.frames.as_mut()?.next().at(&self.path).transpose()?;
+        Some(next.map(|next| match next {
+            Next::Frame(frame) => StreamItem::Slice(StoredSlice(frame)),
+            Next::Damage => StreamItem::Damage,
+        }))
+    }
+}
+
+/// A [`Slice`] that is still compressed, so that any thread can unpack it.
+#[derive(Clone, Debug)]
+pub struct StoredSlice(Frame);
+
+impl StoredSlice {
+    /// Roughly its size in the file.
+    pub fn stored_length(&self) -> u64 {
+        self.0.body.len() as u64
+    }
+
+    /// The packets and events, or `None` if they are damaged.
+    pub fn unpack(&self) -> Option<Slice> {
+        let mut content = self.0.content()?;
+        let ((offset, events), packets) = postcard::take_from_bytes(&content).ok()?;
+        content.drain(..content.len() - packets.len());
+        Some(Slice { offset, packets: content, events })
+    }
+}
+
+/// Consecutive packet bytes, and the events that were written with them.
+///
+/// A software stream's slices begin at a PSB. Hardware streams are cut anywhere.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Slice {
+    /// Where `packets` begins in the stream. Unless the slice before ends here, something was lost.
+    pub offset: StreamOffset,
+    /// The bytes.
+    pub packets: Vec<u8>,
+    /// The events.
+    pub events: Vec<Event>,
+}

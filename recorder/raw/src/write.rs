@@ -1,0 +1,95 @@
+//! Writing a recording. Files only grow, by whole frames, so any prefix can be read.
+
+use std::fs::{DirBuilder, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use crate::error::AtPath;
+use crate::folder::{self, FORMAT_VERSION, IMAGES, LOG, MAGIC, STREAMS};
+use crate::{Event, Header, ImageId, Record, Result, StreamId, StreamOffset, frame};
+
+/// Writes a recording's log and its copies of code.
+pub struct RecordingWriter {
+    folder: PathBuf,
+    log: File,
+}
+
+impl RecordingWriter {
+    /// Fails as [`Self::create`] would for what is in `folder` now, and changes nothing.
+    pub fn check_folder(folder: &Path) -> Result<()> {
+        folder::plan_rotation(folder).map(drop)
+    }
+
+    /// Starts a recording in `folder`. An earlier recording there moves to `folder.old`.
+    pub fn create(folder: &Path, header: &Header) -> Result<Self> {
+        let folder = folder::make_room(folder)?;
+        let mut folders = DirBuilder::new();
+        folders.recursive(true).mode(0o700).create(&folder).at(&folder)?;
+        let path = folder.join(LOG);
+        let mut log = create_private(&path).at(&path)?;
+        // The lock keeps another ptrec from moving this folder. Some file systems have no locks.
+        log.try_lock().ok();
+        let start =
+            [MAGIC.as_slice(), &FORMAT_VERSION.to_le_bytes(), &encode(header, &[]).at(&path)?].concat();
+        log.write_all(&start).at(&path)?;
+        for name in [STREAMS, IMAGES] {
+            folders.create(folder.join(name)).at(&folder)?;
+        }
+        Ok(Self { folder, log })
+    }
+
+    /// Appends records to the log, and gives the bytes that they took.
+    pub fn append(&self, records: &[Record]) -> Result<u64> {
+        let written = encode(&records, &[]).and_then(|frame| write_frame(&self.log, &frame));
+        written.at(&self.folder.join(LOG))
+    }
+
+    /// Keeps a copy of a file's content under its id, and gives the bytes that this took.
+    pub fn add_image(&self, id: ImageId, content: &[u8]) -> Result<u64> {
+        let path = folder::image_path(&self.folder, id);
+        match create_private(&path) {
+            Ok(mut file) => file.write_all(content).map(|()| content.len() as u64).at(&path),
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(0),
+            Err(error) => Err(error).at(&path),
+        }
+    }
+
+    /// A writer for a stream. The log must announce it with [`Record::Stream`].
+    pub fn stream(&self, id: StreamId) -> StreamWriter {
+        StreamWriter { path: folder::stream_path(&self.folder, id), length: StreamOffset(0) }
+    }
+}
+
+/// Writes one thread's packets and events. It holds no descriptor, so threads need not be few.
+pub struct StreamWriter {
+    path: PathBuf,
+    length: StreamOffset,
+}
+
+impl StreamWriter {
+    /// Appends the next packets with their events, and gives the bytes that they took.
+    pub fn append(&mut self, packets: &[u8], events: &[Event]) -> Result<u64> {
+        let frame = encode(&(self.length, events), packets).at(&self.path)?;
+        let file = File::options().append(true).create(true).mode(0o600).open(&self.path).at(&self.path)?;
+        self.length.0 += packets.len() as u64;
+        write_frame(&file, &frame).at(&self.path)
+    }
+}
+
+/// Recordings hold code, syscall arguments and kernel addresses, so only their owner may read them.
+fn create_private(path: &Path) -> io::Result<File> {
+    File::options().append(true).create_new(true).mode(0o600).open(path)
+}
+
+fn encode(value: &impl Serialize, tail: &[u8]) -> io::Result<Vec<u8>> {
+    let mut content = postcard::to_stdvec(value).map_err(io::Error::other)?;
+    content.extend(tail);
+    frame::encode(&content)
+}
+
+fn write_frame(mut file: &File, frame: &[u8]) -> io::Result<u64> {
+    file.write_all(frame).map(|()| frame.len() as u64)
+}

@@ -1,0 +1,3 @@
+//! The `ptrec` command.
+
+fn main() {}
