@@ -1,0 +1,41 @@
+# Each target first installs the Debian or Ubuntu packages that it lacks.
+
+TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
+WORKLOADS := $(TARGET)/workloads
+VENV := $(TARGET)/venv
+export PATH := $(TARGET)/release:$(PATH)
+
+.PHONY: build test demo lint
+
+build:
+	@scripts/install-packages build
+	cargo build --workspace --release --locked
+
+test:
+	@scripts/install-packages build test
+	cargo test --workspace --locked
+
+demo: build $(WORKLOADS)/text
+	@scripts/install-packages demo
+	ptrec -- gzip -6 -c "$(WORKLOADS)/text" >/dev/null
+	raw2trace --ignore-decode-failures out/
+	ptreport opcode-mix --top 15 out/
+	ptreport syscall-mix out/
+
+lint: $(VENV)/installed
+	@scripts/install-packages build
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+$(WORKLOADS)/text: bench/prepare.py
+	@scripts/install-packages demo
+	python3 bench/prepare.py $(WORKLOADS) >/dev/null
+
+$(VENV)/installed: scripts/lint-requirements.txt
+	@scripts/install-packages lint
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check -r $<
+	touch $@
