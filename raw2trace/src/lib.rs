@@ -1,1 +1,2 @@
 //! The converter behind the raw2trace command.
+pub mod symbols;

@@ -1,1 +1,2 @@
 //! Reads and writes ptrec's instruction traces.
+pub mod symbols;

@@ -1,0 +1,60 @@
+//! Builds a module's function and line tables from its ELF file.
+//!
+//! Names only help people to read a trace, so a damaged table costs its names and is never an error.
+
+mod functions;
+mod source;
+mod stubs;
+
+use object::{Object, ObjectSegment};
+use ptrec_trace::symbols::{LinkAddress, Segment, Source, Symbols};
+
+/// The tables of an ELF file, from these bytes alone. `ran` holds the file offsets of code that ran.
+pub fn from_elf(elf: &[u8], ran: &[u64]) -> Symbols {
+    let Ok(file) = object::File::parse(elf) else { return Symbols::default() };
+    let segments = file.segments().map(|segment| {
+        let (offset, size) = segment.file_range();
+        Segment { offset, size, address: LinkAddress(segment.address()) }
+    });
+    let mut symbols = Symbols {
+        build_id: file.build_id().ok().flatten().unwrap_or_default().to_vec(),
+        debug_link: file.gnu_debuglink().ok().flatten().map(|(name, crc)| (name.to_vec(), crc)),
+        segments: segments.collect(),
+        functions: stubs::find(&file),
+        ..Symbols::default()
+    };
+    symbols.functions.extend(functions::unwound(&file));
+    functions::add_names(&mut symbols, &file);
+    symbols.source = source::read(&symbols, &file, None, ran);
+    symbols
+}
+
+/// A separate file with a module's symbol table and debug information.
+pub struct DebugFile<'a>(object::File<'a>);
+
+impl<'a> DebugFile<'a> {
+    /// `None` if the bytes are no ELF file.
+    pub fn parse(bytes: &'a [u8]) -> Option<Self> {
+        object::File::parse(bytes).ok().map(Self)
+    }
+
+    /// The build-id of the module that it describes, or nothing.
+    pub fn build_id(&self) -> &'a [u8] {
+        self.0.build_id().ok().flatten().unwrap_or_default()
+    }
+
+    /// The path and build-id of a further file, with debug information that several modules share.
+    pub fn supplement(&self) -> Option<(&'a [u8], &'a [u8])> {
+        self.0.gnu_debugaltlink().ok().flatten()
+    }
+
+    /// Adds the names in its symbol table.
+    pub fn add_names(&self, symbols: &mut Symbols) {
+        functions::add_names(symbols, &self.0);
+    }
+
+    /// Its lines, which take far longer to read than its names. `ran` is as for [`from_elf`].
+    pub fn source(&self, symbols: &Symbols, supplement: Option<&Self>, ran: &[u64]) -> Source {
+        source::read(symbols, &self.0, supplement.map(|file| &file.0), ran)
+    }
+}
