@@ -8,7 +8,7 @@ use crate::{Address, SpaceId, StreamOffset, Ticks, View};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Event {
     /// The event follows all that the packets before this offset describe. There, tracing is off or a PSB begins.
-    /// `None` in hardware streams, where only time and order place an event.
+    /// In hardware streams, an event of a running thread has `None`: it lies between its anchored neighbours.
     pub anchor: Option<StreamOffset>,
     /// When it happened.
     pub time: Ticks,
@@ -43,6 +43,12 @@ pub enum EventKind {
     Exit,
     /// Recording ended on purpose, and the thread ran on.
     Detach,
+    /// The thread left its CPU: because another needed it, or else to wait.
+    SwitchOut { preempted: bool },
+    /// The thread got a CPU.
+    SwitchIn { cpu: u32 },
+    /// Events were lost here, so syscalls must be paired afresh.
+    EventsLost,
 }
 
 /// Which table a syscall's number belongs to.
@@ -63,6 +69,10 @@ pub enum GapCause {
     Killed,
     /// The recording reached `--max-size`.
     SizeLimit,
+    /// The thread's ring was full. The bytes before may end in mid-packet, and decoding resumes at the next PSB.
+    BufferFull,
+    /// This CPU cannot trace while it runs virtual machines.
+    Virtualization,
 }
 
 /// The state of a thread that a signal killed.

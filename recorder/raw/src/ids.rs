@@ -61,6 +61,11 @@ number!(
     ImageId(u128), "{:032x}"
 );
 
+impl SpaceId {
+    /// The kernel's code, which all threads share.
+    pub const KERNEL: Self = Self(u32::MAX);
+}
+
 impl Address {
     /// The address `bytes` further on, wrapping as the CPU does.
     #[must_use]

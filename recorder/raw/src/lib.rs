@@ -19,5 +19,5 @@ pub use event::{Abi, Event, EventKind, FatalSignal, GapCause, Registers};
 pub use folder::{FORMAT_VERSION, TRACE_FILE, is_recording};
 pub use ids::{Address, ImageId, Pid, SpaceId, StreamId, StreamOffset, Ticks, Tid, View};
 pub use read::{Recording, Slice, StoredSlice, StreamFile, StreamItem};
-pub use record::{Code, CodeSource, CpuModel, Header, Record};
+pub use record::{Code, CodeSource, CpuModel, Hardware, Header, Record};
 pub use write::{RecordingWriter, StreamWriter};

@@ -15,6 +15,27 @@ pub struct Header {
     pub cpu: Option<CpuModel>,
     /// Facts for people and for comparing runs, such as `kernel`, `cpu` and `cpu-features`.
     pub facts: Vec<(String, String)>,
+    /// How the PT unit was set up. `None` when software wrote the packets.
+    pub hardware: Option<Hardware>,
+}
+
+/// The settings of a hardware recording.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hardware {
+    /// The event's `config`. Its bits are those of `IA32_RTIT_CTL`.
+    pub config: u64,
+    /// The highest ratio of core to bus clock without turbo.
+    pub nominal_ratio: u8,
+    /// Ticks per crystal clock, as a fraction: EBX and EAX of CPUID leaf 0x15.
+    pub tsc_per_crystal: (u32, u32),
+    /// Whether user code was traced.
+    pub user: bool,
+    /// Whether kernel code was traced.
+    pub kernel: bool,
+    /// Whether streams have syscall events. Without them, numbers must be inferred.
+    pub syscall_events: bool,
+    /// The only syscalls whose kernel code the trace is to keep. Empty keeps all kernel code.
+    pub only_syscalls: Vec<u32>,
 }
 
 /// An Intel CPU, as CPUID identifies it.
@@ -40,6 +61,11 @@ pub enum Record {
     Name { space: SpaceId, address: Address, length: u64, name: Vec<u8> },
     /// The recorder finished. `status` is the command's, as a shell gives it, unless ptrec detached first.
     End { status: Option<i32> },
+    /// In a hardware recording, code that replaced other code at some moment from `earliest` to `latest`.
+    /// What was first at an address is [`Self::Code`] in view 0. The log does not hold changes in order of time.
+    Change { space: SpaceId, address: Address, source: CodeSource, earliest: Ticks, latest: Ticks },
+    /// The lines of `/proc/kallsyms` that name code.
+    KernelSymbols { image: ImageId },
 }
 
 /// Bytes at an address, in `view` and all later views until other code replaces them.
@@ -59,18 +85,21 @@ pub struct Code {
 #[allow(missing_docs, reason = "the variants document their fields")]
 pub enum CodeSource {
     /// `length` bytes of a copied file from `offset` on, mapped from `path`. The vDSO's path is `[vdso]`.
+    /// The kernel's text is `[kernel]` and a module is `[name]`: these two are plain bytes, not ELF files.
     Image { image: ImageId, offset: u64, length: u64, path: Vec<u8> },
     /// Changed bytes that still belong to the module beneath them.
     Patch(Vec<u8>),
     /// Bytes that belong to no module.
     Generated(Vec<u8>),
+    /// Executable memory whose bytes could not be trusted. Running it is a gap, not a decode failure.
+    Unknown { length: u64 },
 }
 
 impl CodeSource {
     /// How many bytes it covers.
     pub fn length(&self) -> u64 {
         match self {
-            Self::Image { length, .. } => *length,
+            Self::Image { length, .. } | Self::Unknown { length } => *length,
             Self::Patch(bytes) | Self::Generated(bytes) => bytes.len() as u64,
         }
     }
