@@ -1,0 +1,117 @@
+//! What is known about a trace without reading its chunks.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::section::Offset;
+use crate::{BlockId, Pid, Segment, Tid, Time, table_id};
+
+table_id!(
+    /// A position in [`Trace::threads`](crate::Trace::threads). Unlike a [`Tid`], it is never reused.
+    ThreadId
+);
+table_id!(
+    /// The host is 0. Guest `n` is at position `n - 1` in [`Info::guests`].
+    MachineId
+);
+
+/// How a trace was made.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Info {
+    /// The engine that recorded it, or the kind of file that it was imported from.
+    pub engine: String,
+    /// The command and its arguments, where known.
+    pub command: Vec<Vec<u8>>,
+    /// The command's exit status as a shell gives it, where known.
+    pub status: Option<i32>,
+    /// Facts for people and for comparing runs, such as `kernel`, `cpu` and `cpu-features`.
+    pub facts: Vec<(String, String)>,
+    /// The names of the guests whose code the host ran.
+    pub guests: Vec<String>,
+}
+
+/// One thread. Threads are listed in the order in which they began.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Thread {
+    pub pid: Pid,
+    pub tid: Tid,
+    /// Its last `comm`.
+    pub name: Vec<u8>,
+    /// How many instructions it has, user and kernel.
+    #[serde(skip)]
+    pub instructions: u64,
+    /// Its place in [`Trace::threads`](crate::Trace::threads).
+    #[serde(skip)]
+    pub id: ThreadId,
+}
+
+/// A thread's state where a chunk begins, before the chunk's first marker.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Context {
+    /// The latest time known.
+    pub time: Time,
+    /// The thread's `comm`.
+    pub name: Vec<u8>,
+    /// Its CPU, where known.
+    pub cpu: Option<u32>,
+    /// The machine whose code it runs.
+    pub machine: MachineId,
+    /// The open kernel segments, outermost first.
+    pub segments: Vec<Segment>,
+}
+
+/// A chunk's entry in the index.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ChunkInfo {
+    /// Whose it is.
+    pub thread: ThreadId,
+    /// The number of its first instruction. Each thread counts from 0.
+    #[serde(skip)]
+    pub first_instruction: u64,
+    /// How many instructions it has, user and kernel. It may have only markers.
+    pub instructions: u64,
+    /// How many of them are the kernel's.
+    pub kernel_instructions: u64,
+    /// How many syscall markers it has.
+    pub syscalls: u64,
+    /// How many gap markers it has.
+    pub gaps: u64,
+    /// The thread's state at its start.
+    pub start: Context,
+    /// The latest time known at its end.
+    pub end_time: Time,
+    pub(crate) markers: Offset,
+    pub(crate) runs: Offset,
+}
+
+impl ChunkInfo {
+    /// The numbers of its instructions.
+    pub fn range(&self) -> Range<u64> {
+        self.first_instruction..self.first_instruction + self.instructions
+    }
+}
+
+/// Consecutive chunks of one thread, for which execution counts are stored.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Group {
+    /// Whose they are.
+    pub thread: ThreadId,
+    /// Their positions in [`Trace::chunks`](crate::Trace::chunks).
+    pub chunks: Range<usize>,
+    pub(crate) counts: Offset,
+}
+
+/// How often a block ran. Every instruction in it ran that often.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BlockCount {
+    /// The block.
+    pub block: BlockId,
+    /// How often it ran.
+    pub executed: u64,
+    /// How often its last instruction was a taken branch.
+    pub taken: u64,
+}

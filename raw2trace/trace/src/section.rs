@@ -1,0 +1,102 @@
+//! The file's outer shape: a header, checksummed and compressed sections, and a footer.
+
+use std::io;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Parsed, require};
+
+/// The version of the trace format that this crate reads and writes.
+pub const FORMAT_VERSION: u32 = 1;
+
+pub(crate) const MAGIC: &[u8; 8] = b"PTRECITR";
+pub(crate) const END_MAGIC: &[u8; 8] = b"PTRECEND";
+pub(crate) const HEADER_LENGTH: usize = 12;
+pub(crate) const FOOTER_LENGTH: usize = 16;
+const SECTION_HEADER_LENGTH: usize = 16;
+
+/// Where a section begins in the file.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Offset(pub u64);
+
+/// What a section holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Kind(pub u32);
+
+impl Kind {
+    const OPTIONAL: u32 = 1 << 31;
+    pub const DIRECTORY: Self = Self(1);
+    pub const INDEX: Self = Self(2);
+    pub const CODE: Self = Self(3);
+    pub const MARKERS: Self = Self(4);
+    pub const RUNS: Self = Self(5);
+    pub const COUNTS: Self = Self(6);
+    pub const SYMBOLS: Self = Self(Self::OPTIONAL | 1);
+
+    pub fn is_optional(self) -> bool {
+        self.0 & Self::OPTIONAL != 0
+    }
+
+    /// No section's content is longer, which bounds what a hostile one can make us allocate.
+    fn limit(self) -> usize {
+        if matches!(self, Self::MARKERS | Self::RUNS) { 128 << 20 } else { 1 << 30 }
+    }
+}
+
+/// A whole section, each of whose `parts` is compressed with statistics of its own.
+pub(crate) fn encode(kind: Kind, parts: &[&[u8]], level: i32) -> io::Result<Vec<u8>> {
+    let length: usize = parts.iter().map(|part| part.len()).sum();
+    if length > kind.limit() {
+        return Err(io::Error::other("a section is longer than the trace format allows"));
+    }
+    let mut section = vec![0; SECTION_HEADER_LENGTH];
+    let mut compressor = zstd::bulk::Compressor::new(level)?;
+    for part in parts {
+        section.extend(compressor.compress(part)?);
+    }
+    let stored = section.len() - SECTION_HEADER_LENGTH;
+    section[4..SECTION_HEADER_LENGTH]
+        .copy_from_slice([kind.0, stored as u32, length as u32].map(u32::to_le_bytes).as_flattened());
+    let checksum = crc32fast::hash(&section[4..]);
+    section[..4].copy_from_slice(&checksum.to_le_bytes());
+    Ok(section)
+}
+
+pub(crate) fn serialize(value: &impl Serialize) -> io::Result<Vec<u8>> {
+    postcard::to_stdvec(value).map_err(io::Error::other)
+}
+
+/// A section whose checksum holds.
+pub(crate) struct Section<'a> {
+    kind: Kind,
+    body: &'a [u8],
+    length: usize,
+    pub end: Offset,
+}
+
+impl<'a> Section<'a> {
+    pub fn at(file: &'a [u8], offset: Offset) -> Parsed<Self> {
+        const OUTSIDE: &str = "a section lies outside the file";
+        let rest = usize::try_from(offset.0).ok().and_then(|offset| file.get(offset..)).ok_or(OUTSIDE)?;
+        let (header, _) = rest.first_chunk::<SECTION_HEADER_LENGTH>().ok_or(OUTSIDE)?.as_chunks();
+        let [checksum, kind, stored, length] = [0, 1, 2, 3].map(|word| u32::from_le_bytes(header[word]));
+        let whole = rest.get(..SECTION_HEADER_LENGTH + stored as usize).ok_or(OUTSIDE)?;
+        require(crc32fast::hash(&whole[4..]) == checksum, "a section's checksum is wrong")?;
+        let (body, end) = (&whole[SECTION_HEADER_LENGTH..], Offset(offset.0 + whole.len() as u64));
+        Ok(Self { kind: Kind(kind), body, length: length as usize, end })
+    }
+
+    pub fn content(&self, kind: Kind) -> Parsed<Vec<u8>> {
+        require(self.kind == kind, "a section is of the wrong kind")?;
+        require(self.length <= kind.limit(), "a section is longer than the format allows")?;
+        let content = zstd::bulk::decompress(self.body, self.length).ok();
+        content.filter(|content| content.len() == self.length).ok_or("a section cannot be decompressed")
+    }
+
+    pub fn value<T: DeserializeOwned>(&self, kind: Kind) -> Parsed<T> {
+        postcard::from_bytes(&self.content(kind)?).or(Err(MALFORMED))
+    }
+}
+
+pub(crate) const MALFORMED: &str = "a section's content is malformed";

@@ -1,0 +1,124 @@
+//! Writes traces. This is for raw2trace and for tests, and promises no stable interface.
+
+mod chunk;
+mod code;
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+
+pub use chunk::{ChunkDraft, EncodedChunk};
+pub use code::CodeTables;
+
+use crate::section::{self, END_MAGIC, FORMAT_VERSION, HEADER_LENGTH, Kind, MAGIC, Offset, serialize};
+use crate::stored::{self, Directory, Index};
+use crate::symbols::Symbols;
+use crate::{BlockId, Group, Info, Module, SymbolsId, Thread};
+
+/// Fewer would store more counts, and more would make a report that wants part of a group walk further.
+const CHUNKS_IN_GROUP: usize = 8;
+const TABLE_LEVEL: i32 = 3;
+
+/// Function and line tables, compressed and ready to store.
+pub struct EncodedSymbols(Vec<u8>);
+
+impl EncodedSymbols {
+    /// Compresses them.
+    pub fn new(symbols: &Symbols) -> io::Result<Self> {
+        section::encode(Kind::SYMBOLS, &[&symbols.to_bytes()], 1).map(Self)
+    }
+}
+
+/// Writes a trace from its start to its end.
+pub struct Writer<W> {
+    output: W,
+    length: Offset,
+    index: Index,
+    directory: Directory,
+    /// For the chunks that are in no group yet: how often each block was left not taken, and taken.
+    counts: BTreeMap<BlockId, [u64; 2]>,
+}
+
+impl<W: Write> Writer<W> {
+    /// Writes the header.
+    pub fn new(mut output: W) -> io::Result<Self> {
+        output.write_all(&[MAGIC.as_slice(), &FORMAT_VERSION.to_le_bytes()].concat())?;
+        let length = Offset(HEADER_LENGTH as u64);
+        Ok(Self { output, length, index: Index::default(), directory: Vec::new(), counts: BTreeMap::new() })
+    }
+
+    /// Adds the next chunk. Chunks come thread after thread.
+    pub fn append(&mut self, chunk: EncodedChunk) -> io::Result<()> {
+        let EncodedChunk { mut info, markers, runs, counts } = chunk;
+        let ungrouped = &self.index.chunks[self.grouped()..];
+        if ungrouped.len() == CHUNKS_IN_GROUP || ungrouped.last().is_some_and(|it| it.thread != info.thread) {
+            self.end_group()?;
+        }
+        (info.markers, info.runs) = (self.write(&markers)?, self.write(&runs)?);
+        self.index.chunks.push(info);
+        for (block, [not_taken, taken]) in counts {
+            let sum = self.counts.entry(block).or_default();
+            *sum = [sum[0].saturating_add(not_taken), sum[1].saturating_add(taken)];
+        }
+        Ok(())
+    }
+
+    /// Adds one file's symbols.
+    pub fn add_symbols(&mut self, tables: &EncodedSymbols) -> io::Result<SymbolsId> {
+        let offset = self.write(&tables.0)?;
+        self.directory.push((Kind::SYMBOLS, offset));
+        Ok(SymbolsId(self.directory.len() as u32 - 1))
+    }
+
+    /// Writes the tables and the index.
+    pub fn finish(
+        mut self,
+        info: Info,
+        threads: Vec<Thread>,
+        modules: Vec<Module>,
+        code: &CodeTables,
+    ) -> io::Result<W> {
+        self.end_group()?;
+        (self.index.info, self.index.threads, self.index.modules) = (info, threads, modules);
+        for (kind, content) in
+            [(Kind::CODE, serialize(&code.stored())?), (Kind::INDEX, serialize(&self.index)?)]
+        {
+            let offset = self.write_table(kind, &content)?;
+            self.directory.push((kind, offset));
+        }
+        let directory = self.write_table(Kind::DIRECTORY, &serialize(&self.directory)?)?;
+        self.output.write_all(&[directory.0.to_le_bytes(), *END_MAGIC].concat())?;
+        Ok(self.output)
+    }
+
+    fn grouped(&self) -> usize {
+        self.index.groups.last().map_or(0, |group| group.chunks.end)
+    }
+
+    fn end_group(&mut self) -> io::Result<()> {
+        let chunks = self.grouped()..self.index.chunks.len();
+        let Some(thread) = self.index.chunks.get(chunks.start).map(|chunk| chunk.thread) else {
+            return Ok(());
+        };
+        let (mut stored, mut previous) = (stored::Counts::default(), 0);
+        for (BlockId(block), [not_taken, taken]) in std::mem::take(&mut self.counts) {
+            stored.blocks.push(block - previous);
+            stored.taken.push(taken);
+            stored.not_taken.push(not_taken);
+            previous = block;
+        }
+        let counts = self.write_table(Kind::COUNTS, &serialize(&stored)?)?;
+        self.index.groups.push(Group { thread, chunks, counts });
+        Ok(())
+    }
+
+    fn write_table(&mut self, kind: Kind, content: &[u8]) -> io::Result<Offset> {
+        self.write(&section::encode(kind, &[content], TABLE_LEVEL)?)
+    }
+
+    fn write(&mut self, section: &[u8]) -> io::Result<Offset> {
+        self.output.write_all(section)?;
+        let offset = self.length;
+        self.length.0 += section.len() as u64;
+        Ok(offset)
+    }
+}
