@@ -1,3 +1,5 @@
 //! The `ptrec` command.
 
-fn main() {}
+fn main() -> std::process::ExitCode {
+    ptrec_recorder::main()
+}

@@ -82,8 +82,12 @@ impl Address {
 impl ImageId {
     /// The name of an image with this content.
     pub fn of(content: &[u8]) -> Self {
+        Self::from_hash(&blake3::hash(content))
+    }
+
+    pub(crate) fn from_hash(hash: &blake3::Hash) -> Self {
         let mut first = [0; 16];
-        first.copy_from_slice(&blake3::hash(content).as_bytes()[..16]);
+        first.copy_from_slice(&hash.as_bytes()[..16]);
         Self(u128::from_be_bytes(first))
     }
 }

@@ -1,11 +1,12 @@
 //! Writing a recording. Files only grow, by whole frames, so any prefix can be read.
 
 use std::fs::{DirBuilder, File};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, BufRead, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
+use tempfile::NamedTempFile;
 
 use crate::error::AtPath;
 use crate::folder::{self, FORMAT_VERSION, IMAGES, LOG, MAGIC, STREAMS};
@@ -47,13 +48,29 @@ impl RecordingWriter {
         written.at(&self.folder.join(LOG))
     }
 
-    /// Keeps a copy of a file's content under its id, and gives the bytes that this took.
-    pub fn add_image(&self, id: ImageId, content: &[u8]) -> Result<u64> {
+    /// Keeps a copy of a file's content. Gives its id, the copy, and whether the recording lacked it before.
+    pub fn add_image(&self, mut content: impl BufRead) -> Result<(ImageId, File, bool)> {
+        let images = self.folder.join(IMAGES);
+        let mut copy = NamedTempFile::new_in(&images).at(&images)?;
+        let mut hasher = blake3::Hasher::new();
+        loop {
+            let bytes = content.fill_buf().at(&images)?;
+            let length = bytes.len();
+            if length == 0 {
+                break;
+            }
+            hasher.update(bytes);
+            copy.as_file_mut().write_all(bytes).at(&images)?;
+            content.consume(length);
+        }
+        let id = ImageId::from_hash(&hasher.finalize());
         let path = folder::image_path(&self.folder, id);
-        match create_private(&path) {
-            Ok(mut file) => file.write_all(content).map(|()| content.len() as u64).at(&path),
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(0),
-            Err(error) => Err(error).at(&path),
+        match copy.persist_noclobber(&path) {
+            Ok(file) => Ok((id, file, true)),
+            Err(failed) if failed.error.kind() == ErrorKind::AlreadyExists => {
+                Ok((id, File::open(&path).at(&path)?, false))
+            }
+            Err(failed) => Err(failed.error).at(&path),
         }
     }
 

@@ -64,6 +64,12 @@ impl PacketWriter {
         self.bytes.push(TIP_PGD);
     }
 
+    /// What ran after the last packet is lost, and tracing is off.
+    pub fn overflow(&mut self) {
+        self.flush_outcomes();
+        self.bytes.extend([0x02, 0xf3]);
+    }
+
     /// Writes a PSB+, where decoding can begin. `next` is the next instruction, or `None` while tracing is off.
     pub fn synchronize(&mut self, next: Option<Address>) {
         self.flush_outcomes();

@@ -1,0 +1,92 @@
+//! The one thing that the supervisor sleeps on. Stopped threads ring it through SIGCHLD, and translated code directly.
+
+use std::io;
+use std::sync::atomic::{AtomicU8, AtomicU32, Ordering::Relaxed, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use super::SharedMemory;
+
+const QUIET: u32 = 0;
+
+pub struct Bell {
+    memory: SharedMemory,
+    child_reported: AtomicU32,
+}
+
+impl Bell {
+    /// To ring, exchange this with the first word of the memory. If that held [`Self::ASLEEP`], wake it as a futex.
+    pub const RUNG: u32 = 1;
+    pub const ASLEEP: u32 = 2;
+    /// Where the callers' flags begin. Each thread has one, and sets it before it rings.
+    pub const FLAGS: usize = 64;
+    const LENGTH: usize = 256 << 10;
+
+    pub fn new() -> io::Result<Self> {
+        Ok(Self { memory: SharedMemory::new(Self::LENGTH)?, child_reported: AtomicU32::new(1) })
+    }
+
+    /// Makes every report from a child or traced thread ring this bell.
+    pub fn ring_for_children(bell: &Arc<Self>) {
+        static BELL: OnceLock<Arc<Bell>> = OnceLock::new();
+        extern "C" fn on_child(_: i32) {
+            if let Some(bell) = BELL.get() {
+                bell.child_reported.store(1, SeqCst);
+                // The signal itself ends the sleep.
+                bell.word().store(Bell::RUNG, SeqCst);
+            }
+        }
+        BELL.set(Arc::clone(bell)).ok();
+        // SAFETY: the handler only stores to atomics.
+        unsafe { libc::signal(libc::SIGCHLD, on_child as extern "C" fn(i32) as usize) };
+    }
+
+    pub fn memory(&self) -> &SharedMemory {
+        &self.memory
+    }
+
+    pub fn flags(&self) -> &[AtomicU8] {
+        &self.memory.u8s()[Self::FLAGS..]
+    }
+
+    pub fn ring(&self) {
+        if self.word().swap(Self::RUNG, SeqCst) == Self::ASLEEP {
+            futex_wake(self.word());
+        }
+    }
+
+    pub fn has_rung(&self) -> bool {
+        self.word().load(Relaxed) == Self::RUNG
+    }
+
+    /// Whether a child has had something to report since the last call.
+    pub fn take_child_report(&self) -> bool {
+        self.child_reported.swap(0, SeqCst) != 0
+    }
+
+    /// Returns once the bell has rung since the last return, or after `limit`.
+    /// Waking a sleeping CPU takes longer than most of our answers, so this first spins for `patience`.
+    pub fn wait(&self, patience: Duration, limit: Duration) {
+        let (word, started) = (self.word(), Instant::now());
+        while word.load(Relaxed) == QUIET && started.elapsed() < patience {
+            std::hint::spin_loop();
+        }
+        if word.compare_exchange(QUIET, Self::ASLEEP, SeqCst, SeqCst).is_ok() {
+            let limit =
+                libc::timespec { tv_sec: limit.as_secs() as i64, tv_nsec: limit.subsec_nanos().into() };
+            // SAFETY: the kernel only reads the word and the time.
+            unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, Self::ASLEEP, &limit) };
+        }
+        word.swap(QUIET, SeqCst);
+    }
+
+    fn word(&self) -> &AtomicU32 {
+        &self.memory.u32s()[0]
+    }
+}
+
+/// Wakes whoever sleeps on this word, in any process.
+pub fn futex_wake(word: &AtomicU32) {
+    // SAFETY: waking touches no memory.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
+}

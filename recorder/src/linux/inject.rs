@@ -1,0 +1,107 @@
+//! Running syscalls in a stopped thread, without its noticing.
+
+use std::io;
+use std::sync::LazyLock;
+
+use ptrec_raw::Address;
+
+use super::{Memory, Registers, Stop, TRAP_FLAG, Tracee};
+
+/// The stack below this distance from its pointer holds nothing of the program's.
+const RED_ZONE: u64 = 128;
+
+/// Runs syscalls in a thread that is stopped between instructions, and restores the thread when dropped.
+pub struct Injector {
+    tracee: Tracee,
+    instruction: Address,
+    registers: Registers,
+    mask: u64,
+    swallowed_stop: bool,
+    /// A signal to put back in the queue, where our mask keeps it.
+    pub requeue: i32,
+}
+
+impl Injector {
+    /// The sixth argument of our own syscalls. Amended seccomp filters let calls that carry it pass.
+    pub fn password() -> u64 {
+        static PASSWORD: LazyLock<u64> =
+            LazyLock::new(|| std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0));
+        *PASSWORD
+    }
+
+    /// `instruction` is the address of any `syscall` instruction in the thread's memory.
+    pub fn new(tracee: Tracee, instruction: Address) -> io::Result<Self> {
+        let (registers, mask) = (tracee.registers()?, tracee.signal_mask()?);
+        tracee.set_signal_mask(u64::MAX)?;
+        Ok(Self { tracee, instruction, registers, mask, swallowed_stop: false, requeue: 0 })
+    }
+
+    pub fn syscall(&mut self, number: i64, arguments: &[u64]) -> io::Result<u64> {
+        let mut all = [0; 5];
+        all[..arguments.len()].copy_from_slice(arguments);
+        let mut r = self.registers;
+        [r.0.rdi, r.0.rsi, r.0.rdx, r.0.r10, r.0.r8] = all;
+        (r.0.rip, r.0.rax, r.0.r9) = (self.instruction.0, number.cast_unsigned(), Self::password());
+        r.eflags &= !TRAP_FLAG;
+        r.forget_syscall();
+        self.tracee.set_registers(&r)?;
+        self.run_to_syscall_stop()?;
+        self.run_to_syscall_stop()?;
+        match self.tracee.registers()?.rax.cast_signed() {
+            error @ -4095..0 => Err(io::Error::from_raw_os_error(-error as i32)),
+            result => Ok(result.cast_unsigned()),
+        }
+    }
+
+    /// Runs a syscall that reads or writes a small buffer, which `call` gets the address of.
+    pub fn with_buffer<const N: usize>(
+        &mut self,
+        memory: &Memory,
+        buffer: &mut [u8; N],
+        call: impl FnOnce(&mut Self, Address) -> io::Result<u64>,
+    ) -> io::Result<u64> {
+        let address = Address(self.registers.rsp.wrapping_sub(RED_ZONE + N as u64) & !15);
+        let before: [u8; N] = memory.read_array(address)?;
+        memory.write(address, buffer)?;
+        let result = call(self, address);
+        *buffer = memory.read_array(address)?;
+        memory.write(address, &before)?;
+        result
+    }
+
+    fn run_to_syscall_stop(&mut self) -> io::Result<()> {
+        let mut signal = std::mem::take(&mut self.requeue);
+        loop {
+            self.tracee.resume_to_syscall(signal)?;
+            signal = match self.tracee.wait_for_stop()? {
+                Stop::Syscall => return Ok(()),
+                Stop::Signal(info) if info.is_synchronous() => {
+                    return Err(io::Error::other(format!("the attempt raised signal {}", info.number())));
+                }
+                // Only SIGSTOP gets past the mask.
+                Stop::Signal(info) => info.number(),
+                _ => 0,
+            };
+            self.swallowed_stop = true;
+        }
+    }
+
+    fn restore(&self) -> io::Result<()> {
+        self.tracee.set_registers(&self.registers)?;
+        self.tracee.set_signal_mask(self.mask)?;
+        if self.registers.will_restart() {
+            // The kernel restarts syscalls only on its way out of signal handling, so lead the thread there.
+            self.tracee.interrupt()?;
+            self.tracee.resume()?;
+            self.tracee.wait_for_stop()?;
+        }
+        if self.swallowed_stop { self.tracee.interrupt() } else { Ok(()) }
+    }
+}
+
+impl Drop for Injector {
+    fn drop(&mut self) {
+        // This fails only if the thread has died.
+        self.restore().ok();
+    }
+}

@@ -1,0 +1,111 @@
+//! What a process has mapped.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, Read, Seek};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+
+use ptrec_raw::{Address, Tid};
+
+use super::procfs;
+
+pub const PAGE: u64 = 4096;
+
+/// One line of `/proc/PID/maps`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Region {
+    pub range: Range<Address>,
+    pub readable: bool,
+    pub writable: bool,
+    pub executable: bool,
+    pub shared: bool,
+    pub offset: u64,
+    pub inode: u64,
+    /// A file's path, a name such as `[vdso]`, or nothing.
+    pub path: Vec<u8>,
+}
+
+impl Region {
+    fn parse(line: &[u8]) -> Option<Self> {
+        let mut fields = line.splitn(6, |&byte| byte == b' ');
+        let mut text = || str::from_utf8(fields.next()?).ok();
+        let hex = |text| u64::from_str_radix(text, 16).ok();
+        let (start, end) = text()?.split_once('-')?;
+        let (access, offset, _device, inode) = (text()?, hex(text()?)?, text()?, text()?.parse().ok()?);
+        Some(Self {
+            range: Address(hex(start)?)..Address(hex(end)?),
+            readable: access.contains('r'),
+            writable: access.contains('w'),
+            executable: access.contains('x'),
+            shared: access.contains('s'),
+            offset,
+            inode,
+            path: fields.next().unwrap_or_default().trim_ascii_start().to_vec(),
+        })
+    }
+
+    pub fn length(&self) -> u64 {
+        self.range.end.0 - self.range.start.0
+    }
+
+    pub fn is_file(&self) -> bool {
+        self.path.starts_with(b"/")
+    }
+
+    /// The address at which this byte of the file is mapped.
+    pub fn address_of(&self, file_offset: u64) -> Option<Address> {
+        let distance = file_offset.checked_sub(self.offset)?;
+        (distance < self.length()).then(|| self.range.start.plus(distance))
+    }
+
+    /// Opens the very file that is mapped, even if it has been replaced or deleted, where that is permitted.
+    pub fn open(&self, tid: Tid) -> Option<File> {
+        let mut by_name = procfs::path(tid, "root").into_os_string();
+        by_name.push(OsStr::from_bytes(&self.path));
+        let by_range =
+            procfs::path(tid, &format!("map_files/{:x}-{:x}", self.range.start.0, self.range.end.0));
+        let descriptors = std::iter::once_with(|| std::fs::read_dir(procfs::path(tid, "fd")));
+        let descriptors = descriptors.flatten().flatten().flatten().map(|entry| entry.path());
+        // Devices are never opened: that can have effects.
+        let is_it = |about: std::fs::Metadata| about.is_file() && about.ino() == self.inode;
+        [by_name.into(), by_range, procfs::path(tid, "exe")]
+            .into_iter()
+            .chain(descriptors)
+            .take_while(|_| self.is_file())
+            .filter(|path| path.metadata().is_ok_and(is_it))
+            .find_map(|path| File::open(path).ok())
+    }
+}
+
+/// An address space's list of mappings. It stays readable after the process forbids new inspectors.
+pub struct Maps(File);
+
+impl Maps {
+    pub fn open(tid: Tid) -> io::Result<Self> {
+        File::open(procfs::path(tid, "maps")).map(Self)
+    }
+
+    /// The mappings now, in order. Fails once the thread that this was opened for has been reaped.
+    pub fn read(&self) -> io::Result<Vec<Region>> {
+        let (mut file, mut text) = (&self.0, Vec::with_capacity(16 << 10));
+        file.rewind()?;
+        file.read_to_end(&mut text)?;
+        Ok(text.split(|&byte| byte == b'\n').filter_map(Region::parse).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_keeps_its_spaces_and_bytes() {
+        let region = Region::parse(b"7f00-9f00 r-xp 00001000 fe:00 12     /a b/\xff (deleted)").unwrap();
+        assert_eq!(region.path, b"/a b/\xff (deleted)");
+        assert!(region.executable && !region.writable && !region.shared);
+        assert_eq!(region.address_of(0x1010), Some(Address(0x7f10)));
+        assert_eq!(Region::parse(b"1000-2000 rw-p 00000000 00:00 0 ").unwrap().path, b"");
+    }
+}

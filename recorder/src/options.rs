@@ -1,0 +1,87 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{ArgGroup, Parser, ValueEnum};
+use ptrec_cli::{parse_duration, parse_size};
+
+use crate::software::Level;
+
+/// Records every instruction that a program runs.
+#[derive(Clone, Debug, Parser)]
+#[command(
+    name = "ptrec",
+    version,
+    override_usage = "ptrec [OPTIONS] -- COMMAND [ARG]...\n       ptrec [OPTIONS] -p PID",
+    after_help = "Next, convert the recording with `raw2trace DIR` and read it with `ptreport REPORT DIR`.",
+    arg_required_else_help = true,
+    group = ArgGroup::new("target").required(true)
+)]
+pub struct Options {
+    /// The folder to record into. An earlier recording there moves to DIR.old
+    #[arg(short, long, value_name = "DIR", default_value = "out")]
+    pub output: PathBuf,
+
+    /// How to record
+    #[arg(long, value_enum, default_value = "auto", ignore_case = true)]
+    pub engine: EngineName,
+
+    /// Attach to a running process, and detach on Ctrl-C or after --duration
+    #[arg(short, long, group = "target", value_parser = clap::value_parser!(i32).range(1..))]
+    pub pid: Option<i32>,
+
+    /// Begin when a thread reaches this function, or this address written with 0x
+    #[arg(long, value_name = "SYMBOL", help_heading = "Window")]
+    pub start_at: Option<String>,
+
+    /// End when a thread reaches this function or address. The program runs on
+    #[arg(long, value_name = "SYMBOL", help_heading = "Window")]
+    pub stop_at: Option<String>,
+
+    /// End after recording for this long, such as 10s or 500ms. The program runs on
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, help_heading = "Window")]
+    pub duration: Option<Duration>,
+
+    /// End when the recording has this size. The program runs on
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = "Window")]
+    pub max_size: Option<u64>,
+
+    /// Record the whole run of a program that has PTREC_START marks
+    #[arg(long, help_heading = "Window")]
+    pub ignore_marks: bool,
+
+    /// Hide the CPU's features above this level, so that the program picks the code that it would there
+    #[arg(long, value_name = "LEVEL", conflicts_with = "pid", help_heading = "Runs that repeat")]
+    pub cpuid: Option<Level>,
+
+    /// Turn address randomisation off, and fix CPUID and random bytes, so that counts repeat
+    #[arg(long, conflicts_with = "pid", help_heading = "Runs that repeat")]
+    pub repeatable: bool,
+
+    /// Print a line on standard output once attached, for the library call
+    #[arg(long, hide = true, requires = "pid")]
+    pub announce_ready: bool,
+
+    /// The program to run, and its arguments
+    #[arg(group = "target", trailing_var_arg = true, value_name = "COMMAND")]
+    pub command: Vec<OsString>,
+}
+
+/// The values of `--engine`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum EngineName {
+    /// The best that works here
+    Auto,
+    /// Binary translation: fast, on any x86-64 CPU, user code only
+    Soft,
+    /// Single-stepping: plainly correct, and thousands of times slower
+    Step,
+}
+
+impl EngineName {
+    pub fn as_str(self) -> String {
+        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+    }
+}

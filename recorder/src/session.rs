@@ -1,0 +1,65 @@
+//! The supervisor process, from starting the command to the last line.
+
+use std::io::{PipeReader, Write};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use ptrec_cli::{file_size, grouped, shell_word};
+use ptrec_raw::{Pid, Record};
+
+use crate::engine::Choice;
+use crate::linux::{self, Bell, Inheritance};
+use crate::options::Options;
+use crate::output::Output;
+use crate::supervisor::{Root, Supervisor, Target};
+use crate::{FAILED, front, say};
+
+/// Records, waits for the command, and returns ptrec's exit status.
+pub fn run(options: &Options, choice: Choice, inheritance: &Inheritance, front: PipeReader) -> Result<u8> {
+    let target = match options.pid {
+        Some(pid) => Target::attach(Pid(pid), choice.alters_program)?,
+        None => Target::launch(options, inheritance, choice.alters_program)?,
+    };
+    linux::become_supervisor();
+    let bell = Bell::new().context("cannot share memory with the program (System V shared memory)")?;
+    let bell = Arc::new(bell);
+    Bell::ring_for_children(&bell);
+    let mut root = Root::new(&target, front::listen(front, Arc::clone(&bell)));
+
+    let output = Output::create(&options.output, &choice.header)?;
+    let mut engine = (choice.start)(Arc::clone(&output), Arc::clone(&bell))?;
+    let mut supervisor = Supervisor::new(options, engine.as_mut(), &output, &bell, &mut root);
+    supervisor.adopt(&target);
+    if options.announce_ready {
+        std::io::stdout().write_all(b"ready\n").ok();
+    }
+    inheritance.close_descriptors();
+    let complete = supervisor.run()?;
+    let warnings = engine.finish();
+    output.record(Record::End { status: root.status.map(i32::from) });
+    output.flush();
+    if let Some(failure) = output.failure() {
+        say(format_args!("error: cannot write the recording: {failure}; the program runs on unrecorded"));
+    }
+    root.wait(&bell)?;
+
+    warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
+    say(last_line(options, &choice.header.engine, &output));
+    let failed = !complete || output.failure().is_some();
+    Ok(if failed { FAILED } else { root.status.filter(|_| options.pid.is_none()).unwrap_or(0) })
+}
+
+fn last_line(options: &Options, engine: &str, output: &Output) -> String {
+    let count = |n: u64, noun: &str| format!("{} {noun}{}", grouped(n), if n == 1 { "" } else { "s" });
+    let lost = match output.gaps() {
+        _ if output.failure().is_some() => "cut short".to_owned(),
+        0 => "nothing lost".to_owned(),
+        gaps => count(gaps, "gap"),
+    };
+    format!(
+        "{engine} engine, {}, {}, {lost}; next: raw2trace {}",
+        count(output.streams().into(), "thread"),
+        file_size(output.bytes()),
+        shell_word(&options.output.to_string_lossy()),
+    )
+}

@@ -1,0 +1,143 @@
+//! The `step` and `soft` engines. Both write the packets that PT hardware would.
+//!
+//! `step` runs every instruction under ptrace. `soft` runs translated code instead, and comes back to stepping for the
+//! few instructions and syscalls that it does not translate.
+
+mod code;
+mod code_book;
+mod cpuid;
+mod instruction;
+mod jit_names;
+mod recorded;
+mod repeatable;
+mod soft;
+mod space;
+mod stepper;
+mod stream;
+mod syscalls;
+mod trap_guard;
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+use ptrec_raw::{Address, EventKind, Tid};
+use rustc_hash::FxHashMap;
+
+use crate::engine::{Ending, Engine, Origin, Thread, Verdict};
+use crate::linux::{Bell, Stop};
+use crate::options::Options;
+use crate::output::Output;
+use cpuid::Cpuid;
+pub use cpuid::Level;
+use recorded::Recorded;
+use soft::Switchboard;
+use space::Space;
+use stream::Stream;
+
+#[derive(Clone, Copy)]
+pub struct Settings {
+    translates: bool,
+    cpuid: Option<Cpuid>,
+    repeatable: bool,
+}
+
+impl Settings {
+    pub fn new(options: &Options, translates: bool) -> Result<Self> {
+        Ok(Self {
+            translates,
+            cpuid: Cpuid::new(options.cpuid, options.repeatable)?,
+            repeatable: options.repeatable,
+        })
+    }
+
+    /// What a reader of the recording should know.
+    pub fn facts(&self) -> impl Iterator<Item = (String, String)> {
+        let cpuid = self.cpuid.map(|cpuid| ("cpuid".to_owned(), cpuid.level.to_string()));
+        cpuid.into_iter().chain(self.repeatable.then(|| ("repeatable".to_owned(), "yes".to_owned())))
+    }
+}
+
+pub struct Software {
+    settings: Settings,
+    output: Arc<Output>,
+    switchboard: Switchboard,
+    threads: FxHashMap<Tid, Recorded>,
+}
+
+impl Software {
+    pub fn new(settings: Settings, output: Arc<Output>, bell: Arc<Bell>) -> Self {
+        Self { settings, output, switchboard: Switchboard::new(bell), threads: FxHashMap::default() }
+    }
+
+    fn new_space(&self, thread: Thread) -> Result<Rc<RefCell<Space>>> {
+        Ok(Rc::new(RefCell::new(Space::new(thread, &self.output, self.settings)?)))
+    }
+}
+
+impl Engine for Software {
+    fn begin(&mut self, thread: Thread, origin: Origin) -> Result<()> {
+        let parent = match origin {
+            Origin::Sharing(tid) | Origin::Forked(tid) => self.threads.get(&tid),
+            Origin::Launched | Origin::Running => None,
+        };
+        let space = match (origin, parent) {
+            (Origin::Sharing(_), Some(sibling)) => Rc::clone(&sibling.space),
+            _ => self.new_space(thread)?,
+        };
+        match origin {
+            Origin::Launched => space.borrow().prepare_program(thread)?,
+            Origin::Running => space.borrow().check_running_program(thread)?,
+            Origin::Sharing(_) | Origin::Forked(_) => {}
+        }
+        let stream = Arc::new(Mutex::new(Stream::new(self.output.new_stream(thread), space.borrow().id)));
+        let mut recorded = Recorded::new(thread, space, stream, self.output.streams());
+        recorded.only_steps |= parent.is_some_and(|parent| parent.only_steps);
+        self.threads.insert(thread.tid(), recorded);
+        Ok(())
+    }
+
+    fn exec(&mut self, thread: Thread, former: Tid, path: &[u8]) -> Result<()> {
+        let Some(mut recorded) = self.threads.remove(&former) else { return Ok(()) };
+        recorded.leave_program(thread, path, &mut self.switchboard);
+        let space = self.new_space(thread);
+        let recorded = self.threads.entry(thread.tid()).insert_entry(recorded).into_mut();
+        recorded.enter_program(space?)
+    }
+
+    fn stopped(&mut self, thread: Thread, stop: &Stop) -> Result<Verdict> {
+        self.threads.get_mut(&thread.tid()).map_or(Ok(Verdict::default()), |recorded| recorded.stopped(stop))
+    }
+
+    fn resume(&mut self, thread: Thread) -> Result<()> {
+        self.threads.get_mut(&thread.tid()).map_or(Ok(()), |recorded| recorded.resume(&mut self.switchboard))
+    }
+
+    fn note(&mut self, thread: Thread, event: EventKind) {
+        if let Some(recorded) = self.threads.get(&thread.tid()) {
+            recorded.note(event);
+        }
+    }
+
+    fn end(&mut self, thread: Thread, ending: Ending) {
+        if let Some(recorded) = self.threads.remove(&thread.tid()) {
+            recorded.end(ending, &mut self.switchboard);
+        }
+    }
+
+    fn watch(&mut self, thread: Thread, addresses: &[Address]) -> bool {
+        if let Some(recorded) = self.threads.get(&thread.tid()) {
+            recorded.space.borrow_mut().watch(addresses);
+        }
+        true
+    }
+
+    fn poll(&mut self) {
+        for tid in self.switchboard.callers() {
+            if let Some(recorded) = self.threads.get_mut(&tid) {
+                recorded.answer(&self.switchboard);
+            }
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! Fixed stand-ins for the random bytes that the kernel gives a program.
+
+use std::io;
+use std::os::unix::fs::MetadataExt;
+
+use ptrec_raw::Address;
+
+use crate::engine::Thread;
+use crate::linux::{Memory, procfs};
+
+/// Bytes that look random, and are the same in every run for the thread with the same ordinal.
+pub struct Random(u64);
+
+impl Random {
+    pub fn new(thread_ordinal: u32) -> Self {
+        Self(u64::from(thread_ordinal) << 40)
+    }
+
+    /// Replaces the bytes that a syscall has just delivered. A negative length is its failure.
+    pub fn overwrite(&mut self, memory: &Memory, address: Address, length: i64) {
+        let mut bytes = vec![0; length.try_into().unwrap_or(0)];
+        blake3::Hasher::new().update(&self.0.to_le_bytes()).finalize_xof().fill(&mut bytes);
+        self.0 += 1;
+        // Only another thread's unmapping the buffer can make this fail.
+        memory.write(address, &bytes).ok();
+    }
+}
+
+/// Fixes the sixteen bytes that seed stack canaries and pointer guards.
+pub fn fix_startup_bytes(thread: Thread, memory: &Memory) -> io::Result<()> {
+    let address = procfs::auxiliary(thread.tid(), libc::AT_RANDOM);
+    address.map_or(Ok(()), |address| memory.write(Address(address), b"ptrec repeatable"))
+}
+
+pub fn is_random_device(thread: Thread, descriptor: i32) -> bool {
+    let about = procfs::path(thread.tid(), &format!("fd/{descriptor}")).metadata();
+    about.is_ok_and(|about| {
+        about.mode() & libc::S_IFMT == libc::S_IFCHR
+            && [libc::makedev(1, 8), libc::makedev(1, 9)].contains(&about.rdev())
+    })
+}

@@ -1,0 +1,199 @@
+//! The few instructions that translated code adds to the program's own.
+
+use ptrec_raw::Address;
+
+use super::area::Slot;
+
+const GS: u8 = 0x65;
+const REX_W: u8 = 0x48;
+
+/// A position in the code being assembled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Offset(pub u32);
+
+/// The end of an instruction whose last bytes are a displacement that is not known yet.
+#[must_use]
+pub struct Unbound {
+    end: Offset,
+    width: usize,
+}
+
+pub struct Assembler {
+    pub bytes: Vec<u8>,
+    start: Address,
+}
+
+impl Assembler {
+    pub fn new(start: Address) -> Self {
+        Self { bytes: Vec::with_capacity(512), start }
+    }
+
+    pub fn offset(&self) -> Offset {
+        Offset(self.bytes.len() as u32)
+    }
+
+    pub fn address(&self) -> Address {
+        self.start.plus(self.bytes.len() as u64)
+    }
+
+    pub fn put(&mut self, bytes: &[u8]) {
+        self.bytes.extend_from_slice(bytes);
+    }
+
+    /// `mov gs:[slot], register`
+    pub fn store(&mut self, slot: Slot, register: u8) {
+        self.slot_access(0x89, register, slot);
+    }
+
+    /// `mov register, gs:[slot]`
+    pub fn load(&mut self, register: u8, slot: Slot) {
+        self.slot_access(0x8b, register, slot);
+    }
+
+    fn slot_access(&mut self, opcode: u8, register: u8, slot: Slot) {
+        let [a, b, c, d] = slot.0.to_le_bytes();
+        self.put(&[GS, REX_W | register >> 3 << 2, opcode, (register & 7) << 3 | 4, 0x25, a, b, c, d]);
+    }
+
+    /// `mov register, value`
+    pub fn constant(&mut self, register: u8, value: u64) {
+        if let Ok(small) = i32::try_from(value.cast_signed()) {
+            self.put(&[REX_W | register >> 3, 0xc7, 0xc0 | register & 7]);
+            self.put(&small.to_le_bytes());
+        } else {
+            self.put(&[REX_W | register >> 3, 0xb8 | register & 7]);
+            self.put(&value.to_le_bytes());
+        }
+    }
+
+    /// `lea sum, [base + sum]`, for any `sum` but RSP.
+    pub fn add(&mut self, sum: u8, base: u8) {
+        let rex = REX_W | sum >> 3 << 2 | sum >> 3 << 1 | base >> 3;
+        self.put(&[rex, 0x8d, 0x44 | (sum & 7) << 3, (sum & 7) << 3 | base & 7, 0]);
+    }
+
+    /// `mov dword [r11], entry`
+    pub fn write_log(&mut self, entry: u32) {
+        self.put(&[0x41, 0xc7, 0x03]);
+        self.put(&entry.to_le_bytes());
+    }
+
+    /// `lea r11, [r11 + 4]`
+    pub fn advance_log(&mut self) {
+        self.put(&[0x4d, 0x8d, 0x5b, 0x04]);
+    }
+
+    /// Makes RCX zero if the log has reached its limit, from the sign of their difference.
+    pub fn compare_log_with_limit(&mut self) {
+        self.load(super::point::RCX, Slot::MINUS_LIMIT);
+        self.put(&[0x42, 0x8d, 0x0c, 0x19]); // lea ecx, [rcx + r11]
+        self.put(&[0x0f, 0xc9]); // bswap ecx
+        self.put(&[0x0f, 0xb6, 0xc9]); // movzx ecx, cl
+    }
+
+    /// Jumps through the table's entry for the low sixteen bits of R10. The table is aligned to its size.
+    pub fn jump_through_table(&mut self, table: Address) {
+        self.constant(super::point::RCX, table.0 / 8);
+        self.put(&[0x66, 0x44, 0x89, 0xd1]); // mov cx, r10w
+        self.put(&[0xff, 0x24, 0xcd, 0, 0, 0, 0]); // jmp [8 * rcx]
+    }
+
+    /// Loads 1, 2, 4 or 8 bytes from an address into RAX.
+    pub fn load_rax_from(&mut self, address: Address, width: usize) {
+        const CLEAR_EAX: [u8; 5] = [0xb8, 0, 0, 0, 0];
+        match width {
+            1 => self.put(&[&CLEAR_EAX[..], &[0xa0]].concat()),
+            2 => self.put(&[&CLEAR_EAX[..], &[0x66, 0xa1]].concat()),
+            4 => self.put(&[0xa1]),
+            _ => self.put(&[REX_W, 0xa1]),
+        }
+        self.put(&address.0.to_le_bytes());
+    }
+
+    /// `mov r10, [rsp]`
+    pub fn load_r10_from_stack(&mut self) {
+        self.put(&[0x4c, 0x8b, 0x14, 0x24]);
+    }
+
+    /// `pop r10`
+    pub fn pop_r10(&mut self) {
+        self.put(&[0x41, 0x5a]);
+    }
+
+    /// `lea rsp, [rsp + bytes]`
+    pub fn release_stack(&mut self, bytes: u32) {
+        self.put(&[REX_W, 0x8d, 0xa4, 0x24]);
+        self.put(&bytes.to_le_bytes());
+    }
+
+    /// `push value`
+    pub fn push_small(&mut self, value: i32) {
+        self.put(&[0x68]);
+        self.put(&value.to_le_bytes());
+    }
+
+    /// `push qword [rip + ...]`
+    pub fn push_from(&mut self) -> Unbound {
+        self.relative(&[0xff, 0x35], 4)
+    }
+
+    /// `jmp qword [address]`
+    pub fn jump_through(&mut self, address: Address) {
+        let jump = self.relative(&[0xff, 0x25], 4);
+        self.bind_to(jump, address);
+    }
+
+    pub fn jump(&mut self) -> Unbound {
+        self.relative(&[0xe9], 4)
+    }
+
+    pub fn jump_to(&mut self, address: Address) {
+        let jump = self.jump();
+        self.bind_to(jump, address);
+    }
+
+    /// A jump whose displacement lies within one aligned word, so that it can be changed while threads run it.
+    /// Returns the displacement's position.
+    pub fn patchable_jump_to(&mut self, address: Address) -> Offset {
+        match (self.address().0 + 1) % 8 {
+            5 => self.put(&[0x0f, 0x1f, 0x00]),
+            6 => self.put(&[0x66, 0x90]),
+            7 => self.put(&[0x90]),
+            _ => {}
+        }
+        self.jump_to(address);
+        Offset(self.offset().0 - 4)
+    }
+
+    /// `jcc`, by the low four bits of its opcode.
+    pub fn jump_if(&mut self, condition: u8) -> Unbound {
+        self.relative(&[0x0f, 0x80 | condition], 4)
+    }
+
+    pub fn short_jump(&mut self) -> Unbound {
+        self.relative(&[0xeb], 1)
+    }
+
+    /// `jrcxz`, the one conditional jump that reads no flag. It reaches 127 bytes.
+    pub fn jump_if_rcx_zero(&mut self) -> Unbound {
+        self.relative(&[0xe3], 1)
+    }
+
+    /// An instruction that ends in a displacement of `width` bytes.
+    pub fn relative(&mut self, opcode: &[u8], width: usize) -> Unbound {
+        self.put(opcode);
+        self.put(&[0; 4][..width]);
+        Unbound { end: self.offset(), width }
+    }
+
+    /// Makes a displacement lead to what is assembled next.
+    pub fn bind(&mut self, unbound: Unbound) {
+        self.bind_to(unbound, self.address());
+    }
+
+    fn bind_to(&mut self, Unbound { end, width }: Unbound, target: Address) {
+        let distance = target.0.wrapping_sub(self.start.0 + u64::from(end.0)).cast_signed();
+        assert!(matches!(distance >> (8 * width - 1), 0 | -1), "our own jumps stay within reach");
+        self.bytes[end.0 as usize - width..][..width].copy_from_slice(&distance.to_le_bytes()[..width]);
+    }
+}

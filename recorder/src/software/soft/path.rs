@@ -1,0 +1,127 @@
+//! Chooses the instructions that make up one fragment.
+
+use iced_x86::{Code, InstructionInfoFactory, OpAccess, Register};
+use ptrec_raw::{Address, Tid, View};
+use rustc_hash::FxHashSet;
+
+use super::operand;
+use crate::software::code::{Code as ProgramCode, Stability};
+use crate::software::instruction::{Decoded, Flow};
+
+const MOST_INSTRUCTIONS: usize = 64;
+const MOST_CONDITIONALS: usize = 6;
+
+/// A run of instructions with one way in, and a way out at each branch.
+pub struct Path {
+    pub start: Address,
+    pub steps: Vec<PathStep>,
+    pub end: End,
+    /// The first view that shows all its bytes.
+    pub view: View,
+}
+
+impl Path {
+    /// Where the path goes after a step that is not the branch that ends it.
+    pub fn address_after(&self, index: usize) -> Address {
+        match (self.steps.get(index + 1), &self.end) {
+            (Some(next), _) => next.decoded.address(),
+            (None, End::At(next)) => *next,
+            (None, _) => self.steps[index].decoded.end(),
+        }
+    }
+}
+
+pub struct PathStep {
+    pub decoded: Decoded,
+    pub stability: Stability,
+    /// Whether the path goes on at a conditional branch's target.
+    pub taken: bool,
+}
+
+pub enum End {
+    /// The last step is a jump, call or return.
+    Branch,
+    /// The program goes on at this address.
+    At(Address),
+    /// The last step is a syscall instruction, which the shared routine runs.
+    Syscall,
+}
+
+/// Reads the program's code for the translator.
+pub struct Reader<'a> {
+    pub tid: Tid,
+    pub code: &'a mut ProgramCode,
+    pub watched: &'a FxHashSet<Address>,
+    pub emulates_cpuid: bool,
+}
+
+impl Reader<'_> {
+    /// The instructions from `start` to the first unconditional branch. `None` if the first one must be stepped.
+    pub fn straight_path(&mut self, start: Address) -> Option<Path> {
+        let (mut steps, mut address, mut conditionals) = (Vec::with_capacity(16), start, 0);
+        let end = loop {
+            let has_room = steps.len() < MOST_INSTRUCTIONS && conditionals < MOST_CONDITIONALS;
+            let Some(step) = has_room.then(|| self.step(address)).flatten() else { break End::At(address) };
+            let flow = step.decoded.flow;
+            address = step.decoded.end();
+            steps.push(step);
+            match flow {
+                Flow::Next => {}
+                Flow::Conditional(_) => conditionals += 1,
+                Flow::Syscall => break End::Syscall,
+                _ => break End::Branch,
+            }
+        };
+        self.finish(steps, end)
+    }
+
+    /// The instruction at `address`, if it can be translated.
+    pub fn step(&mut self, address: Address) -> Option<PathStep> {
+        let (decoded, stability) =
+            self.code.fetch(self.tid, address).filter(|_| !self.watched.contains(&address))?;
+        let instruction = &decoded.instruction;
+        let must_step = match decoded.flow {
+            Flow::Far | Flow::Trap => true,
+            Flow::Syscall => decoded.bytes() != [0x0f, 0x05],
+            // Our log would be part of the transaction.
+            _ if matches!(instruction.code(), Code::Xbegin_rel16 | Code::Xbegin_rel32) => true,
+            _ => {
+                (self.emulates_cpuid && instruction.code() == Code::Cpuid)
+                    || operand::needs_own_gs(instruction)
+            }
+        };
+        (!must_step && stability != Stability::Unreadable).then_some(PathStep {
+            decoded,
+            stability,
+            taken: false,
+        })
+    }
+
+    /// Puts the steps' bytes in the recording.
+    pub fn finish(&mut self, steps: Vec<PathStep>, end: End) -> Option<Path> {
+        let (start, mut view) = (steps.first()?.decoded.address(), View(0));
+        for run in steps.chunk_by(|a, b| a.decoded.end() == b.decoded.address()) {
+            view = view.max(self.code.publish(run[0].decoded.address(), &bytes_of(run)));
+        }
+        Some(Path { start, steps, end, view })
+    }
+}
+
+pub fn bytes_of(steps: &[PathStep]) -> Vec<u8> {
+    steps.iter().flat_map(|step| step.decoded.bytes()).copied().collect()
+}
+
+/// How many of these steps can be checked against memory at once, just before the first runs.
+///
+/// A store may change the next instruction, and a branch may have waited for another thread to.
+pub fn checked_together(steps: &[PathStep]) -> usize {
+    let mut analyzer = InstructionInfoFactory::new();
+    let is_last = |step: &PathStep| {
+        let writes = |access| !matches!(access, OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess);
+        let may_reach_code = |base| base != Register::RSP || step.stability == Stability::OnStack;
+        let memory = analyzer.info(&step.decoded.instruction).used_memory();
+        step.decoded.flow != Flow::Next
+            || memory.iter().any(|used| writes(used.access()) && may_reach_code(used.base()))
+    };
+    steps.iter().position(is_last).map_or(steps.len(), |last| last + 1)
+}

@@ -1,0 +1,337 @@
+//! Takes one thread into translated code, serves it there, and brings it back with the program's own state.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result};
+use ptrec_raw::{Address, EventKind, Tid};
+
+use super::area::Slot;
+use super::arena::Mapper;
+use super::packer::{Log, SyscallRecord};
+use super::path::Reader;
+use super::point::{Place, R10, R11, RCX, Spilled};
+use super::runtime::{FRAME_RIP, Routine, class, request};
+use super::script::{ExitId, FragmentId};
+use super::switchboard::{Line, Switchboard};
+use crate::engine::{Thread, Unsupported};
+use crate::linux::{Bell, Injector, Memory, Registers, Stop, TRAP_FLAG};
+use crate::machine;
+use crate::output::lock;
+use crate::software::instruction::Flow;
+use crate::software::repeatable::Random;
+use crate::software::space::Space;
+use crate::software::stepper::USES_TRAP_FLAG;
+use crate::software::stream::Stream;
+use crate::software::syscalls;
+
+/// About as long as a translation takes when the supervisor is awake.
+const SPINS: u64 = 600;
+/// How many fragments are translated beyond the one that was asked for.
+const LOOK_AHEAD: usize = 12;
+const SYSCALL_LENGTH: u64 = 2;
+const BY_SECCOMP: i32 = 1;
+
+pub struct Runner {
+    log: Arc<Log>,
+    line: Line,
+}
+
+/// What a thread's request has led to.
+pub enum Answer {
+    Given,
+    /// The thread must stop, so that memory can be mapped or its log emptied.
+    Stop,
+    /// The thread must stop, and be stepped over this instruction.
+    Step(Address),
+}
+
+impl Runner {
+    pub fn new(
+        thread: Thread,
+        space: &mut Space,
+        stream: &Arc<Mutex<Stream>>,
+        switchboard: &mut Switchboard,
+    ) -> Result<Self> {
+        ensure_arena(thread, space, thread.tracee.registers()?.ip())?;
+        let (area, bell) = loop {
+            match space.cache.take_area() {
+                Some(taken) => break taken,
+                None => {
+                    let mut mapper = Mapper { thread, injector: space.injector(thread)?, code: &space.code };
+                    space.cache.add_areas(&mut mapper, &switchboard.bell)?;
+                }
+            }
+        };
+        area.reset_log();
+        let log = Arc::new(Log::new(area, Arc::clone(space.cache.scripts()?), Arc::clone(stream)));
+        let line = switchboard.connect(thread.tid(), Arc::clone(&log))?;
+        let constants = [
+            (Slot::AREA, log.area.address.0),
+            (Slot::TABLE, space.cache.table().0 / 8),
+            (Slot::CLASSES, space.cache.classes().0),
+            (Slot::BELL, bell.0),
+            (Slot::FLAG, bell.0 + (Bell::FLAGS + line.0) as u64),
+            (Slot::PASSWORD, Injector::password()),
+            (Slot::SPINS, if switchboard.cpus > 1 { SPINS } else { 0 }),
+        ];
+        constants.into_iter().for_each(|(slot, value)| log.area.set(slot, value));
+        Ok(Self { log, line })
+    }
+
+    pub fn retire(self, space: &mut Space, switchboard: &mut Switchboard) {
+        switchboard.disconnect(self.line);
+        // A packer may still hold the log, and must find nothing in the area.
+        self.log.close();
+        space.cache.give_back(self.log.area.clone());
+    }
+
+    pub fn amend_filter(&self, memory: &Memory, filter: Address) -> Option<Address> {
+        super::seccomp::amend(&self.log.area, memory, filter)
+    }
+
+    /// Points a stopped thread at the translation of its next instruction.
+    pub fn enter(&self, thread: Thread, mut registers: Registers, space: &mut Space) -> Result<()> {
+        ensure_arena(thread, space, registers.ip())?;
+        let area = &self.log.area;
+        for register in [RCX, R10, R11] {
+            area.set(Slot::register(register), *registers.general(register.into()));
+        }
+        let cleared = [Slot::REQUEST, Slot::CLASS].map(|slot| (slot, 0));
+        for (slot, value) in
+            cleared.into_iter().chain([(Slot::PROGRAM_GS, registers.gs_base), (Slot::PARKED, 1)])
+        {
+            area.set(slot, value);
+        }
+        (registers.0.r10, registers.0.r11) = (registers.rip, area.reset_log().0);
+        (registers.0.rip, registers.0.gs_base) = (space.cache.routine(Routine::Enter).0, area.address.0);
+        Ok(thread.tracee.set_registers(&registers)?)
+    }
+
+    /// Gives a thread that has stopped in translated code the program's own registers, and packs all that it ran.
+    pub fn leave(
+        &self,
+        thread: Thread,
+        mut registers: Registers,
+        stop: &Stop,
+        space: &mut Space,
+        random: &mut Random,
+    ) -> Result<()> {
+        let (area, translated) = (&self.log.area, registers);
+        let (point, fragment) =
+            space.cache.point_at(registers.ip()).context("it has left translated code")?;
+        for register in (0..16).filter(|&register| point.spilled.has(register)) {
+            *registers.general(register.into()) = area.get(Slot::register(register));
+        }
+        let position =
+            Address(if point.spilled.has(Spilled::LOG) { area.get(Slot::LOG) } else { translated.r11 });
+        let mut stream = lock(&self.log.stream);
+        self.log.drain(&mut stream, position);
+
+        let (in_r10, in_slot) = (Address(translated.r10), Address(area.get(Slot::TARGET)));
+        let next = match point.place {
+            Place::Step(steps) => self.retire_steps(&mut stream, fragment, steps),
+            Place::Leaving(exit) => {
+                self.retire_exit(&mut stream, exit).map(|target| target.unwrap_or(in_r10))
+            }
+            Place::LastExit => self.last_exit(position).and_then(|exit| self.log.scripts.exit(exit)?.target),
+            Place::InR10 | Place::Entering => Some(in_r10),
+            Place::Restarting => Some(Address(in_r10.0.wrapping_sub(SYSCALL_LENGTH))),
+            Place::InSlot | Place::Returning | Place::AfterSyscall => Some(in_slot),
+            Place::BeforeSyscall => Some(Address(in_slot.0.wrapping_sub(SYSCALL_LENGTH))),
+            Place::AfterSigreturn => Some(Address(area.get(Slot::RESUMED))),
+        };
+        registers.rip = next.context("it has overwritten the recorder's log")?.0;
+        registers.gs_base = area.get(Slot::PROGRAM_GS);
+        if !matches!(point.place, Place::Returning | Place::Entering) {
+            registers.forget_syscall();
+        }
+        match point.place {
+            Place::Returning | Place::AfterSyscall | Place::AfterSigreturn => {
+                if point.place != Place::AfterSigreturn {
+                    registers.rcx = registers.rip;
+                }
+                let syscall = self.syscall_at(position)?;
+                syscall.pack_entry(&mut stream);
+                let was_refused = matches!(stop, Stop::Signal(info) if (info.number(), info.code()) == (libc::SIGSYS, BY_SECCOMP));
+                if point.place != Place::Returning || !(was_refused || matches!(stop, Stop::Exiting(_))) {
+                    stream.event(machine::now(), EventKind::SyscallResult(registers.rax.cast_signed()));
+                    if area.get(Slot::CLASS) == class::REPORTED.into() {
+                        syscalls::after(thread, space, random, &syscall.call(), registers.rax.cast_signed());
+                    }
+                }
+            }
+            Place::BeforeSyscall if area.get(Slot::CLASS) == class::SIGRETURN.into() => {
+                self.restore_signal_frame(&registers, space);
+            }
+            _ => {}
+        }
+        stream.pause(registers.ip());
+        thread.tracee.set_registers(&registers)?;
+
+        let Stop::Signal(info) = stop else { return Ok(()) };
+        if info.address() == Some(translated.ip()) {
+            thread.tracee.set_signal_info(&info.with_address(registers.ip()))?;
+        }
+        if info.number() == libc::SIGTRAP && registers.eflags & TRAP_FLAG != 0 {
+            return Err(Unsupported {
+                reason: USES_TRAP_FLAG,
+                pending_signal: libc::SIGTRAP,
+                wants_to_trace: None,
+            }
+            .into());
+        }
+        Ok(())
+    }
+
+    /// Packs what can be known of a thread that has died without a last stop. Returns whether that is all it ran.
+    pub fn salvage(&self) -> bool {
+        let (area, mut stream) = (&self.log.area, lock(&self.log.stream));
+        if area.get(Slot::CLASS) == class::EXIT.into() {
+            let position = Address(area.get(Slot::LOG));
+            self.log.drain(&mut stream, position);
+            return self.syscall_at(position).map(|exit| exit.pack_entry(&mut stream)).is_ok();
+        }
+        while self.log.pack_chunk(&mut stream) {}
+        area.get(Slot::PARKED) != 0
+    }
+
+    /// Serves the thread's request, if it has one.
+    pub fn answer(
+        &self,
+        thread: Thread,
+        space: &mut Space,
+        random: &mut Random,
+        switchboard: &Switchboard,
+    ) -> Result<Answer> {
+        let area = &self.log.area;
+        let (request, position, in_slot) =
+            (area.get(Slot::REQUEST), Address(area.get(Slot::LOG)), Address(area.get(Slot::TARGET)));
+        let target = match request {
+            request::DIRECT => {
+                let id = self.last_exit(position);
+                let exit = id.and_then(|id| self.log.scripts.exit(id));
+                let (id, exit) = id.zip(exit).context("it has overwritten the recorder's log")?;
+                space.cache.discard_if_stale(id, exit.fragment);
+                if position.0 > area.get(Slot::MINUS_LIMIT).wrapping_neg() {
+                    return Ok(Answer::Stop);
+                }
+                exit.target.unwrap_or_default()
+            }
+            request::INDIRECT => {
+                space.cache.add_to_table(in_slot);
+                in_slot
+            }
+            request::STEP => return Ok(Answer::Step(Address(in_slot.0.wrapping_sub(SYSCALL_LENGTH)))),
+            request::ROOM | request::REPORT => {
+                if request == request::ROOM {
+                    self.log.make_room();
+                } else {
+                    let syscall = self.syscall_at(position)?;
+                    syscalls::after(thread, space, random, &syscall.call(), syscall.result());
+                    area.set(Slot::CLASS, class::ORDINARY.into());
+                }
+                area.release();
+                return Ok(Answer::Given);
+            }
+            _ => return Ok(Answer::Given),
+        };
+
+        let mut ahead = Vec::new();
+        if space.cache.entry(target).is_none() {
+            space.code.look_again(thread.tid(), target)?;
+            let Some(arena) = space.cache.arena_for(target, space.code.is_in_file(target)) else {
+                return Ok(Answer::Stop);
+            };
+            translate(thread.tid(), space, target, arena, &mut ahead)?;
+        }
+        let Some(entry) = space.cache.entry(target) else { return Ok(Answer::Step(target)) };
+        area.set(Slot::ANSWER, entry.0);
+        area.release();
+
+        for _ in 0..LOOK_AHEAD {
+            let Some(address) = ahead.pop().filter(|_| !switchboard.bell.has_rung()) else { break };
+            if space.cache.entry(address).is_none()
+                && space.code.is_settled(address)
+                && let Some(arena) = space.cache.arena_for(address, true)
+            {
+                translate(thread.tid(), space, address, arena, &mut ahead)?;
+            }
+        }
+        Ok(Answer::Given)
+    }
+
+    fn retire_steps(&self, stream: &mut Stream, fragment: Option<FragmentId>, count: u16) -> Option<Address> {
+        let routes = self.log.scripts.routes();
+        let route = &routes.routes[fragment?.0 as usize];
+        let (retired, rest) = route.steps.split_at_checked(count.into())?;
+        retired.iter().for_each(|&step| stream.retire(step, route.view));
+        Some(rest.first().map_or(route.end, |next| next.address))
+    }
+
+    fn retire_exit(&self, stream: &mut Stream, id: ExitId) -> Option<Option<Address>> {
+        let (exit, routes) = (self.log.scripts.exit(id)?, self.log.scripts.routes());
+        routes.path(&exit).for_each(|step| stream.retire(step, routes.routes[exit.fragment.0 as usize].view));
+        Some(exit.target)
+    }
+
+    fn last_exit(&self, position: Address) -> Option<ExitId> {
+        Some(ExitId(self.log.area.words_at(Address(position.0.wrapping_sub(4)), 1)?[0].load(Relaxed)))
+    }
+
+    fn syscall_at(&self, position: Address) -> Result<SyscallRecord<'_>> {
+        let words = self.log.area.words_at(position, SyscallRecord::WORDS);
+        words.and_then(SyscallRecord::new).context("it has overwritten the recorder's log")
+    }
+
+    /// Undoes the redirection of an `rt_sigreturn` that has not run.
+    fn restore_signal_frame(&self, registers: &Registers, space: &Space) {
+        let (memory, slot) = (&space.code.memory, Address(registers.rsp).plus(FRAME_RIP));
+        if memory.read_word(slot).is_ok_and(|saved| space.cache.point_at(Address(saved)).is_some()) {
+            memory.write(slot, &self.log.area.get(Slot::RESUMED).to_le_bytes()).ok();
+        }
+    }
+}
+
+/// Translates the code at `address`, unless it must be stepped. Adds the likely next addresses to `ahead`, likeliest last.
+fn translate(
+    tid: Tid,
+    space: &mut Space,
+    address: Address,
+    arena: usize,
+    ahead: &mut Vec<Address>,
+) -> Result<()> {
+    let emulates_cpuid = space.settings.cpuid.is_some();
+    let path =
+        Reader { tid, code: &mut space.code, watched: &space.watched, emulates_cpuid }.straight_path(address);
+    // Old translations go first: no thread may run one after it has seen the new view.
+    space.discard_outdated();
+    let Some(path) = path else { return Ok(()) };
+    if let Some(last) = path
+        .steps
+        .last()
+        .filter(|last| matches!(last.decoded.flow, Flow::Call(_) | Flow::IndirectCall | Flow::Syscall))
+    {
+        space.cache.add_to_table(last.decoded.end());
+        ahead.push(last.decoded.end());
+    }
+    ahead.extend(space.cache.install(&path, arena)?.rev());
+    Ok(())
+}
+
+/// Maps an arena into a stopped thread's process, if the code at `address` wants one.
+fn ensure_arena(thread: Thread, space: &mut Space, address: Address) -> Result<()> {
+    if space.cache.entry(address).is_some() {
+        return Ok(());
+    }
+    space.code.look_again(thread.tid(), address)?;
+    let is_in_file = space.code.is_in_file(address);
+    if space.cache.arena_for(address, is_in_file).is_none() {
+        let near_libraries =
+            space.cache.first_arena().map_or_else(|| space.code.syscall_instruction(thread.tid()), Ok)?;
+        let neighbour = if is_in_file && address.0 >> 31 != 0 { address } else { near_libraries };
+        let mut mapper = Mapper { thread, injector: space.injector(thread)?, code: &space.code };
+        space.cache.add_arena(&mut mapper, address, neighbour, space.settings.repeatable)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,51 @@
+//! Lets our own few syscalls through a program's seccomp filter.
+
+use libc::{BPF_ABS, BPF_IMM, BPF_JEQ, BPF_JMP, BPF_LD, BPF_MAXINSNS, BPF_RET, BPF_W, SECCOMP_RET_ALLOW};
+use ptrec_raw::Address;
+
+use super::area::Area;
+use crate::linux::{Injector, Memory};
+
+const OURS: [i64; 5] =
+    [libc::SYS_futex, libc::SYS_shmat, libc::SYS_madvise, libc::SYS_munmap, libc::SYS_rt_sigaction];
+const NUMBER: u32 = 0;
+const SIXTH_ARGUMENT: u32 = 56;
+const INSTRUCTION_BYTES: usize = 8;
+
+/// Copies the `sock_fprog` at `original` into the area, behind a test for our calls. Returns the copy's address.
+/// `None` leaves the filter for the kernel to refuse.
+pub fn amend(area: &Area, memory: &Memory, original: Address) -> Option<Address> {
+    let count = usize::from(u16::from_le_bytes(memory.read_array(original).ok()?));
+    let mut filter = vec![0; count * INSTRUCTION_BYTES];
+    memory.read(Address(memory.read_word(original.plus(8)).ok()?), &mut filter).ok()?;
+    let prefix = prefix();
+    let total = Some(prefix.len() + count).filter(|&total| count > 0 && total <= BPF_MAXINSNS as usize)?;
+    let start = area.lend(&[])?;
+    area.lend(
+        &[&(total as u64).to_le_bytes(), &start.plus(16).0.to_le_bytes(), prefix.as_flattened(), &filter]
+            .concat(),
+    )
+}
+
+fn prefix() -> Vec<[u8; INSTRUCTION_BYTES]> {
+    let instruction = |code: u32, if_true: usize, if_false: usize, operand: u32| {
+        (u64::from(code) | (if_true as u64) << 16 | (if_false as u64) << 24 | u64::from(operand) << 32)
+            .to_le_bytes()
+    };
+    let load = |offset| instruction(BPF_LD | BPF_W | BPF_ABS, 0, 0, offset);
+    let (password, count) = (Injector::password(), OURS.len());
+    let mut prefix = vec![
+        load(SIXTH_ARGUMENT),
+        instruction(BPF_JMP | BPF_JEQ, 0, count + 4, password as u32),
+        load(SIXTH_ARGUMENT + 4),
+        instruction(BPF_JMP | BPF_JEQ, 0, count + 2, (password >> 32) as u32),
+        load(NUMBER),
+    ];
+    for (index, number) in OURS.into_iter().enumerate() {
+        let left = count - 1 - index;
+        prefix.push(instruction(BPF_JMP | BPF_JEQ, left, usize::from(left == 0), number as u32));
+    }
+    // The program's filter expects an accumulator of zero.
+    prefix.extend([instruction(BPF_RET, 0, 0, SECCOMP_RET_ALLOW), instruction(BPF_LD | BPF_IMM, 0, 0, 0)]);
+    prefix
+}

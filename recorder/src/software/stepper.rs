@@ -1,0 +1,211 @@
+//! Runs one instruction at its own address under ptrace, and records it if it retires.
+
+use std::io;
+
+use anyhow::Result;
+use iced_x86::{Code, Mnemonic};
+use ptrec_raw::{Abi, Address, EventKind, View};
+
+use super::instruction::{Decoded, Flow};
+use super::recorded::Recorded;
+use super::syscalls::{self, Call};
+use super::trap_guard::TrapGuard;
+use crate::engine::{Unsupported, Verdict};
+use crate::linux::{Registers, Stop, TRAP_FLAG, Tracee};
+use crate::machine;
+use crate::output::lock;
+
+/// Each turn of a `rep` traps, so longer ones run to a breakpoint.
+const STEPPED_TURNS: u64 = 4;
+const RESUME_FLAG: u64 = 1 << 16;
+const SYSCALL_LENGTH: u64 = 2;
+
+pub const USES_TRAP_FLAG: &str = "it single-steps itself with the trap flag";
+
+pub struct Step {
+    address: Address,
+    /// `None` where there is no valid code, so that the CPU raises the fault that it would have anyway.
+    code: Option<(Decoded, View)>,
+    method: Method,
+}
+
+enum Method {
+    SingleStep(TrapGuard),
+    ToBreakpoint(TrapGuard),
+    /// The instruction raises a signal by itself.
+    ToTrap,
+    /// Syscall stops need no trap flag, which would show in R11.
+    ToSyscall {
+        call: Call,
+        entered: bool,
+    },
+}
+
+impl Step {
+    /// Gets ready to run the next instruction. Returns `None` if it was emulated, with `registers` updated.
+    pub fn prepare(recorded: &mut Recorded, registers: &mut Registers) -> Result<Option<Self>> {
+        let (thread, tracee) = (recorded.thread, recorded.thread.tracee);
+        let address =
+            Address(registers.rip.wrapping_sub(if registers.will_restart() { SYSCALL_LENGTH } else { 0 }));
+        let (code, cpuid) = {
+            let mut space = recorded.space.borrow_mut();
+            space.code.look_again(thread.tid(), address)?;
+            space.code.distrust(address);
+            let fetched = space.code.fetch(thread.tid(), address);
+            let code = fetched.map(|(decoded, _)| (decoded, space.code.publish(address, decoded.bytes())));
+            space.discard_outdated();
+            (code, space.settings.cpuid)
+        };
+        let method = match (code, cpuid) {
+            (Some((decoded, view)), Some(cpuid)) if decoded.instruction.code() == Code::Cpuid => {
+                let answer = cpuid.answer(registers.rax as u32, registers.rcx as u32).map(u64::from);
+                [registers.0.rax, registers.0.rbx, registers.0.rcx, registers.0.rdx] = answer;
+                return Self::emulated(recorded, &decoded, view, registers);
+            }
+            (Some((decoded, view)), _) if decoded.flow == Flow::Syscall => {
+                let call = Call::about_to_run(&decoded, registers);
+                if let Some(result) = syscalls::emulate(&call) {
+                    (registers.0.rax, registers.0.rcx, registers.0.r11) =
+                        (result.cast_unsigned(), call.next.0, registers.eflags);
+                    Self::emulated(recorded, &decoded, view, registers)?;
+                    recorded.note(call.event());
+                    recorded.note(EventKind::SyscallResult(result));
+                    return Ok(None);
+                }
+                syscalls::before(recorded, &call, registers)?;
+                Method::ToSyscall { call, entered: false }
+            }
+            (Some((decoded, _)), _) if decoded.flow == Flow::Trap => Method::ToTrap,
+            (Some((decoded, _)), _) if sets_trap_flag(recorded, &decoded, registers) => {
+                return Err(Unsupported { reason: USES_TRAP_FLAG, ..Unsupported::default() }.into());
+            }
+            _ => {
+                let guard = TrapGuard::new(recorded)?;
+                let is_long =
+                    |decoded: &Decoded| decoded.is_repeated_string() && registers.rcx > STEPPED_TURNS;
+                match code.filter(|(decoded, _)| is_long(decoded)) {
+                    Some((decoded, _)) if tracee.break_at(Some(decoded.end())).is_ok() => {
+                        Method::ToBreakpoint(guard)
+                    }
+                    _ => Method::SingleStep(guard),
+                }
+            }
+        };
+        Ok(Some(Self { address, code, method }))
+    }
+
+    fn emulated(
+        recorded: &Recorded,
+        decoded: &Decoded,
+        view: View,
+        registers: &mut Registers,
+    ) -> Result<Option<Self>> {
+        registers.rip = decoded.end().0;
+        registers.forget_syscall();
+        recorded.thread.tracee.set_registers(registers)?;
+        lock(&recorded.stream).retire(decoded.retired(false), view);
+        Ok(None)
+    }
+
+    pub fn resume(&self, tracee: Tracee) -> io::Result<()> {
+        match self.method {
+            Method::SingleStep(_) => tracee.single_step(),
+            Method::ToBreakpoint(_) => tracee.resume(),
+            Method::ToTrap | Method::ToSyscall { .. } => tracee.resume_to_syscall(0),
+        }
+    }
+
+    pub fn is_in_syscall(&self) -> bool {
+        matches!(self.method, Method::ToSyscall { entered: true, .. })
+    }
+
+    pub fn stopped(&mut self, recorded: &mut Recorded, stop: &Stop) -> Result<Verdict> {
+        let tracee = recorded.thread.tracee;
+        let unfinished = Ok(Verdict { own_trap: false, unfinished: true });
+        match (&mut self.method, stop) {
+            (Method::ToSyscall { entered: entered @ false, call }, Stop::Syscall) => {
+                *entered = true;
+                if let Some((decoded, view)) = &self.code {
+                    lock(&recorded.stream).retire(decoded.retired(false), *view);
+                }
+                recorded.note(call.event());
+                unfinished
+            }
+            (Method::ToSyscall { entered: true, call }, Stop::Syscall) => {
+                let mut registers = tracee.registers()?;
+                let result = if call.abi == Abi::I386 {
+                    (registers.rax as i32).into()
+                } else {
+                    registers.rax.cast_signed()
+                };
+                recorded.note(EventKind::SyscallResult(result));
+                syscalls::after_stepping(recorded, call, result, &mut registers)?;
+                Ok(Verdict::default())
+            }
+            (Method::ToSyscall { entered: true, .. }, Stop::Exiting(_)) => Ok(Verdict::default()),
+            (Method::ToSyscall { entered: false, call }, _) => {
+                syscalls::restore_arguments(tracee, call, &mut tracee.registers()?)?;
+                lock(&recorded.stream).pause(self.address);
+                Ok(Verdict::default())
+            }
+            (_, Stop::Signal(_) | Stop::Exiting(_)) => self.finish(recorded, stop),
+            // The instruction's trap may be waiting behind this stop.
+            _ => unfinished,
+        }
+    }
+
+    fn finish(&self, recorded: &mut Recorded, stop: &Stop) -> Result<Verdict> {
+        let tracee = recorded.thread.tracee;
+        let mut registers = tracee.registers()?;
+        let has_moved = registers.ip() != self.address;
+        let mut verdict = Verdict::default();
+        // Stepping over `popf` makes the kernel take our trap flag for the program's.
+        let ours = TRAP_FLAG | if matches!(self.method, Method::ToBreakpoint(_)) { RESUME_FLAG } else { 0 };
+        if registers.eflags & ours != 0 {
+            registers.eflags &= !ours;
+            tracee.set_registers(&registers)?;
+        }
+        if let Method::ToBreakpoint(_) = self.method {
+            tracee.break_at(None)?;
+        }
+        if let (Method::SingleStep(guard) | Method::ToBreakpoint(guard), Stop::Signal(info)) =
+            (&self.method, stop)
+        {
+            verdict.own_trap = guard.repair(recorded, info, has_moved)?;
+        }
+
+        let mut stream = lock(&recorded.stream);
+        stream.advance_time(machine::now());
+        match &self.code {
+            Some((decoded, view)) if has_moved || (verdict.own_trap && decoded.flow != Flow::Next) => {
+                stream.retire(decoded.retired(decoded.was_taken(&registers)), *view);
+                if matches!(decoded.instruction.mnemonic(), Mnemonic::Pushf | Mnemonic::Pushfq) {
+                    let (memory, second_byte) =
+                        (&recorded.space.borrow().code.memory, Address(registers.rsp).plus(1));
+                    let [flags] = memory.read_array(second_byte)?;
+                    memory.write(second_byte, &[flags & !(TRAP_FLAG >> 8) as u8])?;
+                }
+                // A step aborts a transaction, so `xbegin` goes on elsewhere.
+                stream.pause(if decoded.flow == Flow::Next { decoded.end() } else { registers.ip() });
+            }
+            None if has_moved => {
+                stream.pause(self.address);
+                let cause =
+                    ptrec_raw::GapCause::Unsupported("code that cannot be read or decoded".to_owned());
+                stream.event(machine::now(), EventKind::Gap { cause, address: Some(self.address) });
+            }
+            _ => stream.pause(self.address),
+        }
+        Ok(verdict)
+    }
+}
+
+fn sets_trap_flag(recorded: &Recorded, decoded: &Decoded, registers: &Registers) -> bool {
+    let flags_offset = match decoded.instruction.mnemonic() {
+        Mnemonic::Popf | Mnemonic::Popfq => 0,
+        Mnemonic::Iretq => 16,
+        _ => return false,
+    };
+    let flags = recorded.space.borrow().code.memory.read_array(Address(registers.rsp).plus(flags_offset));
+    flags.is_ok_and(|flags| u64::from(u16::from_le_bytes(flags)) & TRAP_FLAG != 0)
+}

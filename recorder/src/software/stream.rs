@@ -1,0 +1,227 @@
+//! Turns what a thread did into its packets and events.
+
+use std::time::{Duration, Instant};
+
+use ptrec_raw::packet::PacketWriter;
+use ptrec_raw::{Address, Event, EventKind, SpaceId, Ticks, View};
+use rustc_hash::FxHashMap;
+
+use super::instruction::{Effect, Retired};
+use crate::machine;
+use crate::output::StreamOutput;
+
+const SLICE_BYTES: usize = 256 << 10;
+const SLICE_EVENTS: usize = 16 << 10;
+/// How much of a slow thread's past is lost if the recorder is killed.
+const SLICE_AGE: Duration = Duration::from_secs(1);
+/// A checkpoint is due after this many syscalls, signals or stepped instructions.
+const CHECKPOINT_WORK: u32 = 2048;
+
+/// Decoders remember 64 returns.
+const DECODERS_DEPTH: usize = 64;
+/// Calls that return within one translated path never reach our stack, but need room on a decoder's.
+pub const INLINED_DEPTH: usize = 16;
+
+/// What the next address is needed for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Awaiting {
+    Nothing,
+    IndirectTarget,
+    ReturnTarget,
+    /// Tracing is off.
+    UserSpace,
+}
+
+pub struct Stream {
+    pub packets: PacketWriter,
+    pub awaiting: Awaiting,
+    pub view: View,
+    /// How often each instruction has run since the last one that a packet shows.
+    pub silent: FxHashMap<Address, u64>,
+    returns: [Address; DECODERS_DEPTH],
+    return_top: usize,
+    return_depth: usize,
+    /// Where the thread last stopped, while tracing is on and nothing has run since.
+    paused_at: Option<Address>,
+    space: SpaceId,
+    time: Ticks,
+    work: u32,
+    events: Vec<Event>,
+    slice_began: Instant,
+    output: StreamOutput,
+}
+
+impl Stream {
+    pub fn new(output: StreamOutput, space: SpaceId) -> Self {
+        let mut stream = Self {
+            packets: PacketWriter::default(),
+            awaiting: Awaiting::UserSpace,
+            view: View(0),
+            silent: FxHashMap::default(),
+            returns: [Address(0); DECODERS_DEPTH],
+            return_top: 0,
+            return_depth: 0,
+            paused_at: None,
+            space,
+            time: machine::now(),
+            work: 0,
+            events: Vec::new(),
+            slice_began: Instant::now(),
+            output,
+        };
+        stream.synchronize(None);
+        stream
+    }
+
+    /// The thread is about to run the instruction at `address`.
+    #[inline]
+    pub fn arrive(&mut self, address: Address) {
+        match std::mem::replace(&mut self.awaiting, Awaiting::Nothing) {
+            Awaiting::Nothing => {}
+            Awaiting::IndirectTarget => self.packets.tip(address),
+            Awaiting::ReturnTarget => self.return_to(address),
+            Awaiting::UserSpace => self.packets.enable(address),
+        }
+    }
+
+    #[inline]
+    pub fn call(&mut self, return_address: Address) {
+        self.return_top = (self.return_top + 1) % DECODERS_DEPTH;
+        self.returns[self.return_top] = return_address;
+        self.return_depth = (self.return_depth + 1).min(DECODERS_DEPTH - INLINED_DEPTH);
+    }
+
+    #[inline]
+    pub fn return_to(&mut self, address: Address) {
+        if self.return_depth > 0 && self.returns[self.return_top % DECODERS_DEPTH] == address {
+            self.return_top = self.return_top.wrapping_sub(1) % DECODERS_DEPTH;
+            self.return_depth -= 1;
+            self.packets.outcomes(1, 1);
+        } else {
+            // perf pops its stack here and libipt does not. Neither matters if we never refer to older calls.
+            self.return_depth = 0;
+            self.packets.tip(address);
+        }
+    }
+
+    /// Adds one instruction, whose bytes are those of `view` and later views.
+    pub fn retire(&mut self, instruction: Retired, view: View) {
+        self.work += 1;
+        self.begin_code(instruction.address, view);
+        if instruction.is_silent() {
+            *self.silent.entry(instruction.address).or_default() += 1;
+        } else {
+            self.silent.clear();
+        }
+        if matches!(instruction.effect, Effect::Call | Effect::IndirectCall) {
+            self.call(instruction.end());
+        }
+        match instruction.effect {
+            Effect::None | Effect::Call => {}
+            Effect::Outcome(taken) => self.packets.outcomes(taken.into(), 1),
+            Effect::Indirect | Effect::IndirectCall => self.awaiting = Awaiting::IndirectTarget,
+            Effect::Return => self.awaiting = Awaiting::ReturnTarget,
+            Effect::LeaveUserSpace => {
+                self.packets.disable();
+                self.awaiting = Awaiting::UserSpace;
+            }
+        }
+    }
+
+    /// The thread is about to run the instruction at `address`, whose bytes are those of `view` and later views.
+    pub fn begin_code(&mut self, address: Address, view: View) {
+        self.paused_at = None;
+        if view > self.view || self.work >= CHECKPOINT_WORK {
+            self.checkpoint(address, view);
+        }
+        self.arrive(address);
+    }
+
+    pub fn want_checkpoint(&mut self) {
+        self.work = CHECKPOINT_WORK;
+    }
+
+    /// Lets decoding begin at the instruction that the thread is about to run, with the code of `view` or a later one.
+    fn checkpoint(&mut self, address: Address, view: View) {
+        if self.awaiting != Awaiting::UserSpace {
+            self.arrive(address);
+            if self.silent.contains_key(&address) {
+                self.suspend(address);
+            }
+        }
+        self.view = self.view.max(view);
+        self.synchronize((self.awaiting != Awaiting::UserSpace).then_some(address));
+    }
+
+    /// The thread has stopped before `address`. That leaves no trace unless something happens to it there.
+    pub fn pause(&mut self, address: Address) {
+        if self.awaiting != Awaiting::UserSpace {
+            self.arrive(address);
+            self.paused_at = Some(address);
+        }
+    }
+
+    /// A paused thread is about to be resumed, and something may have moved it.
+    pub fn go_on_at(&mut self, address: Address) {
+        if let Some(paused) = self.paused_at.take_if(|paused| *paused != address) {
+            self.suspend(paused);
+        }
+    }
+
+    /// Adds an event to a thread that is paused or outside user space.
+    pub fn event(&mut self, time: Ticks, kind: EventKind) {
+        self.advance_time(time);
+        if let Some(address) = self.paused_at.take() {
+            self.suspend(address);
+        } else if self.awaiting != Awaiting::UserSpace {
+            // The thread was lost while running. Its trace ends at the last packet.
+            self.packets.overflow();
+            self.awaiting = Awaiting::UserSpace;
+        }
+        self.work += 1;
+        self.push_event(kind);
+    }
+
+    pub fn advance_time(&mut self, time: Ticks) {
+        self.time = self.time.max(time);
+    }
+
+    /// The thread has exec'd.
+    pub fn change_space(&mut self, space: SpaceId) {
+        (self.space, self.view) = (space, View(0));
+        self.synchronize(None);
+    }
+
+    /// Writes out all that has been added.
+    pub fn flush(&mut self) {
+        self.output.append(&self.packets.take(), &self.events);
+        self.events.clear();
+        self.slice_began = Instant::now();
+    }
+
+    fn suspend(&mut self, address: Address) {
+        self.packets.interrupt(address);
+        self.awaiting = Awaiting::UserSpace;
+        if let Some(&turns) = self.silent.get(&address) {
+            self.push_event(EventKind::Loop { turns });
+            // Decoders do not go round, so they have not seen the calls on the way.
+            self.return_depth = 0;
+        }
+        self.silent.clear();
+    }
+
+    fn synchronize(&mut self, next: Option<Address>) {
+        let is_large = self.packets.buffered() >= SLICE_BYTES || self.events.len() >= SLICE_EVENTS;
+        if is_large || self.slice_began.elapsed() >= SLICE_AGE {
+            self.flush();
+        }
+        self.push_event(EventKind::View { space: self.space, view: self.view });
+        self.packets.synchronize(next);
+        (self.return_depth, self.work) = (0, 0);
+        self.silent.clear();
+    }
+
+    fn push_event(&mut self, kind: EventKind) {
+        self.events.push(Event { anchor: Some(self.packets.offset()), time: self.time, kind });
+    }
+}

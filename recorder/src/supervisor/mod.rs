@@ -1,0 +1,322 @@
+//! Follows threads, forks, execs and signals with ptrace, and hands each thread to the engine while the window is open.
+
+mod breakpoints;
+mod family;
+mod landmarks;
+mod root;
+mod signals;
+mod target;
+mod window;
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use ptrec_raw::{GapCause, Pid, Tid};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::engine::{Ending, Engine, Origin, Thread, Verdict};
+use crate::linux::{self, Bell, Status, Stop, Tracee, procfs};
+use crate::options::Options;
+use crate::output::Output;
+use crate::say;
+use breakpoints::Breakpoints;
+pub use root::Root;
+use signals::Delivery;
+pub use target::Target;
+use window::{Phase, Window};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+/// About what going to sleep and waking again would cost.
+const PATIENCE: Duration = Duration::from_micros(60);
+/// How long something may linger before we act on it.
+const GRACE: Duration = Duration::from_secs(1);
+
+pub struct Supervisor<'a> {
+    engine: &'a mut dyn Engine,
+    output: &'a Output,
+    bell: &'a Bell,
+    options: &'a Options,
+    window: Window,
+    ptrace_options: i32,
+    threads: FxHashMap<Tid, Followed>,
+    /// New threads that stopped before their parents reported them.
+    unclaimed: FxHashMap<Tid, (Stop, Instant)>,
+    /// Threads that wait to be let go until the thread that they want to trace has been.
+    waiting_to_trace: Vec<(Tid, Tid)>,
+    /// Dying processes that have their fatal-signal marker.
+    marked_fatal: FxHashSet<Pid>,
+    root: &'a mut Root,
+    /// Whether something that the user asked for could not be recorded.
+    failed: bool,
+}
+
+struct Followed {
+    thread: Thread,
+    space: Rc<RefCell<AddressSpace>>,
+    recorded: bool,
+    has_options: bool,
+    /// Why the engine has given up on this thread's process.
+    abandoned: Option<GapCause>,
+    delivery: Option<Delivery>,
+    stopped_by_job_control: bool,
+}
+
+#[derive(Default)]
+struct AddressSpace {
+    recorded: BTreeSet<Tid>,
+    breakpoints: Breakpoints,
+}
+
+impl<'a> Supervisor<'a> {
+    pub fn new(
+        options: &'a Options,
+        engine: &'a mut dyn Engine,
+        output: &'a Output,
+        bell: &'a Bell,
+        root: &'a mut Root,
+    ) -> Self {
+        Self {
+            engine,
+            output,
+            bell,
+            options,
+            window: Window::new(options),
+            ptrace_options: Tracee::FOLLOW,
+            threads: FxHashMap::default(),
+            unclaimed: FxHashMap::default(),
+            waiting_to_trace: Vec::new(),
+            marked_fatal: FxHashSet::default(),
+            root,
+            failed: false,
+        }
+    }
+
+    /// Follows the target until every thread has ended or been let go. Returns whether all went as asked.
+    pub fn run(mut self) -> Result<bool> {
+        let has_spare_cpu = std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1);
+        let patience = if has_spare_cpu { PATIENCE } else { Duration::ZERO };
+        let (mut root_ended, mut said_waiting) = (None, false);
+        loop {
+            self.engine.poll();
+            if self.bell.take_child_report() {
+                while let Some((tid, status)) = linux::next_status()? {
+                    self.on_status(tid, status);
+                    self.engine.poll();
+                    self.check_for_end();
+                }
+            }
+            self.check_for_end();
+            self.adopt_orphans();
+            if self.threads.is_empty() && self.unclaimed.is_empty() {
+                break;
+            }
+            root_ended = root_ended.or(self.root.status.map(|_| Instant::now()));
+            if !said_waiting && root_ended.is_some_and(|ended| ended.elapsed() > GRACE) {
+                say(
+                    "the command has ended, and processes that it started are still being recorded; Ctrl-C lets them go",
+                );
+                said_waiting = true;
+            }
+            self.bell.wait(patience, self.window.time_left().unwrap_or(POLL_INTERVAL).min(POLL_INTERVAL));
+        }
+        Ok(!(self.window.report_misses() || self.failed))
+    }
+
+    fn check_for_end(&mut self) {
+        let asked_to = self.root.take_notices();
+        if matches!(self.window.phase(), Phase::Closed(_)) {
+            return;
+        }
+        if self.options.max_size.is_some_and(|limit| self.output.bytes() >= limit) {
+            say("the recording has reached --max-size, and the program runs on unrecorded");
+            self.enter(Phase::Closed(Some(GapCause::SizeLimit)));
+        } else if asked_to
+            || self.output.failure().is_some()
+            || self.window.time_left() == Some(Duration::ZERO)
+        {
+            self.enter(Phase::Closed(None));
+        }
+    }
+
+    /// Changes the phase. Each thread follows at its next stop.
+    fn enter(&mut self, phase: Phase) {
+        self.window.enter(phase);
+        for followed in self.threads.values() {
+            followed.thread.tracee.interrupt().ok();
+        }
+    }
+
+    fn on_status(&mut self, tid: Tid, status: Status) {
+        match status {
+            Status::Ended(end) => self.on_death(tid, end),
+            Status::Stopped(stop) => {
+                let handled = self.on_stop(tid, stop);
+                self.contain(tid, handled);
+            }
+        }
+    }
+
+    fn on_stop(&mut self, tid: Tid, stop: Stop) -> Result<()> {
+        match stop {
+            Stop::Exec { former } => return self.on_exec(tid, former),
+            Stop::Exiting(end) => return self.on_exit(tid, end),
+            _ => {}
+        }
+        let Some(followed) = self.threads.get(&tid) else {
+            self.unclaimed.insert(tid, (stop, Instant::now()));
+            return Ok(());
+        };
+        let thread = followed.thread;
+        let verdict =
+            if followed.recorded { self.engine.stopped(thread, &stop)? } else { Verdict::default() };
+        let awaits_trap = self.followed(tid).space.borrow().breakpoints.awaits_trap(thread, &stop)?;
+        match stop {
+            Stop::Spawned(child) => self.on_spawn(thread, child)?,
+            Stop::Signal(info) if !verdict.own_trap => {
+                if !self.followed(tid).space.borrow().breakpoints.undo_trap(thread, &info)? {
+                    return self.deliver(thread, info);
+                }
+            }
+            Stop::Interrupted | Stop::JobControl if !verdict.unfinished => {
+                self.after_interruption(thread, &stop)?
+            }
+            _ => {}
+        }
+        let (leaving, in_syscall) =
+            (self.reason_to_leave(tid).is_some(), matches!(stop, Stop::Syscall | Stop::Spawned(_)));
+        if matches!(stop, Stop::JobControl) && !leaving {
+            Ok(thread.tracee.listen()?)
+        } else if verdict.unfinished || awaits_trap || matches!(stop, Stop::Spawned(_)) {
+            // This stop has used up any interruption that we asked for, and the syscall may block.
+            if in_syscall && (leaving || self.followed(tid).recorded != self.window.is_open()) {
+                thread.tracee.interrupt()?;
+            }
+            self.resume(thread)
+        } else {
+            self.proceed(thread, None)
+        }
+    }
+
+    /// Brings a thread that is stopped between instructions in line with the window, and lets it run.
+    fn proceed(&mut self, thread: Thread, origin: Option<Origin>) -> Result<()> {
+        let tid = thread.tid();
+        let space = Rc::clone(&self.followed(tid).space);
+        if let Some(phase) = self.window.on_arrival(thread, &mut space.borrow_mut().breakpoints)? {
+            self.enter(phase);
+        }
+        if let Some(cause) = self.reason_to_leave(tid) {
+            return self.release(thread, cause, 0);
+        }
+        if !std::mem::replace(&mut self.followed(tid).has_options, true) {
+            thread.tracee.set_options(self.ptrace_options)?;
+        }
+        let changes = self.followed(tid).recorded != self.window.is_open();
+        if changes {
+            signals::undo_spurious_failure(thread)?;
+        }
+        space.borrow_mut().breakpoints.lift_if_outdated(self.window.phase())?;
+        if changes && self.window.is_open() {
+            let sibling = space.borrow().recorded.first().copied();
+            self.engine.begin(thread, sibling.map(Origin::Sharing).or(origin).unwrap_or(Origin::Running))?;
+            self.followed(tid).recorded = true;
+            space.borrow_mut().recorded.insert(tid);
+        } else if changes {
+            self.end_stream(tid, Ending::Detach(None));
+        }
+        let (recorded, breakpoints) = (self.window.is_open(), &mut space.borrow_mut().breakpoints);
+        if let Some(addresses) = self.window.renew(thread, breakpoints)?
+            && !(recorded && self.engine.watch(thread, &addresses))
+        {
+            breakpoints.plant(thread, &addresses)?;
+        }
+        breakpoints.step_over(thread)?;
+        if recorded { self.engine.resume(thread) } else { Ok(thread.tracee.resume()?) }
+    }
+
+    fn resume(&mut self, thread: Thread) -> Result<()> {
+        if self.followed(thread.tid()).recorded {
+            self.engine.resume(thread)
+        } else {
+            Ok(thread.tracee.resume()?)
+        }
+    }
+
+    /// Whether a thread is to be let go, and if so the cause of the gap that this leaves.
+    fn reason_to_leave(&mut self, tid: Tid) -> Option<Option<GapCause>> {
+        match (self.followed(tid).abandoned.clone(), self.window.phase()) {
+            (Some(cause), _) => Some(Some(cause)),
+            (None, Phase::Closed(cause)) => Some(cause.clone()),
+            _ => None,
+        }
+    }
+
+    /// Lets a stopped thread go for good.
+    fn release(&mut self, thread: Thread, cause: Option<GapCause>, signal: i32) -> Result<()> {
+        let tid = thread.tid();
+        self.followed(tid).space.borrow_mut().breakpoints.lift()?;
+        signals::undo_spurious_failure(thread)?;
+        self.end_stream(tid, Ending::Detach(cause));
+        if !self.waiting_to_trace.iter().any(|&(waiter, _)| waiter == tid) {
+            thread.tracee.detach(signal)?;
+        }
+        self.forget(tid);
+        Ok(())
+    }
+
+    fn end_stream(&mut self, tid: Tid, ending: Ending) {
+        if let Some(followed) = self.threads.get_mut(&tid)
+            && std::mem::take(&mut followed.recorded)
+        {
+            followed.space.borrow_mut().recorded.remove(&tid);
+            self.engine.end(followed.thread, ending);
+        }
+    }
+
+    fn forget(&mut self, tid: Tid) {
+        self.threads.remove(&tid);
+        for (waiter, _) in self.waiting_to_trace.extract_if(.., |(_, wanted)| *wanted == tid) {
+            Tracee(waiter).detach(0).ok();
+        }
+    }
+
+    /// Limits an error about a stopped thread to that thread's process, which runs on unrecorded.
+    fn contain(&mut self, tid: Tid, result: Result<()>) {
+        let Err(error) = result else { return };
+        // A dying thread makes calls fail in many ways.
+        let is_dying = linux::is_gone(&error) || Tracee(tid).is_dying();
+        let Some(thread) = self.threads.get(&tid).map(|followed| followed.thread).filter(|_| !is_dying)
+        else {
+            return;
+        };
+        let name = String::from_utf8_lossy(&procfs::name(tid)).into_owned();
+        if self.followed(tid).abandoned.is_none() {
+            say(format_args!("error: cannot record {name:?} (process {}) further: {error:#}", thread.pid));
+        }
+        self.failed = true;
+        let cause = GapCause::Unsupported(format!("{error:#}"));
+        self.abandon(thread.pid, &cause);
+        let unsupported = error.downcast_ref::<crate::engine::Unsupported>();
+        if let Some(wanted) =
+            unsupported.and_then(|what| what.wants_to_trace).and_then(|tid| self.threads.get(&tid))
+        {
+            let wanted = wanted.thread;
+            self.abandon(wanted.pid, &cause);
+            self.waiting_to_trace.extend((wanted.pid != thread.pid).then_some((tid, wanted.tid())));
+        }
+        self.release(thread, Some(cause), unsupported.map_or(0, |what| what.pending_signal)).ok();
+    }
+
+    fn abandon(&mut self, pid: Pid, cause: &GapCause) {
+        for followed in self.threads.values_mut().filter(|followed| followed.thread.pid == pid) {
+            followed.abandoned.get_or_insert_with(|| cause.clone());
+            followed.thread.tracee.interrupt().ok();
+        }
+    }
+
+    fn followed(&mut self, tid: Tid) -> &mut Followed {
+        self.threads.get_mut(&tid).expect("only followed threads are handled")
+    }
+}
