@@ -19,13 +19,15 @@ pub fn from_elf(elf: &[u8], ran: &[u64]) -> Symbols {
     let mut symbols = Symbols {
         build_id: file.build_id().ok().flatten().unwrap_or_default().to_vec(),
         debug_link: file.gnu_debuglink().ok().flatten().map(|(name, crc)| (name.to_vec(), crc)),
+        entry: LinkAddress(file.entry()),
         segments: segments.collect(),
         functions: stubs::find(&file),
         ..Symbols::default()
     };
     symbols.functions.extend(functions::unwound(&file));
     functions::add_names(&mut symbols, &file);
-    symbols.source = source::read(&symbols, &file, None, ran);
+    symbols.source =
+        source::read(&symbols, &file, None, ran.iter().map(|&offset| symbols.link_address(offset)));
     symbols
 }
 
@@ -53,8 +55,8 @@ impl<'a> DebugFile<'a> {
         functions::add_names(symbols, &self.0);
     }
 
-    /// Its lines, which take far longer to read than its names. `ran` is as for [`from_elf`].
-    pub fn source(&self, symbols: &Symbols, supplement: Option<&Self>, ran: &[u64]) -> Source {
-        source::read(symbols, &self.0, supplement.map(|file| &file.0), ran)
+    /// Its lines, which take far longer to read than its names. `ran` holds addresses of code that ran.
+    pub fn source(&self, symbols: &Symbols, supplement: Option<&Self>, ran: &[LinkAddress]) -> Source {
+        source::read(symbols, &self.0, supplement.map(|file| &file.0), ran.iter().copied())
     }
 }

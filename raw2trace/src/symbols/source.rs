@@ -14,7 +14,12 @@ const LARGEST_COMPRESSION_RATIO: u64 = 200;
 
 type Reader<'a> = EndianSlice<'a, LittleEndian>;
 
-pub(super) fn read(symbols: &Symbols, file: &File, supplement: Option<&File>, ran: &[u64]) -> Source {
+pub(super) fn read(
+    symbols: &Symbols,
+    file: &File,
+    supplement: Option<&File>,
+    ran: impl Iterator<Item = LinkAddress>,
+) -> Source {
     if file.section_by_name(".debug_line").is_none() {
         return Source::default();
     }
@@ -24,7 +29,7 @@ pub(super) fn read(symbols: &Symbols, file: &File, supplement: Option<&File>, ra
     let Ok(rows) = context.find_location_range(0, u64::MAX) else { return Source::default() };
 
     let functions_that_ran: FxHashSet<usize> =
-        ran.iter().filter_map(|&offset| symbols.function_at(symbols.link_address(offset))).collect();
+        ran.filter_map(|address| symbols.function_at(address)).collect();
     let mut builder = Builder::default();
     for (address, size, location) in rows {
         let start = LinkAddress(address);

@@ -18,6 +18,8 @@ pub struct Symbols {
     pub build_id: Vec<u8>,
     /// The name and CRC-32 of the separate debug file.
     pub debug_link: Option<(Vec<u8>, u32)>,
+    /// Where a program begins.
+    pub entry: LinkAddress,
     /// Where the file's parts were linked. Without any, an offset is its own link address.
     pub segments: Vec<Segment>,
     /// Sorted and disjoint.

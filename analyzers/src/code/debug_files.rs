@@ -1,0 +1,92 @@
+//! Finds separate debug files, where gdb would.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use memmap2::Mmap;
+use ptrec_convert::symbols::DebugFile;
+use ptrec_trace::symbols::Symbols;
+
+const SYSTEM_FOLDER: &str = "/usr/lib/debug";
+
+/// A debug file that belongs to its module.
+pub(super) struct Found {
+    pub bytes: Mmap,
+    /// The file with the debug information that it shares with other modules.
+    pub supplement: Option<Mmap>,
+    pub is_system: bool,
+}
+
+/// Searches the user's folders, the module's own and the system's. Files of another build go to `mismatched`.
+pub(super) fn find(
+    module: &Path,
+    symbols: &Symbols,
+    folders: &[PathBuf],
+    mismatched: &mut Vec<PathBuf>,
+) -> Option<Found> {
+    let belongs = |bytes: &[u8]| match &symbols.debug_link {
+        _ if !symbols.build_id.is_empty() => has_build_id(bytes, &symbols.build_id),
+        link => link.as_ref().is_some_and(|(_, crc)| crc32fast::hash(bytes) == *crc),
+    };
+    for path in candidates(module, symbols, folders) {
+        let Some(bytes) = map(&path) else { continue };
+        if belongs(&bytes) {
+            let supplement = find_supplement(&path, &bytes, folders);
+            return Some(Found { bytes, supplement, is_system: path.starts_with(SYSTEM_FOLDER) });
+        }
+        if folders.iter().any(|folder| path != *folder && path.starts_with(folder)) {
+            mismatched.push(path);
+        }
+    }
+    None
+}
+
+fn candidates(module: &Path, symbols: &Symbols, folders: &[PathBuf]) -> Vec<PathBuf> {
+    let link =
+        symbols.debug_link.as_ref().and_then(|(name, _)| Path::new(OsStr::from_bytes(name)).file_name());
+    let own_name = module.file_name().unwrap_or_default();
+    let mut suffixed = own_name.to_owned();
+    suffixed.push(".debug");
+    let home = module.parent().unwrap_or(module);
+
+    let mut paths = Vec::new();
+    for folder in folders {
+        paths.push(folder.clone());
+        paths.extend(link.into_iter().chain([&*suffixed, own_name]).map(|name| folder.join(name)));
+    }
+    for folder in with_system_folder(folders) {
+        paths.extend(by_build_id(folder, &symbols.build_id));
+        paths.extend(link.map(|link| folder.join(home.strip_prefix("/").unwrap_or(home)).join(link)));
+    }
+    paths.extend(link.into_iter().flat_map(|link| [home.join(link), home.join(".debug").join(link)]));
+    paths.dedup();
+    paths
+}
+
+fn find_supplement(path: &Path, bytes: &[u8], folders: &[PathBuf]) -> Option<Mmap> {
+    let (name, build_id) = DebugFile::parse(bytes)?.supplement()?;
+    let by_name = path.parent().map(|folder| folder.join(OsStr::from_bytes(name)));
+    let paths = with_system_folder(folders).filter_map(|folder| by_build_id(folder, build_id)).chain(by_name);
+    paths.filter_map(|path| map(&path)).find(|bytes| has_build_id(bytes, build_id))
+}
+
+fn with_system_folder(folders: &[PathBuf]) -> impl Iterator<Item = &Path> {
+    folders.iter().map(PathBuf::as_path).chain([Path::new(SYSTEM_FOLDER)])
+}
+
+fn by_build_id(folder: &Path, build_id: &[u8]) -> Option<PathBuf> {
+    let (first, rest) = build_id.split_first()?;
+    Some(folder.join(format!(".build-id/{first:02x}/{}.debug", hex::encode(rest))))
+}
+
+fn has_build_id(bytes: &[u8], build_id: &[u8]) -> bool {
+    DebugFile::parse(bytes).is_some_and(|file| file.build_id() == build_id)
+}
+
+fn map(path: &Path) -> Option<Mmap> {
+    let file = path.is_file().then(|| File::open(path).ok())??;
+    // SAFETY: linkers and package managers replace debug files, and do not change them in place.
+    unsafe { Mmap::map(&file) }.ok()
+}

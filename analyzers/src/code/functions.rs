@@ -1,0 +1,250 @@
+//! Which function each instruction belongs to.
+
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
+use anyhow::Result;
+use ptrec_trace::symbols::LinkAddress;
+use ptrec_trace::{Address, BlockId, Instruction, InstructionId, Module, ModuleId, Trace};
+use rayon::prelude::*;
+use rustc_hash::FxHashMap;
+
+use super::Image;
+use crate::stack::Landing;
+
+/// A function that ran. It is the same in every process that ran its file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FunctionId(u32);
+
+impl FunctionId {
+    pub(crate) const NONE: Self = Self(u32::MAX);
+
+    /// Its place in [`Functions::all`], for a table of your own.
+    pub const fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// A function that ran, with the parts that the compiler moved out of line (`name.cold`).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Function {
+    /// Its id.
+    pub id: FunctionId,
+    /// Demangled. `gzip@0x3a40` if only the unwind table knows it, and `gzip@?` for all code that nothing names.
+    pub name: String,
+    /// The file name of its module.
+    pub module: String,
+    /// Whether it is the kernel's.
+    pub is_kernel: bool,
+    pub(crate) is_trampoline: bool,
+    pub(crate) image: usize,
+    /// Its index in the image's symbols.
+    pub(crate) symbol: Option<usize>,
+}
+
+/// The names of a trace's code.
+pub struct Functions<'t> {
+    trace: &'t Trace,
+    images: Vec<Image>,
+    image_of_module: Vec<usize>,
+    functions: Vec<Function>,
+    of_instruction: Vec<(FunctionId, Landing)>,
+    /// For each instruction, how many in the table from it on belong to its function.
+    extents: Vec<u32>,
+    /// The first instruction of each block, or `None` where different code ran at that address.
+    by_address: OnceLock<FxHashMap<Address, Option<InstructionId>>>,
+}
+
+impl<'t> Functions<'t> {
+    pub(crate) fn load(trace: &'t Trace, debug_folders: &[PathBuf]) -> Result<Self> {
+        let (mut distinct, mut known) = (Vec::<&Module>::new(), FxHashMap::default());
+        let image_of = |module: &'t Module| {
+            let key = (module.symbols, &module.path);
+            *known.entry(key).or_insert_with(|| {
+                distinct.push(module);
+                distinct.len() - 1
+            })
+        };
+        let image_of_module = trace.modules().iter().map(image_of).collect();
+        let images = distinct.par_iter().map(|module| Image::load(trace, module, debug_folders));
+        let mut functions = Self {
+            trace,
+            images: images.collect::<Result<_>>()?,
+            image_of_module,
+            functions: Vec::new(),
+            of_instruction: Vec::with_capacity(trace.instructions().len()),
+            extents: Vec::new(),
+            by_address: OnceLock::new(),
+        };
+        functions.assign_instructions();
+        let stretches = functions.of_instruction.chunk_by(|a, b| a.0 == b.0);
+        functions.extents = stretches.flat_map(|stretch| (1..=stretch.len() as u32).rev()).collect();
+        Ok(functions)
+    }
+
+    fn assign_instructions(&mut self) {
+        let mut ids = FxHashMap::default();
+        let mut hot_parts = FxHashMap::default();
+        for instruction in self.trace.instructions() {
+            let (index, address) = self.link(instruction.module, instruction.address);
+            let symbol = self.images[index].symbols.function_at(address);
+            let id = ids.get(&(index, symbol)).copied().unwrap_or_else(|| {
+                let image = &mut self.images[index];
+                image.ran.extend(symbol.map(|symbol| image.symbols.functions[symbol].start));
+                let owner = symbol.map(|symbol| {
+                    hot_parts.entry(index).or_insert_with(|| HotParts::of(image)).owner(image, symbol)
+                });
+                let is_kernel = instruction.address.is_kernel();
+                let id = *ids.entry((index, owner)).or_insert_with(|| self.add(index, owner, is_kernel));
+                ids.insert((index, symbol), id);
+                id
+            });
+            let landing = match self.functions[id.index()].symbol {
+                Some(symbol) if self.images[index].symbols.functions[symbol].start == address => {
+                    Landing::Entry
+                }
+                Some(_) => Landing::Inside,
+                None => Landing::Unknown,
+            };
+            self.of_instruction.push((id, landing));
+        }
+    }
+
+    fn add(&mut self, image_index: usize, symbol: Option<usize>, is_kernel: bool) -> FunctionId {
+        const TRAMPOLINES: [&str; 3] = ["_dl_runtime_resolve", "__x86_indirect_", "__x86_return_thunk"];
+        let image = &self.images[image_index];
+        let name = symbol.map_or_else(|| format!("{}@?", image.name), |symbol| image.function_name(symbol));
+        let is_stub = symbol.is_some_and(|symbol| image.symbols.functions[symbol].is_stub);
+        let is_trampoline = is_stub || TRAMPOLINES.iter().any(|prefix| name.starts_with(prefix));
+        let (id, module) = (FunctionId(self.functions.len() as u32), image.name.clone());
+        self.functions.push(Function {
+            id,
+            name,
+            module,
+            is_kernel,
+            is_trampoline,
+            image: image_index,
+            symbol,
+        });
+        id
+    }
+
+    /// Every function that ran.
+    pub fn all(&self) -> &[Function] {
+        &self.functions
+    }
+
+    /// One function.
+    pub fn get(&self, id: FunctionId) -> &Function {
+        &self.functions[id.index()]
+    }
+
+    /// The function that holds an instruction.
+    #[inline]
+    pub fn of(&self, instruction: InstructionId) -> FunctionId {
+        self.of_instruction[instruction.index()].0
+    }
+
+    /// An instruction's place, as `function+0x12` or else `module+0x1234`.
+    pub fn symbol(&self, instruction: &Instruction) -> String {
+        let (image, address) = self.image_at(instruction);
+        image.symbol_at(address).unwrap_or_else(|| format!("{}+{:#x}", image.name, address.0))
+    }
+
+    /// An instruction's `file:line`, followed by the calls that it was inlined by.
+    pub fn source_line(&self, instruction: &Instruction) -> Option<String> {
+        let (image, address) = self.image_at(instruction);
+        image.line_at(address)
+    }
+
+    pub(crate) fn landing(&self, instruction: InstructionId) -> Landing {
+        self.of_instruction[instruction.index()].1
+    }
+
+    /// How many instructions of the trace's table, from this one on, belong to the same function.
+    pub(crate) fn extent(&self, instruction: InstructionId) -> usize {
+        self.extents[instruction.index()] as usize
+    }
+
+    pub(crate) fn images(&self) -> &[Image] {
+        &self.images
+    }
+
+    pub(crate) fn image_at(&self, instruction: &Instruction) -> (&Image, LinkAddress) {
+        let (image, address) = self.link(instruction.module, instruction.address);
+        (&self.images[image], address)
+    }
+
+    /// The index of a module's image, and an address as its symbols have it.
+    pub(crate) fn link(&self, id: ModuleId, address: Address) -> (usize, LinkAddress) {
+        let image = self.image_of_module[id.index()];
+        (image, self.images[image].symbols.link_address(self.trace.module(id).offset_of(address)))
+    }
+
+    /// Names an address that code in module `from` branches to, unless that would be a guess.
+    pub(crate) fn target_symbol(&self, from: Option<ModuleId>, target: Address) -> Option<String> {
+        let ran_there = || Some(self.symbol(self.trace.instruction(self.block_at(target)?)));
+        if target.is_kernel()
+            && let Some(symbol) = ran_there()
+        {
+            return Some(symbol);
+        }
+        // Another process may have run other code at that address, so the branch's own module comes first.
+        let nearby = from.map(|module| self.link(module, target));
+        let nearby = nearby.and_then(|(image, address)| self.images[image].symbol_at(address));
+        nearby.or_else(ran_there)
+    }
+
+    fn block_at(&self, address: Address) -> Option<InstructionId> {
+        let index = self.by_address.get_or_init(|| {
+            let mut index = FxHashMap::default();
+            for id in (0..self.trace.block_count() as u32).map(|block| self.trace.block_start(BlockId(block)))
+            {
+                let entry = index.entry(self.trace.instruction(id).address).or_insert(Some(id));
+                entry.take_if(|other| self.of(*other) != self.of(id));
+            }
+            index
+        });
+        *index.get(&address)?
+    }
+
+    /// Warnings about debug files that could not be used.
+    pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
+        self.images.iter().flat_map(|image| {
+            let warning = |path: &PathBuf| {
+                format!(
+                    "{} is not from the build of {} that was recorded, and is ignored",
+                    path.display(),
+                    image.name
+                )
+            };
+            image.mismatched.iter().map(warning)
+        })
+    }
+}
+
+/// For each `name.cold` of an image, the function that it was split from.
+struct HotParts(FxHashMap<String, Option<usize>>);
+
+impl HotParts {
+    fn of(image: &Image) -> Self {
+        let names = || image.symbols.functions.iter().map(|function| function.name.as_str());
+        let mut parts: FxHashMap<_, _> =
+            names().filter_map(hot_name).map(|name| (name.to_owned(), None)).collect();
+        for (index, name) in names().enumerate() {
+            if let Some(part) = parts.get_mut(name) {
+                *part = Some(index);
+            }
+        }
+        Self(parts)
+    }
+
+    fn owner(&self, image: &Image, symbol: usize) -> usize {
+        hot_name(&image.symbols.functions[symbol].name).and_then(|name| *self.0.get(name)?).unwrap_or(symbol)
+    }
+}
+
+fn hot_name(name: &str) -> Option<&str> {
+    name.split_once(".cold").map(|(hot, _)| hot)
+}

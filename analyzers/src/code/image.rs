@@ -1,0 +1,103 @@
+//! One file's symbols, wherever it was loaded.
+
+use std::borrow::Cow;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use anyhow::Result;
+use ptrec_convert::symbols::DebugFile;
+use ptrec_trace::symbols::{LinkAddress, Position, Source, Symbols};
+use ptrec_trace::{Module, Trace};
+
+use super::debug_files::{self, Found};
+
+/// What all the modules that were mapped from one file share.
+pub(crate) struct Image {
+    pub path: String,
+    /// The last part of the path.
+    pub name: String,
+    pub symbols: Symbols,
+    /// The first address of each function that ran.
+    pub(super) ran: Vec<LinkAddress>,
+    /// Files that the user offered for it, and that come from another build.
+    pub(super) mismatched: Vec<PathBuf>,
+    debug_file: Option<Found>,
+    separate_source: OnceLock<Source>,
+}
+
+impl Image {
+    pub(super) fn load(trace: &Trace, module: &Module, debug_folders: &[PathBuf]) -> Result<Self> {
+        let mut symbols = module.symbols.map(|id| trace.symbols(id)).transpose()?.unwrap_or_default();
+        let path = Path::new(OsStr::from_bytes(&module.path));
+        let mut mismatched = Vec::new();
+        let wants_debug_file = !symbols.segments.is_empty() && symbols.source.lines.is_empty();
+        let debug_file = wants_debug_file
+            .then(|| debug_files::find(path, &symbols, debug_folders, &mut mismatched))
+            .flatten();
+        if let Some(file) = debug_file.as_ref().and_then(|found| DebugFile::parse(&found.bytes)) {
+            file.add_names(&mut symbols);
+        }
+        Ok(Self {
+            path: path.to_string_lossy().into_owned(),
+            name: path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned(),
+            symbols,
+            ran: Vec::new(),
+            mismatched,
+            debug_file,
+            separate_source: OnceLock::new(),
+        })
+    }
+
+    /// Its lines. Those of a separate debug file are read on the first call.
+    pub fn source(&self) -> &Source {
+        let Some(found) = &self.debug_file else { return &self.symbols.source };
+        self.separate_source.get_or_init(|| {
+            let supplement = found.supplement.as_deref().and_then(DebugFile::parse);
+            let file = DebugFile::parse(&found.bytes);
+            file.map(|file| file.source(&self.symbols, supplement.as_ref(), &self.ran)).unwrap_or_default()
+        })
+    }
+
+    /// Whether its lines come from one of the system's debug packages.
+    pub fn has_system_source(&self) -> bool {
+        self.debug_file.as_ref().is_some_and(|found| found.is_system)
+    }
+
+    /// What people call the function at this index of its symbols.
+    pub fn function_name(&self, index: usize) -> String {
+        match &self.symbols.functions[index] {
+            function if function.name.is_empty() => format!("{}@{:#x}", self.name, function.start.0),
+            function if function.is_stub => format!("{}@plt", demangle(&function.name)),
+            function => demangle(&function.name).into_owned(),
+        }
+    }
+
+    /// `function+0x12`, if a function holds the address.
+    pub fn symbol_at(&self, address: LinkAddress) -> Option<String> {
+        let index = self.symbols.function_at(address)?;
+        Some(match address.0 - self.symbols.functions[index].start.0 {
+            0 => self.function_name(index),
+            offset => format!("{}+{offset:#x}", self.function_name(index)),
+        })
+    }
+
+    /// `file.c:12`, followed by the calls that the line was inlined by.
+    pub fn line_at(&self, address: LinkAddress) -> Option<String> {
+        let source = self.source();
+        let text = |position: Position| format!("{}:{}", source.files[position.file as usize], position.line);
+        let line = source.line_at(address)?;
+        let inlined = source.inlined_calls(line).map(|call| {
+            format!(" ({} inlined at {})", demangle(&call.name), call.position.map_or("?".to_owned(), text))
+        });
+        Some(std::iter::once(text(line.position)).chain(inlined).collect())
+    }
+}
+
+/// A Rust or C++ name as its source has it.
+pub(crate) fn demangle(name: &str) -> Cow<'_, str> {
+    // Without its prefix, a C function named `f` would read as the type `float`.
+    let is_mangled = name.starts_with("_Z") || name.starts_with("_R");
+    if is_mangled { addr2line::demangle_auto(name.into(), None) } else { name.into() }
+}

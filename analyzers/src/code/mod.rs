@@ -1,0 +1,14 @@
+//! What is known about the code that ran: its names, its source and its text.
+
+mod debug_files;
+mod decode;
+mod disassemble;
+pub(crate) mod features;
+mod functions;
+mod image;
+
+pub use decode::opcode;
+pub(crate) use decode::{UNKNOWN, category, form};
+pub(crate) use disassemble::{Disassembler, Syntax};
+pub use functions::{Function, FunctionId, Functions};
+pub(crate) use image::{Image, demangle};

@@ -1,0 +1,139 @@
+//! The `ptreport` command line.
+
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, Parser};
+use ptrec_cli::{is_closed_pipe, parse_count, report_error, say};
+use ptrec_trace::Trace;
+
+use crate::output::{Format, Report};
+use crate::reports::{
+    branches, calls, check, coverage, crash, diff, events, gaps, grep, html, isa, latency, opcode_mix,
+    profile, summary, syscall_mix, view,
+};
+use crate::{Selection, Selectors};
+
+const NAME: &str = "ptreport";
+const FAILED_GATE: u8 = 3;
+/// Without `--top`, a table on a terminal ends here, so that its most important rows stay on the screen.
+const ROWS_ON_A_TERMINAL: usize = 40;
+
+/// Answers questions about a trace that raw2trace wrote.
+#[derive(Parser)]
+#[command(name = NAME, version, subcommand_value_name = "REPORT", subcommand_help_heading = "Reports")]
+#[command(after_help = "Status: 1 is an error, 2 wrong usage, and 3 a failed gate.")]
+enum Command {
+    /// What is in this trace
+    Summary(Request<NoOptions>),
+    /// Which instructions ran
+    OpcodeMix(Request<opcode_mix::Options>),
+    /// Which syscalls were made, and what they cost
+    SyscallMix(Request<NoOptions>),
+    /// The listing of every instruction
+    View(Request<view::Options>),
+    /// Whether the trace is consistent; status 1 if not
+    Check(Request<NoOptions>),
+    /// Which CPU features ran; a gate with --max or --deny
+    Isa(Request<isa::Options>),
+    /// Instructions and time per function; with --function, its callers and callees
+    Profile(Request<NoOptions>),
+    /// The indented call trace
+    Calls(Request<calls::Options>),
+    /// How long a function's calls took, and how the slowest differ from the median
+    Latency(Request<latency::Options>),
+    /// The crashed thread's signal, registers, stack and last instructions
+    Crash(Request<crash::Options>),
+    /// Taken and not taken, per branch
+    Branches(Request<NoOptions>),
+    /// Syscalls and signals, in order
+    Events(Request<events::Options>),
+    /// Where a sequence of instructions ran
+    Grep(Request<grep::Options>),
+    /// Which functions, lines and branches ran
+    Coverage(Request<NoOptions>),
+    /// What changed between two runs; a gate with --max-increase
+    Diff(Request<diff::Options>),
+    /// One self-contained page with the pictures
+    Html(Request<html::Options>),
+}
+
+#[derive(Args)]
+struct NoOptions {}
+
+#[derive(Args)]
+struct Request<O: Args> {
+    #[command(flatten)]
+    options: O,
+    /// A recording's folder, or a trace file
+    #[arg(value_name = "DIR|FILE")]
+    trace: PathBuf,
+    /// The form of the output
+    #[arg(long, value_enum, default_value_t, ignore_case = true)]
+    format: Format,
+    /// Only the first N rows of each table, or 0 for all [default: all, but 40 on a terminal]
+    #[arg(long, value_name = "N", value_parser = parse_count)]
+    top: Option<u64>,
+    #[command(flatten)]
+    selectors: Selectors,
+}
+
+impl<O: Args> Request<O> {
+    /// Makes a report and prints it. Returns whether it passed.
+    fn run(&self, make: impl FnOnce(&Selection, &O) -> Result<Report>) -> Result<bool> {
+        let trace = Trace::open(&self.trace)?;
+        let selection = Selection::new(&trace, &self.selectors)?;
+        let mut report = make(&selection, &self.options)?;
+        report.fields.entry("gaps").or_insert(gaps::count(&trace).into());
+        let on_a_terminal = self.format == Format::Text && io::stdout().is_terminal();
+        let top = self.top.map(|top| top as usize).or(on_a_terminal.then_some(ROWS_ON_A_TERMINAL));
+        if let Some(top @ 1..) = top {
+            report.tables.iter_mut().for_each(|table| table.shorten(top));
+        }
+        // A gate's verdict stands even if nobody reads the table.
+        let printed = if report.is_printed { Ok(()) } else { report.print(self.format) };
+        let remarks = selection.notes().into_iter().chain(report.notes).chain(gaps::warning(&trace));
+        remarks.chain(report.failures.iter().cloned()).for_each(|remark| say(NAME, remark));
+        if report.failures.is_empty() { printed.map(|()| true) } else { Ok(false) }
+    }
+}
+
+/// Runs `ptreport`.
+pub fn main() -> ExitCode {
+    let command = Command::parse();
+    match run(&command) {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) if matches!(command, Command::Check(_)) => ExitCode::FAILURE,
+        Ok(false) => ExitCode::from(FAILED_GATE),
+        Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            report_error(NAME, &error);
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: &Command) -> Result<bool> {
+    match command {
+        Command::Summary(it) => it.run(|selection, _| summary::report(selection)),
+        Command::OpcodeMix(it) => it.run(opcode_mix::report),
+        Command::SyscallMix(it) => it.run(|selection, _| syscall_mix::report(selection)),
+        Command::View(it) => it.run(|selection, options| view::print(selection, options, it.format)),
+        Command::Check(it) => it.run(|selection, _| check::report(selection)),
+        Command::Isa(it) => it.run(isa::report),
+        Command::Profile(it) => it.run(|selection, _| profile::report(selection)),
+        Command::Calls(it) => it.run(|selection, options| calls::print(selection, options, it.format)),
+        Command::Latency(it) => it.run(latency::report),
+        Command::Crash(it) => it.run(crash::report),
+        Command::Branches(it) => it.run(|selection, _| branches::report(selection)),
+        Command::Events(it) => it.run(|selection, options| events::print(selection, options, it.format)),
+        Command::Grep(it) => it.run(grep::report),
+        Command::Coverage(it) => it.run(|selection, _| coverage::report(selection)),
+        Command::Diff(it) => {
+            it.run(|selection, options| diff::report(selection, options, &it.selectors, it.format))
+        }
+        Command::Html(it) => it.run(html::write),
+    }
+}

@@ -1,0 +1,223 @@
+//! Reports as text, JSON and CSV.
+
+mod table;
+
+use std::borrow::Cow;
+use std::fs::OpenOptions;
+use std::io::{self, BufWriter, IsTerminal, StdoutLock, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use clap::ValueEnum;
+use ptrec_cli::printable;
+use serde_json::{Map, Value};
+use tempfile::NamedTempFile;
+
+pub(crate) use table::{Column, Table};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Format {
+    #[default]
+    Text,
+    Json,
+    Csv,
+}
+
+/// A finished report, in a form that suits every format.
+#[derive(Default)]
+pub(crate) struct Report {
+    /// Lines that open the text.
+    pub heading: Vec<String>,
+    /// Members of the JSON object, besides the tables.
+    pub fields: Map<String, Value>,
+    /// CSV holds only the first.
+    pub tables: Vec<Table>,
+    /// Remarks for standard error.
+    pub notes: Vec<String>,
+    /// Why a gate or a check failed.
+    pub failures: Vec<String>,
+    /// Lines that close the text.
+    pub footing: Vec<String>,
+    /// Whether its output was written while it was made.
+    pub is_printed: bool,
+}
+
+impl Report {
+    /// A report with the members of this JSON object.
+    pub fn new(fields: Value) -> Self {
+        let Value::Object(fields) = fields else { return Self::default() };
+        Self { fields, ..Self::default() }
+    }
+
+    /// What is left to say after output that was written as it came.
+    pub fn printed(notes: impl IntoIterator<Item = String>) -> Self {
+        Self { notes: notes.into_iter().collect(), is_printed: true, ..Self::default() }
+    }
+
+    #[must_use]
+    pub fn with(mut self, table: Table) -> Self {
+        self.tables.push(table);
+        self
+    }
+
+    pub fn to_json(&self) -> Value {
+        let tables = self.tables.iter().map(|table| (table.key.to_owned(), table.to_json()));
+        self.fields.clone().into_iter().chain(tables).collect()
+    }
+
+    pub fn print(&self, format: Format) -> Result<()> {
+        let mut out = stdout();
+        match format {
+            Format::Json => out.write_all(format!("{:#}\n", self.to_json()).as_bytes())?,
+            Format::Csv => self.tables.first().map_or(Ok(()), |table| table.write_csv(&mut out))?,
+            Format::Text => self.write_text(&mut out, Style::of_stdout())?,
+        }
+        Ok(out.flush()?)
+    }
+
+    fn write_text(&self, out: &mut impl Write, style: Style) -> io::Result<()> {
+        self.heading.iter().try_for_each(|line| writeln!(out, "{}", printable(line)))?;
+        let mut is_first = self.heading.is_empty();
+        for table in self.tables.iter().filter(|table| table.is_shown()) {
+            if !std::mem::take(&mut is_first) {
+                writeln!(out)?;
+            }
+            table.write_text(out, style)?;
+        }
+        self.footing.iter().try_for_each(|line| writeln!(out, "{}", printable(line)))
+    }
+}
+
+/// What the text may use besides plain characters.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Style {
+    pub bars: bool,
+    pub colour: bool,
+}
+
+impl Style {
+    pub fn of_stdout() -> Self {
+        let bars = io::stdout().is_terminal();
+        Self { bars, colour: bars && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty()) }
+    }
+
+    pub fn bold(self, text: &str) -> Cow<'_, str> {
+        self.paint("1", text)
+    }
+
+    pub fn accent(self, text: &str) -> Cow<'_, str> {
+        self.paint("36", text)
+    }
+
+    fn paint<'a>(self, code: &str, text: &'a str) -> Cow<'a, str> {
+        if self.colour { format!("\x1b[{code}m{text}\x1b[0m").into() } else { text.into() }
+    }
+}
+
+pub(crate) fn stdout() -> BufWriter<StdoutLock<'static>> {
+    BufWriter::with_capacity(1 << 16, io::stdout().lock())
+}
+
+/// A JSON value as one CSV field, in which no spreadsheet sees a formula.
+pub(crate) fn csv_field(value: &Value) -> String {
+    match value {
+        Value::String(text) if text.trim_start().starts_with(['=', '+', '-', '@']) => {
+            format!("'{}", printable(text))
+        }
+        Value::String(text) => printable(text).into_owned(),
+        Value::Array(items) => items.iter().map(csv_field).collect::<Vec<_>>().join("; "),
+        Value::Null => String::new(),
+        other => other.to_string(),
+    }
+}
+
+/// Writes one CSV line. Its errors stay I/O errors, so that a closed pipe is known for one.
+pub(crate) fn write_csv_line(
+    out: &mut impl Write,
+    fields: impl IntoIterator<Item: AsRef<[u8]>>,
+) -> io::Result<()> {
+    let mut line = csv::WriterBuilder::new().buffer_capacity(256).from_writer(Vec::new());
+    line.write_record(fields)?;
+    line.flush()?;
+    out.write_all(line.get_ref())
+}
+
+/// Writes a record as a JSON object on its own line, or as a line of CSV with these columns.
+pub(crate) fn write_record(
+    out: &mut impl Write,
+    format: Format,
+    columns: &[&str],
+    record: &Value,
+) -> io::Result<()> {
+    match format {
+        Format::Csv => write_csv_line(out, columns.iter().map(|&key| csv_field(&record[key]))),
+        _ => writeln!(out, "{record}"),
+    }
+}
+
+/// Standard output, ready for [`write_record`].
+pub(crate) fn begin_records(format: Format, columns: &[&str]) -> io::Result<impl Write + use<>> {
+    let mut out = stdout();
+    if format == Format::Csv {
+        write_csv_line(&mut out, columns)?;
+    }
+    Ok(out)
+}
+
+/// Writes a file whole or not at all. It is private to its owner, as the trace is.
+pub(crate) fn write_file(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    let buffered = |file: &mut dyn Write| {
+        let mut out = BufWriter::with_capacity(1 << 16, file);
+        write(&mut out).and_then(|()| Ok(out.flush()?))
+    };
+    let cannot_write = || format!("cannot write {}", path.display());
+    if path == Path::new("-") {
+        return buffered(&mut io::stdout().lock());
+    }
+    if path.exists() && !path.is_file() {
+        return buffered(&mut OpenOptions::new().write(true).open(path).with_context(cannot_write)?);
+    }
+    let target = path.canonicalize().or_else(|_| std::path::absolute(path)).with_context(cannot_write)?;
+    let mut file = NamedTempFile::new_in(target.parent().unwrap_or(&target)).with_context(cannot_write)?;
+    buffered(&mut file)?;
+    file.persist(&target).map(drop).with_context(cannot_write)
+}
+
+/// A length of time, to three digits.
+pub(crate) fn duration(nanoseconds: u64) -> String {
+    let units = [(1e9, "s"), (1e6, "ms"), (1e3, "µs")];
+    let exact = nanoseconds as f64;
+    let Some((scale, unit)) = units.into_iter().find(|&(scale, _)| exact >= scale) else {
+        return format!("{nanoseconds} ns");
+    };
+    let value = exact / scale;
+    let decimals = usize::from(value < 100.0) + usize::from(value < 10.0);
+    format!("{value:.decimals$} {unit}")
+}
+
+/// A count with its noun: `1 gap`, `2,000 gaps`.
+pub(crate) fn counted(count: u64, noun: &str) -> String {
+    let ending = match (count, noun.ends_with("ch") || noun.ends_with("ss")) {
+        (1, _) => "",
+        (_, true) => "es",
+        (_, false) => "s",
+    };
+    format!("{} {noun}{ending}", ptrec_cli::grouped(count))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_have_three_digits() {
+        let times = [999, 1_000, 25_400, 2_000_000, 123_456_789_000].map(duration);
+        assert_eq!(times, ["999 ns", "1.00 µs", "25.4 µs", "2.00 ms", "123 s"]);
+    }
+
+    #[test]
+    fn a_name_is_never_a_formula() {
+        assert_eq!(csv_field(&"=cmd|x".into()), "'=cmd|x");
+        assert_eq!(csv_field(&(-2).into()), "-2");
+    }
+}

@@ -1,0 +1,247 @@
+//! How a thread died.
+
+use std::collections::VecDeque;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use ptrec_cli::parse_count;
+use ptrec_trace::{Address, FatalSignal, InstructionId, Marker, MarkerKind, ModuleId, Thread};
+use serde_json::{Map, Value, json};
+
+use super::view::{excerpts, markers::unretired_text};
+use crate::linux::{signal_cause, signal_name};
+use crate::output::{Column, Report, Table};
+use crate::{Analyzer, FunctionId, Functions, Needs, Place, Selection, StackChange, Stretch};
+
+const LAST_CALLS: usize = 10;
+const REGISTERS: [&str; 16] = [
+    "rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi", "r8", "r9", "r10", "r11", "r12", "r13", "r14",
+    "r15",
+];
+
+#[derive(Args)]
+#[group(skip)]
+pub struct Options {
+    /// How many of the last instructions to list
+    #[arg(long, value_name = "N", default_value_t = 16, value_parser = parse_count)]
+    context: u64,
+}
+
+/// The user's side of a thread up to its death.
+struct Witness<'a> {
+    functions: &'a Functions<'a>,
+    last_calls: VecDeque<(u64, usize, FunctionId)>,
+    /// The latest instruction of each function on the stack, by depth.
+    positions: Vec<Option<InstructionId>>,
+    end_of_user_code: u64,
+    frames: Vec<(FunctionId, bool, Option<InstructionId>)>,
+}
+
+impl Analyzer for Witness<'_> {
+    fn instructions(&mut self, stretch: &Stretch, _: &Place) -> Result<()> {
+        if let Some(position) = self.positions.last_mut() {
+            *position = stretch.slices().last().map(|slice| InstructionId(slice.ids.end - 1));
+        }
+        if !self.functions.get(stretch.function()).is_kernel {
+            self.end_of_user_code = stretch.numbers().end;
+        }
+        Ok(())
+    }
+
+    fn marker(&mut self, marker: &Marker, place: &Place) -> Result<()> {
+        if let MarkerKind::FatalSignal(_) = marker.kind {
+            let frames = place.frames().into_iter().zip(self.positions.iter().rev());
+            let user = frames.filter(|((function, _), _)| !self.functions.get(*function).is_kernel);
+            self.frames =
+                user.map(|((function, has_left), position)| (function, has_left, *position)).collect();
+        }
+        Ok(())
+    }
+
+    fn stack_changed(&mut self, change: StackChange, number: u64) -> Result<()> {
+        match change {
+            StackChange::Call(_) | StackChange::Resume(_) => self.positions.push(None),
+            _ => drop(self.positions.pop()),
+        }
+        if let StackChange::Call(id) = change
+            && let function = self.functions.get(id)
+            && !function.is_kernel
+            && !function.is_trampoline
+        {
+            if self.last_calls.len() == LAST_CALLS {
+                self.last_calls.pop_front();
+            }
+            self.last_calls.push_back((number, self.positions.len() - 1, id));
+        }
+        Ok(())
+    }
+}
+
+pub fn report(selection: &Selection, options: &Options) -> Result<Report> {
+    let functions = selection.functions()?;
+    let mut deaths = deaths(selection)?;
+    // A fault or an abort tells more than the signals with which others then end the rest.
+    deaths.sort_by_key(|(_, marker, fatal)| {
+        (fatal.code <= 0 && signal_name(fatal.number) != "SIGABRT", marker.time)
+    });
+    let (thread, marker, fatal) = deaths.first().context(
+        "no selected thread was killed by a signal; `ptreport view --last 20` shows how each one ended",
+    )?;
+    let mut witness = Witness {
+        functions,
+        last_calls: VecDeque::new(),
+        positions: Vec::new(),
+        end_of_user_code: 0,
+        frames: Vec::new(),
+    };
+    selection.excerpt(thread.id, 0..marker.position).walk(thread, Needs::Stack, &mut witness)?;
+
+    let rip = fatal.registers.rip;
+    let frames = frames(selection, thread, &witness, rip)?;
+    let stack: Vec<&Value> = frames.iter().filter(|frame| frame[5] == false).map(|frame| &frame[0]).collect();
+    let general = REGISTERS.into_iter().zip(fatal.registers.general);
+    let registers: Vec<(&str, u64)> =
+        general.chain([("rip", rip.0), ("rflags", fatal.registers.rflags)]).collect();
+    let numbers = witness.end_of_user_code.saturating_sub(options.context)..witness.end_of_user_code;
+    let listing = excerpts(selection, &[(thread.id, numbers)])?.concat();
+    let (name, cause, instruction) =
+        (signal_name(fatal.number), signal_cause(fatal.number, fatal.code), unretired_text(fatal));
+
+    let mut report = Report::new(json!({
+        "pid": thread.pid.0,
+        "tid": thread.tid.0,
+        "signal": fatal.number,
+        "signal_name": name,
+        "code": fatal.code,
+        "cause": cause,
+        "address": rip.to_string(),
+        "fault_address": fatal.fault_address.map(|address| address.to_string()),
+        "instruction": instruction,
+        "stack": stack,
+        "registers": registers.iter().map(|(name, value)| ((*name).into(), format!("{value:#x}").into())).collect::<Map<_, _>>(),
+        "last_instructions": listing,
+    }));
+    let cause = cause.map_or(String::new(), |cause| format!(" ({cause})"));
+    report.heading.push(format!(
+        "Thread {} of process {} ({}) was killed by {name}{cause}",
+        thread.tid,
+        thread.pid,
+        super::text(&thread.name)
+    ));
+    report
+        .heading
+        .push(format!("Address        {rip}: {}", instruction.as_deref().unwrap_or("there is no code")));
+    report.heading.extend(fatal.fault_address.map(|address| format!("Fault address  {address}")));
+    report.heading.push(String::new());
+    let register_line = |some: &[(&str, u64)]| {
+        some.iter().map(|(name, value)| format!("{name:>6} {value:016x}")).collect::<Vec<_>>().join("  ")
+    };
+    report.heading.extend(registers.chunks(3).map(register_line));
+    report.footing = [String::new(), "Last instructions".to_owned()].into_iter().chain(listing).collect();
+    report.notes.extend(deaths[1..].iter().take(5).map(|(thread, _, fatal)| {
+        format!("thread {0} was killed by {1} too; --tid {0} shows it", thread.tid, signal_name(fatal.number))
+    }));
+
+    let has_source = frames.iter().any(|frame| !frame[4].is_null());
+    let has_tail_calls = frames.iter().any(|frame| frame[5] == true);
+    let columns = [
+        Column::text("function").in_text_if(false),
+        Column::text("address"),
+        Column::text("module"),
+        Column::text("symbol"),
+        Column::name("source").in_text_if(has_source),
+        Column::text("left_by_tail_call").titled("tail call").in_text_if(has_tail_calls),
+    ];
+    let shallowest = witness.last_calls.iter().map(|call| call.1).min().unwrap_or(0);
+    let calls = witness.last_calls.iter().map(|&(number, depth, id)| {
+        let name = &functions.get(id).name;
+        json!([number, depth, name, format!("{}{name}", "  ".repeat((depth - shallowest).min(LAST_CALLS)))])
+    });
+    let call_columns = [
+        Column::id("n"),
+        Column::id("depth").in_text_if(false),
+        Column::text("function").in_text_if(false),
+        Column::name("call").text_only(),
+    ];
+    Ok(report
+        .with(Table::new(columns, frames.clone()).keyed("frames").titled("Stack, innermost first"))
+        .with(Table::new(call_columns, calls).keyed("last_calls").titled("Last calls")))
+}
+
+fn deaths<'t>(selection: &Selection<'t>) -> Result<Vec<(&'t Thread, Marker, FatalSignal)>> {
+    let (trace, mut deaths) = (selection.trace(), Vec::new());
+    for thread in selection.threads() {
+        for chunk in trace.chunks_of(thread.id) {
+            for marker in trace.markers(chunk)? {
+                if let MarkerKind::FatalSignal(fatal) = marker.kind.clone() {
+                    deaths.push((thread, marker, *fatal));
+                }
+            }
+        }
+    }
+    Ok(deaths)
+}
+
+/// The rows of the stack. Each caller is shown at its call, and the innermost function where it died.
+fn frames(selection: &Selection, thread: &Thread, witness: &Witness, rip: Address) -> Result<Vec<Value>> {
+    let (trace, functions) = (selection.trace(), witness.functions);
+    let row = |module: ModuleId, address: Address, name: &str, has_left: bool| {
+        let (image, linked) = functions.link(module, address);
+        let image = &functions.images()[image];
+        json!([
+            name,
+            address.to_string(),
+            image.name,
+            image.symbol_at(linked).as_deref().unwrap_or(name),
+            image.line_at(linked),
+            has_left
+        ])
+    };
+    let mut rows: Vec<Value> = (witness.frames.iter())
+        .map(|&(id, has_left, position)| {
+            match (functions.get(id), position.map(|id| trace.instruction(id))) {
+                (function, Some(last)) => row(last.module, last.address, &function.name, has_left),
+                (function, None) => {
+                    json!([function.name, null, function.module, function.name, null, has_left])
+                }
+            }
+        })
+        .collect();
+
+    // The instruction that did not retire is not in the trace, and may be the first of a further call.
+    let last = witness.frames.first().and_then(|frame| frame.2).map(|id| trace.instruction(id));
+    let counts = selection.excerpt(thread.id, 0..thread.instructions).counts()?;
+    let mut modules: Vec<ModuleId> = counts.executed().map(|(id, _)| trace.instruction(id).module).collect();
+    modules.dedup();
+    let holder =
+        last.map(|last| last.module).into_iter().chain(modules.into_iter().rev()).find_map(|module| {
+            let (image, linked) = functions.link(module, rip);
+            let image = &functions.images()[image];
+            let symbol = image.symbols.function_at(linked)?;
+            Some((module, image.function_name(symbol), image.symbols.functions[symbol].start == linked))
+        });
+    if let Some((module, name, is_entry)) = holder {
+        let flow = last.map(|last| last.flow);
+        let was_called = matches!(flow, Some(ptrec_trace::Flow::Call | ptrec_trace::Flow::IndirectCall));
+        let has_returned = flow == Some(ptrec_trace::Flow::Return) && !is_entry;
+        let is_it = |row: &Value| {
+            row[0].as_str().is_some_and(|it| {
+                name == it || name.strip_prefix(it).is_some_and(|rest| rest.contains(".cold"))
+            })
+        };
+        let same = rows
+            .iter()
+            .skip(usize::from(has_returned))
+            .position(is_it)
+            .filter(|&index| !was_called && (index == 0 || !is_entry));
+        let name = same
+            .and_then(|index| rows[index + usize::from(has_returned)][0].as_str())
+            .unwrap_or(&name)
+            .to_owned();
+        rows.splice(
+            ..same.map_or(0, |index| index + usize::from(has_returned) + 1),
+            [row(module, rip, &name, false)],
+        );
+    }
+    Ok(rows)
+}

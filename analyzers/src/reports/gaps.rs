@@ -1,0 +1,63 @@
+//! What a trace lacks. Every report shows all of it, whatever is selected.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use ptrec_trace::{MarkerKind, Trace};
+use serde_json::json;
+
+use crate::output::{Column, Table, counted};
+
+pub fn count(trace: &Trace) -> u64 {
+    trace.chunks().iter().map(|chunk| chunk.gaps).sum()
+}
+
+/// Each gap, in a table.
+pub fn table(trace: &Trace) -> Result<Table> {
+    let mut rows = Vec::new();
+    for chunk in trace.chunks().iter().filter(|chunk| chunk.gaps > 0) {
+        for marker in trace.markers(chunk)? {
+            if let MarkerKind::Gap(gap) = marker.kind {
+                let (tid, address) =
+                    (trace.threads()[chunk.thread.index()].tid.0, gap.address.map(|it| it.to_string()));
+                rows.push(json!([tid, marker.position, address, gap.cause.to_string()]));
+            }
+        }
+    }
+    let columns = [
+        Column::id("tid"),
+        Column::id("n").titled("before instruction"),
+        Column::text("address"),
+        Column::name("cause"),
+    ];
+    Ok(Table::new(columns, rows).keyed("gap_list").titled("Gaps"))
+}
+
+pub fn warning(trace: &Trace) -> Option<String> {
+    let mut causes = BTreeMap::<String, u64>::new();
+    for chunk in trace.chunks().iter().filter(|chunk| chunk.gaps > 0) {
+        for marker in trace.markers(chunk).unwrap_or_default() {
+            if let MarkerKind::Gap(gap) = marker.kind {
+                *causes.entry(gap.cause.to_string()).or_default() += 1;
+            }
+        }
+    }
+    let causes: Vec<String> = causes.iter().map(|(cause, count)| format!("{cause}: {count}")).collect();
+    let gaps = Some(count(trace)).filter(|&gaps| gaps > 0)?;
+    Some(format!(
+        "warning: the trace has {} ({}), so instructions ran that it lacks",
+        counted(gaps, "gap"),
+        causes.join(", ")
+    ))
+}
+
+/// Why a gate cannot pass.
+pub fn gate_failure(gaps: u64, allowed: bool) -> Option<String> {
+    let failure = || {
+        format!(
+            "failed: with {}, the gate cannot tell what ran; --allow-gaps judges the rest",
+            counted(gaps, "gap")
+        )
+    };
+    (gaps > 0 && !allowed).then(failure)
+}

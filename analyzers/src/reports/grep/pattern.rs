@@ -1,0 +1,169 @@
+//! Patterns of instructions, and the search for one in a stream.
+
+use anyhow::{Result, bail, ensure};
+use iced_x86::Mnemonic;
+
+use crate::code::UNKNOWN;
+use crate::select::Pattern;
+
+/// One bit for each step.
+pub(super) type StepSet = u64;
+
+struct Step {
+    alternatives: Vec<Pattern>,
+    /// How many instructions may come between the step before and this one.
+    slack: u64,
+}
+
+pub(super) struct Sequence(Vec<Step>);
+
+impl Sequence {
+    pub fn parse(text: &str, within: u64) -> Result<Self> {
+        let known: Vec<String> = Mnemonic::values()
+            .map(|it| format!("{it:?}").to_lowercase())
+            .chain([UNKNOWN.to_owned()])
+            .collect();
+        let (mut steps, mut slack) = (Vec::new(), 0u64);
+        for step in text.split([';', '\n']).map(str::trim).filter(|step| !step.is_empty()) {
+            if step == "..." || step == "…" {
+                slack = slack.saturating_add(within);
+                continue;
+            }
+            let mut alternatives = Vec::new();
+            for word in step.split('|').map(str::trim) {
+                ensure!(
+                    !word.contains(char::is_whitespace),
+                    "'{word}' is not one mnemonic; leave out prefixes and operands, and put ; between steps"
+                );
+                let pattern = Pattern::in_any_case(&canonical(word));
+                if !known.iter().any(|name| pattern.matches(name)) {
+                    return Err(pattern.unknown("instruction", known.iter().map(String::as_str)));
+                }
+                alternatives.push(pattern);
+            }
+            steps.push(Step { alternatives, slack: std::mem::take(&mut slack) });
+            ensure!(
+                steps.len() <= StepSet::BITS as usize,
+                "a pattern can have at most {} mnemonics",
+                StepSet::BITS
+            );
+        }
+        if steps.is_empty() {
+            bail!("the pattern has no mnemonic; an example is 'rdtsc*; ...; clflush*'");
+        }
+        Ok(Self(steps))
+    }
+
+    /// The steps that an opcode can stand for.
+    pub fn steps_of(&self, opcode: &str) -> StepSet {
+        let matching = self
+            .0
+            .iter()
+            .enumerate()
+            .filter(|(_, step)| step.alternatives.iter().any(|it| it.matches(opcode)));
+        matching.fold(0, |set, (index, _)| set | 1 << index)
+    }
+
+    pub fn all_steps(&self) -> StepSet {
+        StepSet::MAX >> (StepSet::BITS as usize - self.0.len())
+    }
+}
+
+/// The name that traces use for a condition with several: `jz` is `je`.
+fn canonical(word: &str) -> String {
+    const SYNONYMS: [(&str, &str); 14] = [
+        ("z", "e"),
+        ("nz", "ne"),
+        ("c", "b"),
+        ("nae", "b"),
+        ("nc", "ae"),
+        ("nb", "ae"),
+        ("na", "be"),
+        ("nbe", "a"),
+        ("pe", "p"),
+        ("po", "np"),
+        ("nge", "l"),
+        ("nl", "ge"),
+        ("ng", "le"),
+        ("nle", "g"),
+    ];
+    let word = word.to_lowercase();
+    let renamed = ["j", "set", "cmov"].into_iter().find_map(|stem| {
+        let condition = word.strip_prefix(stem)?;
+        SYNONYMS.iter().find(|(other, _)| *other == condition).map(|(_, usual)| format!("{stem}{usual}"))
+    });
+    renamed.unwrap_or(word)
+}
+
+/// A search under way. `T` is what the caller wants to know of a match's first instruction.
+pub(super) struct Progress<T>(Vec<Option<(u64, T)>>);
+
+impl<T: Copy> Progress<T> {
+    pub fn new(sequence: &Sequence) -> Self {
+        Self(vec![None; sequence.0.len()])
+    }
+
+    pub fn reset(&mut self) {
+        self.0.fill(None);
+    }
+
+    /// Takes the instruction at `position`, and returns the start of the shortest match that ends there.
+    ///
+    /// For each step it is enough to keep the latest instruction that completed it, since that leaves the most slack.
+    #[inline]
+    pub fn advance(&mut self, sequence: &Sequence, mut steps: StepSet, position: u64, own: T) -> Option<T> {
+        while steps != 0 {
+            let index = steps.ilog2() as usize;
+            steps ^= 1 << index;
+            let is_near = |(end, _): &(u64, T)| position - end - 1 <= sequence.0[index].slack;
+            let start = if index == 0 {
+                Some(own)
+            } else {
+                self.0[index - 1].filter(is_near).map(|(_, start)| start)
+            };
+            if start.is_some() && index + 1 == self.0.len() {
+                self.reset();
+                return start;
+            }
+            self.0[index] = start.map(|start| (position, start)).or(self.0[index]);
+        }
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn search(pattern: &str, within: u64, opcodes: &str) -> Vec<(u64, u64)> {
+        let sequence = Sequence::parse(pattern, within).unwrap();
+        let mut progress = Progress::new(&sequence);
+        let advance =
+            |(opcode, at)| Some((progress.advance(&sequence, sequence.steps_of(opcode), at, at)?, at));
+        opcodes.split(' ').zip(0..).filter_map(advance).collect()
+    }
+
+    #[test]
+    fn matches_are_shortest_and_do_not_overlap() {
+        assert_eq!(search("nop; nop", 0, "nop nop nop nop nop"), [(0, 1), (2, 3)]);
+        assert_eq!(search("RDTSC*; ...; clflush*", 5, "rdtsc rdtscp add clflushopt clflush"), [(1, 3)]);
+        assert_eq!(search("add | sub; jz", 0, "sub je add nop je"), [(0, 1)]);
+    }
+
+    #[test]
+    fn each_ellipsis_allows_at_most_its_instructions() {
+        assert_eq!(
+            search("add; ...; sub", 2, "add sub add nop nop sub add nop nop nop sub"),
+            [(0, 1), (2, 5)]
+        );
+        assert_eq!(search("add; ...; ...; sub", 2, "add nop nop nop sub"), [(0, 4)]);
+    }
+
+    #[test]
+    fn a_mistyped_mnemonic_is_an_error() {
+        let error = |pattern| Sequence::parse(pattern, 1).err().unwrap().to_string();
+        assert!(error("rdtcs").contains("rdtsc"));
+        assert!(error("mov rax, 1").contains("operands"));
+        assert!(error("...").contains("no mnemonic"));
+    }
+}

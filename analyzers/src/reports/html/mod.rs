@@ -1,0 +1,58 @@
+//! One self-contained page. It holds the reports as JSON, and its script draws them.
+
+mod pictures;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use serde_json::json;
+
+use super::{isa, opcode_mix, profile, summary, syscall_mix};
+use crate::Selection;
+use crate::output::{Report, write_file};
+
+const MOST_ROWS: usize = 500;
+
+#[derive(Args)]
+#[group(skip)]
+pub struct Options {
+    /// The page to write
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+}
+
+pub fn write(selection: &Selection, options: &Options) -> Result<Report> {
+    let embed = |mut report: Report| {
+        report.tables.iter_mut().for_each(|table| table.shorten(MOST_ROWS));
+        let mut data = report.to_json();
+        data["notes"] = json!(report.notes);
+        data
+    };
+    let by_category = opcode_mix::Options { by: opcode_mix::Grouping::Category };
+    let data = json!({
+        "summary": embed(summary::report(selection)?),
+        "opcodes": embed(opcode_mix::report(selection, &opcode_mix::Options::default())?),
+        "categories": embed(opcode_mix::report(selection, &by_category)?),
+        "isa": embed(isa::report(selection, &isa::Options::default())?),
+        "syscalls": embed(syscall_mix::report(selection)?),
+        "profile": embed(profile::report(selection)?),
+        "flame": pictures::flame_graph(selection)?,
+        "timeline": pictures::timeline(selection)?,
+        "hottest": pictures::hottest_code(selection)?,
+    });
+    // Only a `<` could end the script element early, and in JSON it can stand only inside a string.
+    let data = data.to_string().replace('<', "\\u003c");
+    let page = format!(
+        include_str!("page.html"),
+        style = include_str!("page.css"),
+        script = include_str!("page.js"),
+        data = data
+    );
+    write_file(&options.output, |out| Ok(out.write_all(page.as_bytes())?))?;
+    Ok(Report::printed([format!(
+        "wrote {} ({})",
+        options.output.display(),
+        ptrec_cli::file_size(page.len() as u64)
+    )]))
+}

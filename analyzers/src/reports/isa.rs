@@ -1,0 +1,208 @@
+//! Which CPU features ran.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use clap::Args;
+use ptrec_trace::{InstructionId, Trace};
+use rustc_hash::FxHashMap;
+use serde_json::json;
+
+use super::{fact, gaps};
+use crate::code::features::{self, Demand, Level, demand, squeezed};
+use crate::code::{Disassembler, Syntax, UNKNOWN};
+use crate::output::{Column, Report, Table, counted};
+use crate::select::{Pattern, Space};
+use crate::walk::FirstUse;
+use crate::{FunctionId, Selection};
+
+#[derive(Args, Default)]
+#[group(skip)]
+pub struct Options {
+    /// Fail if anything ran that this level does not promise, such as x86-64-v2
+    #[arg(long, value_name = "LEVEL", value_parser = Level::parse)]
+    max: Option<Level>,
+    /// Fail if one of these features ran (* is a wildcard)
+    #[arg(long, value_name = "FEATURE", value_delimiter = ',')]
+    deny: Vec<String>,
+    /// Let these features pass --max, such as aes, which no level promises
+    #[arg(long, value_name = "FEATURE", value_delimiter = ',', requires = "max")]
+    allow: Vec<String>,
+    /// Let a gate pass although the trace has gaps or unknown instructions
+    #[arg(long)]
+    allow_gaps: bool,
+}
+
+/// Instructions that ask the same of the CPU.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Class {
+    demand: Demand,
+    /// The kernel fits its own code and the vDSO to the CPU, so they ask nothing of it.
+    is_fitted: bool,
+}
+
+#[derive(Default)]
+struct Feature {
+    count: u64,
+    /// How many of those an older CPU could not have run.
+    required: u64,
+    first: Option<FirstUse>,
+    first_required: Option<FirstUse>,
+    by_function: FxHashMap<FunctionId, u64>,
+}
+
+pub fn report(selection: &Selection, options: &Options) -> Result<Report> {
+    let (denied, allowed) = (find_features(&options.deny)?, find_features(&options.allow)?);
+    let (trace, functions) = (selection.trace(), selection.functions()?);
+    let (features, total) = gather(selection)?;
+    let required =
+        || features.iter().filter(|(_, feature)| feature.required > 0).map(|(name, _)| name.as_str());
+    let level = required().filter_map(Level::of).max().unwrap_or(Level::BASELINE);
+    let extras: Vec<&str> = required().filter(|name| Level::of(name).is_none()).collect();
+
+    let mut disassembler = Disassembler::new(Syntax::Intel);
+    let mut describe = |first: FirstUse| {
+        let instruction = trace.instruction(first.instruction);
+        let encoding = trace.encoding(instruction.encoding);
+        let module = &functions.get(functions.of(first.instruction)).module;
+        let text = disassembler.text(encoding.bytes(), encoding.mode, instruction.address);
+        let line = functions.source_line(instruction).map_or(String::new(), |line| format!(", {line}"));
+        let (symbol, tid) = (functions.symbol(instruction), trace.threads()[first.thread.index()].tid);
+        format!("`{text}` at {symbol} in {module}{line} (thread {tid}, instruction {})", first.number)
+    };
+    let mut report =
+        Report::new(json!({"level": level.to_string(), "also_needs": extras, "instructions": total}));
+    for (name, feature) in &features {
+        let promised_by = Level::of(name);
+        let is_above =
+            options.max.filter(|&max| promised_by.is_none_or(|level| level > max) && !allowed.contains(name));
+        let first_denied = if promised_by.is_some() { feature.first_required } else { feature.first };
+        let failure =
+            match (first_denied.filter(|_| denied.contains(name)), is_above.zip(feature.first_required)) {
+                _ if name == UNKNOWN => None,
+                (Some(first), _) => Some((first, "is denied".to_owned())),
+                (_, Some((max, first))) => Some((first, format!("is not in {max}"))),
+                _ => None,
+            };
+        report.failures.extend(
+            failure.map(|(first, why)| format!("failed: {name} {why}, and first ran as {}", describe(first))),
+        );
+    }
+    if !report.failures.is_empty() && features.contains_key("cpuid") && fact(trace, "cpuid").is_none() {
+        let level = options.max.map_or("LEVEL".to_owned(), |max| max.to_string());
+        report.failures.push(format!(
+            "the program read CPUID, and may have chosen that code for this CPU, as glibc does; \
+             to see what it runs on an older one, record with `ptrec --cpuid {level}`"
+        ));
+    }
+    if options.max.is_some() || !denied.is_empty() {
+        report.failures.extend(gaps::gate_failure(gaps::count(trace), options.allow_gaps));
+        let unknown = features.get(UNKNOWN).and_then(|feature| feature.first).filter(|_| !options.allow_gaps);
+        report.failures.extend(unknown.map(|first| {
+            format!("failed: the features of {} are unknown; --allow-gaps judges the rest", describe(first))
+        }));
+    }
+
+    let beyond = if extras.is_empty() { String::new() } else { format!(", and {}", extras.join(", ")) };
+    report.heading.push(format!("{} needed {level}{beyond}", counted(total, "instruction")));
+    let rows = features.iter().map(|(name, feature)| {
+        let first = feature.first_required.or(feature.first);
+        let instruction = first.map(|first| trace.instruction(first.instruction));
+        json!([
+            name,
+            feature.count,
+            Level::of(name).map(|level| level.to_string()),
+            feature.required > 0,
+            first.map(|first| &functions.get(functions.of(first.instruction)).module),
+            instruction.map(|instruction| functions.symbol(instruction)),
+            instruction.map(|instruction| instruction.address.to_string()),
+            first.map(|first| trace.threads()[first.thread.index()].tid.0),
+            first.map(|first| first.number),
+        ])
+    });
+    let columns = [
+        Column::text("feature"),
+        Column::share("count", total),
+        Column::text("level"),
+        Column::text("required"),
+        Column::text("first_module").titled("first in"),
+        Column::name("first_symbol").titled("at"),
+        Column::text("first_address").in_text_if(false),
+        Column::id("first_tid").in_text_if(false),
+        Column::id("first_n").in_text_if(false),
+    ];
+    let above_baseline = features.iter().filter(|(name, _)| Level::of(name) != Some(Level::BASELINE));
+    let users = above_baseline.flat_map(|(name, feature)| {
+        let users = feature.by_function.iter().map(|(&id, count)| (functions.get(id), count));
+        users.map(move |(function, count)| json!([name, function.name, function.module, count]))
+    });
+    let user_columns =
+        [Column::text("feature"), Column::name("function"), Column::text("module"), Column::count("count")];
+    let users =
+        Table::new(user_columns, users).keyed("functions").titled("Functions that go beyond x86-64-v1");
+    Ok(report.with(Table::new(columns, rows).largest_first("count")).with(users.largest_first("count")))
+}
+
+/// Each feature that ran, and the number of instructions.
+fn gather(selection: &Selection) -> Result<(BTreeMap<String, Feature>, u64)> {
+    let (trace, functions, counts) = (selection.trace(), selection.functions()?, selection.counts()?);
+    let (mut classes, mut ids, mut known) = (Vec::new(), FxHashMap::default(), FxHashMap::default());
+    let mut keys = vec![None; trace.instructions().len()];
+    let mut uses = FxHashMap::<(u32, FunctionId), u64>::default();
+    for (id, count) in counts.executed() {
+        let (encoding, is_fitted) =
+            (trace.instruction(id).encoding, selection.space != Space::Kernel && is_fitted(trace, id));
+        let key = *known.entry((encoding, is_fitted)).or_insert_with(|| {
+            *ids.entry(Class { demand: demand(trace.encoding(encoding)), is_fitted }).or_insert_with_key(
+                |class| {
+                    classes.push(class.clone());
+                    classes.len() as u32 - 1
+                },
+            )
+        });
+        keys[id.index()] = Some(key);
+        *uses.entry((key, functions.of(id))).or_default() += count;
+    }
+    let mut features = BTreeMap::<String, Feature>::new();
+    let mut update = |key: u32, change: &dyn Fn(&mut Feature, bool)| {
+        let Class { demand, is_fitted } = &classes[key as usize];
+        let is_required = !demand.is_optional && !is_fitted;
+        demand
+            .features
+            .iter()
+            .for_each(|name| change(features.entry(name.clone()).or_default(), is_required));
+    };
+    for ((key, function), count) in uses {
+        update(key, &|feature, is_required| {
+            feature.count += count;
+            feature.required += if is_required { count } else { 0 };
+            *feature.by_function.entry(function).or_default() += count;
+        });
+    }
+    let mut firsts = selection.first_uses(&keys, classes.len())?;
+    firsts.sort_by_key(|first| (first.time, first.thread, first.number));
+    for first in firsts {
+        update(first.key, &|feature, is_required| {
+            feature.first.get_or_insert(first);
+            feature.first_required = feature.first_required.or(is_required.then_some(first));
+        });
+    }
+    Ok((features, counts.total()))
+}
+
+fn is_fitted(trace: &Trace, id: InstructionId) -> bool {
+    let instruction = trace.instruction(id);
+    instruction.address.is_kernel() || trace.module(instruction.module).path == b"[vdso]"
+}
+
+fn find_features(typed: &[String]) -> Result<Vec<String>> {
+    let (known, mut found) = (features::names(), Vec::new());
+    for text in typed {
+        let (pattern, before) = (Pattern::new(&squeezed(text)), found.len());
+        found.extend(known.iter().filter(|name| pattern.matches(&squeezed(name))).cloned());
+        if found.len() == before {
+            return Err(Pattern::new(text).unknown("CPU feature", known.iter().map(String::as_str)));
+        }
+    }
+    Ok(found)
+}

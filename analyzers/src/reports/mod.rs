@@ -1,0 +1,50 @@
+//! One module a report, and what several of them say about a trace.
+
+pub mod branches;
+pub mod calls;
+pub mod check;
+pub mod coverage;
+pub mod crash;
+pub mod diff;
+pub mod events;
+pub mod gaps;
+pub mod grep;
+pub mod html;
+pub mod isa;
+pub mod latency;
+pub mod opcode_mix;
+pub mod profile;
+pub mod summary;
+pub mod syscall_mix;
+pub mod view;
+
+use ptrec_trace::Trace;
+use serde_json::Value;
+
+/// One of the facts that the recorder noted.
+fn fact<'t>(trace: &'t Trace, name: &str) -> Option<&'t str> {
+    trace.info().facts.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str())
+}
+
+pub(crate) fn is_emulated(trace: &Trace) -> bool {
+    trace.info().engine == "vm" || fact(trace, "emulated").is_some()
+}
+
+/// Why a trace has no kernel instructions, and how to get them. `None` if it has some.
+pub(crate) fn why_no_kernel_code(trace: &Trace) -> Option<String> {
+    let why = fact(trace, "no-kernel-code").map_or(String::new(), |why| format!(" ({why})"));
+    let how =
+        "record with `ptrec --kernel` on a CPU with Intel PT, or with `ptrec --engine vm --kernel` on any";
+    let has_none = trace.chunks().iter().all(|chunk| chunk.kernel_instructions == 0);
+    has_none.then(|| format!("this trace has no kernel code{why}; for that, {how}"))
+}
+
+/// A row of a table: the items of a JSON array, and then more.
+fn row(first: Value, more: impl IntoIterator<Item = Value>) -> Value {
+    let Value::Array(first) = first else { return first };
+    first.into_iter().chain(more).collect()
+}
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}

@@ -1,0 +1,151 @@
+//! What is in a trace.
+
+use anyhow::Result;
+use ptrec_cli::{grouped, shell_word};
+use ptrec_trace::{Marker, MarkerKind, Segment, Time, Transaction};
+use rustc_hash::FxHashSet;
+use serde_json::{Map, Value, json};
+
+use super::{gaps, text};
+use crate::output::{Column, Report, Table, duration};
+use crate::select::machines;
+use crate::{Analyzer, Needs, Place, Selection};
+
+#[derive(Default)]
+struct Totals {
+    syscalls: u64,
+    signals: u64,
+    recorder_instructions: u64,
+    aborted_instructions: u64,
+    transaction_start: u64,
+    times: Option<(Time, Time)>,
+}
+
+impl Totals {
+    fn cover(&mut self, (first, last): (Time, Time)) {
+        self.times = Some(self.times.map_or((first, last), |known| (known.0.min(first), known.1.max(last))));
+    }
+
+    fn add(&mut self, other: &Self) {
+        self.syscalls += other.syscalls;
+        self.signals += other.signals;
+        self.recorder_instructions += other.recorder_instructions;
+        self.aborted_instructions += other.aborted_instructions;
+        other.times.into_iter().for_each(|times| self.cover(times));
+    }
+}
+
+impl Analyzer for Totals {
+    fn marker(&mut self, marker: &Marker, place: &Place) -> Result<()> {
+        match marker.kind {
+            MarkerKind::Syscall { .. } => self.syscalls += 1,
+            MarkerKind::Signal { .. } | MarkerKind::FatalSignal(_) => self.signals += 1,
+            MarkerKind::SegmentEnd(Segment::Recorder) => {
+                self.recorder_instructions += place.segment_instructions()
+            }
+            MarkerKind::Transaction(Transaction::Begin) => self.transaction_start = marker.position,
+            MarkerKind::Transaction(Transaction::Abort) => {
+                self.aborted_instructions += marker.position - self.transaction_start;
+                self.transaction_start = marker.position;
+            }
+            _ => {}
+        }
+        if marker.time.0 > 0 {
+            self.cover((marker.time, marker.time));
+        }
+        Ok(())
+    }
+}
+
+pub fn report(selection: &Selection) -> Result<Report> {
+    let (trace, counts) = (selection.trace(), selection.counts()?);
+    let mut totals = Totals::default();
+    selection.analyze(
+        Needs::Markers,
+        |_| Ok(Totals::default()),
+        |thread| {
+            totals.add(&thread);
+            Ok(())
+        },
+    )?;
+    let encodings: FxHashSet<_> = counts.executed().map(|(id, _)| trace.instruction(id).encoding).collect();
+    let kernel: u64 = selection.threads().map(|thread| counts.of_thread(thread.id)[1]).sum();
+    let (total, info) = (counts.total(), trace.info());
+    let command: Vec<String> = info.command.iter().map(|word| text(word)).collect();
+    let elapsed = totals.times.map(|(first, last)| last.0 - first.0);
+    let machines: Vec<&str> = machines(trace).collect();
+    let facts: Map<String, Value> =
+        info.facts.iter().map(|(key, value)| (key.clone(), value.clone().into())).collect();
+
+    let mut report = Report::new(json!({
+        "engine": info.engine,
+        "instructions": total,
+        "user_instructions": total - kernel,
+        "kernel_instructions": kernel,
+        "recorder_instructions": totals.recorder_instructions,
+        "aborted_instructions": totals.aborted_instructions,
+        "unique_encodings": encodings.len(),
+        "syscalls": totals.syscalls,
+        "signals": totals.signals,
+        "gaps": gaps::count(trace),
+        "nanoseconds": elapsed,
+        "command": command,
+        "status": info.status,
+        "machines": machines,
+        "facts": facts,
+    }));
+    let number = |count: u64| Some(grouped(count).to_string());
+    let if_any = |count: u64| number(count).filter(|_| count > 0);
+    let lines = [
+        ("Command", Some(command.iter().map(|word| shell_word(word)).collect::<Vec<_>>().join(" "))),
+        ("Exit status", info.status.map(|status| status.to_string())),
+        ("Engine", Some(info.engine.clone())),
+        ("Instructions", number(total)),
+        ("  user", number(total - kernel).filter(|_| kernel > 0)),
+        ("  kernel", if_any(kernel)),
+        ("    for the recorder", if_any(totals.recorder_instructions)),
+        ("  in aborted transactions", if_any(totals.aborted_instructions)),
+        ("Unique encodings", number(encodings.len() as u64)),
+        ("Syscalls", number(totals.syscalls)),
+        ("Signals", if_any(totals.signals)),
+        ("Gaps", number(gaps::count(trace))),
+        ("Elapsed", elapsed.map(duration)),
+        ("Machines", (machines.len() > 1).then(|| machines.join(", "))),
+    ];
+    let facts = info
+        .facts
+        .iter()
+        .filter(|(key, _)| key != "cpu-features")
+        .map(|(key, value)| (&**key, Some(value.clone())));
+    let lines: Vec<(&str, String)> = lines
+        .into_iter()
+        .chain(facts)
+        .filter_map(|(label, value)| Some((label, value.filter(|it| !it.is_empty())?)))
+        .collect();
+    let width = lines.iter().map(|(label, _)| label.len()).max().unwrap_or(0);
+    report.heading = lines.iter().map(|(label, value)| format!("{label:width$}  {value}")).collect();
+
+    let threads = selection.threads().map(|thread| {
+        let [user, kernel] = counts.of_thread(thread.id);
+        json!([thread.pid.0, thread.tid.0, user + kernel, kernel, text(&thread.name)])
+    });
+    let columns = [
+        Column::id("pid"),
+        Column::id("tid"),
+        Column::share("instructions", total),
+        Column::count("kernel_instructions").titled("kernel").in_text_if(kernel > 0),
+        Column::name("comm"),
+    ];
+    let threads = Table::new(columns, threads).keyed("threads").titled("Threads");
+
+    let mut by_module = std::collections::BTreeMap::<&[u8], u64>::new();
+    let mut of_mapping = vec![0; trace.modules().len()];
+    counts.executed().for_each(|(id, count)| of_mapping[trace.instruction(id).module.index()] += count);
+    for (module, count) in trace.modules().iter().zip(of_mapping).filter(|(_, count)| *count > 0) {
+        *by_module.entry(&module.path).or_default() += count;
+    }
+    let modules = by_module.into_iter().map(|(path, count)| json!([text(path), count]));
+    let modules = Table::new([Column::name("module"), Column::share("instructions", total)], modules);
+    let modules = modules.keyed("modules").titled("Modules").largest_first("instructions");
+    Ok(report.with(threads).with(modules).with(gaps::table(trace)?))
+}

@@ -1,0 +1,129 @@
+//! Markers, for people and for programs.
+
+use ptrec_trace::{Address, FatalSignal, Marker, MarkerKind, Mode, Segment, Syscall, Trace};
+use serde_json::{Value, json};
+
+use crate::Place;
+use crate::code::{Disassembler, Syntax};
+use crate::linux::{argument_count, call_name, result_text, signal_name, value_text};
+use crate::reports::text;
+use crate::select::machine_name;
+
+/// A phrase, and a JSON object whose `marker` is the kind.
+pub fn describe(
+    trace: &Trace,
+    marker: &Marker,
+    place: &Place,
+    symbol: impl Fn(Address) -> Option<String>,
+) -> (String, Value) {
+    let named = |address| {
+        symbol(address).map_or_else(|| address.to_string(), |symbol| format!("{address} <{symbol}>"))
+    };
+    let plain = |kind: &str| (kind.replace('-', " "), json!({"marker": kind}));
+    match &marker.kind {
+        MarkerKind::ThreadStart => (
+            format!("thread starts in process {}: {}", place.thread.pid, place.name),
+            json!({"marker": "thread-start"}),
+        ),
+        MarkerKind::ThreadEnd { exited } => {
+            let phrase = if *exited { "thread exits" } else { "recording ends" };
+            (phrase.to_owned(), json!({"marker": "thread-end", "exited": exited}))
+        }
+        MarkerKind::Exec { path } => {
+            (format!("exec {}", text(path)), json!({"marker": "exec", "path": text(path)}))
+        }
+        MarkerKind::Name(name) => {
+            (format!("thread is named {}", text(name)), json!({"marker": "name", "name": text(name)}))
+        }
+        MarkerKind::Syscall { call, arguments, inferred } => (
+            format!(
+                "syscall {}{}",
+                call_text(*call, *arguments),
+                if *inferred { ", number inferred" } else { "" }
+            ),
+            json!({
+                "marker": "syscall", "name": call_name(*call), "number": call.number,
+                "args": arguments.map(|all| all.map(u64::cast_signed)), "inferred": inferred,
+            }),
+        ),
+        MarkerKind::SyscallResult { call, value } => (
+            format!("{} returns {}", call_name(*call), result_text(*value)),
+            json!({"marker": "syscall-result", "name": call_name(*call), "number": call.number, "ret": value}),
+        ),
+        MarkerKind::SegmentStart(segment) => describe_segment(*segment, "segment-start", "starts"),
+        MarkerKind::SegmentEnd(segment) => describe_segment(*segment, "segment-end", "ends"),
+        MarkerKind::Signal { number, interrupted } => (
+            format!("{} interrupts {}", signal_name(*number), named(*interrupted)),
+            json!({"marker": "signal", "name": signal_name(*number), "signal": number, "address": interrupted.to_string()}),
+        ),
+        MarkerKind::FatalSignal(fatal) => {
+            let (name, address, assembly) =
+                (signal_name(fatal.number), fatal.registers.rip, unretired_text(fatal));
+            let instruction = assembly.as_ref().map_or(String::new(), |assembly| format!(" {assembly}"));
+            (
+                format!("killed by {name}; not retired: {}{instruction}", named(address)),
+                json!({
+                    "marker": "fatal-signal", "name": name, "signal": fatal.number, "address": address.to_string(),
+                    "fault_address": fatal.fault_address.map(|it| it.to_string()), "instruction": assembly, "retired": false,
+                }),
+            )
+        }
+        MarkerKind::Cpu(cpu) => (format!("on CPU {cpu}"), json!({"marker": "cpu", "cpu": cpu})),
+        MarkerKind::SwitchOut { preempted } => {
+            let phrase = if *preempted { "preempted" } else { "blocks" };
+            (phrase.to_owned(), json!({"marker": "switch-out", "preempted": preempted}))
+        }
+        MarkerKind::SwitchIn => ("runs again".to_owned(), json!({"marker": "switch-in"})),
+        MarkerKind::Tracepoint { id, data } => {
+            (format!("tracepoint {id}"), json!({"marker": "tracepoint", "id": id, "data": hex::encode(data)}))
+        }
+        MarkerKind::Transaction(step) => plain(&format!("transaction-{step:?}").to_lowercase()),
+        MarkerKind::Machine(machine) => {
+            let name = machine_name(trace, *machine);
+            (format!("machine {name}"), json!({"marker": "machine", "machine": name}))
+        }
+        MarkerKind::PtWrite(value) => {
+            (format!("ptwrite {value:#x}"), json!({"marker": "ptwrite", "value": format!("{value:#x}")}))
+        }
+        MarkerKind::Filtered => {
+            ("instructions left out on request".to_owned(), json!({"marker": "filtered"}))
+        }
+        MarkerKind::Gap(gap) => (
+            format!(
+                "gap: {}{}",
+                gap.cause,
+                gap.address.map_or(String::new(), |it| format!(", from {}", named(it)))
+            ),
+            json!({"marker": "gap", "cause": gap.cause.to_string(), "address": gap.address.map(|it| it.to_string())}),
+        ),
+        MarkerKind::Time => plain("time"),
+        _ => plain("unknown-marker"),
+    }
+}
+
+fn describe_segment(segment: Segment, kind: &str, verb: &str) -> (String, Value) {
+    if let Segment::Syscall(call) = segment {
+        let number = call.number.map_or(String::new(), |number| format!(" ({number})"));
+        let details =
+            json!({"marker": kind, "segment": "syscall", "name": call_name(call), "number": call.number});
+        return (format!("kernel {verb}: syscall {}{number}", call_name(call)), details);
+    }
+    let name = format!("{segment:?}").to_lowercase();
+    (format!("kernel {verb}: {name}"), json!({"marker": kind, "segment": name}))
+}
+
+/// `read(3, 0x7ffd0000, 832)`.
+pub fn call_text(call: Syscall, arguments: Option<[u64; 6]>) -> String {
+    let name = call_name(call);
+    let Some(arguments) = arguments else { return name.into_owned() };
+    let shown: Vec<String> =
+        arguments[..argument_count(&name)].iter().map(|&value| value_text(value)).collect();
+    format!("{name}({})", shown.join(", "))
+}
+
+/// The instruction at which a thread died, if its bytes could be read.
+pub fn unretired_text(fatal: &FatalSignal) -> Option<String> {
+    let text =
+        || Disassembler::new(Syntax::Intel).text(&fatal.instruction, Mode::Bits64, fatal.registers.rip);
+    (!fatal.instruction.is_empty()).then(text)
+}

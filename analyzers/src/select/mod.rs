@@ -1,0 +1,259 @@
+//! The part of a trace that a report is about.
+
+mod names;
+mod options;
+mod window;
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Result, bail, ensure};
+use ptrec_trace::{Address, MachineId, MarkerKind, Segment, Syscall, Thread, ThreadId, Trace};
+
+pub(crate) use names::{NamedCode, Pattern, find_syscalls, without_clone_suffix};
+use options::SegmentKind;
+pub use options::Selectors;
+pub(crate) use options::Space;
+
+use crate::{FunctionId, Functions, Place};
+
+/// The part of a trace that some [`Selectors`] choose.
+pub struct Selection<'t> {
+    trace: &'t Trace,
+    debug_folders: Vec<PathBuf>,
+    functions: Arc<OnceLock<Functions<'t>>>,
+    /// The instruction numbers chosen in each thread.
+    windows: Vec<Option<Range<u64>>>,
+    pub(crate) context: ContextFilter,
+    pub(crate) space: Space,
+    pub(crate) code: Option<NamedCode>,
+    pub(crate) callees: bool,
+    /// Why the selection may hold less than the user expects.
+    notes: Vec<String>,
+}
+
+/// The selectors whose verdict changes only at markers.
+#[derive(Default)]
+pub(crate) struct ContextFilter {
+    names: Vec<Pattern>,
+    cpus: Vec<Range<u32>>,
+    machine: Option<MachineId>,
+    syscalls: Vec<Syscall>,
+    segments: Vec<SegmentKind>,
+}
+
+impl ContextFilter {
+    pub fn is_empty(&self) -> bool {
+        self.names.is_empty() && self.cpus.is_empty() && self.machine.is_none() && !self.wants_segments()
+    }
+
+    fn wants_segments(&self) -> bool {
+        !self.syscalls.is_empty() || !self.segments.is_empty()
+    }
+
+    pub fn accepts(&self, place: &Place) -> bool {
+        self.accepts_thread(place) && (!self.wants_segments() || self.accepts_segments(place))
+    }
+
+    /// A syscall and its result lie outside its segment, and are selected with it.
+    pub fn accepts_syscall(&self, place: &Place, call: Syscall) -> bool {
+        self.accepts_thread(place)
+            && (self.syscalls.is_empty() || self.syscalls.contains(&call))
+            && (self.segments.is_empty() || self.segments.contains(&SegmentKind::Syscall))
+    }
+
+    fn accepts_thread(&self, place: &Place) -> bool {
+        (self.names.is_empty() || self.names.iter().any(|name| name.matches(&place.name)))
+            && (self.cpus.is_empty()
+                || self.cpus.iter().any(|cpus| place.cpu.is_some_and(|cpu| cpus.contains(&cpu))))
+            && self.machine.is_none_or(|machine| machine == place.machine)
+    }
+
+    fn accepts_segments(&self, place: &Place) -> bool {
+        let Some(innermost) = place.segments().next_back().and_then(SegmentKind::of) else { return false };
+        let is_wanted = |segment| matches!(segment, Segment::Syscall(call) if self.syscalls.contains(&call));
+        (self.syscalls.is_empty() || place.segments().any(is_wanted))
+            && if self.segments.is_empty() {
+                innermost == SegmentKind::Syscall
+            } else {
+                self.segments.contains(&innermost)
+            }
+    }
+}
+
+impl<'t> Selection<'t> {
+    /// Fails, with the nearest names, if a selector names something that the trace lacks.
+    pub fn new(trace: &'t Trace, selectors: &Selectors) -> Result<Self> {
+        if let Some(folder) = selectors.debug_dir.iter().find(|folder| !folder.exists()) {
+            bail!("--debug-dir {}: no such folder", folder.display());
+        }
+        let mut selection = Self::of_windows(trace, &selectors.debug_dir, chosen_threads(trace, selectors)?);
+        selection.narrow_windows(selectors)?;
+        let (syscalls, nth) = window::parse_syscalls(&selectors.syscall)?;
+        if let Some(nth) = nth {
+            selection.narrow_to_call(&syscalls, nth)?;
+        }
+        selection.context = ContextFilter {
+            names: chosen_names(trace, &selectors.comm)?,
+            cpus: selectors.cpu.clone(),
+            machine: selectors.machine.as_deref().map(|name| find_machine(trace, name)).transpose()?,
+            syscalls,
+            segments: selectors.segment.clone(),
+        };
+        selection.choose_code(selectors)?;
+        selection.explain_emptiness()?;
+        Ok(selection)
+    }
+
+    /// The whole trace.
+    pub fn trace(&self) -> &'t Trace {
+        self.trace
+    }
+
+    /// The names of the trace's code. The first call reads them.
+    pub fn functions(&self) -> Result<&Functions<'t>> {
+        if let Some(functions) = self.functions.get() {
+            return Ok(functions);
+        }
+        let functions = Functions::load(self.trace, &self.debug_folders)?;
+        Ok(self.functions.get_or_init(|| functions))
+    }
+
+    /// The selected threads, in the order in which they began.
+    pub fn threads(&self) -> impl Iterator<Item = &'t Thread> {
+        self.trace.threads().iter().filter(|thread| self.windows[thread.id.index()].is_some())
+    }
+
+    /// Whether `--module` and `--function` choose a function. Without them, they choose all.
+    pub fn has_function(&self, function: FunctionId) -> bool {
+        self.code.as_ref().is_none_or(|code| code.functions[function.index()])
+    }
+
+    /// Whether a function's own instructions count, given that a [`Needs::Stack`](crate::Needs) walk offered them.
+    pub(crate) fn counts_function(&self, function: FunctionId) -> bool {
+        self.callees || self.has_function(function)
+    }
+
+    pub(crate) fn has_address(&self, address: Address) -> bool {
+        self.space == Space::All || address.is_kernel() == (self.space == Space::Kernel)
+    }
+
+    pub(crate) fn window(&self, thread: ThreadId) -> Range<u64> {
+        self.windows[thread.index()].clone().unwrap_or_default()
+    }
+
+    pub(crate) fn notes(&self) -> Vec<String> {
+        let warnings = self.functions.get().into_iter().flat_map(Functions::warnings);
+        self.notes.iter().cloned().chain(warnings).collect()
+    }
+
+    /// Everything in these instructions of one thread, with the same debug files.
+    pub(crate) fn excerpt(&self, thread: ThreadId, numbers: Range<u64>) -> Self {
+        let mut windows = vec![None; self.windows.len()];
+        windows[thread.index()] = Some(numbers);
+        Self {
+            functions: Arc::clone(&self.functions),
+            ..Self::of_windows(self.trace, &self.debug_folders, windows)
+        }
+    }
+
+    fn of_windows(trace: &'t Trace, debug_folders: &[PathBuf], windows: Vec<Option<Range<u64>>>) -> Self {
+        Self {
+            trace,
+            debug_folders: debug_folders.to_vec(),
+            functions: Arc::default(),
+            windows,
+            context: ContextFilter::default(),
+            space: Space::All,
+            code: None,
+            callees: false,
+            notes: Vec::new(),
+        }
+    }
+
+    fn choose_code(&mut self, selectors: &Selectors) -> Result<()> {
+        if !selectors.module.is_empty() || !selectors.function.is_empty() {
+            self.code = Some(NamedCode::find(self.functions()?, &selectors.module, &selectors.function)?);
+        }
+        ensure!(self.code.is_some() || !selectors.callees, "--callees needs --function or --module");
+        (self.space, self.callees) = (selectors.space, selectors.callees);
+        Ok(())
+    }
+
+    fn explain_emptiness(&mut self) -> Result<()> {
+        if self.code.as_ref().is_some_and(|code| !code.functions.contains(&true)) {
+            self.notes.push("the function exists, but never ran".to_owned());
+        }
+        if self.space == Space::Kernel || self.context.wants_segments() {
+            self.notes.extend(crate::reports::why_no_kernel_code(self.trace));
+        }
+        if !self.context.cpus.is_empty() {
+            let knows_cpus = self.trace.chunks().iter().any(|chunk| chunk.start.cpu.is_some())
+                || any_marker(self.trace, |kind| matches!(kind, MarkerKind::Cpu(_)))?;
+            ensure!(knows_cpus, "this trace does not say which CPU ran what; only hardware traces do");
+        }
+        Ok(())
+    }
+}
+
+fn any_marker(trace: &Trace, mut is_it: impl FnMut(&MarkerKind) -> bool) -> Result<bool> {
+    for chunk in trace.chunks() {
+        if trace.markers(chunk)?.iter().any(|marker| is_it(&marker.kind)) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+fn chosen_threads(trace: &Trace, selectors: &Selectors) -> Result<Vec<Option<Range<u64>>>> {
+    let pid: fn(&Thread) -> i32 = |thread| thread.pid.0;
+    let filters = [("pid", &selectors.pid, pid), ("tid", &selectors.tid, |thread| thread.tid.0)];
+    for (what, wanted, id_of) in filters {
+        if let Some(id) = wanted.iter().find(|&&id| !trace.threads().iter().any(|thread| id_of(thread) == id))
+        {
+            bail!("no thread in this trace has {what} {id}; `ptreport summary` lists them");
+        }
+    }
+    let is_chosen = |thread| {
+        filters.iter().all(|(_, wanted, id_of)| wanted.is_empty() || wanted.contains(&id_of(thread)))
+    };
+    Ok(trace.threads().iter().map(|thread| is_chosen(thread).then_some(0..thread.instructions)).collect())
+}
+
+fn chosen_names(trace: &Trace, wanted: &[String]) -> Result<Vec<Pattern>> {
+    let patterns: Vec<Pattern> = wanted.iter().map(|text| Pattern::new(text)).collect();
+    for pattern in &patterns {
+        let names = trace
+            .threads()
+            .iter()
+            .map(|thread| &thread.name)
+            .chain(trace.chunks().iter().map(|it| &it.start.name));
+        let mut known: Vec<String> = names.map(|name| String::from_utf8_lossy(name).into_owned()).collect();
+        let is_known = known.iter().any(|name| pattern.matches(name));
+        let was_named_so = |kind: &MarkerKind| {
+            let MarkerKind::Name(name) = kind else { return false };
+            known.push(String::from_utf8_lossy(name).into_owned());
+            pattern.matches(&known[known.len() - 1])
+        };
+        if !is_known && !any_marker(trace, was_named_so)? {
+            return Err(pattern.unknown("thread in this trace", known.iter().map(String::as_str)));
+        }
+    }
+    Ok(patterns)
+}
+
+/// The host, and then the guests.
+pub(crate) fn machines(trace: &Trace) -> impl Iterator<Item = &str> {
+    std::iter::once("host").chain(trace.info().guests.iter().map(String::as_str))
+}
+
+pub(crate) fn machine_name(trace: &Trace, machine: MachineId) -> &str {
+    machines(trace).nth(machine.index()).unwrap_or("?")
+}
+
+fn find_machine(trace: &Trace, name: &str) -> Result<MachineId> {
+    let pattern = Pattern::in_any_case(name);
+    let index = machines(trace).position(|name| pattern.matches(name));
+    index.map(|index| MachineId(index as u32)).ok_or_else(|| pattern.unknown("machine", machines(trace)))
+}

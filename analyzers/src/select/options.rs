@@ -1,0 +1,122 @@
+//! The options that choose a part of a trace.
+
+use std::ops::Range;
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+use ptrec_cli::{parse_count, parse_duration};
+use ptrec_trace::Segment;
+
+const WHO: &str = "Who";
+const WHEN: &str = "When (in each thread, before the other filters)";
+const CODE: &str = "Which code";
+const KERNEL: &str = "Which kernel segments";
+
+/// The command-line options that all reports share. The default selects everything.
+#[derive(Args, Clone, Debug, Default)]
+pub struct Selectors {
+    /// Look for debug files here too (may repeat)
+    #[arg(long, value_name = "DIR")]
+    pub(super) debug_dir: Vec<PathBuf>,
+
+    /// Only these processes
+    #[arg(long, value_delimiter = ',', value_parser = parse_id::<i32>, help_heading = WHO)]
+    pub(super) pid: Vec<i32>,
+    /// Only these threads
+    #[arg(long, value_delimiter = ',', value_parser = parse_id::<i32>, help_heading = WHO)]
+    pub(super) tid: Vec<i32>,
+    /// Only while a thread has this name (may repeat; * is a wildcard)
+    #[arg(long, value_name = "NAME", help_heading = WHO)]
+    pub(super) comm: Vec<String>,
+    /// Only on these CPUs, such as 0,4-7
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_cpus, help_heading = WHO)]
+    pub(super) cpu: Vec<Range<u32>>,
+    /// Only this machine's code
+    #[arg(long, value_name = "host|NAME", help_heading = WHO)]
+    pub(super) machine: Option<String>,
+
+    /// Leave out the first N instructions
+    #[arg(long, value_name = "N", value_parser = parse_count, help_heading = WHEN)]
+    pub(super) skip: Option<u64>,
+    /// Stop after N instructions
+    #[arg(long, value_name = "N", value_parser = parse_count, help_heading = WHEN)]
+    pub(super) limit: Option<u64>,
+    /// Only the last N instructions
+    #[arg(long, value_name = "N", value_parser = parse_count, help_heading = WHEN)]
+    pub(super) last: Option<u64>,
+    /// Begin where this function first runs
+    #[arg(long, value_name = "SYMBOL", help_heading = WHEN)]
+    pub(super) from: Option<String>,
+    /// Only between these times since the trace began, such as 1.5ms..2s; either may be left out
+    #[arg(long, value_name = "FROM..TO", value_parser = parse_times, help_heading = WHEN)]
+    pub(super) time: Option<Range<u64>>,
+
+    /// Only the user's code, or only the kernel's
+    #[arg(long, value_enum, default_value_t, ignore_case = true, help_heading = CODE)]
+    pub(super) space: Space,
+    /// Only this module, such as libc (may repeat; * is a wildcard)
+    #[arg(long, value_name = "NAME", help_heading = CODE)]
+    pub(super) module: Vec<String>,
+    /// Only this function (may repeat; * is a wildcard)
+    #[arg(long, value_name = "NAME", help_heading = CODE)]
+    pub(super) function: Vec<String>,
+    /// With --function or --module, add all that it calls
+    #[arg(long, help_heading = CODE)]
+    pub(super) callees: bool,
+
+    /// Only these syscalls, or only the Nth call of one, counted from 1
+    #[arg(long, value_name = "NAME[:N]", value_delimiter = ',', help_heading = KERNEL)]
+    pub(super) syscall: Vec<String>,
+    /// Only kernel code that ran for this reason
+    #[arg(long, value_enum, value_delimiter = ',', ignore_case = true, help_heading = KERNEL)]
+    pub(super) segment: Vec<SegmentKind>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Space {
+    User,
+    Kernel,
+    #[default]
+    All,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(super) enum SegmentKind {
+    Syscall,
+    Interrupt,
+    Fault,
+    Recorder,
+}
+
+impl SegmentKind {
+    pub(super) fn of(segment: Segment) -> Option<Self> {
+        match segment {
+            Segment::Syscall(_) => Some(Self::Syscall),
+            Segment::Interrupt => Some(Self::Interrupt),
+            Segment::Fault => Some(Self::Fault),
+            Segment::Recorder => Some(Self::Recorder),
+            _ => None,
+        }
+    }
+}
+
+fn parse_id<T: std::str::FromStr>(text: &str) -> Result<T, String> {
+    text.trim().parse().map_err(|_| "expected a number".to_owned())
+}
+
+fn parse_cpus(text: &str) -> Result<Range<u32>, String> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    Ok(parse_id(first)?..parse_id::<u32>(last)?.saturating_add(1))
+}
+
+/// Nanoseconds.
+fn parse_times(text: &str) -> Result<Range<u64>, String> {
+    let (from, to) = text.split_once("..").ok_or("expected FROM..TO, such as 10ms..1.5s")?;
+    let parse = |text: &str, open_end| match text.trim() {
+        "" => Ok(open_end),
+        "0" => Ok(0),
+        time => parse_duration(time).map(|time| time.as_nanos().try_into().unwrap_or(u64::MAX)),
+    };
+    let range = parse(from, 0)?..parse(to, u64::MAX)?;
+    if range.is_empty() { Err("the end must be later than the start".to_owned()) } else { Ok(range) }
+}

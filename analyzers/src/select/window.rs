@@ -1,0 +1,110 @@
+//! The selectors that choose instruction numbers.
+
+use anyhow::{Context, Result, anyhow, ensure};
+use ptrec_cli::parse_count;
+use ptrec_trace::{InstructionId, MarkerKind, Syscall, Time};
+
+use super::{NamedCode, Selection, Selectors, find_syscalls};
+use crate::output::counted;
+use crate::time::{Timeline, origin};
+
+/// The syscalls that `--syscall` names, and the N of `NAME:N`.
+pub(super) fn parse_syscalls(names: &[String]) -> Result<(Vec<Syscall>, Option<u64>)> {
+    let (mut syscalls, mut nth) = (Vec::new(), None);
+    for text in names {
+        let (name, number) =
+            text.split_once(':').map_or((&**text, None), |(name, number)| (name, Some(number)));
+        syscalls.extend(find_syscalls(name)?);
+        if let Some(number) = number {
+            ensure!(names.len() == 1, "--syscall NAME:N picks one call, so it cannot stand in a list");
+            nth = Some(parse_count(number).map_err(|why| anyhow!("--syscall {text}: {why}"))?);
+        }
+    }
+    Ok((syscalls, nth))
+}
+
+impl Selection<'_> {
+    pub(super) fn narrow_windows(&mut self, selectors: &Selectors) -> Result<()> {
+        if let Some(times) = &selectors.time {
+            let origin = origin(self.trace)?;
+            ensure!(origin.0 > 0, "this trace has no clock; select with --skip and --limit");
+            let [from, to] = [times.start, times.end].map(|time| Time(origin.0.saturating_add(time)));
+            for thread in self.threads().collect::<Vec<_>>() {
+                let mut timeline = Timeline::read(self.trace, thread.id)?;
+                let [start, end] = [from, to].map(|time| timeline.number_at(time, thread.instructions));
+                self.windows[thread.id.index()] = Some(start..end).filter(|window| !window.is_empty());
+            }
+        }
+        if let Some(name) = &selectors.from {
+            self.begin_at(name)?;
+        }
+        for slot in &mut self.windows {
+            let Some(window) = slot.as_mut().filter(|window| !window.is_empty()) else { continue };
+            window.start = window.end.min(window.start.saturating_add(selectors.skip.unwrap_or(0)));
+            window.end = window.end.min(window.start.saturating_add(selectors.limit.unwrap_or(u64::MAX)));
+            window.start = window.start.max(window.end.saturating_sub(selectors.last.unwrap_or(u64::MAX)));
+            slot.take_if(|window| window.is_empty());
+        }
+        if self.threads().next().is_none() && !self.trace.threads().is_empty() {
+            let longest = self.trace.threads().iter().map(|thread| thread.instructions).max().unwrap_or(0);
+            self.notes.push(format!(
+                "the selection is empty; the longest thread has {}",
+                counted(longest, "instruction")
+            ));
+        }
+        Ok(())
+    }
+
+    fn begin_at(&mut self, name: &str) -> Result<()> {
+        let functions = self.functions()?;
+        let named = NamedCode::find(functions, &[], &[name.to_owned()])?;
+        let ids = (0..self.trace.instructions().len() as u32).map(InstructionId);
+        let keys: Vec<_> = ids.map(|id| named.functions[functions.of(id).index()].then_some(0)).collect();
+        let mut windows = vec![None; self.windows.len()];
+        for first in self.first_uses(&keys, 1)? {
+            windows[first.thread.index()] = Some(first.number..self.window(first.thread).end);
+        }
+        ensure!(windows.iter().any(Option::is_some), "--from {name}: it never ran in the selected threads");
+        self.windows = windows;
+        Ok(())
+    }
+
+    /// Narrows to one call, from its `syscall` instruction to its result. Calls are counted in order of time.
+    pub(super) fn narrow_to_call(&mut self, syscalls: &[Syscall], nth: u64) -> Result<()> {
+        let mut calls = Vec::new();
+        for thread in self.threads() {
+            let window = self.window(thread.id);
+            let mut open: Option<usize> = None;
+            for chunk in self.trace.chunks_from(thread.id, window.start) {
+                for marker in self.trace.markers(chunk)? {
+                    let before = marker.position.saturating_sub(1);
+                    let end = match marker.kind {
+                        MarkerKind::Syscall { .. } => before,
+                        MarkerKind::SyscallResult { .. } | MarkerKind::ThreadEnd { .. } => marker.position,
+                        _ => continue,
+                    };
+                    if let Some((_, _, _, open_end)) = open.take().map(|index| &mut calls[index]) {
+                        *open_end = window.end.min(end);
+                    }
+                    if matches!(marker.kind, MarkerKind::Syscall { call, .. } if syscalls.contains(&call))
+                        && window.contains(&before)
+                    {
+                        open = Some(calls.len());
+                        calls.push((marker.time, thread.id, before, window.end));
+                    }
+                }
+            }
+        }
+        calls.sort_unstable();
+        let &(_, thread, start, end) =
+            nth.checked_sub(1).and_then(|index| calls.get(index as usize)).with_context(|| {
+                format!(
+                    "--syscall: there is no call {nth} among the {}, counted from 1",
+                    counted(calls.len() as u64, "call")
+                )
+            })?;
+        self.windows.fill(None);
+        self.windows[thread.index()] = Some(start..end);
+        Ok(())
+    }
+}

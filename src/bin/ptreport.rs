@@ -1,0 +1,5 @@
+//! The `ptreport` command.
+
+fn main() -> std::process::ExitCode {
+    ptrec_analyzers::main()
+}
