@@ -1,0 +1,283 @@
+//! Everything that the plugin asks of QEMU.
+//!
+//! The plugin interface of QEMU 7.2 reaches neither registers nor memory. A QEMU built with loadable modules, as
+//! Debian's and Ubuntu's are, exports its internal functions too. They are looked up by name, so that a QEMU
+//! without one is refused with that name.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ptr::{self, NonNull};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+
+pub type PluginId = u64;
+pub type Callback = extern "C" fn(cpu: c_uint, data: usize);
+
+/// QEMU reads this before it calls the plugin, and no one value suits both 7.2 and 9.0.
+#[unsafe(export_name = "qemu_plugin_version")]
+static INTERFACE_VERSION: AtomicI32 = AtomicI32::new(1);
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = {
+    extern "C" fn choose_interface_version() {
+        if find(&[c"qemu_plugin_get_registers"]).is_some() {
+            INTERFACE_VERSION.store(2, Relaxed);
+        }
+    }
+    choose_interface_version
+};
+
+unsafe extern "C" {
+    fn dlsym(library: *mut c_void, name: *const c_char) -> *mut c_void;
+}
+
+fn find(names: &[&CStr]) -> Option<NonNull<c_void>> {
+    // SAFETY: a null handle searches the whole process, and the name is a C string.
+    names.iter().find_map(|name| NonNull::new(unsafe { dlsym(ptr::null_mut(), name.as_ptr()) }))
+}
+
+macro_rules! functions {
+    ($($field:ident = $($name:literal)|+: fn($($parameter:ty),*) $(-> $result:ty)?;)*) => {
+        struct Functions {
+            $($field: unsafe extern "C" fn($($parameter),*) $(-> $result)?,)*
+        }
+
+        /// Looks up QEMU's functions, or names the first that is missing.
+        pub fn find_functions() -> Result<(), String> {
+            let functions = Functions {
+                $($field: {
+                    let names = [$($name),+];
+                    let address = find(&names).ok_or_else(|| names[0].to_string_lossy().into_owned())?;
+                    // SAFETY: the signature is that of QEMU's function by this name.
+                    unsafe {
+                        std::mem::transmute::<NonNull<c_void>, unsafe extern "C" fn($($parameter),*) $(-> $result)?>(address)
+                    }
+                },)*
+            };
+            FUNCTIONS.get_or_init(|| functions);
+            Ok(())
+        }
+    };
+}
+
+functions! {
+    on_translation = c"qemu_plugin_register_vcpu_tb_trans_cb": fn(PluginId, extern "C" fn(PluginId, Block));
+    on_block = c"qemu_plugin_register_vcpu_tb_exec_cb": fn(Block, Callback, c_int, usize);
+    on_instruction = c"qemu_plugin_register_vcpu_insn_exec_cb": fn(Translated, Callback, c_int, usize);
+    reset = c"qemu_plugin_reset": fn(PluginId, extern "C" fn(PluginId));
+    block_address = c"qemu_plugin_tb_vaddr": fn(Block) -> u64;
+    block_length = c"qemu_plugin_tb_n_insns": fn(Block) -> usize;
+    block_instruction = c"qemu_plugin_tb_get_insn": fn(Block, usize) -> Translated;
+    instruction_address = c"qemu_plugin_insn_vaddr": fn(Translated) -> u64;
+    instruction_length = c"qemu_plugin_insn_size": fn(Translated) -> usize;
+    instruction_bytes = c"qemu_plugin_insn_data": fn(Translated, *mut u8, usize) -> *const u8;
+    cpu = c"qemu_get_cpu": fn(c_uint) -> *mut u64;
+    new_byte_array = c"g_byte_array_new": fn() -> *mut ByteArray;
+    resize_byte_array = c"g_byte_array_set_size": fn(*mut ByteArray, c_uint) -> *mut ByteArray;
+    read_register = c"x86_cpu_gdb_read_register": fn(*mut u64, *mut ByteArray, c_int) -> c_int;
+    write_register = c"x86_cpu_gdb_write_register": fn(*mut u64, *const u64, c_int) -> c_int;
+    access_virtual = c"cpu_memory_rw_debug": fn(*mut u64, u64, *mut u64, usize, bool) -> c_int;
+    access_physical = c"cpu_physical_memory_rw": fn(u64, *mut u8, u64, bool);
+    interrupt = c"cpu_interrupt": fn(*mut u64, c_int);
+    ticks = c"cpu_get_ticks": fn() -> u64;
+    lock = c"qemu_mutex_lock_iothread_impl" | c"bql_lock_impl": fn(*const c_char, c_int);
+    unlock = c"qemu_mutex_unlock_iothread" | c"bql_unlock": fn();
+}
+
+static FUNCTIONS: OnceLock<Functions> = OnceLock::new();
+
+fn qemu() -> &'static Functions {
+    FUNCTIONS.get().expect("installing the plugin found the functions")
+}
+
+/// Calls `instrument` with every block that QEMU translates.
+pub fn on_translation(id: PluginId, instrument: extern "C" fn(PluginId, Block)) {
+    // SAFETY: the id is the one that QEMU gave.
+    unsafe { (qemu().on_translation)(id, instrument) }
+}
+
+/// Soon drops all translations and callbacks, and calls `then` before any virtual CPU goes on.
+pub fn drop_translations(id: PluginId, then: extern "C" fn(PluginId)) {
+    // SAFETY: the id is the one that QEMU gave.
+    unsafe { (qemu().reset)(id, then) }
+}
+
+/// The guest's time stamp counter.
+pub fn guest_ticks() -> u64 {
+    // SAFETY: it takes no arguments, and locks for itself.
+    unsafe { (qemu().ticks)() }
+}
+
+pub fn read_physical(address: u64) -> u64 {
+    let mut bytes = [0; 8];
+    // SAFETY: the buffer has the length given. QEMU checks the guest's address.
+    unsafe { (qemu().access_physical)(address, bytes.as_mut_ptr(), 8, false) };
+    u64::from_le_bytes(bytes)
+}
+
+pub fn write_physical(address: u64, bytes: &[u8]) {
+    // SAFETY: a write only reads the buffer, which has the length given. QEMU checks the guest's address.
+    unsafe { (qemu().access_physical)(address, bytes.as_ptr().cast_mut(), bytes.len() as u64, true) }
+}
+
+/// A block under translation. Only QEMU makes one, and it lasts for that callback.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Block(*mut c_void);
+
+/// An instruction of a [`Block`].
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Translated(*mut c_void);
+
+const NO_REGISTERS: c_int = 0;
+const ALL_REGISTERS: c_int = 2;
+
+impl Block {
+    pub fn address(self) -> u64 {
+        // SAFETY: the block is under translation.
+        unsafe { (qemu().block_address)(self) }
+    }
+
+    pub fn instructions(self) -> impl Iterator<Item = Translated> {
+        // SAFETY: the block is under translation, and each index is below its length.
+        unsafe { (0..(qemu().block_length)(self)).map(move |index| (qemu().block_instruction)(self, index)) }
+    }
+
+    pub fn on_start(self, callback: Callback) {
+        // SAFETY: the block is under translation.
+        unsafe { (qemu().on_block)(self, callback, ALL_REGISTERS, 0) }
+    }
+}
+
+impl Translated {
+    pub fn address(self) -> u64 {
+        // SAFETY: its block is under translation.
+        unsafe { (qemu().instruction_address)(self) }
+    }
+
+    /// The encoding, padded with zeros, and its length.
+    pub fn bytes(self) -> ([u8; 16], u8) {
+        let mut bytes = [0; 16];
+        // SAFETY: its block is under translation. From 9.1 on, QEMU fills the buffer and returns a count.
+        // Before, it ignores the buffer and returns a pointer to the instruction's bytes.
+        unsafe {
+            let length = (qemu().instruction_length)(self).min(bytes.len());
+            let result = (qemu().instruction_bytes)(self, bytes.as_mut_ptr(), length);
+            if result.addr() > length {
+                result.copy_to(bytes.as_mut_ptr(), length);
+            }
+            (bytes, length as u8)
+        }
+    }
+
+    pub fn before(self, callback: Callback, data: usize, uses_registers: bool) {
+        let access = if uses_registers { ALL_REGISTERS } else { NO_REGISTERS };
+        // SAFETY: its block is under translation.
+        unsafe { (qemu().on_instruction)(self, callback, access, data) }
+    }
+}
+
+/// GLib's `GByteArray`.
+#[repr(C)]
+struct ByteArray {
+    data: *const u8,
+    length: c_uint,
+}
+
+/// Positions in QEMU's register file, where RIP follows the sixteen general registers.
+#[derive(Clone, Copy)]
+pub enum Register {
+    Rax = 0,
+    Rcx = 1,
+    Rdx = 2,
+    Rbx = 3,
+    Rsp = 4,
+    Rip = 16,
+}
+
+/// A virtual CPU, for use on its own thread.
+pub struct VirtualCpu {
+    state: *mut u64,
+    registers: *mut u64,
+    scratch: *mut ByteArray,
+}
+
+impl VirtualCpu {
+    const GDB_RAX: c_int = 0;
+    const GDB_CR3: c_int = 29;
+    const NMI: c_int = 0x200;
+
+    pub fn new(index: c_uint) -> Self {
+        // SAFETY: the index is that of a running CPU.
+        let mut cpu = unsafe {
+            Self {
+                state: (qemu().cpu)(index),
+                registers: ptr::null_mut(),
+                scratch: (qemu().new_byte_array)(),
+            }
+        };
+        // The debugger's functions are too slow for every block, and the registers' offset differs between builds.
+        // So change RAX through those functions, and see which word follows.
+        let saved = cpu.debugger_register(Self::GDB_RAX);
+        let holds = |word: *mut u64, value: u64| {
+            // SAFETY: the search ends at RAX, so each word read is inside QEMU's state for this CPU.
+            unsafe {
+                (qemu().write_register)(cpu.state, &value, Self::GDB_RAX);
+                word.read_volatile() == value
+            }
+        };
+        let mut words = (0..1 << 14).map(|offset| cpu.state.wrapping_add(offset));
+        let found =
+            words.find(|&word| [0x7074_7265, 0x6365_7274, saved].iter().all(|&value| holds(word, value)));
+        cpu.registers = found.expect("this QEMU keeps its registers in an unknown place");
+        cpu
+    }
+
+    /// A register's value. RIP is current only at the start of a block.
+    #[inline(always)]
+    pub fn get(&self, register: Register) -> u64 {
+        // SAFETY: `new` found the register file, and the CPU stands still during a callback.
+        unsafe { self.registers.add(register as usize).read() }
+    }
+
+    pub fn set(&mut self, register: Register, value: u64) {
+        // SAFETY: as in `get`.
+        unsafe { self.registers.add(register as usize).write(value) }
+    }
+
+    pub fn cr3(&self) -> u64 {
+        self.debugger_register(Self::GDB_CR3)
+    }
+
+    fn debugger_register(&self, number: c_int) -> u64 {
+        let mut bytes = [0; 8];
+        // SAFETY: the array is this CPU's own, and QEMU appends the register's bytes to it.
+        unsafe {
+            (qemu().resize_byte_array)(self.scratch, 0);
+            (qemu().read_register)(self.state, self.scratch, number);
+            (*self.scratch)
+                .data
+                .copy_to(bytes.as_mut_ptr(), bytes.len().min((*self.scratch).length as usize));
+        }
+        u64::from_le_bytes(bytes)
+    }
+
+    /// Reads words at a virtual address, if it is mapped.
+    pub fn read<const N: usize>(&self, address: u64) -> Option<[u64; N]> {
+        let mut words = [0; N];
+        // SAFETY: the buffer has the length given. QEMU checks the guest's address.
+        let failed =
+            unsafe { (qemu().access_virtual)(self.state, address, words.as_mut_ptr(), 8 * N, false) };
+        (failed == 0).then_some(words)
+    }
+
+    pub fn raise_nmi(&self) {
+        // SAFETY: callbacks run without QEMU's big lock, which raising an interrupt needs.
+        unsafe {
+            (qemu().lock)(c"ptrec".as_ptr(), 0);
+            (qemu().interrupt)(self.state, Self::NMI);
+            (qemu().unlock)();
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! Which packets control flow makes, from the moment that tracing is switched on until it is switched off.
+
+use crate::instruction::{Kind, Started};
+use crate::msr::{Control, Msrs};
+use crate::output::Output;
+use crate::packets::{IpPacket, Packets};
+use crate::qemu::VirtualCpu;
+use crate::timing::Clock;
+
+pub struct Tracer {
+    control: Control,
+    packets: Packets,
+    clock: Clock,
+    /// The manual's PacketEn: the current code is traced.
+    in_scope: bool,
+    returns: ReturnStack,
+}
+
+impl Tracer {
+    /// Begins tracing with the instruction at `next`.
+    pub fn start(cpu: &VirtualCpu, msrs: &Msrs, next: u64) -> Self {
+        let mut tracer = Self {
+            control: msrs.control,
+            packets: Packets::new(Output::open(msrs)),
+            clock: Clock::new(msrs.control),
+            in_scope: false,
+            returns: ReturnStack::EMPTY,
+        };
+        if msrs.packet_byte_count() == 0 {
+            tracer.synchronize(cpu, next);
+        } else {
+            tracer.clock.stamp(&mut tracer.packets);
+        }
+        tracer.transfer(None, next);
+        tracer
+    }
+
+    /// Ends tracing before the instruction at `address`.
+    pub fn stop(&mut self, msrs: &mut Msrs, address: u64) {
+        self.before_packet();
+        if self.in_scope {
+            self.packets.ip(IpPacket::Source, address);
+            self.packets.disable();
+        }
+        self.packets.output.close(msrs);
+    }
+
+    #[inline]
+    pub fn output(&mut self) -> &mut Output {
+        &mut self.packets.output
+    }
+
+    /// A branch retired, and led to `target`.
+    #[inline]
+    pub fn retire(&mut self, cpu: &VirtualCpu, branch: Started, target: u64) {
+        match branch.kind {
+            Kind::Far | Kind::InterruptReturn => self.transfer(None, target),
+            _ if !self.in_scope => {}
+            Kind::Conditional => self.outcome(target != branch.next),
+            Kind::Call => self.returns.push(branch.next),
+            Kind::IndirectCall => {
+                self.returns.push(branch.next);
+                self.transfer(None, target);
+            }
+            Kind::Return if self.returns.pop() == Some(target) && self.control.compresses_returns() => {
+                self.outcome(true);
+            }
+            Kind::Return | Kind::IndirectJump => self.transfer(None, target),
+            Kind::WriteCr3 => {
+                self.before_packet();
+                self.packets.paging(cpu.cr3());
+            }
+            _ => {}
+        }
+    }
+
+    /// Control went to `target` in a way that the code does not tell. An interrupt also has its `source`.
+    #[inline]
+    pub fn transfer(&mut self, source: Option<u64>, target: u64) {
+        let was_in_scope = std::mem::replace(&mut self.in_scope, self.control.traces(target));
+        if was_in_scope {
+            self.before_packet();
+            if let Some(source) = source {
+                self.packets.ip(IpPacket::Source, source);
+            }
+            if self.in_scope { self.packets.ip(IpPacket::Target, target) } else { self.packets.disable() }
+        } else if self.in_scope {
+            self.before_packet();
+            self.packets.mode_64_bit();
+            self.packets.ip(IpPacket::Enable, target);
+        }
+    }
+
+    /// The instruction at `next` is about to run, with all before it described.
+    #[inline]
+    pub fn synchronize_if_due(&mut self, cpu: &VirtualCpu, next: u64) {
+        if self.packets.output.bytes_since_psb >= self.control.bytes_between_psbs() {
+            self.before_packet();
+            self.synchronize(cpu, next);
+        }
+    }
+
+    #[cold]
+    fn synchronize(&mut self, cpu: &VirtualCpu, next: u64) {
+        self.returns = ReturnStack::EMPTY;
+        self.packets.psb();
+        self.clock.stamp(&mut self.packets);
+        if self.in_scope {
+            if self.control.traces_kernel() {
+                self.packets.paging(cpu.cr3());
+            }
+            self.packets.mode_64_bit();
+            self.packets.ip(IpPacket::Source, next);
+        }
+        self.packets.psb_end();
+    }
+
+    #[inline]
+    fn outcome(&mut self, taken: bool) {
+        if !self.packets.has_outcomes() {
+            self.clock.catch_up(&mut self.packets);
+        }
+        self.packets.outcome(taken);
+    }
+
+    #[inline]
+    fn before_packet(&mut self) {
+        self.packets.flush_outcomes();
+        self.clock.catch_up(&mut self.packets);
+    }
+}
+
+/// The latest 64 return addresses. Every return pops one, whether it matches or not.
+struct ReturnStack {
+    addresses: [u64; 64],
+    top: usize,
+    depth: usize,
+}
+
+impl ReturnStack {
+    const EMPTY: Self = Self { addresses: [0; 64], top: 0, depth: 0 };
+
+    fn push(&mut self, address: u64) {
+        self.top = (self.top + 1) % 64;
+        self.addresses[self.top] = address;
+        self.depth = (self.depth + 1).min(64);
+    }
+
+    fn pop(&mut self) -> Option<u64> {
+        self.depth = self.depth.checked_sub(1)?;
+        let address = self.addresses[self.top % 64];
+        self.top = (self.top + 63) % 64;
+        Some(address)
+    }
+}
