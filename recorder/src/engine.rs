@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail};
 use ptrec_raw::{Address, EventKind, GapCause, Header, Pid, Tid};
 
 use crate::linux::{Bell, Stop, Tracee};
 use crate::options::{EngineName, Options};
 use crate::output::Output;
-use crate::{machine, software};
+use crate::{machine, pt, say, software};
 
 /// Records the threads that the supervisor hands it. All calls come from the supervisor's thread.
 ///
@@ -122,15 +122,54 @@ type Start = dyn FnOnce(Arc<Output>, Arc<Bell>) -> Result<Box<dyn Engine>>;
 /// Picks the engine, and refuses options that it cannot honour.
 pub fn choose(options: &Options) -> Result<Choice> {
     let name = match options.engine {
-        EngineName::Auto => EngineName::Soft,
+        EngineName::Pt | EngineName::Vm => return choose_pt(options),
+        EngineName::Auto if options.pt.kernel_option().is_some() => return choose_pt(options),
+        EngineName::Auto if options.repeatable || options.cpuid.is_some() => EngineName::Soft,
+        EngineName::Auto => match pt::access::unit() {
+            Ok(_) => return choose_pt(options),
+            Err(obstacle) => {
+                say(format_args!("using the soft engine, because {} (see ptrec --check)", obstacle.cause));
+                EngineName::Soft
+            }
+        },
         name => name,
     };
+    if let Some(option) = options.pt.kernel_option() {
+        bail!(
+            "{option} needs kernel code, which the {} engine cannot record; use --engine pt or vm",
+            name.as_str()
+        );
+    }
     let settings = software::Settings::new(options, name == EngineName::Soft)?;
     let mut header = machine::header(name, options);
     header.facts.extend(settings.facts());
+    let reason = format!(
+        "the {} engine sees only user code; record with --engine vm, or as root with --engine pt",
+        name.as_str()
+    );
+    header.facts.push(("no-kernel-code".to_owned(), reason));
     Ok(Choice {
         header,
         alters_program: true,
         start: Box::new(move |output, bell| Ok(Box::new(software::Software::new(settings, output, bell)))),
     })
+}
+
+fn choose_pt(options: &Options) -> Result<Choice> {
+    refuse_repeatable(options)?;
+    let unit = pt::access::unit().context("the pt engine cannot work here")?;
+    let name = if options.engine == EngineName::Vm { EngineName::Vm } else { EngineName::Pt };
+    let mut header = machine::header(name, options);
+    header.facts.extend(
+        options.vm.vm_inside.iter().map(|version| ("emulated".to_owned(), format!("QEMU {version}"))),
+    );
+    pt::choose(unit, &options.pt, header)
+}
+
+/// A PT unit only watches, so it cannot change what the program sees.
+pub fn refuse_repeatable(options: &Options) -> Result<()> {
+    if options.repeatable || options.cpuid.is_some() {
+        bail!("--repeatable and --cpuid need --engine soft or step");
+    }
+    Ok(())
 }

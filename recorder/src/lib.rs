@@ -2,15 +2,19 @@
 //!
 //! This crate is internal to ptrec and promises no stable interface. `docs/architecture.md` explains its parts.
 
+mod check;
 mod engine;
 mod front;
+mod jit_files;
 mod linux;
 mod machine;
 mod options;
 mod output;
+mod pt;
 mod session;
 mod software;
 mod supervisor;
+mod vm;
 
 use std::fmt::Display;
 use std::process::ExitCode;
@@ -22,6 +26,9 @@ const FAILED: u8 = 125;
 
 /// Runs the `ptrec` command.
 pub fn main() -> ExitCode {
+    if vm::guest::is_init() {
+        return exit_status(vm::guest::run()).into();
+    }
     let options = match options::Options::try_parse() {
         Ok(options) => options,
         Err(error) => {
@@ -29,7 +36,13 @@ pub fn main() -> ExitCode {
             return if error.use_stderr() { FAILED } else { 0 }.into();
         }
     };
-    exit_status(front::run(&options)).into()
+    let run = match options.engine {
+        _ if options.check => check::check,
+        _ if options.self_test => check::self_test,
+        options::EngineName::Vm if options.vm.vm_inside.is_none() => vm::run,
+        _ => front::run,
+    };
+    exit_status(run(&options)).into()
 }
 
 fn exit_status(result: anyhow::Result<u8>) -> u8 {

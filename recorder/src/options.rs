@@ -7,14 +7,17 @@ use std::time::Duration;
 use clap::{ArgGroup, Parser, ValueEnum};
 use ptrec_cli::{parse_duration, parse_size};
 
+use crate::linux::User;
+use crate::pt::PtOptions;
 use crate::software::Level;
+use crate::vm::VmOptions;
 
 /// Records every instruction that a program runs.
 #[derive(Clone, Debug, Parser)]
 #[command(
     name = "ptrec",
     version,
-    override_usage = "ptrec [OPTIONS] -- COMMAND [ARG]...\n       ptrec [OPTIONS] -p PID",
+    override_usage = "ptrec [OPTIONS] -- COMMAND [ARG]...\n       ptrec [OPTIONS] -p PID\n       ptrec [OPTIONS] --check | --self-test",
     after_help = "Next, convert the recording with `raw2trace DIR` and read it with `ptreport REPORT DIR`.",
     arg_required_else_help = true,
     group = ArgGroup::new("target").required(true)
@@ -31,6 +34,18 @@ pub struct Options {
     /// Attach to a running process, and detach on Ctrl-C or after --duration
     #[arg(short, long, group = "target", value_parser = clap::value_parser!(i32).range(1..))]
     pub pid: Option<i32>,
+
+    /// Say which engines work here, why the others do not, and the fix
+    #[arg(long, group = "target")]
+    pub check: bool,
+
+    /// Record built-in programs with the engine, and compare with the step engine
+    #[arg(long, group = "target")]
+    pub self_test: bool,
+
+    /// Run the command as this user
+    #[arg(long, hide = true, value_name = "UID,GID,GROUP...")]
+    pub run_as: Option<User>,
 
     /// Begin when a thread reaches this function, or this address written with 0x
     #[arg(long, value_name = "SYMBOL", help_heading = "Window")]
@@ -67,6 +82,12 @@ pub struct Options {
     /// The program to run, and its arguments
     #[arg(group = "target", trailing_var_arg = true, value_name = "COMMAND")]
     pub command: Vec<OsString>,
+
+    #[command(flatten)]
+    pub pt: PtOptions,
+
+    #[command(flatten)]
+    pub vm: VmOptions,
 }
 
 /// The values of `--engine`.
@@ -74,10 +95,14 @@ pub struct Options {
 pub enum EngineName {
     /// The best that works here
     Auto,
+    /// Intel PT hardware: fastest, with kernel code for root
+    Pt,
     /// Binary translation: fast, on any x86-64 CPU, user code only
     Soft,
     /// Single-stepping: plainly correct, and thousands of times slower
     Step,
+    /// Intel PT, emulated in a QEMU guest: kernel code on any machine
+    Vm,
 }
 
 impl EngineName {

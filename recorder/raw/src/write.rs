@@ -24,11 +24,16 @@ impl RecordingWriter {
         folder::plan_rotation(folder).map(drop)
     }
 
+    /// Makes an empty folder to record into, and gives its path. An earlier recording there moves to `folder.old`.
+    pub fn make_folder(folder: &Path) -> Result<PathBuf> {
+        let folder = folder::make_room(folder)?;
+        DirBuilder::new().recursive(true).mode(0o700).create(&folder).at(&folder)?;
+        Ok(folder)
+    }
+
     /// Starts a recording in `folder`. An earlier recording there moves to `folder.old`.
     pub fn create(folder: &Path, header: &Header) -> Result<Self> {
-        let folder = folder::make_room(folder)?;
-        let mut folders = DirBuilder::new();
-        folders.recursive(true).mode(0o700).create(&folder).at(&folder)?;
+        let folder = Self::make_folder(folder)?;
         let path = folder.join(LOG);
         let mut log = create_private(&path).at(&path)?;
         // The lock keeps another ptrec from moving this folder. Some file systems have no locks.
@@ -37,7 +42,7 @@ impl RecordingWriter {
             [MAGIC.as_slice(), &FORMAT_VERSION.to_le_bytes(), &encode(header, &[]).at(&path)?].concat();
         log.write_all(&start).at(&path)?;
         for name in [STREAMS, IMAGES] {
-            folders.create(folder.join(name)).at(&folder)?;
+            DirBuilder::new().mode(0o700).create(folder.join(name)).at(&folder)?;
         }
         Ok(Self { folder, log })
     }

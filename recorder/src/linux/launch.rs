@@ -6,11 +6,12 @@ use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::sync::OnceLock;
 
 use ptrec_raw::Pid;
 
-use super::SignalSet;
+use super::{SignalSet, User};
 
 /// What Rust's runtime changes before `main`.
 #[derive(Default)]
@@ -99,6 +100,7 @@ impl Launch {
         command: &[OsString],
         inheritance: &Inheritance,
         randomise: bool,
+        user: Option<&User>,
     ) -> io::Result<Self> {
         let words: Vec<CString> =
             command.iter().map(|word| CString::new(word.as_bytes())).collect::<Result<_, _>>()?;
@@ -116,7 +118,9 @@ impl Launch {
                     libc::personality((libc::personality(u32::MAX.into()) | libc::ADDR_NO_RANDOMIZE) as u64);
                 }
                 inheritance.restore();
-                libc::execvp(pointers[0], pointers.as_ptr());
+                if user.is_none_or(|user| user.assume().is_ok()) {
+                    libc::execvp(pointers[0], pointers.as_ptr());
+                }
                 report.write_all(&io::Error::last_os_error().raw_os_error().unwrap_or(0).to_le_bytes()).ok();
             }
             libc::_exit(127)
@@ -146,6 +150,24 @@ pub struct CannotRun {
 }
 
 impl CannotRun {
+    /// Looks for a program as `execvp` would, without running it.
+    pub fn check(program: &OsString) -> Result<(), Self> {
+        let path = std::env::var_os("PATH").unwrap_or_else(|| "/bin:/usr/bin".into());
+        let folders = std::env::split_paths(if program.as_bytes().contains(&b'/') {
+            "".as_ref()
+        } else {
+            path.as_os_str()
+        });
+        let mut error = libc::ENOENT;
+        for file in folders.filter_map(|folder| folder.join(program).metadata().ok()) {
+            if file.is_file() && file.mode() & 0o111 != 0 {
+                return Ok(());
+            }
+            error = libc::EACCES;
+        }
+        Err(Self { program: program.clone(), cause: io::Error::from_raw_os_error(error) })
+    }
+
     /// The status that a shell would give.
     pub fn status(&self) -> u8 {
         if self.cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 }

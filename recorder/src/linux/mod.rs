@@ -12,6 +12,7 @@ mod registers;
 mod shared;
 mod signal;
 mod tracee;
+mod user;
 mod wait;
 
 use std::io;
@@ -27,6 +28,7 @@ pub use registers::{Registers, TRAP_FLAG};
 pub use shared::SharedMemory;
 pub use signal::{SignalInfo, SignalSet, signal_bit};
 pub use tracee::Tracee;
+pub use user::User;
 pub use wait::{End, Status, Stop, next_status, poll_child};
 
 /// Turns a C function's -1 into its error.

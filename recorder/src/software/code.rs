@@ -80,7 +80,7 @@ impl Code {
         if self.mapping(address).is_none() || self.mapping(address.plus(LONGEST as u64 - 1)).is_none() {
             let mut known = std::mem::take(&mut self.mappings);
             for region in self.maps(tid)?.into_iter().filter(|region| region.executable) {
-                if region.path.ends_with(b".dump") && !self.jitdumps.contains(&region.path) {
+                if crate::jit_files::is_jitdump(&region.path) && !self.jitdumps.contains(&region.path) {
                     self.jitdumps.push(region.path.clone());
                 }
                 let same = known.remove(&region.range.end).filter(|mapping| mapping.region == region);

@@ -7,7 +7,6 @@ mod code;
 mod code_book;
 mod cpuid;
 mod instruction;
-mod jit_names;
 mod recorded;
 mod repeatable;
 mod soft;

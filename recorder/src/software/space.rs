@@ -10,7 +10,7 @@ use rustc_hash::FxHashSet;
 
 use super::code::Code;
 use super::soft::Cache;
-use super::{Settings, jit_names, repeatable};
+use super::{Settings, repeatable};
 use crate::engine::Thread;
 use crate::linux::{Injector, procfs};
 use crate::output::Output;
@@ -90,7 +90,7 @@ impl Space {
     /// Called by the last thread to leave. If it runs on, it is stopped.
     pub fn close(&mut self, thread: Thread, runs_on: bool) {
         if self.code.has_generated_code() {
-            jit_names::record(thread, self.id, &self.code.jitdumps, &self.output);
+            crate::jit_files::record_names(thread, self.id, &self.code.jitdumps, &self.output);
         }
         if runs_on && self.cache.is_mapped() {
             // If this fails, the memory only stays mapped.

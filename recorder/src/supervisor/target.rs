@@ -24,8 +24,10 @@ pub struct Target {
 impl Target {
     pub fn launch(options: &Options, inheritance: &Inheritance, alters_program: bool) -> Result<Self> {
         // SAFETY: the supervisor starts its other threads later.
-        let mut launch = unsafe { Launch::prepare(&options.command, inheritance, !options.repeatable) }
-            .context("cannot start a process")?;
+        let mut launch = unsafe {
+            Launch::prepare(&options.command, inheritance, !options.repeatable, options.run_as.as_ref())
+        }
+        .context("cannot start a process")?;
         let (pid, tracee) = (launch.pid, Tracee(Tid(launch.pid.0)));
         // Until the recording has begun, a failure of ours must not leave the command running.
         tracee

@@ -1,0 +1,136 @@
+//! Empties all rings in rounds, and passes what they held to the copier. A round only copies memory.
+
+use std::sync::mpsc::Sender;
+use std::time::{Duration, Instant};
+
+use perf_event::Counter;
+use ptrec_raw::{EventKind, Tid};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::clock::{Clock, Nanos};
+use super::code::{KernelNews, Round, Task};
+use super::perf::{Body, PerfRecord, RecordRing, Waker};
+use super::source::{Findings, Source};
+use super::writer::Backlog;
+use crate::machine;
+
+/// How long the kernel's part of an exit is followed.
+const LONGEST_EXIT: Duration = Duration::from_secs(5);
+
+pub struct Collector {
+    pub clock: Clock,
+    pub sources: FxHashMap<Tid, Source>,
+    /// Threads that have left user space for good, with the kernel still at work on their exit.
+    pub exiting: Vec<(Source, Instant)>,
+    /// One for each CPU, when kernel code is traced.
+    pub patch_rings: Vec<(Counter, RecordRing)>,
+    pub findings: Findings,
+    /// Children that the kernel reported and ptrace did not.
+    pub escaped: FxHashSet<Tid>,
+    kernel_news: Vec<(Nanos, KernelNews)>,
+    pub copier: Sender<Task>,
+    pub backlog: Backlog,
+}
+
+impl Collector {
+    pub fn new(
+        clock: Clock,
+        patch_rings: Vec<(Counter, RecordRing)>,
+        copier: Sender<Task>,
+        backlog: Backlog,
+    ) -> Self {
+        let (sources, exiting, findings, escaped, kernel_news) = Default::default();
+        Self { clock, sources, exiting, patch_rings, findings, escaped, kernel_news, copier, backlog }
+    }
+
+    pub fn send(&self, task: Task) {
+        self.copier.send(task).expect("the copier outlives the collector");
+    }
+
+    /// The number of threads with rings, and the locked memory that those take.
+    pub fn rings_in_use(&self) -> (usize, u64) {
+        let all = self.sources.values().chain(self.exiting.iter().map(|(source, _)| source));
+        all.fold((0, 0), |(threads, bytes), source| (threads + 1, bytes + source.events.sizes.total()))
+    }
+
+    /// Brings one thread's stream up to date.
+    pub fn drain(&mut self, tid: Tid) -> Option<&mut Source> {
+        let (now, source) = (self.clock.advance(), self.sources.get_mut(&tid)?);
+        source.drain(&self.clock, now, &mut self.findings);
+        self.escaped.extend(self.findings.children.drain(..));
+        Some(source)
+    }
+
+    /// Ends a stream with this event.
+    pub fn close(&mut self, mut source: Source, last: EventKind) {
+        source.events.pt.disable().ok();
+        let now = self.clock.advance();
+        source.drain(&self.clock, now, &mut self.findings);
+        source.timeline.anchored(machine::now(), last);
+        let slice = source.take_slice();
+        self.backlog.add(&slice);
+        self.send(Task::Write(slice));
+    }
+
+    pub fn round(&mut self) {
+        let is_over = |(source, since): &mut (Source, Instant)| {
+            Waker::is_cut_off(&source.events.pt) || since.elapsed() > LONGEST_EXIT
+        };
+        let exited: Vec<_> = self.exiting.extract_if(.., is_over).collect();
+        let (now, mut slices) = (self.clock.advance(), Vec::new());
+        for source in self.sources.values_mut().chain(self.exiting.iter_mut().map(|(source, _)| source)) {
+            source.drain(&self.clock, now, &mut self.findings);
+            slices.extend(source.slice_is_due().then(|| source.take_slice()));
+        }
+        self.escaped.extend(self.findings.children.drain(..));
+        self.read_patch_rings(now);
+
+        // What happened during the round waits for the next, because another ring may yet show something earlier.
+        let mut mappings: Vec<_> =
+            self.findings.mappings.extract_if(.., |mapping| mapping.time < now).collect();
+        let mut kernel_news: Vec<_> = self.kernel_news.extract_if(.., |(time, _)| *time < now).collect();
+        mappings.sort_by_key(|mapping| mapping.time);
+        kernel_news.sort_by_key(|(time, _)| *time);
+        let unsure_spaces = std::mem::take(&mut self.findings.unsure_spaces);
+        let ticks = |time| self.clock.ticks(time);
+        self.send(Task::Round(Round {
+            complete_until: ticks(now),
+            mappings: mappings
+                .into_iter()
+                .map(|made| (ticks(made.time), made.space, made.tid, made.region))
+                .collect(),
+            unsure_spaces: unsure_spaces
+                .into_iter()
+                .map(|(id, tid, since)| (id, tid, ticks(since)))
+                .collect(),
+            kernel_news: kernel_news.into_iter().map(|(time, news)| (ticks(time), news)).collect(),
+        }));
+        for slice in slices {
+            self.backlog.add(&slice);
+            self.send(Task::Write(slice));
+        }
+        for (source, _) in exited {
+            self.close(source, EventKind::Exit);
+        }
+    }
+
+    fn read_patch_rings(&mut self, now: Nanos) {
+        if std::mem::take(&mut self.findings.kernel_may_have_new_code) {
+            self.kernel_news.push((Nanos(now.0 - 1), KernelNews::MaybeLoaded));
+        }
+        for (_, ring) in &self.patch_rings {
+            let (records, may_have_lost) = ring.take();
+            self.kernel_news.extend(PerfRecord::all_in(&records).filter_map(|record| {
+                let news = match record.body {
+                    Body::TextPoke { address, bytes } => KernelNews::Patch(address, bytes.to_vec()),
+                    Body::KernelSymbol { address, length, name } => {
+                        KernelNews::Named(address, length, name.to_vec())
+                    }
+                    _ => return None,
+                };
+                Some((record.time, news))
+            }));
+            self.kernel_news.extend(may_have_lost.then_some((now, KernelNews::Missed)));
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! Opening perf events.
+
+use std::io;
+use std::os::fd::AsRawFd;
+
+use perf_event::events::{Event, Software, Tracepoint};
+use perf_event::{Builder, Clock, Counter, SampleFlag};
+use ptrec_raw::Tid;
+
+use super::record::{ENTRY_REGISTERS, EXIT_REGISTERS};
+use crate::pt::pmu::{Pmu, Wishes};
+
+const SET_OUTPUT: libc::Ioctl = 0x2405;
+
+/// Events that share a ring must agree on the clock, and on what ends each record.
+fn builder(event: impl Event) -> Builder<'static> {
+    let mut builder = Builder::new(event);
+    builder.enabled(true).sample(SampleFlag::TIME | SampleFlag::CPU).sample_id_all(true);
+    builder.clockid(Clock::MONOTONIC);
+    builder
+}
+
+/// What PT is to trace, and how.
+#[derive(Clone, Debug)]
+pub struct Tracing {
+    pub pmu: Pmu,
+    pub wishes: Wishes,
+    pub user: bool,
+    pub kernel: bool,
+}
+
+impl Tracing {
+    /// The event is disabled, because the driver starts only once it has a ring.
+    pub fn open(&self, tid: Tid, ring_bytes: u64) -> io::Result<Counter> {
+        let mut builder = builder(Software::DUMMY);
+        builder.attrs_mut().type_ = self.pmu.event_type;
+        builder.attrs_mut().config = self.pmu.config(self.wishes, ring_bytes);
+        builder.observe_pid(tid.0).enabled(false).exclude_user(!self.user).exclude_kernel(!self.kernel);
+        builder.sample_period(1).aux_watermark((ring_bytes / 4) as u32).build()
+    }
+}
+
+/// A thread's mappings, names, children and context switches. They go into the ring of `owner`.
+///
+/// It is an event of its own because the PT event gets disabled when its ring is full.
+pub fn open_sideband(tid: Tid, owner: Option<&Counter>) -> io::Result<Counter> {
+    let mut builder = builder(Software::DUMMY);
+    // Data mappings show when generated code becomes writable again.
+    builder.observe_pid(tid.0).mmap(true).mmap2(true).mmap_data(true);
+    redirected(builder.comm(true).comm_exec(true).task(true).context_switch(true).build()?, owner)
+}
+
+/// The changes that one CPU makes to the kernel's code, whichever process asked for them.
+pub fn open_patch_watch(cpu: usize) -> io::Result<Counter> {
+    builder(Software::DUMMY).any_pid().one_cpu(cpu).text_poke(true).ksymbol(true).wakeup_watermark(1).build()
+}
+
+/// An event that records nothing, but needs permission to observe the kernel.
+pub fn open_kernel_dummy() -> io::Result<Counter> {
+    builder(Software::DUMMY).include_kernel().build()
+}
+
+/// The tracepoints at the entry and exit of every syscall.
+#[derive(Clone, Copy, Debug)]
+pub struct SyscallTracepoints {
+    entry: u64,
+    exit: u64,
+}
+
+impl SyscallTracepoints {
+    pub fn find() -> io::Result<Self> {
+        let id = |name: &str| {
+            let read = |tracefs| std::fs::read_to_string(format!("{tracefs}/events/raw_syscalls/{name}/id"));
+            let text = read("/sys/kernel/tracing")
+                .or_else(|error| read("/sys/kernel/debug/tracing").or(Err(error)))?;
+            text.trim().parse().map_err(io::Error::other)
+        };
+        Ok(Self { entry: id("sys_enter")?, exit: id("sys_exit")? })
+    }
+
+    /// Without an `owner` of a ring, the events only keep the tracepoints patched in.
+    pub fn open(self, tid: Tid, owner: Option<&Counter>) -> io::Result<[Counter; 2]> {
+        let open = |id, registers| {
+            let mut builder = builder(Tracepoint::with_id(id));
+            // With the kernel excluded they open, and never fire.
+            builder.observe_pid(tid.0).include_kernel().enabled(owner.is_some()).sample_period(1);
+            builder.sample(SampleFlag::RAW | SampleFlag::REGS_USER).sample_regs_user(registers);
+            redirected(builder.build()?, owner)
+        };
+        Ok([open(self.entry, ENTRY_REGISTERS)?, open(self.exit, EXIT_REGISTERS)?])
+    }
+}
+
+fn redirected(event: Counter, owner: Option<&Counter>) -> io::Result<Counter> {
+    // SAFETY: this request takes a descriptor, and touches no memory.
+    let failed = owner
+        .is_some_and(|owner| unsafe { libc::ioctl(event.as_raw_fd(), SET_OUTPUT, owner.as_raw_fd()) } != 0);
+    if failed { Err(io::Error::last_os_error()) } else { Ok(event) }
+}

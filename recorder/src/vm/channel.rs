@@ -1,0 +1,108 @@
+//! What the ptrec outside the guest and the one that is its init say to each other, over a virtual serial port.
+
+use std::ffi::OsString;
+use std::io::{self, Read, Write};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+pub const CHUNK: usize = 64 << 10;
+/// Far above Linux's limit on a command's arguments and environment.
+const MAX_MESSAGE: usize = 64 << 20;
+
+/// The names under which QEMU offers the user's files.
+pub const ROOT_SHARE: &str = "root";
+pub const WORK_SHARE: &str = "work";
+pub const OUTPUT_SHARE: &str = "output";
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Job {
+    pub program: Program,
+    pub arguments: Vec<OsString>,
+    pub environment: Vec<(OsString, OsString)>,
+    pub work_folder: OsString,
+    pub output_folder: Option<OsString>,
+    pub umask: u32,
+    /// Whether output and errors go to the same place, where their order matters.
+    pub merge_output: bool,
+    pub host_name: Vec<u8>,
+    /// The guest resumes from a saved state, so it needs the time and fresh randomness.
+    pub unix_time: Duration,
+    pub random_seed: [u8; 32],
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Program {
+    Ptrec,
+    Other(OsString),
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Stream {
+    Output,
+    Errors,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToGuest {
+    Job(Box<Job>),
+    /// The answer to [`ToHost::WantInput`]. Empty at the end of the input.
+    Input(Vec<u8>),
+    /// Nobody reads this stream any more.
+    Closed(Stream),
+    Signal(i32),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToHost {
+    Booted,
+    /// Input comes on request, so that unread input never holds up a signal.
+    WantInput,
+    Data(Stream, Vec<u8>),
+    /// The job's status as a shell gives it, or why it could not start.
+    Ended(Result<i32, String>),
+}
+
+/// The sending end, which threads share.
+#[derive(Clone)]
+pub struct Sender(Arc<Mutex<dyn Write + Send>>);
+
+impl Sender {
+    pub fn new(port: impl Write + Send + 'static) -> Self {
+        Self(Arc::new(Mutex::new(port)))
+    }
+
+    pub fn send(&self, message: &impl Serialize) -> io::Result<()> {
+        let body = postcard::to_stdvec(message).map_err(io::Error::other)?;
+        let whole = [&(body.len() as u32).to_le_bytes(), body.as_slice()].concat();
+        self.0.lock().expect("no sender panics").write_all(&whole)
+    }
+}
+
+pub fn receive<T: DeserializeOwned>(port: &mut impl Read) -> io::Result<T> {
+    let mut length = [0; 4];
+    port.read_exact(&mut length)?;
+    let length = u32::from_le_bytes(length) as usize;
+    if length > MAX_MESSAGE {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    let mut body = vec![0; length];
+    port.read_exact(&mut body)?;
+    postcard::from_bytes(&body).map_err(io::Error::other)
+}
+
+/// The next bytes of a stream. There are none at its end, or if it cannot be read.
+pub fn read_chunk(stream: &mut impl Read) -> Vec<u8> {
+    let mut chunk = vec![0; CHUNK];
+    loop {
+        match stream.read(&mut chunk) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            result => {
+                chunk.truncate(result.unwrap_or(0));
+                return chunk;
+            }
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! A booted guest, saved in the cache. Booting takes many seconds under emulation, and resuming less than one.
+//!
+//! The state is saved before the guest has seen a job or any of the user's files.
+
+use std::fs::{self, DirBuilder, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Stdio};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result};
+
+use super::channel::{self, ToHost};
+use super::initramfs::{self, INIT, LIBRARIES};
+use super::kernel::Kernel;
+use super::qemu::{Access, Machine, memory_file, path_of};
+
+const EXTENSION: &str = "guest";
+const STATES_KEPT: usize = 4;
+const BOOT_LIMIT: Duration = Duration::from_secs(600);
+/// Quick failure, a steady clock, and no slow tests at boot. Page-table isolation is off, as on today's CPUs.
+const KERNEL_OPTIONS: &str = "console=ttyS0 quiet panic=-1 oops=panic nmi_watchdog=0 tsc=reliable no_timer_check \
+    cryptomgr.notests pti=off";
+
+pub struct SavedGuest {
+    pub state: File,
+    /// Where it is in the cache, if there is one.
+    path: Option<PathBuf>,
+}
+
+impl SavedGuest {
+    pub fn load_or_boot(machine: &Machine, kernel: &Kernel, cache: Option<&Path>) -> Result<Self> {
+        let identity = identity(machine, kernel)?;
+        // The lock makes others who want the same guest wait for this boot.
+        let usable = cache.and_then(|folder| Some((folder, lock(folder).ok()?)));
+        let Some((folder, _lock)) = usable else {
+            return Ok(Self { state: boot(machine, kernel)?, path: None });
+        };
+        let path = folder.join(format!("{identity:016x}.{EXTENSION}"));
+        if let Ok(state) = File::open(&path) {
+            state.set_modified(SystemTime::now()).ok();
+            return Ok(Self { state, path: Some(path) });
+        }
+        let state = boot(machine, kernel)?;
+        let path = store(&state, folder, &path).is_ok().then_some(path);
+        Ok(Self { state, path })
+    }
+
+    /// Makes the next run boot afresh.
+    pub fn discard(self) {
+        self.path.map(fs::remove_file);
+    }
+}
+
+/// Changes whenever a saved state could stop fitting. The host's boot stands for its CPU's clock rate.
+pub fn identity(machine: &Machine, kernel: &Kernel) -> Result<u64> {
+    let mut hasher = DefaultHasher::new();
+    for path in [Path::new("/proc/self/exe"), &machine.qemu.program, &kernel.image] {
+        let file = fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
+        (file.dev(), file.ino(), file.size(), file.mtime(), file.mtime_nsec()).hash(&mut hasher);
+    }
+    (
+        machine.cpus,
+        machine.memory_mib,
+        &machine.boot_options,
+        fs::read("/proc/sys/kernel/random/boot_id").ok(),
+    )
+        .hash(&mut hasher);
+    Ok(hasher.finish())
+}
+
+fn lock(folder: &Path) -> io::Result<File> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    // Under sudo, HOME may be another user's, who must not choose what root resumes.
+    // SAFETY: geteuid has no requirements.
+    if fs::metadata(folder)?.uid() != unsafe { libc::geteuid() } {
+        return Err(io::ErrorKind::PermissionDenied.into());
+    }
+    let lock = File::create(folder.join("lock"))?;
+    lock.lock().map(|()| lock)
+}
+
+fn store(mut state: &File, folder: &Path, path: &Path) -> io::Result<()> {
+    let mut others: Vec<PathBuf> = fs::read_dir(folder)?.flatten().map(|entry| entry.path()).collect();
+    others.retain(|other| other.extension().is_some_and(|extension| extension == EXTENSION));
+    others.sort_by_cached_key(|other| fs::metadata(other).and_then(|file| file.modified()).ok());
+    for stale in others.iter().rev().skip(STATES_KEPT - 1) {
+        fs::remove_file(stale)?;
+    }
+    let partial = folder.join("partial");
+    let mut copy = File::options().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
+    let stored = io::copy(&mut state, &mut copy).and_then(|_| fs::rename(&partial, path));
+    stored.inspect_err(|_| drop(fs::remove_file(&partial)))
+}
+
+fn boot(machine: &Machine, kernel: &Kernel) -> Result<File> {
+    ptrec_cli::say(
+        "ptrec",
+        format_args!("booting Linux {} under QEMU; later runs resume it", kernel.release),
+    );
+    let (initramfs, state) = (memory_file(&initramfs::build(kernel)?)?, memory_file(&[])?);
+    let options = format!(
+        "{KERNEL_OPTIONS} tsc_early_khz={} rdinit={INIT} LD_LIBRARY_PATH={LIBRARIES} {}",
+        tsc_khz(),
+        machine.boot_options
+    );
+    let mut guest = machine.start(Access::default(), |qemu| {
+        qemu.arg("-kernel").arg(&kernel.image).arg("-initrd").arg(path_of(&initramfs));
+        qemu.args(["-append", &options, "-qmp", "stdio"]).stdin(Stdio::piped()).stdout(Stdio::piped());
+    })?;
+    guest.port.set_read_timeout(Some(BOOT_LIMIT))?;
+    if !matches!(channel::receive(&mut guest.port), Ok(ToHost::Booted)) {
+        return Err(guest.failure(&format!("Linux {} did not boot", kernel.release)));
+    }
+    match save(&mut guest.process, &path_of(&state)) {
+        Ok(()) => Ok(state),
+        Err(error) => Err(guest.failure(&format!("the booted guest could not be saved: {error}"))),
+    }
+}
+
+/// Has QEMU "migrate" the guest into a file, through its JSON monitor.
+fn save(qemu: &mut Child, file: &Path) -> io::Result<()> {
+    let (mut commands, replies) = qemu.stdin.take().zip(qemu.stdout.take()).expect("both are pipes");
+    let mut replies = BufReader::new(replies).lines();
+    let mut execute = |command: &str, arguments: &str| {
+        writeln!(commands, r#"{{"execute": "{command}", "arguments": {{{arguments}}}}}"#)?;
+        for reply in replies.by_ref() {
+            match reply? {
+                reply if reply.starts_with(r#"{"error""#) || reply.contains(r#""failed""#) => {
+                    return Err(io::Error::other(reply));
+                }
+                reply if reply.starts_with(r#"{"return""#) => return Ok(reply),
+                _event => {}
+            }
+        }
+        Err(io::Error::from(io::ErrorKind::UnexpectedEof))
+    };
+    // QEMU 7.2 migrates only into sockets and commands. The pipe's end says that the command wrote it all.
+    let (mut reader, writer) = io::pipe()?;
+    let writer = File::from(std::os::fd::OwnedFd::from(writer));
+    execute("qmp_capabilities", "")?;
+    execute("migrate-set-parameters", r#""max-bandwidth": 1000000000000"#)?;
+    let copy = format!("exec cat >{} 3>{}", file.display(), path_of(&writer).display());
+    execute("migrate", &format!(r#""uri": "exec:{copy}""#))?;
+    while !execute("query-migrate", "")?.contains(r#""completed""#) {
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    drop(writer);
+    io::copy(&mut reader, &mut io::sink()).map(drop)
+}
+
+/// The rate of the time stamp counter. The guest's own measurement fails on a busy host.
+fn tsc_khz() -> u128 {
+    let (start, first) = (Instant::now(), crate::machine::now());
+    std::thread::sleep(Duration::from_millis(100));
+    u128::from(crate::machine::now().0 - first.0) * 1_000_000 / start.elapsed().as_nanos()
+}
