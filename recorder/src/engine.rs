@@ -1,6 +1,7 @@
 //! The one interface between the supervisor and the ways of recording.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use ptrec_raw::{Address, EventKind, GapCause, Header, Pid, Tid};
@@ -45,6 +46,11 @@ pub trait Engine {
 
     /// Does work that needs no stopped thread. Called when the bell rings, and at least every 20 ms.
     fn poll(&mut self) {}
+
+    /// Does a little of what can wait, and returns how soon it wants to do more.
+    fn work(&mut self) -> Duration {
+        Duration::MAX
+    }
 
     /// Writes what is left, after every thread has ended. Returns warnings for the user.
     fn finish(self: Box<Self>) -> Vec<String> {

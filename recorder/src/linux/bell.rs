@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use super::SharedMemory;
 
 const QUIET: u32 = 0;
+const WAKING_TIME: Duration = Duration::from_micros(60);
 
 pub struct Bell {
     memory: SharedMemory,
@@ -64,20 +65,25 @@ impl Bell {
         self.child_reported.swap(0, SeqCst) != 0
     }
 
-    /// Returns once the bell has rung since the last return, or after `limit`.
-    /// Waking a sleeping CPU takes longer than most of our answers, so this first spins for `patience`.
-    pub fn wait(&self, patience: Duration, limit: Duration) {
-        let (word, started) = (self.word(), Instant::now());
-        while word.load(Relaxed) == QUIET && started.elapsed() < patience {
+    /// Spins until the bell rings, for about as long as sleeping and waking would take. Returns whether it has.
+    pub fn spin(&self) -> bool {
+        let started = Instant::now();
+        while !self.has_rung() && started.elapsed() < WAKING_TIME {
             std::hint::spin_loop();
         }
-        if word.compare_exchange(QUIET, Self::ASLEEP, SeqCst, SeqCst).is_ok() {
+        self.has_rung()
+    }
+
+    /// Returns true once the bell has rung since the last return, or false after `limit`.
+    pub fn wait(&self, limit: Duration) -> bool {
+        let word = self.word();
+        if !limit.is_zero() && word.compare_exchange(QUIET, Self::ASLEEP, SeqCst, SeqCst).is_ok() {
             let limit =
                 libc::timespec { tv_sec: limit.as_secs() as i64, tv_nsec: limit.subsec_nanos().into() };
             // SAFETY: the kernel only reads the word and the time.
             unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, Self::ASLEEP, &limit) };
         }
-        word.swap(QUIET, SeqCst);
+        word.swap(QUIET, SeqCst) == Self::RUNG
     }
 
     fn word(&self) -> &AtomicU32 {

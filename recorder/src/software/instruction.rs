@@ -37,7 +37,7 @@ pub enum Effect {
 }
 
 /// An instruction that has run, or will have when a path reaches its end.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Retired {
     pub address: Address,
     pub length: u8,

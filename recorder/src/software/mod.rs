@@ -9,6 +9,7 @@ mod cpuid;
 mod instruction;
 mod recorded;
 mod repeatable;
+mod return_stack;
 mod soft;
 mod space;
 mod stepper;
@@ -19,6 +20,7 @@ mod trap_guard;
 use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use anyhow::Result;
 use ptrec_raw::{Address, EventKind, Tid};
@@ -130,6 +132,15 @@ impl Engine for Software {
             recorded.space.borrow_mut().watch(addresses);
         }
         true
+    }
+
+    fn work(&mut self) -> Duration {
+        let Some((tid, log)) = self.switchboard.next_to_pack() else { return self.switchboard.nap() };
+        if let Some(recorded) = self.threads.get(&tid) {
+            soft::speed_up(tid, &log, &mut recorded.space.borrow_mut());
+        }
+        log.pack_while(|| !self.switchboard.bell.has_rung());
+        Duration::ZERO
     }
 
     fn poll(&mut self) {

@@ -7,6 +7,7 @@ use ptrec_raw::{Address, Event, EventKind, SpaceId, Ticks, View};
 use rustc_hash::FxHashMap;
 
 use super::instruction::{Effect, Retired};
+use super::return_stack::ReturnStack;
 use crate::machine;
 use crate::output::StreamOutput;
 
@@ -16,11 +17,6 @@ const SLICE_EVENTS: usize = 16 << 10;
 const SLICE_AGE: Duration = Duration::from_secs(1);
 /// A checkpoint is due after this many syscalls, signals or stepped instructions.
 const CHECKPOINT_WORK: u32 = 2048;
-
-/// Decoders remember 64 returns.
-const DECODERS_DEPTH: usize = 64;
-/// Calls that return within one translated path never reach our stack, but need room on a decoder's.
-pub const INLINED_DEPTH: usize = 16;
 
 /// What the next address is needed for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,9 +34,7 @@ pub struct Stream {
     pub view: View,
     /// How often each instruction has run since the last one that a packet shows.
     pub silent: FxHashMap<Address, u64>,
-    returns: [Address; DECODERS_DEPTH],
-    return_top: usize,
-    return_depth: usize,
+    pub returns: ReturnStack,
     /// Where the thread last stopped, while tracing is on and nothing has run since.
     paused_at: Option<Address>,
     space: SpaceId,
@@ -58,9 +52,7 @@ impl Stream {
             awaiting: Awaiting::UserSpace,
             view: View(0),
             silent: FxHashMap::default(),
-            returns: [Address(0); DECODERS_DEPTH],
-            return_top: 0,
-            return_depth: 0,
+            returns: ReturnStack::default(),
             paused_at: None,
             space,
             time: machine::now(),
@@ -74,33 +66,12 @@ impl Stream {
     }
 
     /// The thread is about to run the instruction at `address`.
-    #[inline]
-    pub fn arrive(&mut self, address: Address) {
+    fn arrive(&mut self, address: Address) {
         match std::mem::replace(&mut self.awaiting, Awaiting::Nothing) {
             Awaiting::Nothing => {}
-            Awaiting::IndirectTarget => self.packets.tip(address),
-            Awaiting::ReturnTarget => self.return_to(address),
-            Awaiting::UserSpace => self.packets.enable(address),
-        }
-    }
-
-    #[inline]
-    pub fn call(&mut self, return_address: Address) {
-        self.return_top = (self.return_top + 1) % DECODERS_DEPTH;
-        self.returns[self.return_top] = return_address;
-        self.return_depth = (self.return_depth + 1).min(DECODERS_DEPTH - INLINED_DEPTH);
-    }
-
-    #[inline]
-    pub fn return_to(&mut self, address: Address) {
-        if self.return_depth > 0 && self.returns[self.return_top % DECODERS_DEPTH] == address {
-            self.return_top = self.return_top.wrapping_sub(1) % DECODERS_DEPTH;
-            self.return_depth -= 1;
-            self.packets.outcomes(1, 1);
-        } else {
-            // perf pops its stack here and libipt does not. Neither matters if we never refer to older calls.
-            self.return_depth = 0;
-            self.packets.tip(address);
+            Awaiting::IndirectTarget => self.packets.burst(1).tip(address),
+            Awaiting::ReturnTarget => self.returns.return_to(address, &mut self.packets.burst(1)),
+            Awaiting::UserSpace => self.packets.burst(1).enable(address),
         }
     }
 
@@ -114,15 +85,15 @@ impl Stream {
             self.silent.clear();
         }
         if matches!(instruction.effect, Effect::Call | Effect::IndirectCall) {
-            self.call(instruction.end());
+            self.returns.call(instruction.end());
         }
         match instruction.effect {
             Effect::None | Effect::Call => {}
-            Effect::Outcome(taken) => self.packets.outcomes(taken.into(), 1),
+            Effect::Outcome(taken) => self.packets.burst(1).outcomes(taken.into(), 1),
             Effect::Indirect | Effect::IndirectCall => self.awaiting = Awaiting::IndirectTarget,
             Effect::Return => self.awaiting = Awaiting::ReturnTarget,
             Effect::LeaveUserSpace => {
-                self.packets.disable();
+                self.packets.burst(1).disable();
                 self.awaiting = Awaiting::UserSpace;
             }
         }
@@ -175,7 +146,7 @@ impl Stream {
             self.suspend(address);
         } else if self.awaiting != Awaiting::UserSpace {
             // The thread was lost while running. Its trace ends at the last packet.
-            self.packets.overflow();
+            self.packets.burst(1).overflow();
             self.awaiting = Awaiting::UserSpace;
         }
         self.work += 1;
@@ -194,18 +165,18 @@ impl Stream {
 
     /// Writes out all that has been added.
     pub fn flush(&mut self) {
-        self.output.append(&self.packets.take(), &self.events);
+        self.output.append(self.packets.take(), &self.events);
         self.events.clear();
         self.slice_began = Instant::now();
     }
 
     fn suspend(&mut self, address: Address) {
-        self.packets.interrupt(address);
+        self.packets.burst(1).interrupt(address);
         self.awaiting = Awaiting::UserSpace;
         if let Some(&turns) = self.silent.get(&address) {
             self.push_event(EventKind::Loop { turns });
             // Decoders do not go round, so they have not seen the calls on the way.
-            self.return_depth = 0;
+            self.returns.forget();
         }
         self.silent.clear();
     }
@@ -216,8 +187,9 @@ impl Stream {
             self.flush();
         }
         self.push_event(EventKind::View { space: self.space, view: self.view });
-        self.packets.synchronize(next);
-        (self.return_depth, self.work) = (0, 0);
+        self.packets.burst(1).synchronize(next);
+        self.work = 0;
+        self.returns.forget();
         self.silent.clear();
     }
 

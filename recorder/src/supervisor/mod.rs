@@ -18,7 +18,7 @@ use ptrec_raw::{GapCause, Pid, Tid};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::engine::{Ending, Engine, Origin, Thread, Verdict};
-use crate::linux::{self, Bell, Status, Stop, Tracee, procfs};
+use crate::linux::{self, Bell, Patience, Status, Stop, Tracee, procfs};
 use crate::options::Options;
 use crate::output::Output;
 use crate::say;
@@ -29,8 +29,6 @@ pub use target::Target;
 use window::{Phase, Window};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
-/// About what going to sleep and waking again would cost.
-const PATIENCE: Duration = Duration::from_micros(60);
 /// How long something may linger before we act on it.
 const GRACE: Duration = Duration::from_secs(1);
 
@@ -96,9 +94,8 @@ impl<'a> Supervisor<'a> {
 
     /// Follows the target until every thread has ended or been let go. Returns whether all went as asked.
     pub fn run(mut self) -> Result<bool> {
-        let has_spare_cpu = std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1);
-        let patience = if has_spare_cpu { PATIENCE } else { Duration::ZERO };
-        let (mut root_ended, mut said_waiting) = (None, false);
+        let patience = Patience::default();
+        let (mut root_ended, mut said_waiting, mut was_rung) = (None, false, true);
         loop {
             self.engine.poll();
             if self.bell.take_child_report() {
@@ -120,7 +117,13 @@ impl<'a> Supervisor<'a> {
                 );
                 said_waiting = true;
             }
-            self.bell.wait(patience, self.window.time_left().unwrap_or(POLL_INTERVAL).min(POLL_INTERVAL));
+            let limit =
+                self.engine.work().min(POLL_INTERVAL).min(self.window.time_left().unwrap_or(Duration::MAX));
+            // More requests usually follow one.
+            if was_rung && !limit.is_zero() {
+                patience.note(patience.should_spin() && self.bell.spin());
+            }
+            was_rung = self.bell.wait(limit);
         }
         Ok(!(self.window.report_misses() || self.failed))
     }

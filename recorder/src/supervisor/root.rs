@@ -1,7 +1,6 @@
 //! The process whose status is ptrec's, and to which signals are passed on.
 
 use std::sync::mpsc::Receiver;
-use std::time::Duration;
 
 use anyhow::Result;
 use ptrec_raw::{Pid, Tid};
@@ -61,7 +60,7 @@ impl Root {
             if !self.is_child || self.status.is_some() || self.front_died {
                 return Ok(());
             }
-            bell.wait(Duration::ZERO, GRACE);
+            bell.wait(GRACE);
         }
     }
 }

@@ -2,4 +2,4 @@
 
 mod write;
 
-pub use write::PacketWriter;
+pub use write::{Burst, PacketWriter};

@@ -59,7 +59,7 @@ pub mod chunk {
 }
 
 pub const CHUNKS: usize = 16;
-const CHUNK_BYTES: usize = 128 << 10;
+pub const CHUNK_BYTES: usize = 64 << 10;
 /// Translated code looks at the limit at least this often: see `emit`.
 pub const OVERRUN_BYTES: usize = 20 << 10;
 const DESCRIPTORS: usize = 512;
@@ -84,13 +84,15 @@ impl Area {
         self.word(slot.0 as usize).store(value, Ordering::Release);
     }
 
-    /// Lets a thread that has asked for something go on.
-    pub fn release(&self) {
+    /// Lets a thread that has asked for something go on. Returns whether it was still awake.
+    pub fn release(&self) -> bool {
         let request = &self.memory.u32s()[(self.offset + Slot::REQUEST.0 as usize) / 4];
         request.store(0, Ordering::SeqCst);
-        if self.word(Slot::ASLEEP.0 as usize).load(Ordering::SeqCst) != 0 {
+        let is_awake = self.word(Slot::ASLEEP.0 as usize).load(Ordering::SeqCst) == 0;
+        if !is_awake {
             futex_wake(request);
         }
+        is_awake
     }
 
     /// Empties the log of a thread that is not running, and returns its write position.

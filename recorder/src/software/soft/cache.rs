@@ -13,6 +13,7 @@ use super::area::{AREA_BYTES, Area};
 use super::arena::{Arena, Mapper, Piece, REACH};
 use super::assembler::{Assembler, Offset};
 use super::emit::{self, CHAIN_LINK, INDIRECT_ENTRY, Site};
+use super::hot::Heat;
 use super::path::Path;
 use super::point::{Place, Point, Spilled};
 use super::runtime::{self, Routine, class};
@@ -33,6 +34,7 @@ const MOST_AREAS_AT_ONCE: usize = 64;
 
 #[derive(Default)]
 pub struct Cache {
+    pub heat: Heat,
     arenas: Vec<Arena>,
     scripts: Option<Arc<Scripts>>,
     fragments: Vec<Fragment>,
@@ -172,6 +174,10 @@ impl Cache {
         Ok(())
     }
 
+    pub fn is_live(&self, fragment: FragmentId) -> bool {
+        self.fragments[fragment.0 as usize].is_live
+    }
+
     /// Where the translation of `address` is entered.
     pub fn entry(&self, address: Address) -> Option<Address> {
         let fragment = &self.fragments[self.targets.get(&address)?.fragment?.0 as usize];
@@ -223,6 +229,7 @@ impl Cache {
             .flat_map(|step| [step.decoded.address(), step.decoded.end().plus(u64::MAX)])
             .map(page_of)
             .collect();
+        pages.sort_unstable();
         pages.dedup();
         pages.into_iter().for_each(|page| self.by_page.entry(page).or_default().push(id));
         self.retarget(path.start, Some(id));

@@ -156,10 +156,15 @@ impl Emitter<'_> {
                 self.side_exit(vec![other], exit);
                 self.code.bind(expected);
                 self.at(done);
+                // R10 is seldom used, so it waits in its slot until it is.
                 self.restore(RCX);
-                self.restore(R10);
             }
-            _ => self.copy(&decoded.instruction, Some(decoded), done)?,
+            _ => {
+                if operand::names(&decoded.instruction, R10) {
+                    self.restore(R10);
+                }
+                self.copy(&decoded.instruction, Some(decoded), done)?;
+            }
         }
         Ok(())
     }
@@ -205,6 +210,9 @@ impl Emitter<'_> {
     /// Does all of an indirect branch but the jump, and leaves its target in R10.
     fn indirect(&mut self, index: usize, decoded: &Decoded) -> Result<Way> {
         let exit = self.exit(index, Some(decoded.retired(true)), None)?;
+        if operand::names(&decoded.instruction, R10) {
+            self.restore(R10);
+        }
         self.spill(RCX);
         self.spill(R10);
         match decoded.instruction.code() {
@@ -225,6 +233,7 @@ impl Emitter<'_> {
     fn syscall(&mut self, index: usize, decoded: &Decoded) -> Result<()> {
         let exit = self.exit(index, None, Some(decoded.address()))?;
         self.hold_log_in_r11();
+        self.restore(R10);
         self.spill(RCX);
         self.code.constant(RCX, decoded.end().0);
         self.code.store(Slot::TARGET, RCX);
@@ -319,9 +328,8 @@ impl Emitter<'_> {
     /// Logs an exit whose path has retired, and goes on to its target.
     fn leave(&mut self, exit: Way) {
         self.at(Place::Leaving(exit.id));
-        if matches!(exit.kind, WayKind::Stale) {
-            self.restore(RCX);
-            self.restore(RAX);
+        if !matches!(exit.kind, WayKind::Indirect) {
+            [RAX, RCX, R10].into_iter().for_each(|register| self.restore(register));
         }
         self.hold_log_in_r11();
         self.code.write_log(exit.id.0);
@@ -418,12 +426,18 @@ impl Emitter<'_> {
     }
 
     fn spill(&mut self, register: u8) {
+        if self.state.spilled.has(register) {
+            return;
+        }
         self.code.store(Slot::register(register), register);
         self.state.spilled = self.state.spilled.with(register);
         self.mark();
     }
 
     fn restore(&mut self, register: u8) {
+        if !self.state.spilled.has(register) {
+            return;
+        }
         self.code.load(register, Slot::register(register));
         self.state.spilled = self.state.spilled.without(register);
         self.mark();

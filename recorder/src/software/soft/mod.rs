@@ -15,6 +15,7 @@ mod arena;
 mod assembler;
 mod cache;
 mod emit;
+mod hot;
 mod operand;
 mod packer;
 mod path;
@@ -26,5 +27,6 @@ mod seccomp;
 mod switchboard;
 
 pub use cache::Cache;
+pub use hot::speed_up;
 pub use runner::{Answer, Runner};
 pub use switchboard::Switchboard;

@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 
 use super::operand;
 use crate::software::code::{Code as ProgramCode, Stability};
-use crate::software::instruction::{Decoded, Flow};
+use crate::software::instruction::{Decoded, Effect, Flow, Retired};
 
 const MOST_INSTRUCTIONS: usize = 64;
 const MOST_CONDITIONALS: usize = 6;
@@ -36,6 +36,21 @@ pub struct PathStep {
     pub stability: Stability,
     /// Whether the path goes on at a conditional branch's target.
     pub taken: bool,
+}
+
+impl PathStep {
+    /// This step on a path where it acts as `seen` and goes to `next`, if it can.
+    pub fn following(self, seen: Retired, next: Option<Address>) -> Option<Self> {
+        let taken = seen.effect == Effect::Outcome(true);
+        let leads_there = match self.decoded.flow {
+            Flow::Conditional(target) if taken => next == Some(target),
+            Flow::Jump(target) | Flow::Call(target) => next == Some(target),
+            Flow::Next | Flow::Conditional(_) => next == Some(self.decoded.end()),
+            Flow::IndirectJump | Flow::IndirectCall | Flow::Return => true,
+            Flow::Far | Flow::Syscall | Flow::Trap => false,
+        };
+        (leads_there && self.decoded.retired(taken) == seen).then_some(Self { taken, ..self })
+    }
 }
 
 pub enum End {

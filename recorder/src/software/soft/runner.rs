@@ -15,7 +15,7 @@ use super::runtime::{FRAME_RIP, Routine, class, request};
 use super::script::{ExitId, FragmentId};
 use super::switchboard::{Line, Switchboard};
 use crate::engine::{Thread, Unsupported};
-use crate::linux::{Bell, Injector, Memory, Registers, Stop, TRAP_FLAG};
+use crate::linux::{Bell, Injector, Memory, Patience, Registers, Stop, TRAP_FLAG};
 use crate::machine;
 use crate::output::lock;
 use crate::software::instruction::Flow;
@@ -35,6 +35,7 @@ const BY_SECCOMP: i32 = 1;
 pub struct Runner {
     log: Arc<Log>,
     line: Line,
+    patience: Patience,
 }
 
 /// What a thread's request has led to.
@@ -73,10 +74,10 @@ impl Runner {
             (Slot::BELL, bell.0),
             (Slot::FLAG, bell.0 + (Bell::FLAGS + line.0) as u64),
             (Slot::PASSWORD, Injector::password()),
-            (Slot::SPINS, if switchboard.cpus > 1 { SPINS } else { 0 }),
+            (Slot::SPINS, SPINS),
         ];
         constants.into_iter().for_each(|(slot, value)| log.area.set(slot, value));
-        Ok(Self { log, line })
+        Ok(Self { log, line, patience: Patience::default() })
     }
 
     pub fn retire(self, space: &mut Space, switchboard: &mut Switchboard) {
@@ -192,7 +193,7 @@ impl Runner {
             self.log.drain(&mut stream, position);
             return self.syscall_at(position).map(|exit| exit.pack_entry(&mut stream)).is_ok();
         }
-        while self.log.pack_chunk(&mut stream) {}
+        self.log.pack_all(&mut stream);
         area.get(Slot::PARKED) != 0
     }
 
@@ -231,7 +232,7 @@ impl Runner {
                     syscalls::after(thread, space, random, &syscall.call(), syscall.result());
                     area.set(Slot::CLASS, class::ORDINARY.into());
                 }
-                area.release();
+                self.release();
                 return Ok(Answer::Given);
             }
             _ => return Ok(Answer::Given),
@@ -247,7 +248,7 @@ impl Runner {
         }
         let Some(entry) = space.cache.entry(target) else { return Ok(Answer::Step(target)) };
         area.set(Slot::ANSWER, entry.0);
-        area.release();
+        self.release();
 
         for _ in 0..LOOK_AHEAD {
             let Some(address) = ahead.pop().filter(|_| !switchboard.bell.has_rung()) else { break };
@@ -259,6 +260,11 @@ impl Runner {
             }
         }
         Ok(Answer::Given)
+    }
+
+    fn release(&self) {
+        self.patience.note(self.log.area.release());
+        self.log.area.set(Slot::SPINS, if self.patience.should_spin() { SPINS } else { 0 });
     }
 
     fn retire_steps(&self, stream: &mut Stream, fragment: Option<FragmentId>, count: u16) -> Option<Address> {

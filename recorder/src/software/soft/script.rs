@@ -7,6 +7,7 @@ use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 use ptrec_raw::packet::PacketWriter;
 use ptrec_raw::{Address, View};
 
+use super::runtime::syscall_record;
 use crate::linux::SharedMemory;
 use crate::software::instruction::{Effect, Retired};
 use crate::software::stream::Awaiting;
@@ -14,7 +15,8 @@ use crate::software::stream::Awaiting;
 /// Enough for some eight million exits. Only what is used takes memory.
 const SCRIPT_BYTES: usize = 256 << 20;
 /// Lower numbers mean other things in a log.
-const FIRST_SCRIPT: usize = 2;
+const FIRST_SCRIPT: usize = 3;
+pub const MOST_OPERATIONS: usize = 127;
 
 /// What translated code logs as it leaves a fragment: the position of the exit's script.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -69,9 +71,13 @@ impl Summary {
         (self.0 >> 32 & 0x1_ffff, (self.0 >> 49 & 0x1f) as u32)
     }
 
+    #[inline(always)]
     pub fn awaiting(self) -> Awaiting {
-        [Awaiting::Nothing, Awaiting::IndirectTarget, Awaiting::ReturnTarget, Awaiting::Nothing]
-            [(self.0 >> 54 & 3) as usize]
+        match self.0 >> 54 & 3 {
+            1 => Awaiting::IndirectTarget,
+            2 => Awaiting::ReturnTarget,
+            _ => Awaiting::Nothing,
+        }
     }
 
     /// Whether no packet shows the exit.
@@ -123,11 +129,9 @@ pub struct Scripts {
 
 impl Scripts {
     pub fn new() -> io::Result<Self> {
-        Ok(Self {
-            table: SharedMemory::new(SCRIPT_BYTES)?,
-            used: AtomicU64::new(FIRST_SCRIPT as u64),
-            routes: RwLock::default(),
-        })
+        let table = SharedMemory::new(SCRIPT_BYTES)?;
+        table.u64s()[syscall_record::MARK as usize + 1].store(u32::MAX.into(), Relaxed);
+        Ok(Self { table: table, used: AtomicU64::new(FIRST_SCRIPT as u64), routes: RwLock::default() })
     }
 
     pub fn words(&self) -> &[AtomicU64] {
@@ -140,7 +144,9 @@ impl Scripts {
 
     /// The position in [`Routes::exits`] of what a log calls `id`.
     pub fn index(&self, id: ExitId) -> Option<usize> {
-        Some(self.words().get((id.0 as usize).checked_sub(1)?)?.load(Relaxed) as usize)
+        let index =
+            self.words().get((id.0 as usize).wrapping_sub(1)).filter(|_| id.0 as usize > FIRST_SCRIPT)?;
+        Some(index.load(Relaxed) as usize)
     }
 
     pub fn exit(&self, id: ExitId) -> Option<Exit> {
@@ -199,7 +205,7 @@ fn compile(path: impl Iterator<Item = Retired>, view: View) -> (Summary, Vec<Ope
         (bits, count) = (first_bits, u64::from(first_count));
         operations.remove(index);
     }
-    assert!(operations.len() < 128, "paths are kept shorter");
+    assert!(operations.len() <= MOST_OPERATIONS, "paths are kept shorter");
     let flags = (awaiting as u64) << 54 | u64::from(is_silent) << 56 | (operations.len() as u64) << 57;
     (Summary(u64::from(view.0) | bits << 32 | count << 49 | flags), operations)
 }

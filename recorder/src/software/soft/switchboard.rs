@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use ptrec_raw::Tid;
@@ -12,7 +12,7 @@ use crate::linux::{self, Bell};
 use crate::output::lock;
 
 /// Packers look for full chunks this often. Waking them instead would cost the traced thread a syscall each time.
-const SHORTEST_NAP: Duration = Duration::from_micros(200);
+const SHORTEST_NAP: Duration = Duration::from_micros(500);
 const LONGEST_NAP: Duration = Duration::from_millis(10);
 
 /// A thread's place at the switchboard, and its flag at the bell.
@@ -23,17 +23,29 @@ type Logs = Mutex<Vec<Option<Arc<Log>>>>;
 
 pub struct Switchboard {
     pub bell: Arc<Bell>,
-    pub cpus: usize,
+    cpus: usize,
     threads: Vec<Tid>,
     free_lines: Vec<Line>,
     logs: Arc<Logs>,
     packers: usize,
+    /// The line that the supervisor last packed for.
+    turn: usize,
+    nap: Nap,
 }
 
 impl Switchboard {
     pub fn new(bell: Arc<Bell>) -> Self {
         let cpus = std::thread::available_parallelism().map_or(1, usize::from);
-        Self { bell, cpus, threads: Vec::new(), free_lines: Vec::new(), logs: Arc::default(), packers: 0 }
+        Self {
+            bell,
+            cpus,
+            threads: Vec::new(),
+            free_lines: Vec::new(),
+            logs: Arc::default(),
+            packers: 0,
+            turn: 0,
+            nap: Nap::default(),
+        }
     }
 
     pub fn connect(&mut self, tid: Tid, log: Arc<Log>) -> Result<Line> {
@@ -45,7 +57,8 @@ impl Switchboard {
             self.threads.push(tid);
         }
         (logs[line.0], self.threads[line.0]) = (Some(log), tid);
-        if self.packers < logs.len().min(self.cpus.div_ceil(2)) {
+        // The supervisor packs too, between requests.
+        if self.packers + 1 < (logs.len() + 1).min(self.cpus / 2) {
             let logs = Arc::downgrade(&self.logs);
             linux::spawn_worker("packer", move || pack(&logs));
             self.packers += 1;
@@ -58,6 +71,20 @@ impl Switchboard {
         self.free_lines.push(line);
     }
 
+    /// A log that has a full chunk. Threads take turns.
+    pub fn next_to_pack(&mut self) -> Option<(Tid, Arc<Log>)> {
+        let logs = lock(&self.logs);
+        let mut lines = (self.turn + 1..logs.len()).chain(0..logs.len().min(self.turn + 1));
+        self.turn = lines.find(|&line| logs[line].as_ref().is_some_and(|log| log.has_full_chunk()))?;
+        self.nap = Nap::default();
+        Some((self.threads[self.turn], logs[self.turn].clone()?))
+    }
+
+    /// How long to wait before looking for full chunks again.
+    pub fn nap(&self) -> Duration {
+        self.nap.next()
+    }
+
     /// The threads that have rung since the last call.
     pub fn callers(&self) -> Vec<Tid> {
         let flags = self.bell.flags().iter().zip(&self.threads);
@@ -68,19 +95,32 @@ impl Switchboard {
     }
 }
 
+/// Grows while there is nothing to pack.
+struct Nap {
+    idle_since: Instant,
+}
+
+impl Default for Nap {
+    fn default() -> Self {
+        Self { idle_since: Instant::now() }
+    }
+}
+
+impl Nap {
+    fn next(&self) -> Duration {
+        (self.idle_since.elapsed() / 8).clamp(SHORTEST_NAP, LONGEST_NAP)
+    }
+}
+
 fn pack(logs: &Weak<Logs>) {
-    let mut nap = SHORTEST_NAP;
+    let mut nap = Nap::default();
     while let Some(logs) = logs.upgrade() {
         let ready: Vec<_> =
             lock(&logs).iter().flatten().filter(|log| log.has_full_chunk()).cloned().collect();
-        let packed = ready
-            .iter()
-            .filter(|log| log.stream.try_lock().is_ok_and(|mut stream| log.pack_chunk(&mut stream)));
-        if packed.count() > 0 {
-            nap = SHORTEST_NAP;
+        if ready.iter().filter(|log| log.pack_while(|| true)).count() > 0 {
+            nap = Nap::default();
         } else {
-            std::thread::sleep(nap);
-            nap = LONGEST_NAP.min(nap + nap / 8);
+            std::thread::sleep(nap.next());
         }
     }
 }
