@@ -6,6 +6,7 @@ use std::collections::btree_map::Entry;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use ptrec_raw::{Address, SpaceId, Tid, View};
@@ -17,7 +18,7 @@ use crate::output::{Image, Output};
 
 const VDSO: &[u8] = b"[vdso]";
 
-type PageBytes = Box<[u8; PAGE as usize]>;
+type PageBytes = Rc<[u8; PAGE as usize]>;
 
 /// How far the bytes at an address can be relied on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,6 +41,8 @@ pub struct Code {
     /// Executable mappings by their ends. A missing one may only be unknown.
     mappings: BTreeMap<Address, Mapping>,
     fixed_pages: BTreeMap<Address, PageBytes>,
+    /// The page that was last fetched from.
+    recent: Option<(Address, PageBytes, Stability)>,
     /// Other pages, as they were at some moment since [`Self::look_again`].
     glimpsed_pages: BTreeMap<Address, PageBytes>,
     book: CodeBook,
@@ -61,6 +64,7 @@ impl Code {
             maps: Maps::open(tid)?,
             mappings: BTreeMap::new(),
             fixed_pages: BTreeMap::new(),
+            recent: None,
             glimpsed_pages: BTreeMap::new(),
             book: CodeBook::new(space, Arc::clone(output)),
             outdated: Vec::new(),
@@ -77,6 +81,7 @@ impl Code {
     /// Prepares to fetch from `address` on, with what may have changed read anew.
     pub fn look_again(&mut self, tid: Tid, address: Address) -> io::Result<()> {
         self.glimpsed_pages.clear();
+        self.recent = None;
         if self.mapping(address).is_none() || self.mapping(address.plus(LONGEST as u64 - 1)).is_none() {
             let mut known = std::mem::take(&mut self.mappings);
             for region in self.maps(tid)?.into_iter().filter(|region| region.executable) {
@@ -94,6 +99,7 @@ impl Code {
     /// Makes the next fetch from `address` read memory, whatever its stability.
     pub fn distrust(&mut self, address: Address) {
         self.fixed_pages.remove(&page_of(address));
+        self.recent = None;
     }
 
     /// The instruction at `address`, if it is valid and in memory that is known to be executable.
@@ -158,6 +164,7 @@ impl Code {
             self.fixed_pages.remove(&page);
         }
         self.syscall_instruction.take_if(|address| range.contains(address));
+        self.recent = None;
         self.outdated.push(range);
     }
 
@@ -193,6 +200,14 @@ impl Code {
     }
 
     fn page(&mut self, tid: Tid, address: Address) -> Option<(&[u8], Stability)> {
+        if self.recent.as_ref().is_none_or(|(page, ..)| *page != page_of(address)) {
+            self.recent =
+                self.load_page(tid, address).map(|(bytes, stability)| (page_of(address), bytes, stability));
+        }
+        self.recent.as_ref().map(|(_, bytes, stability)| (bytes.as_slice(), *stability))
+    }
+
+    fn load_page(&mut self, tid: Tid, address: Address) -> Option<(PageBytes, Stability)> {
         let Mapping { region, image } = self.mapping(address)?;
         let is_module = image.get_or_init(|| self.copy_module(tid, region)).is_some();
         // A private mapping shows what others write to its file, which is how some runtimes generate code.
@@ -208,11 +223,11 @@ impl Code {
         let page = match pages.entry(page_of(address)) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
-                let bytes = Box::new(self.memory.read_array(*new.key()).ok()?);
+                let bytes = Rc::new(self.memory.read_array(*new.key()).ok()?);
                 new.insert(bytes)
             }
         };
-        Some((page.as_slice(), stability))
+        Some((Rc::clone(page), stability))
     }
 
     /// Copies the ELF file behind a mapping into the recording.

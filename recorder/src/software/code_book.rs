@@ -67,6 +67,11 @@ impl CodeBook {
             None => {}
         }
         let (page, base) = (self.pages.entry(start).or_default(), (address.0 - start.0) as usize);
+        let in_module =
+            page.module.as_ref().and_then(|(image, offset)| image.content.get(*offset as usize + base..));
+        if page.own.is_none() && in_module.is_some_and(|known| known.starts_with(bytes)) {
+            return page.view;
+        }
         let mut news = (0..bytes.len()).filter(|&index| page.byte(base + index) != Some(bytes[index]));
         let Some(first) = news.next() else { return page.view };
         let news = first..news.next_back().unwrap_or(first) + 1;

@@ -49,6 +49,14 @@ impl Retired {
         self.address.plus(self.length.into())
     }
 
+    /// The same instruction, with the opposite outcome if it has one.
+    pub fn other_way(self) -> Self {
+        match self.effect {
+            Effect::Outcome(taken) => Self { effect: Effect::Outcome(!taken), ..self },
+            _ => self,
+        }
+    }
+
     /// Whether no packet shows that it ran.
     pub fn is_silent(self) -> bool {
         matches!(self.effect, Effect::None | Effect::Call)

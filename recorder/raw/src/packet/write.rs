@@ -15,7 +15,7 @@ const LONG_TNT_BITS: u32 = 47;
 const SHORT_TNT_BITS: u32 = 6;
 
 /// Any one call of a [`Burst`] writes less than this.
-const LONGEST_WRITE: usize = 48;
+const LONGEST_WRITE: usize = 64;
 
 /// Appends packets to a buffer, with TNT bits gathered and addresses compressed.
 #[derive(Debug, Default)]
@@ -29,7 +29,7 @@ pub struct PacketWriter {
 #[derive(Clone, Copy, Debug, Default)]
 struct State {
     length: usize,
-    /// The newest outcome is the lowest bit. Bits above `tnt_count` are stale.
+    /// The newest outcome is the lowest bit. There are fewer than a long TNT holds.
     tnt: u64,
     tnt_count: u32,
     last_ip: u64,
@@ -37,7 +37,7 @@ struct State {
 
 impl PacketWriter {
     /// The most outcomes that one call of [`Burst::outcomes`] takes.
-    pub const MAX_OUTCOMES: u32 = 64 - LONG_TNT_BITS;
+    pub const MAX_OUTCOMES: u32 = LONG_TNT_BITS;
 
     /// Makes room for at least this many calls.
     #[inline]
@@ -91,11 +91,25 @@ impl Burst<'_> {
     /// Adds `count` conditional branches or compressed returns: 1 for taken, the oldest in the highest bit.
     #[inline(always)]
     pub fn outcomes(&mut self, bits: u64, count: u32) {
-        self.state.tnt = self.state.tnt.wrapping_shl(count) | bits;
-        self.state.tnt_count += count;
-        if self.state.tnt_count >= LONG_TNT_BITS {
-            self.long_tnt(LONG_TNT_BITS);
-        }
+        let all = u128::from(self.state.tnt) << (count % 64) | u128::from(bits);
+        let total = self.state.tnt_count + count;
+        let is_full = total >= LONG_TNT_BITS;
+        let left = (total - LONG_TNT_BITS * u32::from(is_full)) % 64;
+        let oldest = (all >> left) as u64;
+        self.put_part(
+            (LONG_TNT | (oldest | 1 << LONG_TNT_BITS) << 16).to_le_bytes(),
+            8 * usize::from(is_full),
+        );
+        (self.state.tnt, self.state.tnt_count) = (all as u64 & ((1 << left) - 1), left);
+    }
+
+    /// Adds whole packets that another writer made, which leave `last_ip` as the last address. No outcomes may wait.
+    /// The packets are the first `length` bytes of the words, and each word counts as a call.
+    #[inline(always)]
+    pub fn splice(&mut self, words: impl Iterator<Item = u64>, length: usize, last_ip: Address) {
+        let end = self.state.length + length;
+        words.for_each(|word| self.put(word.to_le_bytes()));
+        (self.state.length, self.state.last_ip) = (end, last_ip.0);
     }
 
     /// An indirect branch or uncompressed return went to `target`.
@@ -144,32 +158,18 @@ impl Burst<'_> {
 
     // What follows uses arithmetic where it can, since branches here are as unpredictable as the program's.
 
+    /// Writes the outcomes that wait as up to eight short TNTs.
     #[inline(always)]
     fn flush_outcomes(&mut self) {
-        if self.state.tnt_count > 3 * SHORT_TNT_BITS {
-            return self.long_tnt(self.state.tnt_count);
-        }
-        while self.state.tnt_count > SHORT_TNT_BITS {
-            let payload = self.take_oldest(SHORT_TNT_BITS);
-            self.put([(payload << 1) as u8]);
-        }
-        let count = self.state.tnt_count;
-        let payload = self.take_oldest(count);
-        self.put_part([(payload << 1) as u8], usize::from(count > 0));
-    }
-
-    #[inline(always)]
-    fn long_tnt(&mut self, count: u32) {
-        let payload = self.take_oldest(count);
-        self.put((LONG_TNT | payload << 16).to_le_bytes());
-    }
-
-    /// The oldest `count` outcomes, below a stop bit.
-    #[inline(always)]
-    fn take_oldest(&mut self, count: u32) -> u64 {
-        self.state.tnt_count -= count;
-        let stop = 1u64.wrapping_shl(count);
-        stop | self.state.tnt.wrapping_shr(self.state.tnt_count) & (stop - 1)
+        let (bits, count) = (std::mem::take(&mut self.state.tnt), std::mem::take(&mut self.state.tnt_count));
+        let bits = bits & 0xff_ffff | (bits >> 24) << 32;
+        let bits = bits & 0x0000_0fff_0000_0fff | (bits & 0x00ff_f000_00ff_f000) << 4;
+        let sixes = bits & 0x003f_003f_003f_003f | (bits & 0x0fc0_0fc0_0fc0_0fc0) << 2;
+        let packets = count.div_ceil(SHORT_TNT_BITS);
+        let first_stop = 1u64.wrapping_shl((count + 2 * packets).wrapping_sub(2));
+        let stops = first_stop | 0x4040_4040_4040_4040 & (first_stop - 1);
+        let oldest_first = ((sixes | stops) << 1).wrapping_shl(64 - 8 * packets);
+        self.put_part(oldest_first.to_be_bytes(), packets as usize);
     }
 
     #[inline(always)]
@@ -206,12 +206,25 @@ mod tests {
     fn few_outcomes_make_short_packets_and_many_make_long_ones() {
         let mut writer = PacketWriter::default();
         writer.burst(1).outcomes(0b110_1001, 7);
-        assert_eq!(writer.take(), [0b1110_1000, 0b110]);
+        assert_eq!(writer.take(), [0b110, 0b1101_0010]);
         for _ in 0..3 {
             writer.burst(1).outcomes(0xaaaa, 16);
         }
         assert_eq!(writer.take(), [0x02, 0xa3, 0x55, 0x55, 0x55, 0x55, 0x55, 0xd5, 0b100]);
         assert_eq!(writer.offset(), StreamOffset(11));
+    }
+
+    #[test]
+    fn any_number_of_outcomes_comes_out_in_order() {
+        for count in 0..LONG_TNT_BITS {
+            let (mut writer, bits) = (PacketWriter::default(), 0x9e37_79b9_7f4a_7c15 & ((1 << count) - 1));
+            writer.burst(1).outcomes(bits, count);
+            let read = writer.take().iter().fold((0, 0), |(bits, count), &packet| {
+                let length = packet.ilog2() - 1;
+                (bits << length | u64::from(packet >> 1) & ((1 << length) - 1), count + length)
+            });
+            assert_eq!(read, (bits, count));
+        }
     }
 
     #[test]

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use anyhow::{Context, Result, bail, ensure};
 use ptrec_raw::{Address, Tid};
 
-use super::script::FragmentId;
+use super::routes::FragmentId;
 use crate::engine::Thread;
 use crate::linux::{Injector, PAGE, Region, SharedMemory, procfs};
 

@@ -16,8 +16,9 @@ use super::emit::{self, CHAIN_LINK, INDIRECT_ENTRY, Site};
 use super::hot::Heat;
 use super::path::Path;
 use super::point::{Place, Point, Spilled};
+use super::routes::FragmentId;
 use super::runtime::{self, Routine, class};
-use super::script::{ExitId, FragmentId, Route, Scripts};
+use super::script::Scripts;
 use crate::linux::{Bell, Injector, SharedMemory};
 use crate::software::code::page_of;
 use crate::software::syscalls;
@@ -41,7 +42,6 @@ pub struct Cache {
     targets: FxHashMap<Address, Target>,
     chains: FxHashMap<u16, Vec<FragmentId>>,
     by_page: BTreeMap<Address, Vec<FragmentId>>,
-    stale_exits: FxHashSet<ExitId>,
     /// Gigabytes of address space that have no room for an arena.
     crowded: FxHashSet<u64>,
     mapped: Vec<Range<Address>>,
@@ -187,17 +187,11 @@ impl Cache {
     /// Translates a path, and makes all jumps to its start lead there. Returns its direct exits' targets.
     pub fn install(&mut self, path: &Path, arena: usize) -> Result<impl DoubleEndedIterator<Item = Address>> {
         let scripts = Arc::clone(self.scripts()?);
-        let steps = path.steps.iter().map(|step| step.decoded.retired(step.taken)).collect();
-        let id = scripts.add_route(Route {
-            steps,
-            end: path.address_after(path.steps.len() - 1),
-            view: path.view,
-        });
-        let (address, runtime) = (self.arenas[arena].next_address(), self.arenas[arena].runtime);
-        let emitted = emit::emit(
-            path,
-            &Site { address, runtime, table: self.table(), fragment: id, scripts: &scripts },
-        );
+        let steps = path.steps.iter().map(|step| step.decoded.retired(step.taken));
+        let exits = scripts.add_route(steps, path.address_after(path.steps.len() - 1), path.view);
+        let (id, address, runtime) =
+            (exits.fragment, self.arenas[arena].next_address(), self.arenas[arena].runtime);
+        let emitted = emit::emit(path, Site { address, runtime, table: self.table() }, exits);
         // Ids are positions, so a failure must take its place too.
         let (points, links) = (Box::default(), Box::default());
         self.fragments.push(Fragment {
@@ -211,7 +205,6 @@ impl Cache {
         });
         let emitted = emitted?;
         self.arenas[arena].append(Piece::Fragment(id), &emitted.bytes);
-        self.stale_exits.extend(emitted.stale_exits);
         for &(target, link) in &emitted.links {
             self.targets.entry(target).or_default().incoming.push((id, link));
         }
@@ -245,13 +238,6 @@ impl Cache {
         }
     }
 
-    /// If this exit found its fragment's code changed, discards that fragment.
-    pub fn discard_if_stale(&mut self, exit: ExitId, fragment: FragmentId) {
-        if self.stale_exits.contains(&exit) {
-            self.discard_fragment(fragment);
-        }
-    }
-
     /// Discards the fragments that hold any byte of this range. A thread that is in one runs on to its exit.
     pub fn discard(&mut self, range: Range<Address>) {
         let Some(scripts) = self.scripts.clone() else { return };
@@ -259,10 +245,7 @@ impl Cache {
         for (_, ids) in self.by_page.range_mut(page_of(range.start)..range.end) {
             ids.retain(|id| self.fragments[id.0 as usize].is_live);
             let overlaps = |id: &&FragmentId| {
-                routes.routes[id.0 as usize]
-                    .steps
-                    .iter()
-                    .any(|step| step.address < range.end && range.start < step.end())
+                routes.steps(**id).iter().any(|step| step.address < range.end && range.start < step.end())
             };
             outdated.extend(ids.iter().filter(overlaps));
         }
@@ -283,7 +266,7 @@ impl Cache {
         }
     }
 
-    fn discard_fragment(&mut self, id: FragmentId) {
+    pub fn discard_fragment(&mut self, id: FragmentId) {
         let fragment = &mut self.fragments[id.0 as usize];
         if std::mem::take(&mut fragment.is_live) {
             let start = fragment.start;

@@ -12,10 +12,11 @@ use super::assembler::{Assembler, Offset, Unbound};
 use super::operand;
 use super::path::{self, End, Path, PathStep};
 use super::point::{Place, Point, R10, R11, RAX, RCX, Spilled};
+use super::routes::{Branch, Exit};
 use super::runtime::{self, Routine};
-use super::script::{Exit, ExitId, FragmentId, Scripts};
+use super::script::{ExitId, ExitWriter};
 use crate::software::code::Stability;
-use crate::software::instruction::{Decoded, Flow, Retired};
+use crate::software::instruction::{Decoded, Flow};
 
 /// Exits that go forward within a region of this size do not look at the log's limit. They cannot form a cycle.
 const UNCHECKED_REGION: u64 = 4096;
@@ -25,12 +26,10 @@ pub const CHAIN_LINK: Offset = Offset(0);
 pub const INDIRECT_ENTRY: Offset = Offset(8);
 
 /// Where a fragment goes, and what it refers to.
-pub struct Site<'a> {
+pub struct Site {
     pub address: Address,
     pub runtime: Address,
     pub table: Address,
-    pub fragment: FragmentId,
-    pub scripts: &'a Scripts,
 }
 
 pub struct Emitted {
@@ -39,13 +38,12 @@ pub struct Emitted {
     pub points: Vec<(Offset, Point)>,
     /// Each direct exit's target, and the displacement that links it.
     pub links: Vec<(Address, Offset)>,
-    /// The exits that are taken when the code has changed.
-    pub stale_exits: Vec<ExitId>,
 }
 
 struct Emitter<'a> {
     code: Assembler,
-    site: &'a Site<'a>,
+    site: Site,
+    exits: ExitWriter<'a>,
     path: &'a Path,
     state: Point,
     /// Whether R11 may differ from its slot, while it holds the program's value.
@@ -78,10 +76,11 @@ struct SideExit {
     r11_changed: bool,
 }
 
-pub fn emit(path: &Path, site: &Site) -> Result<Emitted> {
+pub fn emit(path: &Path, site: Site, exits: ExitWriter) -> Result<Emitted> {
     let mut emitter = Emitter {
         code: Assembler::new(site.address),
         site,
+        exits,
         path,
         state: Point { place: Place::InR10, spilled: Spilled::USUAL.with(RCX).with(R10) },
         r11_changed: false,
@@ -90,9 +89,8 @@ pub fn emit(path: &Path, site: &Site) -> Result<Emitted> {
         emitted: Emitted {
             bytes: Vec::new(),
             entry: Offset(0),
-            points: Vec::new(),
+            points: Vec::with_capacity(64 + 2 * path.steps.len()),
             links: Vec::new(),
-            stale_exits: Vec::new(),
         },
     };
     emitter.indirect_entry();
@@ -137,7 +135,7 @@ impl Emitter<'_> {
             }
         }
         if let End::At(next) = self.path.end {
-            let exit = self.exit(steps.len(), None, Some(next))?;
+            let exit = self.exit(steps.len(), Branch::None, Some(next))?;
             self.leave(exit);
         }
         Ok(())
@@ -171,9 +169,7 @@ impl Emitter<'_> {
 
     fn last_branch(&mut self, index: usize, decoded: &Decoded) -> Result<()> {
         let exit = match decoded.flow {
-            Flow::Jump(target) | Flow::Call(target) => {
-                self.exit(index, Some(decoded.retired(true)), Some(target))?
-            }
+            Flow::Jump(target) | Flow::Call(target) => self.exit(index, Branch::Step, Some(target))?,
             _ => self.indirect(index, decoded)?,
         };
         if matches!(decoded.flow, Flow::Call(_)) {
@@ -186,7 +182,7 @@ impl Emitter<'_> {
     fn conditional(&mut self, index: usize, step: &PathStep, target: Address) -> Result<()> {
         let (decoded, bytes) = (&step.decoded, step.decoded.bytes());
         let other_way = if step.taken { decoded.end() } else { target };
-        let exit = self.exit(index, Some(decoded.retired(!step.taken)), Some(other_way))?;
+        let exit = self.exit(index, Branch::Step, Some(other_way))?;
         if decoded.instruction.is_jcc_short_or_near() {
             let condition = decoded.instruction.condition_code() as u8 - ConditionCode::o as u8;
             let jump = self.code.jump_if(condition ^ u8::from(step.taken));
@@ -209,7 +205,7 @@ impl Emitter<'_> {
 
     /// Does all of an indirect branch but the jump, and leaves its target in R10.
     fn indirect(&mut self, index: usize, decoded: &Decoded) -> Result<Way> {
-        let exit = self.exit(index, Some(decoded.retired(true)), None)?;
+        let exit = self.exit(index, Branch::Step, None)?;
         if operand::names(&decoded.instruction, R10) {
             self.restore(R10);
         }
@@ -231,7 +227,7 @@ impl Emitter<'_> {
     }
 
     fn syscall(&mut self, index: usize, decoded: &Decoded) -> Result<()> {
-        let exit = self.exit(index, None, Some(decoded.address()))?;
+        let exit = self.exit(index, Branch::None, Some(decoded.address()))?;
         self.hold_log_in_r11();
         self.restore(R10);
         self.spill(RCX);
@@ -302,8 +298,7 @@ impl Emitter<'_> {
     /// Leaves the fragment if memory no longer holds these steps.
     fn check_unchanged(&mut self, index: usize, steps: &[PathStep]) -> Result<()> {
         let (start, bytes) = (steps[0].decoded.address(), path::bytes_of(steps));
-        let exit = Way { kind: WayKind::Stale, ..self.exit(index, None, Some(start))? };
-        self.emitted.stale_exits.push(exit.id);
+        let exit = self.exit(index, Branch::Stale, Some(start))?;
         self.spill(RCX);
         self.spill(RAX);
         // The last word overlaps the one before, so that no byte beyond the code is read.
@@ -371,14 +366,16 @@ impl Emitter<'_> {
         }
     }
 
-    fn exit(&self, steps: usize, branch: Option<Retired>, target: Option<Address>) -> Result<Way> {
-        let exit = Exit { fragment: self.site.fragment, steps: steps as u16, branch, target };
-        let id = self
-            .site
-            .scripts
-            .add_exit(exit)
-            .context("it has run more distinct code than the soft engine can hold")?;
-        Ok(Way { id, kind: target.map_or(WayKind::Indirect, WayKind::Direct) })
+    fn exit(&mut self, steps: usize, branch: Branch, target: Option<Address>) -> Result<Way> {
+        let exit = Exit { fragment: self.exits.fragment, steps: steps as u16, branch, target };
+        let id =
+            self.exits.add(exit).context("it has run more distinct code than the soft engine can hold")?;
+        let kind = if branch == Branch::Stale {
+            WayKind::Stale
+        } else {
+            target.map_or(WayKind::Indirect, WayKind::Direct)
+        };
+        Ok(Way { id, kind })
     }
 
     fn side_exit(&mut self, jumps: Vec<Unbound>, exit: Way) {

@@ -4,28 +4,26 @@
 //! visits go on becomes one long fragment: through loops, calls, returns and indirect branches, with one log entry.
 
 use std::cmp::Reverse;
-use std::sync::Arc;
 
 use ptrec_raw::{Address, Tid};
 use rustc_hash::FxHashMap;
 
+use super::cache::Cache;
 use super::packer::Log;
 use super::path::{End, Reader};
-use super::script::{Exit, ExitId, FragmentId, Routes};
+use super::routes::{Branch, Exit, FragmentId, Routes};
+use super::script::{Draft, ExitId, Scripts};
 use crate::software::instruction::{Effect, Retired};
-use crate::software::return_stack::INLINED_DEPTH;
 use crate::software::space::Space;
 
 /// A fragment is worth the work when it has been entered about this often.
 const HOT: u32 = 400;
 const FEWEST_VISITS: usize = 3;
-const MOST_VISITS: usize = 48;
+const MOST_VISITS: usize = 32;
 const MOST_INSTRUCTIONS: usize = 256;
-/// Calls, returns and indirect branches on one path, which bounds its scripts.
-const MOST_TRANSFERS: usize = 32;
 /// A path ends where less than one in this many visits is still on it.
 const THINNEST: usize = 8;
-const MOST_RETRANSLATIONS: u8 = 4;
+const MOST_TRIES: u8 = 5;
 const MOST_PATHS_PER_SAMPLE: usize = 24;
 const LONGEST_INTERVAL: u32 = 64;
 
@@ -36,7 +34,8 @@ pub struct Heat {
     interval: u32,
     skipped: u32,
     visits: FxHashMap<FragmentId, u32>,
-    retranslations: FxHashMap<Address, u8>,
+    /// How often a path from this address has been planned.
+    tries: FxHashMap<Address, u8>,
 }
 
 /// Looks at a log's next chunk, now and then, and retranslates what is hot in it.
@@ -46,8 +45,11 @@ pub fn speed_up(tid: Tid, log: &Log, space: &mut Space) {
     let Some(ids) = (heat.skipped > heat.interval).then(|| log.sample()).flatten() else { return };
     let weight = std::mem::take(&mut heat.skipped);
 
-    let scripts = Arc::clone(&log.scripts);
-    let plans = Sample::new(&ids, log, &scripts.routes()).plans(space, weight);
+    let routes = log.scripts.routes();
+    let mut sample =
+        Sample { ids: &ids, scripts: &log.scripts, routes: &routes, swallowed: FxHashMap::default() };
+    let plans = sample.plans(&mut space.cache, weight);
+    drop(routes);
     let heat = &mut space.cache.heat;
     heat.interval =
         if plans.len() > 2 { heat.interval / 4 } else { LONGEST_INTERVAL.min(2 * heat.interval + 1) };
@@ -64,106 +66,104 @@ struct Plan {
 }
 
 struct Sample<'a> {
+    ids: &'a [ExitId],
+    scripts: &'a Scripts,
     routes: &'a Routes,
-    /// `None` for a syscall.
-    exits: Vec<Option<&'a Exit>>,
-    /// The entries that a planned path will swallow.
-    covered: Vec<bool>,
+    /// How many of a fragment's entries the planned paths will swallow.
+    swallowed: FxHashMap<FragmentId, usize>,
 }
+
+/// Positions in the sample.
+type Visits = Vec<usize>;
 
 /// One visit's way through the sample.
 #[derive(Clone, Copy)]
-struct Cursor {
+struct Cursor<'a> {
+    first_entry: usize,
     entry: usize,
-    step: u16,
+    exit: &'a Exit,
+    step: usize,
 }
 
 impl<'a> Sample<'a> {
-    fn new(ids: &[u32], log: &Log, routes: &'a Routes) -> Self {
-        let exits: Vec<_> = ids.iter().map(|&id| routes.exits.get(log.scripts.index(ExitId(id))?)).collect();
-        Self { routes, covered: vec![false; exits.len()], exits }
-    }
-
-    fn plans(&mut self, space: &mut Space, weight: u32) -> Vec<Plan> {
-        let mut entries = FxHashMap::<FragmentId, Vec<usize>>::default();
-        for (index, exit) in self.exits.iter().enumerate() {
-            if let Some(exit) = exit {
-                entries.entry(exit.fragment).or_default().push(index);
-            }
+    fn plans(&mut self, cache: &mut Cache, weight: u32) -> Vec<Plan> {
+        let mut by_exit = FxHashMap::<ExitId, Visits>::default();
+        for (entry, &id) in self.ids.iter().enumerate() {
+            by_exit.entry(id).or_default().push(entry);
         }
-        let mut entries: Vec<_> =
-            entries.into_iter().filter(|(_, visits)| visits.len() >= FEWEST_VISITS).collect();
-        entries.sort_unstable_by_key(|(_, visits)| (Reverse(visits.len()), visits[0]));
+        let mut by_fragment = FxHashMap::<FragmentId, Visits>::default();
+        for (exit, visits) in
+            by_exit.into_iter().filter_map(|(id, visits)| Some((self.scripts.exit(self.routes, id)?, visits)))
+        {
+            by_fragment.entry(exit.fragment).or_default().extend(visits);
+        }
+        let mut candidates: Vec<_> =
+            by_fragment.into_iter().filter(|(_, visits)| visits.len() >= FEWEST_VISITS).collect();
+        candidates.retain(|(fragment, _)| cache.is_live(*fragment));
+        candidates.sort_unstable_by_key(|(fragment, visits)| (Reverse(visits.len()), fragment.0));
 
-        let mut plans = Vec::new();
-        for (fragment, mut visits) in entries {
-            visits.retain(|&index| !self.covered[index]);
-            let start = self.routes.routes[fragment.0 as usize].steps[0].address;
-            let is_current = space.cache.is_live(fragment) && visits.len() >= FEWEST_VISITS;
-            let heat = &mut space.cache.heat;
-            let (total, done) = (
-                heat.visits.entry(fragment).or_default(),
-                heat.retranslations.get(&start).copied().unwrap_or(0),
-            );
-            *total += visits.len() as u32 * weight;
-            if !is_current
-                || done >= MOST_RETRANSLATIONS
-                || *total < HOT << (4 * done)
-                || plans.len() >= MOST_PATHS_PER_SAMPLE
-            {
+        let (mut plans, heat) = (Vec::new(), &mut cache.heat);
+        for (fragment, visits) in candidates {
+            let remaining = visits.len().saturating_sub(self.swallowed.get(&fragment).copied().unwrap_or(0));
+            let start = self.routes.steps(fragment)[0].address;
+            let (total, tries) =
+                (heat.visits.entry(fragment).or_default(), heat.tries.get(&start).copied().unwrap_or(0));
+            *total = total.saturating_add(remaining as u32 * weight);
+            let is_hot = tries < MOST_TRIES && *total >= HOT << (4 * tries);
+            if !is_hot || 2 * remaining < visits.len() || plans.len() >= MOST_PATHS_PER_SAMPLE {
                 continue;
             }
             *total = 0;
-            let is_head = |address| address == start || heat.retranslations.contains_key(&address);
-            if let Some(plan) = self.plan(&visits, is_head) {
-                self.cover(&visits, &plan);
-                heat.retranslations.insert(start, done + 1);
-                plans.push(plan);
-            }
+            heat.tries.insert(start, tries + 1);
+            plans.extend(self.plan(&visits, |address| heat.tries.contains_key(&address)));
         }
         plans
     }
 
     /// The way that most visits take, if they would stay on it much longer than on the present translation.
-    fn plan(&self, visits: &[usize], is_head: impl Fn(Address) -> bool) -> Option<Plan> {
-        let chosen = visits.iter().step_by(visits.len().div_ceil(MOST_VISITS));
-        let mut cursors: Vec<_> = chosen.map(|&entry| Cursor { entry, step: 0 }).collect();
-        let present: usize = cursors
-            .iter()
-            .filter_map(|cursor| self.exits[cursor.entry])
-            .map(|exit| usize::from(exit.steps) + 1)
-            .sum();
+    fn plan(&mut self, visits: &[usize], is_head: impl Fn(Address) -> bool) -> Option<Plan> {
+        let stride = visits.len().div_ceil(MOST_VISITS);
+        let cursor =
+            |&entry: &usize| Some(Cursor { first_entry: entry, entry, exit: self.exit(entry)?, step: 0 });
+        let mut cursors: Vec<_> = visits.iter().step_by(stride).filter_map(cursor).collect();
+        let present: usize = cursors.iter().map(|cursor| usize::from(cursor.exit.steps) + 1).sum();
         let fewest = (cursors.len() / THINNEST).max(2);
-        let (mut plan, mut covered, mut transfers, mut depth) =
-            (Plan { steps: Vec::new(), next: None }, 0, 0, 0u8);
-        // Ending at the start of another hot path keeps a loop from getting a translation for each of its instructions.
-        let mut best_end = None;
-        while cursors.len() >= fewest
-            && plan.steps.len() < MOST_INSTRUCTIONS
-            && transfers < MOST_TRANSFERS
-            && depth < INLINED_DEPTH
-        {
-            let mut moves: Vec<_> = cursors.iter_mut().map(|cursor| self.advance(cursor)).collect();
-            let Some((step, next)) = commonest(&moves) else { break };
-            covered += cursors.len();
-            let before = cursors.len();
-            moves.reverse();
-            cursors.retain(|_| moves.pop().flatten() == Some((step, next)));
-            plan.steps.push(step);
-            plan.next = Some(next);
-            transfers += usize::from(!matches!(step.effect, Effect::None | Effect::Outcome(_)));
-            match step.effect {
-                Effect::Indirect | Effect::IndirectCall | Effect::Return if 2 * cursors.len() <= before => {
-                    plan.next = None;
-                    break;
+        let (mut plan, mut draft, mut covered) =
+            (Plan { steps: Vec::new(), next: None }, Draft::default(), 0);
+        let (mut moves, mut dropped, mut best_end) = (Vec::new(), Vec::new(), None);
+        'path: while cursors.len() >= fewest {
+            // Up to the next real choice all visits go the same way, so one is enough to ask.
+            let (mut scout, before) = (cursors[0], plan.steps.len());
+            let choice = loop {
+                let Some((step, next)) = self.advance(&mut scout, 0) else { break None };
+                if plan.steps.len() == MOST_INSTRUCTIONS || !draft.add(step) {
+                    break 'path;
+                } else if !step.is_silent() {
+                    break Some(step);
                 }
-                Effect::Call | Effect::IndirectCall => depth += 1,
-                Effect::Return => depth = depth.saturating_sub(1),
-                _ => {}
+                covered += cursors.len();
+                plan.steps.push(step);
+                plan.next = Some(next);
+                // Ending where another hot path starts keeps a loop from getting a translation for each instruction.
+                best_end = is_head(next).then_some((plan.steps.len(), next)).or(best_end);
+            };
+            moves.clear();
+            moves.extend(cursors.iter_mut().map(|cursor| self.advance(cursor, plan.steps.len() - before)));
+            let Some((step, next)) =
+                commonest(&moves).filter(|(step, _)| choice.is_some_and(|c| c.address == step.address))
+            else {
+                break;
+            };
+            covered += cursors.len();
+            let mut moved = moves.iter();
+            dropped.extend(cursors.extract_if(.., |_| moved.next() != Some(&Some((step, next)))));
+            plan.steps.push(step);
+            plan.next = Some(next)
+                .filter(|_| matches!(step.effect, Effect::Outcome(_)) || 2 * cursors.len() > moves.len());
+            if plan.next.is_none() {
+                break;
             }
-            if is_head(next) {
-                best_end = Some((plan.steps.len(), next));
-            }
+            best_end = is_head(next).then_some((plan.steps.len(), next)).or(best_end);
         }
         if let Some((length, next)) =
             best_end.filter(|(length, _)| plan.next.is_some() && 3 * length >= plan.steps.len())
@@ -171,44 +171,44 @@ impl<'a> Sample<'a> {
             plan.steps.truncate(length);
             plan.next = Some(next);
         }
-        (4 * covered > 5 * present).then_some(plan)
-    }
-
-    /// Marks the entries that the visits would no longer make.
-    fn cover(&mut self, visits: &[usize], plan: &Plan) {
-        for &entry in visits {
-            if self.covered[entry] {
-                continue;
-            }
-            let mut cursor = Cursor { entry, step: 0 };
-            let mut last_entered = entry;
-            for planned in &plan.steps {
-                last_entered = cursor.entry;
-                if self.advance(&mut cursor).is_none_or(|(step, _)| step != *planned) {
-                    break;
-                }
-            }
-            self.covered[entry..=last_entered].fill(true);
+        if 4 * covered <= 5 * present {
+            return None;
         }
+        for entry in dropped.iter().chain(&cursors).flat_map(|cursor| cursor.first_entry + 1..cursor.entry) {
+            *self.swallowed.entry(self.exit(entry)?.fragment).or_default() += stride;
+        }
+        Some(plan)
     }
 
-    /// The cursor's instruction, and the address after it.
-    fn advance(&self, cursor: &mut Cursor) -> Option<(Retired, Address)> {
+    /// Passes over `skipped` instructions. Returns the next one and the address after it.
+    fn advance(&self, cursor: &mut Cursor<'a>, skipped: usize) -> Option<(Retired, Address)> {
+        cursor.step += skipped;
         let step = self.step_at(cursor)?;
         cursor.step += 1;
         Some((step, self.step_at(cursor)?.address))
     }
 
-    fn step_at(&self, cursor: &mut Cursor) -> Option<Retired> {
+    fn step_at(&self, cursor: &mut Cursor<'a>) -> Option<Retired> {
         loop {
-            let exit = (*self.exits.get(cursor.entry)?)?;
-            if cursor.step < exit.steps {
-                return Some(self.routes.routes[exit.fragment.0 as usize].steps[usize::from(cursor.step)]);
-            } else if cursor.step == exit.steps && exit.branch.is_some() {
-                return exit.branch;
+            let (exit, steps) = (cursor.exit, usize::from(cursor.exit.steps));
+            let length = steps + usize::from(exit.branch == Branch::Step);
+            if cursor.step < steps {
+                return Some(self.routes.steps(exit.fragment)[cursor.step]);
+            } else if cursor.step < length {
+                return self.routes.branch(exit);
             }
-            (cursor.entry, cursor.step) = (cursor.entry + 1, 0);
+            *cursor = Cursor {
+                entry: cursor.entry + 1,
+                exit: self.exit(cursor.entry + 1)?,
+                step: cursor.step - length,
+                ..*cursor
+            };
         }
+    }
+
+    /// `None` for a syscall.
+    fn exit(&self, entry: usize) -> Option<&'a Exit> {
+        self.scripts.exit(self.routes, *self.ids.get(entry)?)
     }
 }
 

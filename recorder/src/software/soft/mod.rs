@@ -20,6 +20,7 @@ mod operand;
 mod packer;
 mod path;
 mod point;
+mod routes;
 mod runner;
 mod runtime;
 mod script;

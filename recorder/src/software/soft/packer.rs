@@ -8,11 +8,12 @@ use ptrec_raw::{Abi, Address, EventKind, GapCause, Ticks, View};
 use rustc_hash::FxHashMap;
 
 use super::area::{Area, CHUNK_BYTES, CHUNKS};
+use super::routes::Exit;
 use super::runtime::syscall_record as record;
-use super::script::{ExitId, MOST_OPERATIONS, Operation, Scripts, Summary};
+use super::script::{ExitId, MOST_INDIRECT_BRANCHES, Outcomes, Scripts, Summary, WINDOW};
 use crate::output::lock;
 use crate::software::instruction::{Effect, Retired};
-use crate::software::return_stack::ReturnStack;
+use crate::software::return_stack::{ReturnStack, SEVERAL};
 use crate::software::stream::{Awaiting, Stream};
 use crate::software::syscalls::Call;
 
@@ -56,12 +57,12 @@ impl Log {
     }
 
     /// The exits of the oldest full chunk, if it is untouched and nobody else is packing.
-    pub fn sample(&self) -> Option<Vec<u32>> {
+    pub fn sample(&self) -> Option<Vec<ExitId>> {
         let _stream = self.stream.try_lock().ok().filter(|_| self.packed.load(Relaxed) == 0)?;
         let (index, (end, _)) = self.full_chunk()?;
         let (mut entries, mut exits) = (self.area.entries(index, end)?, Vec::with_capacity(CHUNK_BYTES / 4));
         while let Some(first) = entries.first().map(|entry| entry.load(Relaxed)) {
-            exits.push(first);
+            exits.push(ExitId(first));
             entries = entries.get(if first == record::MARK { SyscallRecord::WORDS } else { 1 }..)?;
         }
         Some(exits)
@@ -132,8 +133,20 @@ impl Log {
         let count;
         (count, stream.awaiting) =
             run_scripts(words, entries, stream.view, &mut stream.packets, &mut stream.returns);
-        self.count_silent(stream, &entries[..count]).filter(|()| count > 0)?;
+        if count == 0 {
+            // Its returns cannot all be compressed.
+            return self.retire_exit(stream, ExitId(entries[0].load(Relaxed))).map(|_| 1);
+        }
+        self.count_silent(stream, &entries[..count])?;
         Some(count)
+    }
+
+    /// Adds the path through an exit, an instruction at a time.
+    pub fn retire_exit(&self, stream: &mut Stream, id: ExitId) -> Option<Exit> {
+        let routes = self.scripts.routes();
+        let exit = self.scripts.exit(&routes, id)?;
+        routes.path(exit).for_each(|step| stream.retire(step, routes.route(exit.fragment).view));
+        Some(*exit)
     }
 
     /// Notes what ran after the last packet. Looking back afterwards keeps this out of the loop above.
@@ -150,7 +163,7 @@ impl Log {
         }
         let routes = self.scripts.routes();
         for (id, times) in times {
-            let path = routes.path(routes.exits.get(self.scripts.index(id)?)?);
+            let path = routes.path(self.scripts.exit(&routes, id)?);
             for step in path.rev().take_while(|step| step.is_silent()) {
                 *stream.silent.entry(step.address).or_default() += times;
             }
@@ -159,7 +172,8 @@ impl Log {
     }
 }
 
-/// The packer's inner loop. Returns how many entries it took, and what the last one leaves open.
+/// The packer's inner loop. It stops at a syscall, a new view or a surprising return.
+/// Returns how many entries it took, and what the last one leaves open.
 #[inline(never)]
 fn run_scripts(
     words: &[AtomicU64],
@@ -168,29 +182,46 @@ fn run_scripts(
     packets: &mut PacketWriter,
     returns: &mut ReturnStack,
 ) -> (usize, Awaiting) {
-    let (mut packets, mut previous) = (packets.burst(2 * MOST_OPERATIONS), Summary(0));
+    let (mut packets, mut previous) = (packets.burst(BATCH), Summary(0));
+    let address = |word: &AtomicU64| Address(word.load(Relaxed));
     for (count, entry) in entries.iter().enumerate() {
-        let id = entry.load(Relaxed) as usize;
-        let Some([start, summary]) = words.get(id..id + 2) else { return (count, previous.awaiting()) };
-        let summary = Summary(summary.load(Relaxed));
-        // The place of a syscall's mark in the table has the last view of all.
-        if summary.view() > view || !packets.has_room(MOST_OPERATIONS + 2) {
+        let script = words.get(entry.load(Relaxed) as usize..).unwrap_or_default();
+        let Some(head) = script.first_chunk::<WINDOW>() else { return (count, previous.awaiting()) };
+        let summary = Summary(head[1].load(Relaxed));
+        if summary.view() > view || !packets.has_room(4 * MOST_INDIRECT_BRANCHES) {
             return (count, previous.awaiting());
         }
         match previous.awaiting() {
-            Awaiting::ReturnTarget => returns.return_to(Address(start.load(Relaxed)), &mut packets),
-            Awaiting::IndirectTarget => packets.tip(Address(start.load(Relaxed))),
+            Awaiting::ReturnTarget => returns.return_to(address(&head[0]), &mut packets),
+            Awaiting::IndirectTarget => packets.tip(address(&head[0])),
             _ => {}
         }
-        let (bits, length) = summary.outcomes();
-        packets.outcomes(bits, length);
-        for operation in words.get(id + 2..id + 2 + summary.operations()).unwrap_or_default() {
-            match Operation::from_word(operation.load(Relaxed)) {
-                Operation::Call(return_address) => returns.call(return_address),
-                Operation::Return(target) => returns.return_to(target, &mut packets),
-                Operation::Indirect(target) => packets.tip(target),
-                Operation::Outcomes(bits, length) => packets.outcomes(bits, length),
+        let (returned, called) = (usize::from(summary.returns()).min(SEVERAL), usize::from(summary.calls()));
+        if returned + called > 0 {
+            if !returns
+                .return_several(std::array::from_fn(|index| address(&head[3 + index])), summary.returns())
+            {
+                return (count, Awaiting::Nothing);
             }
+            returns.call_several(
+                std::array::from_fn(|index| address(&head[3 + returned + index])),
+                summary.calls(),
+            );
+        }
+        let outcomes = Outcomes(head[2].load(Relaxed));
+        packets.outcomes(outcomes.bits(), outcomes.count());
+        if summary.has_indirect_branches()
+            && let Some(([first, last, after, length], between)) =
+                script.get(3 + returned + called..).and_then(<[_]>::split_first_chunk)
+        {
+            let (length, after) = (length.load(Relaxed) as usize, Outcomes(after.load(Relaxed)));
+            packets.tip(address(first));
+            packets.splice(
+                between.iter().take(length.div_ceil(8)).map(|word| word.load(Relaxed)),
+                length,
+                address(last),
+            );
+            packets.outcomes(after.bits(), after.count());
         }
         previous = summary;
     }

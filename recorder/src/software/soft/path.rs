@@ -123,7 +123,9 @@ impl Reader<'_> {
 }
 
 pub fn bytes_of(steps: &[PathStep]) -> Vec<u8> {
-    steps.iter().flat_map(|step| step.decoded.bytes()).copied().collect()
+    let mut bytes = Vec::with_capacity(8 * steps.len());
+    steps.iter().for_each(|step| bytes.extend_from_slice(step.decoded.bytes()));
+    bytes
 }
 
 /// How many of these steps can be checked against memory at once, just before the first runs.

@@ -1,7 +1,8 @@
 //! Takes one thread into translated code, serves it there, and brings it back with the program's own state.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use ptrec_raw::{Address, EventKind, Tid};
@@ -11,8 +12,9 @@ use super::arena::Mapper;
 use super::packer::{Log, SyscallRecord};
 use super::path::Reader;
 use super::point::{Place, R10, R11, RCX, Spilled};
+use super::routes::{Branch, Exit, FragmentId};
 use super::runtime::{FRAME_RIP, Routine, class, request};
-use super::script::{ExitId, FragmentId};
+use super::script::ExitId;
 use super::switchboard::{Line, Switchboard};
 use crate::engine::{Thread, Unsupported};
 use crate::linux::{Bell, Injector, Memory, Patience, Registers, Stop, TRAP_FLAG};
@@ -25,12 +27,23 @@ use crate::software::stepper::USES_TRAP_FLAG;
 use crate::software::stream::Stream;
 use crate::software::syscalls;
 
-/// About as long as a translation takes when the supervisor is awake.
-const SPINS: u64 = 600;
+/// A thread spins for this long before it sleeps. Most answers come sooner.
+const SPINNING_TIME: Duration = Duration::from_micros(80);
 /// How many fragments are translated beyond the one that was asked for.
 const LOOK_AHEAD: usize = 12;
 const SYSCALL_LENGTH: u64 = 2;
 const BY_SECCOMP: i32 = 1;
+
+/// `pause` takes anything from 3 to 70 ns, depending on the CPU.
+static SPINS: LazyLock<u64> = LazyLock::new(|| {
+    const PAUSES: u32 = 128;
+    let trial = |_| {
+        let started = Instant::now();
+        (0..PAUSES).for_each(|_| std::hint::spin_loop());
+        started.elapsed().as_nanos().max(PAUSES.into())
+    };
+    ((SPINNING_TIME * PAUSES).as_nanos() / (0..3).map(trial).min().unwrap_or(1)) as u64
+});
 
 pub struct Runner {
     log: Arc<Log>,
@@ -74,7 +87,7 @@ impl Runner {
             (Slot::BELL, bell.0),
             (Slot::FLAG, bell.0 + (Bell::FLAGS + line.0) as u64),
             (Slot::PASSWORD, Injector::password()),
-            (Slot::SPINS, SPINS),
+            (Slot::SPINS, *SPINS),
         ];
         constants.into_iter().for_each(|(slot, value)| log.area.set(slot, value));
         Ok(Self { log, line, patience: Patience::default() })
@@ -132,10 +145,10 @@ impl Runner {
         let (in_r10, in_slot) = (Address(translated.r10), Address(area.get(Slot::TARGET)));
         let next = match point.place {
             Place::Step(steps) => self.retire_steps(&mut stream, fragment, steps),
-            Place::Leaving(exit) => {
-                self.retire_exit(&mut stream, exit).map(|target| target.unwrap_or(in_r10))
+            Place::Leaving(id) => {
+                self.log.retire_exit(&mut stream, id).map(|exit| exit.target.unwrap_or(in_r10))
             }
-            Place::LastExit => self.last_exit(position).and_then(|exit| self.log.scripts.exit(exit)?.target),
+            Place::LastExit => self.last_exit(position).and_then(|exit| exit.target),
             Place::InR10 | Place::Entering => Some(in_r10),
             Place::Restarting => Some(Address(in_r10.0.wrapping_sub(SYSCALL_LENGTH))),
             Place::InSlot | Place::Returning | Place::AfterSyscall => Some(in_slot),
@@ -210,10 +223,10 @@ impl Runner {
             (area.get(Slot::REQUEST), Address(area.get(Slot::LOG)), Address(area.get(Slot::TARGET)));
         let target = match request {
             request::DIRECT => {
-                let id = self.last_exit(position);
-                let exit = id.and_then(|id| self.log.scripts.exit(id));
-                let (id, exit) = id.zip(exit).context("it has overwritten the recorder's log")?;
-                space.cache.discard_if_stale(id, exit.fragment);
+                let exit = self.last_exit(position).context("it has overwritten the recorder's log")?;
+                if exit.branch == Branch::Stale {
+                    space.cache.discard_fragment(exit.fragment);
+                }
                 if position.0 > area.get(Slot::MINUS_LIMIT).wrapping_neg() {
                     return Ok(Answer::Stop);
                 }
@@ -264,25 +277,20 @@ impl Runner {
 
     fn release(&self) {
         self.patience.note(self.log.area.release());
-        self.log.area.set(Slot::SPINS, if self.patience.should_spin() { SPINS } else { 0 });
+        self.log.area.set(Slot::SPINS, if self.patience.should_spin() { *SPINS } else { 0 });
     }
 
     fn retire_steps(&self, stream: &mut Stream, fragment: Option<FragmentId>, count: u16) -> Option<Address> {
         let routes = self.log.scripts.routes();
-        let route = &routes.routes[fragment?.0 as usize];
-        let (retired, rest) = route.steps.split_at_checked(count.into())?;
+        let route = routes.route(fragment?);
+        let (retired, rest) = routes.steps(fragment?).split_at_checked(count.into())?;
         retired.iter().for_each(|&step| stream.retire(step, route.view));
         Some(rest.first().map_or(route.end, |next| next.address))
     }
 
-    fn retire_exit(&self, stream: &mut Stream, id: ExitId) -> Option<Option<Address>> {
-        let (exit, routes) = (self.log.scripts.exit(id)?, self.log.scripts.routes());
-        routes.path(&exit).for_each(|step| stream.retire(step, routes.routes[exit.fragment.0 as usize].view));
-        Some(exit.target)
-    }
-
-    fn last_exit(&self, position: Address) -> Option<ExitId> {
-        Some(ExitId(self.log.area.words_at(Address(position.0.wrapping_sub(4)), 1)?[0].load(Relaxed)))
+    fn last_exit(&self, position: Address) -> Option<Exit> {
+        let entry = self.log.area.words_at(Address(position.0.wrapping_sub(4)), 1)?;
+        self.log.scripts.exit(&self.log.scripts.routes(), ExitId(entry[0].load(Relaxed))).copied()
     }
 
     fn syscall_at(&self, position: Address) -> Result<SyscallRecord<'_>> {

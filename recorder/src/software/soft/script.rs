@@ -1,63 +1,41 @@
-//! What each number in a log stands for. The translator writes this, and the packers read it.
+//! What each number in a log does to the packets, worked out once. The translator writes this, and packers read it.
+//!
+//! A script is a few words of one table. Its id is the position of the second:
+//!
+//! | Words | Hold |
+//! |---|---|
+//! | 1 | the exit's index in [`Routes::exits`] |
+//! | 3 | the fragment's start, the [`Summary`], and the outcomes before any indirect branch |
+//! | returns | the targets of returns to earlier fragments' calls |
+//! | calls | the return addresses of calls that stay open |
+//! | 4, then some | with indirect branches: the first target, the last, the outcomes after it, and the length and bytes of the packets between |
 
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use ptrec_raw::packet::PacketWriter;
 use ptrec_raw::{Address, View};
 
+use super::routes::{Exit, FragmentId, Routes};
 use super::runtime::syscall_record;
 use crate::linux::SharedMemory;
 use crate::software::instruction::{Effect, Retired};
+use crate::software::return_stack::SEVERAL;
 use crate::software::stream::Awaiting;
 
-/// Enough for some eight million exits. Only what is used takes memory.
+/// Enough for some six million exits. Only what is used takes memory.
 const SCRIPT_BYTES: usize = 256 << 20;
 /// Lower numbers mean other things in a log.
-const FIRST_SCRIPT: usize = 3;
-pub const MOST_OPERATIONS: usize = 127;
+const FIRST_SCRIPT: usize = 4;
+/// A packer looks at this many words of every script, whatever its length.
+pub const WINDOW: usize = 3 + 2 * SEVERAL;
+pub const MOST_INDIRECT_BRANCHES: usize = 16;
 
-/// What translated code logs as it leaves a fragment: the position of the exit's script.
+/// What translated code logs as it leaves a fragment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ExitId(pub u32);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct FragmentId(pub u32);
-
-/// The instructions of a fragment's path.
-pub struct Route {
-    pub steps: Box<[Retired]>,
-    /// The address after the last step, if the fragment goes on there.
-    pub end: Address,
-    pub view: View,
-}
-
-#[derive(Clone, Copy)]
-pub struct Exit {
-    pub fragment: FragmentId,
-    /// How many of the fragment's steps run before the branch.
-    pub steps: u16,
-    /// The branch, unless the fragment just ends or finds its code changed.
-    pub branch: Option<Retired>,
-    /// `None` for an indirect branch.
-    pub target: Option<Address>,
-}
-
-#[derive(Default)]
-pub struct Routes {
-    pub routes: Vec<Route>,
-    pub exits: Vec<Exit>,
-}
-
-impl Routes {
-    /// All that runs from the fragment's start through the exit.
-    pub fn path(&self, exit: &Exit) -> impl DoubleEndedIterator<Item = Retired> + use<'_> {
-        self.routes[exit.fragment.0 as usize].steps[..exit.steps.into()].iter().copied().chain(exit.branch)
-    }
-}
-
-/// An exit's effect on the packets, worked out once. In the table it is followed by its operations.
 #[derive(Clone, Copy)]
 pub struct Summary(pub u64);
 
@@ -66,61 +44,128 @@ impl Summary {
         View(self.0 as u32)
     }
 
-    /// The outcomes that come first, and their number.
-    pub fn outcomes(self) -> (u64, u32) {
-        (self.0 >> 32 & 0x1_ffff, (self.0 >> 49 & 0x1f) as u32)
+    pub fn returns(self) -> u8 {
+        (self.0 >> 32 & 7) as u8
+    }
+
+    pub fn calls(self) -> u8 {
+        (self.0 >> 35 & 7) as u8
     }
 
     #[inline(always)]
     pub fn awaiting(self) -> Awaiting {
-        match self.0 >> 54 & 3 {
+        match self.0 >> 38 & 3 {
             1 => Awaiting::IndirectTarget,
             2 => Awaiting::ReturnTarget,
             _ => Awaiting::Nothing,
         }
     }
 
+    pub fn has_indirect_branches(self) -> bool {
+        self.0 >> 40 & 1 == 1
+    }
+
     /// Whether no packet shows the exit.
     pub fn is_silent(self) -> bool {
-        self.0 >> 56 & 1 == 1
-    }
-
-    pub fn operations(self) -> usize {
-        (self.0 >> 57) as usize
+        self.0 >> 41 & 1 == 1
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Operation {
-    Call(Address),
-    Return(Address),
-    Indirect(Address),
-    Outcomes(u64, u32),
+/// Outcomes of branches above their number.
+#[derive(Clone, Copy, Default)]
+pub struct Outcomes(pub u64);
+
+impl Outcomes {
+    pub fn bits(self) -> u64 {
+        self.0 >> 8
+    }
+
+    pub fn count(self) -> u32 {
+        u32::from(self.0 as u8)
+    }
+
+    fn add(&mut self, taken: bool) {
+        self.0 = (self.bits() << 1 | u64::from(taken)) << 8 | u64::from(self.count() + 1);
+    }
 }
 
-impl Operation {
-    #[inline]
-    pub fn from_word(word: u64) -> Self {
-        match (word & 3, word >> 2) {
-            (0, address) => Self::Call(Address(address)),
-            (1, address) => Self::Return(Address(address)),
-            (2, address) => Self::Indirect(Address(address)),
-            (_, outcomes) => Self::Outcomes(outcomes >> 8, u32::from(outcomes as u8)),
+/// The effect of a path so far.
+#[derive(Clone, Default)]
+pub struct Draft {
+    outcomes: Outcomes,
+    returns: Vec<Address>,
+    calls: Vec<Address>,
+    /// Each target, with the outcomes after it.
+    indirect: Vec<(Address, Outcomes)>,
+    last: Option<Retired>,
+    is_loud: bool,
+}
+
+impl Draft {
+    /// Adds an instruction. Returns false if the path has outgrown a script, which must end before it.
+    pub fn add(&mut self, step: Retired) -> bool {
+        let mut fits = true;
+        match self.last.replace(step).map(|last| last.effect) {
+            Some(Effect::Indirect | Effect::IndirectCall) => {
+                self.indirect.push((step.address, Outcomes::default()))
+            }
+            Some(Effect::Return) => {
+                match self.calls.pop() {
+                    Some(expected) => fits = expected == step.address,
+                    None => self.returns.push(step.address),
+                }
+                self.latest_outcomes().add(true);
+            }
+            _ => {}
         }
+        match step.effect {
+            Effect::Outcome(taken) => self.latest_outcomes().add(taken),
+            Effect::Call | Effect::IndirectCall => self.calls.push(step.end()),
+            _ => {}
+        }
+        self.is_loud |= !step.is_silent();
+        fits && self.latest_outcomes().count() <= PacketWriter::MAX_OUTCOMES
+            && self.calls.len().max(self.returns.len()) <= SEVERAL
+            && self.indirect.len() <= MOST_INDIRECT_BRANCHES
     }
 
-    fn to_word(self) -> u64 {
-        match self {
-            Self::Call(address) => address.0 << 2,
-            Self::Return(address) => address.0 << 2 | 1,
-            Self::Indirect(address) => address.0 << 2 | 2,
-            Self::Outcomes(bits, count) => (bits << 8 | u64::from(count)) << 2 | 3,
+    fn latest_outcomes(&mut self) -> &mut Outcomes {
+        self.indirect.last_mut().map_or(&mut self.outcomes, |(_, outcomes)| outcomes)
+    }
+
+    /// Gives the script's words after the start. `turns_off` makes the last conditional branch go the other way.
+    fn write(&self, view: View, turns_off: bool, mut put: impl FnMut(u64)) {
+        let awaiting = match self.last.map(|last| last.effect) {
+            Some(Effect::Indirect | Effect::IndirectCall) => 1,
+            Some(Effect::Return) => 2,
+            _ => 0,
+        };
+        let flags = awaiting | u64::from(!self.indirect.is_empty()) << 2 | u64::from(!self.is_loud) << 3;
+        put(u64::from(view.0)
+            | (self.returns.len() as u64) << 32
+            | (self.calls.len() as u64) << 35
+            | flags << 38);
+        let turn = u64::from(turns_off) << 8;
+        put(self.outcomes.0 ^ if self.indirect.is_empty() { turn } else { 0 });
+        self.returns.iter().chain(&self.calls).for_each(|address| put(address.0));
+        let (Some(&(first, _)), Some(&(last, after))) = (self.indirect.first(), self.indirect.last()) else {
+            return;
+        };
+        let mut between = PacketWriter::default();
+        between.burst(1).splice(std::iter::empty(), 0, first);
+        for pair in self.indirect.windows(2) {
+            let mut packets = between.burst(2);
+            packets.outcomes(pair[0].1.bits(), pair[0].1.count());
+            packets.tip(pair[1].0);
         }
+        let bytes = between.take();
+        [first.0, last.0, after.0 ^ turn, bytes.len() as u64].into_iter().for_each(&mut put);
+        bytes
+            .chunks(8)
+            .for_each(|word| put(word.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte))));
     }
 }
 
-/// A script is the exit's index in [`Routes::exits`], then from its id on: the fragment's start, the [`Summary`] and
-/// the operations.
 pub struct Scripts {
     table: SharedMemory,
     used: AtomicU64,
@@ -130,8 +175,9 @@ pub struct Scripts {
 impl Scripts {
     pub fn new() -> io::Result<Self> {
         let table = SharedMemory::new(SCRIPT_BYTES)?;
+        // A view that never comes stops a packer's loop at a syscall's mark.
         table.u64s()[syscall_record::MARK as usize + 1].store(u32::MAX.into(), Relaxed);
-        Ok(Self { table: table, used: AtomicU64::new(FIRST_SCRIPT as u64), routes: RwLock::default() })
+        Ok(Self { table, used: AtomicU64::new(FIRST_SCRIPT as u64), routes: RwLock::default() })
     }
 
     pub fn words(&self) -> &[AtomicU64] {
@@ -142,94 +188,52 @@ impl Scripts {
         self.routes.read().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The position in [`Routes::exits`] of what a log calls `id`.
-    pub fn index(&self, id: ExitId) -> Option<usize> {
-        let index =
-            self.words().get((id.0 as usize).wrapping_sub(1)).filter(|_| id.0 as usize > FIRST_SCRIPT)?;
-        Some(index.load(Relaxed) as usize)
+    /// What a log calls `id`.
+    pub fn exit<'a>(&self, routes: &'a Routes, id: ExitId) -> Option<&'a Exit> {
+        let position = (id.0 as usize).checked_sub(1).filter(|&position| position >= FIRST_SCRIPT)?;
+        routes.exits.get(self.words().get(position)?.load(Relaxed) as usize)
     }
 
-    pub fn exit(&self, id: ExitId) -> Option<Exit> {
-        self.routes().exits.get(self.index(id)?).copied()
-    }
-
-    pub fn add_route(&self, route: Route) -> FragmentId {
-        let routes = &mut self.routes.write().unwrap_or_else(PoisonError::into_inner).routes;
-        routes.push(route);
-        FragmentId(routes.len() as u32 - 1)
-    }
-
-    /// Returns `None` when the table is full.
-    pub fn add_exit(&self, exit: Exit) -> Option<ExitId> {
+    /// Adds a fragment's path, and returns what adds its exits.
+    pub fn add_route(
+        &self,
+        steps: impl Iterator<Item = Retired>,
+        end: Address,
+        view: View,
+    ) -> ExitWriter<'_> {
         let mut routes = self.routes.write().unwrap_or_else(PoisonError::into_inner);
-        let route = &routes.routes[exit.fragment.0 as usize];
-        let (summary, operations) = compile(routes.path(&exit), route.view);
-        let head = [routes.exits.len() as u64, route.steps.first()?.address.0, summary.0];
-        let (start, length) = (self.used.load(Relaxed) as usize, head.len() + operations.len());
-        let script = head.into_iter().chain(operations.into_iter().map(Operation::to_word));
-        self.words()
-            .get(start..start + length)?
-            .iter()
-            .zip(script)
-            .for_each(|(word, value)| word.store(value, Relaxed));
-        self.used.store((start + length) as u64, Relaxed);
-        routes.exits.push(exit);
+        let fragment = routes.add(steps, end, view);
+        ExitWriter { scripts: self, routes, fragment, draft: Draft::default(), drafted: 0 }
+    }
+}
+
+pub struct ExitWriter<'a> {
+    scripts: &'a Scripts,
+    routes: RwLockWriteGuard<'a, Routes>,
+    pub fragment: FragmentId,
+    draft: Draft,
+    drafted: usize,
+}
+
+impl ExitWriter<'_> {
+    /// Adds an exit that lies no earlier on the path than those before it. Returns `None` when the table is full.
+    pub fn add(&mut self, exit: Exit) -> Option<ExitId> {
+        let (steps, branch) = (self.routes.steps(self.fragment), self.routes.branch(&exit));
+        let length = usize::from(exit.steps) + usize::from(branch.is_some());
+        let fits = steps[self.drafted..length].iter().all(|&step| self.draft.add(step));
+        assert!(fits, "paths are chosen to fit");
+        self.drafted = length;
+
+        let (words, start) = (self.scripts.words(), self.scripts.used.load(Relaxed) as usize);
+        let mut free = words.get(start..start + WINDOW + 8 + 4 * MOST_INDIRECT_BRANCHES)?.iter();
+        let (room, mut put) =
+            (free.len(), |value| free.next().expect("there is room for any script").store(value, Relaxed));
+        put(self.routes.exits.len() as u64);
+        put(steps[0].address.0);
+        let turns_off = branch.is_some_and(|branch| matches!(branch.effect, Effect::Outcome(_)));
+        self.draft.write(self.routes.route(self.fragment).view, turns_off, put);
+        self.scripts.used.store((start + room - free.len()) as u64, Relaxed);
+        self.routes.exits.push(exit);
         Some(ExitId(start as u32 + 1))
-    }
-}
-
-fn compile(path: impl Iterator<Item = Retired>, view: View) -> (Summary, Vec<Operation>) {
-    let (mut operations, mut awaiting, mut is_silent) = (Vec::new(), Awaiting::Nothing, true);
-    for step in path {
-        match std::mem::replace(&mut awaiting, Awaiting::Nothing) {
-            Awaiting::IndirectTarget => operations.push(Operation::Indirect(step.address)),
-            Awaiting::ReturnTarget => add_return(&mut operations, step.address),
-            _ => {}
-        }
-        if matches!(step.effect, Effect::Call | Effect::IndirectCall) {
-            operations.push(Operation::Call(step.end()));
-        }
-        match step.effect {
-            Effect::Outcome(taken) => add_outcome(&mut operations, taken),
-            Effect::Indirect | Effect::IndirectCall => awaiting = Awaiting::IndirectTarget,
-            Effect::Return => awaiting = Awaiting::ReturnTarget,
-            Effect::None | Effect::Call | Effect::LeaveUserSpace => {}
-        }
-        is_silent &= step.is_silent();
-    }
-    let (mut bits, mut count) = (0, 0);
-    let first = operations.iter().position(|operation| !matches!(operation, Operation::Call(_)));
-    if let Some((index, Operation::Outcomes(first_bits, first_count))) =
-        first.map(|index| (index, operations[index]))
-    {
-        (bits, count) = (first_bits, u64::from(first_count));
-        operations.remove(index);
-    }
-    assert!(operations.len() <= MOST_OPERATIONS, "paths are kept shorter");
-    let flags = (awaiting as u64) << 54 | u64::from(is_silent) << 56 | (operations.len() as u64) << 57;
-    (Summary(u64::from(view.0) | bits << 32 | count << 49 | flags), operations)
-}
-
-/// Calls write no packets, so outcomes on both sides of one go together.
-fn add_outcome(operations: &mut Vec<Operation>, taken: bool) {
-    match operations.iter_mut().rfind(|operation| !matches!(operation, Operation::Call(_))) {
-        Some(Operation::Outcomes(bits, count)) if *count < PacketWriter::MAX_OUTCOMES => {
-            (*bits, *count) = (*bits << 1 | u64::from(taken), *count + 1);
-        }
-        _ => operations.push(Operation::Outcomes(taken.into(), 1)),
-    }
-}
-
-/// A return to a call on the same path is always compressed.
-fn add_return(operations: &mut Vec<Operation>, target: Address) {
-    let innermost = operations
-        .iter()
-        .rposition(|operation| matches!(operation, Operation::Call(_) | Operation::Return(_)));
-    match innermost.filter(|&index| operations[index] == Operation::Call(target)) {
-        Some(index) => {
-            operations.remove(index);
-            add_outcome(operations, true);
-        }
-        None => operations.push(Operation::Return(target)),
     }
 }
