@@ -75,9 +75,9 @@ pub struct Options {
     #[arg(long, conflicts_with = "pid", help_heading = "Runs that repeat")]
     pub repeatable: bool,
 
-    /// Print a line on standard output once attached, for the library call
+    /// For the library call: read a line before attaching, and print one after
     #[arg(long, hide = true, requires = "pid")]
-    pub announce_ready: bool,
+    pub handshake: bool,
 
     /// The program to run, and its arguments
     #[arg(group = "target", trailing_var_arg = true, value_name = "COMMAND")]

@@ -16,6 +16,9 @@ use crate::{FAILED, front, say};
 
 /// Records, waits for the command, and returns ptrec's exit status.
 pub fn run(options: &Options, choice: Choice, inheritance: &Inheritance, front: PipeReader) -> Result<u8> {
+    if options.handshake {
+        std::io::stdin().read_line(&mut String::new())?;
+    }
     let target = match options.pid {
         Some(pid) => Target::attach(Pid(pid), choice.alters_program)?,
         None => Target::launch(options, inheritance, choice.alters_program)?,
@@ -30,7 +33,7 @@ pub fn run(options: &Options, choice: Choice, inheritance: &Inheritance, front: 
     let mut engine = (choice.start)(Arc::clone(&output), Arc::clone(&bell))?;
     let mut supervisor = Supervisor::new(options, engine.as_mut(), &output, &bell, &mut root);
     supervisor.adopt(&target);
-    if options.announce_ready {
+    if options.handshake {
         std::io::stdout().write_all(b"ready\n").ok();
     }
     inheritance.close_descriptors();

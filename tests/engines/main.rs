@@ -1,0 +1,139 @@
+//! The `soft` and `step` engines, on small programs named for one behaviour each and on real ones.
+
+mod control_flow;
+mod generated_code;
+mod launching;
+mod linux;
+mod real_programs;
+mod signals;
+#[path = "../support/mod.rs"]
+mod support;
+mod threads;
+mod windows;
+
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+use support::{Outcome, Scratch, assert_same_addresses, binary};
+
+const SOFT: [&str; 2] = ["--engine", "soft"];
+const STATIC: [&str; 2] = ["-O1", "-static"];
+
+/// Converts a recording with both decoders, checks the trace, and returns its summary.
+#[track_caller]
+fn convert(scratch: &Scratch, folder: &str) -> Value {
+    let verify: &[&str] = if cfg!(feature = "libipt") { &["--verify"] } else { &[] };
+    scratch.raw2trace(&[verify, &[folder]].concat()).success();
+    scratch.ptreport(&["check", folder]).success();
+    scratch.json(&["summary", folder])
+}
+
+/// As [`convert`], for a recording that must have no gaps.
+#[track_caller]
+fn convert_whole(scratch: &Scratch, folder: &str) -> Value {
+    let summary = convert(scratch, folder);
+    assert_eq!(summary["gaps"], 0, "gaps in {folder}");
+    summary
+}
+
+/// Records at fixed addresses into a folder named for the engine.
+#[track_caller]
+fn record_with(scratch: &Scratch, engine: &str, command: &[&str]) -> Outcome {
+    let ptrec = binary("ptrec");
+    scratch.run(
+        "setarch",
+        &[&["-R", ptrec.to_str().unwrap(), "-o", engine, "--engine", engine, "--"], command].concat(),
+    )
+}
+
+/// Asserts that a command succeeds under an engine with the output that it has alone, and leaves a whole trace.
+#[track_caller]
+fn runs_unchanged(scratch: &Scratch, engine: &str, command: &[&str]) -> Value {
+    let native = scratch.run(command[0], &command[1..]).success();
+    let recorded = record_with(scratch, engine, command).success();
+    assert!(
+        recorded.stdout == native.stdout,
+        "{command:?} printed {:.200}, not {:.200}",
+        recorded.text(),
+        native.text()
+    );
+    convert_whole(scratch, engine)
+}
+
+/// As [`runs_unchanged`] under both engines, which must give the same addresses. Returns those.
+#[track_caller]
+fn engines_agree(scratch: &Scratch, command: &[&str]) -> Vec<u64> {
+    let [soft, step] = ["soft", "step"].map(|engine| {
+        runs_unchanged(scratch, engine, command);
+        scratch.addresses(&[engine])
+    });
+    assert_same_addresses(&soft, &step);
+    soft
+}
+
+/// Tests for which [`engines_agree`] on a static program of the same name says it all.
+macro_rules! compared_with_step {
+    ($folder:literal: $($name:ident),+ $(,)?) => {$(
+        #[test]
+        fn $name() {
+            let scratch = Scratch::new();
+            let program = scratch.compile(concat!($folder, "/", stringify!($name), ".c"), &STATIC);
+            engines_agree(&scratch, &[&program]);
+        }
+    )+};
+}
+use compared_with_step;
+
+/// Tests for which [`runs_unchanged`] on a program of the same name says it all. Its path depends on timing.
+macro_rules! run_under_both {
+    ($folder:literal: $($name:ident),+ $(,)?) => {$(
+        #[test]
+        fn $name() {
+            let scratch = Scratch::new();
+            let source = concat!($folder, "/", stringify!($name), ".c");
+            runs_unchanged(&scratch, "soft", &[&scratch.compile(source, &["-O1"])]);
+            runs_unchanged(&scratch, "step", &[&scratch.compile(source, &STATIC)]);
+        }
+    )+};
+}
+use run_under_both;
+
+/// How often a trace has this syscall.
+#[track_caller]
+fn calls_of(scratch: &Scratch, folder: &str, name: &str) -> u64 {
+    let mix = scratch.json(&["syscall-mix", folder]);
+    mix["rows"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|row| row["name"] == name)
+        .map_or(0, |row| row["calls"].as_u64().unwrap())
+}
+
+/// A symbol's address in a program that is not position-independent.
+#[track_caller]
+fn address_of(scratch: &Scratch, program: &str, symbol: &str) -> u64 {
+    let symbols = scratch.run("nm", &[program]).success().text();
+    let line = symbols.lines().find(|line| line.ends_with(&format!(" {symbol}"))).unwrap();
+    u64::from_str_radix(&line[..16], 16).unwrap()
+}
+
+#[track_caller]
+fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !holds() {
+        assert!(started.elapsed() < support::TIME_LIMIT / 3, "waited in vain until {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+fn send_signal(process: i32, signal: i32) {
+    // SAFETY: `kill` touches no memory.
+    assert_eq!(unsafe { libc::kill(process, signal) }, 0);
+}
+
+/// The process that traces this one, or 0.
+fn tracer_of(process: u32) -> i32 {
+    let status = std::fs::read_to_string(format!("/proc/{process}/status")).unwrap();
+    status.lines().find_map(|line| line.strip_prefix("TracerPid:")).unwrap().trim().parse().unwrap()
+}
