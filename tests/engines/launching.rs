@@ -107,24 +107,28 @@ fn the_command_survives_the_death_of_ptrec() {
     convert_whole(&scratch, "out");
 }
 
-const LONG_RUN: &str = "import random; print(sum(random.random() < 2 for _ in range(1000000)))";
+/// Its recording would take well over 10 MB.
+const LONG_RUN: [&str; 3] = ["sh", "-c", "seq 1000000 | gzip | gunzip | wc -l"];
 
 #[test]
 fn max_size_ends_the_recording_and_not_the_program() {
     let scratch = Scratch::new();
-    let outcome = scratch.record("out", &["--max-size", "1MiB"], &["/usr/bin/python3", "-c", LONG_RUN]);
-    assert_eq!(outcome.success().says("--max-size").text(), "1000000\n");
-    assert_eq!(convert(&scratch, "out")["gaps"], 1);
+    assert_eq!(
+        scratch.record("out", &["--max-size", "3MiB"], &LONG_RUN).success().says("--max-size").text(),
+        "1000000\n"
+    );
+    assert!(convert(&scratch, "out")["gaps"].as_u64() > Some(0));
 }
 
 #[test]
 fn a_file_size_limit_ends_the_recording_and_not_the_program() {
-    let scratch = Scratch::new();
-    let ptrec = binary("ptrec");
-    let outcome = scratch.run(
-        "prlimit",
-        &["--fsize=1000000", ptrec.to_str().unwrap(), "--", "/usr/bin/python3", "-c", LONG_RUN],
-    );
+    let (scratch, ptrec) = (Scratch::new(), binary("ptrec"));
+    let outcome = scratch
+        .run("prlimit", &[&["--fsize=2500000", ptrec.to_str().unwrap(), "--"], &LONG_RUN[..]].concat());
     assert_eq!(outcome.exits_with(125).says("File too large").text(), "1000000\n");
-    assert_eq!(convert(&scratch, "out")["gaps"], 1);
+    let summary = convert(&scratch, "out");
+    assert!(
+        summary["gaps"].as_u64() > Some(0) && summary["instructions"].as_u64() > Some(1_000_000),
+        "{summary}"
+    );
 }

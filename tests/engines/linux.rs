@@ -3,7 +3,10 @@ use std::os::unix::fs::PermissionsExt;
 
 use crate::*;
 
-compared_with_step!("linux": swapcontext, backtrace, vector_state, seccomp_strict);
+/// Any other static program begins to unwind by sorting all its frames, which takes minutes to step through.
+const UNWINDS_QUICKLY: [&str; 3] = ["-O1", "-static-pie", "-fPIE"];
+
+compared_with_step!("linux": swapcontext, vector_state, seccomp_strict);
 
 #[test]
 fn rseq_is_absent() {
@@ -18,8 +21,13 @@ fn rseq_is_absent() {
 fn exceptions() {
     let scratch = Scratch::new();
     runs_unchanged(&scratch, "soft", &[&scratch.compile("linux/exceptions.cc", &["-O1"])]);
-    // Unwinding a static program begins by sorting all its frames, unless it has an index of them.
-    engines_agree(&scratch, &[&scratch.compile("linux/exceptions.cc", &["-O1", "-static-pie", "-fPIE"])]);
+    engines_agree(&scratch, &[&scratch.compile("linux/exceptions.cc", &UNWINDS_QUICKLY)]);
+}
+
+#[test]
+fn backtrace() {
+    let scratch = Scratch::new();
+    engines_agree(&scratch, &[&scratch.compile("linux/backtrace.c", &UNWINDS_QUICKLY)]);
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! What `waitpid` reports.
 
+use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::io;
 
 use ptrec_raw::{Pid, Tid};
@@ -45,42 +47,68 @@ impl End {
     }
 }
 
+thread_local! {
+    /// Reports that have been taken from the kernel, and not handed on yet.
+    static TAKEN: RefCell<VecDeque<(Tid, Status)>> = const { RefCell::new(VecDeque::new()) };
+}
+
 /// The next report about any child or traced thread, if one waits.
+///
+/// Linux always reports the same thread first, which would starve others while that one is stepped. So this takes all
+/// reports that wait before it hands one on.
 pub fn next_status() -> io::Result<Option<(Tid, Status)>> {
-    match wait(-1, libc::WNOHANG) {
-        Err(error) if error.raw_os_error() == Some(libc::ECHILD) => Ok(None),
-        other => other,
-    }
+    TAKEN.with_borrow_mut(|taken| {
+        while let Some((tid, status)) = taken.pop_front() {
+            // A thread that has been killed since has a newer report.
+            if matches!(status, Status::Ended(_) | Status::Stopped(Stop::Exiting(_)))
+                || !Tracee(tid).is_dying()
+            {
+                return Ok(Some((tid, status)));
+            }
+        }
+        loop {
+            match wait(-1) {
+                Ok(Some(report)) => taken.push_back(report),
+                Err(error) if error.raw_os_error() != Some(libc::ECHILD) => return Err(error),
+                _ => return Ok(taken.pop_front()),
+            }
+        }
+    })
 }
 
 /// The next report about this child, if one waits.
 pub fn poll_child(child: Pid) -> io::Result<Option<Status>> {
-    Ok(wait(child.0, libc::WNOHANG)?.map(|(_, status)| status))
+    Ok(wait(child.0)?.map(|(_, status)| status))
 }
 
 impl Tracee {
     /// Waits for this thread's next stop. Its exit is left for [`next_status`] to report, and is ESRCH here.
     pub fn wait_for_stop(self) -> io::Result<Stop> {
-        let mut peeked = std::mem::MaybeUninit::<libc::siginfo_t>::zeroed();
-        let flags = libc::WEXITED | libc::WSTOPPED | libc::WNOWAIT | libc::__WALL;
-        // SAFETY: zeros are a valid `siginfo_t`, and `waitid` fills in a child's fields.
-        let (code, status) = unsafe {
-            retry(|| {
-                checked(libc::waitid(libc::P_PID, self.0.0.cast_unsigned(), peeked.as_mut_ptr(), flags))
-            })?;
-            (peeked.assume_init().si_code, peeked.assume_init().si_status())
-        };
-        if code != libc::CLD_TRAPPED || status >> 8 == libc::PTRACE_EVENT_EXIT {
-            return Err(gone());
-        }
-        match wait(self.0.0, libc::WNOHANG)? {
-            Some((_, Status::Stopped(stop))) if !matches!(stop, Stop::Exiting(_)) => Ok(stop),
-            // It was killed between the two calls.
-            late => {
-                LATE.with_borrow_mut(|reports| reports.extend(late));
-                Err(gone())
+        TAKEN.with_borrow_mut(|taken| {
+            let position = loop {
+                if let Some(position) = taken.iter().position(|(tid, _)| *tid == self.0) {
+                    break position;
+                }
+                self.await_report()?;
+                taken.extend(wait(self.0.0)?);
+            };
+            match taken[position].1 {
+                Status::Ended(_) | Status::Stopped(Stop::Exiting(_)) => Err(gone()),
+                Status::Stopped(stop) => taken.remove(position).map(|_| stop).ok_or_else(gone),
             }
-        }
+        })
+    }
+
+    fn await_report(self) -> io::Result<()> {
+        let mut report = std::mem::MaybeUninit::<libc::siginfo_t>::uninit();
+        let flags = libc::WEXITED | libc::WNOWAIT | libc::__WALL;
+        // SAFETY: `waitid` writes only the report.
+        retry(|| {
+            checked(unsafe {
+                libc::waitid(libc::P_PID, self.0.0.cast_unsigned(), report.as_mut_ptr(), flags)
+            })
+        })
+        .map(drop)
     }
 
     fn describe(self, status: i32) -> io::Result<Stop> {
@@ -97,19 +125,12 @@ impl Tracee {
     }
 }
 
-thread_local! {
-    /// Reports that were taken while waiting for something else.
-    static LATE: std::cell::RefCell<Vec<(Tid, Status)>> = const { std::cell::RefCell::new(Vec::new()) };
-}
-
-fn wait(id: i32, flags: i32) -> io::Result<Option<(Tid, Status)>> {
-    if let Some(late) = LATE.with_borrow_mut(|reports| reports.pop_if(|_| id == -1)) {
-        return Ok(Some(late));
-    }
+fn wait(id: i32) -> io::Result<Option<(Tid, Status)>> {
     loop {
         let mut status = 0;
         // SAFETY: `waitpid` writes only the status.
-        let tid = Tid(retry(|| checked(unsafe { libc::waitpid(id, &mut status, flags | libc::__WALL) }))?);
+        let tid =
+            Tid(retry(|| checked(unsafe { libc::waitpid(id, &mut status, libc::WNOHANG | libc::__WALL) }))?);
         if tid.0 == 0 {
             return Ok(None);
         } else if !libc::WIFSTOPPED(status) {

@@ -92,6 +92,8 @@ impl Engine for Software {
             Origin::Running => space.borrow().check_running_program(thread)?,
             Origin::Sharing(_) | Origin::Forked(_) => {}
         }
+        space.borrow_mut().ran_unrecorded =
+            parent.map_or(matches!(origin, Origin::Running), |parent| parent.space.borrow().ran_unrecorded);
         let stream = Arc::new(Mutex::new(Stream::new(self.output.new_stream(thread), space.borrow().id)));
         let mut recorded = Recorded::new(thread, space, stream, self.output.streams());
         recorded.only_steps |= parent.is_some_and(|parent| parent.only_steps);

@@ -21,6 +21,8 @@ pub struct Space {
     pub code: Code,
     /// Threads stop before these addresses.
     pub watched: FxHashSet<Address>,
+    /// If so, glibc may have registered for rseq, and aborts when a new thread cannot.
+    pub ran_unrecorded: bool,
     pub cache: Cache,
     output: Arc<Output>,
 }
@@ -34,6 +36,7 @@ impl Space {
             settings,
             code,
             watched: FxHashSet::default(),
+            ran_unrecorded: false,
             cache: Cache::default(),
             output: Arc::clone(output),
         })

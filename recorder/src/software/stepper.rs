@@ -64,7 +64,8 @@ impl Step {
             }
             (Some((decoded, view)), _) if decoded.flow == Flow::Syscall => {
                 let call = Call::about_to_run(&decoded, registers);
-                if let Some(result) = syscalls::emulate(&call) {
+                let emulated = syscalls::emulate(&recorded.space.borrow(), &call);
+                if let Some(result) = emulated {
                     (registers.0.rax, registers.0.rcx, registers.0.r11) =
                         (result.cast_unsigned(), call.next.0, registers.eflags);
                     Self::emulated(recorded, &decoded, view, registers)?;
@@ -108,6 +109,10 @@ impl Step {
     }
 
     pub fn resume(&self, tracee: Tracee) -> io::Result<()> {
+        // Resuming a thread that has just been killed would skip its last stop, which shows whether it ran.
+        if tracee.is_dying() {
+            return Ok(());
+        }
         match self.method {
             Method::SingleStep(_) => tracee.single_step(),
             Method::ToBreakpoint(_) => tracee.resume(),

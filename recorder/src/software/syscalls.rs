@@ -95,9 +95,9 @@ impl Call {
 }
 
 /// The result of a syscall that must not reach the kernel.
-pub fn emulate(call: &Call) -> Option<i64> {
+pub fn emulate(space: &Space, call: &Call) -> Option<i64> {
     // Restartable sequences are not atomic when translated, and never finish when stepped. glibc does without them.
-    (call.native() == SYS_rseq).then_some(-i64::from(ENOSYS))
+    (call.native() == SYS_rseq && !space.ran_unrecorded).then_some(-i64::from(ENOSYS))
 }
 
 /// Prepares a stepped syscall, or refuses it while the thread can still be let go to run it.

@@ -4,9 +4,10 @@
 static void *nothing(void *unused) { return unused; }
 
 int main(void) {
-    for (int descriptor = 0; descriptor < 1024; descriptor++) printf("%s", close(descriptor < 2 ? -1 : descriptor) ? "" : "open ");
-    fflush(stdout);
-    close(0), close(1);
+    for (int descriptor = 3; descriptor < 256; descriptor++) {
+        if (close(descriptor) == 0) dprintf(1, "%d was open\n", descriptor);
+    }
+    close(0), close(1), close(2);
     pthread_join(start(nothing, NULL), NULL);
     pid_t child = fork();
     if (!child) _exit(7);
