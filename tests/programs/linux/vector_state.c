@@ -9,7 +9,7 @@ int main(void) {
     handle(SIGUSR1, wreck, 0);
     long process = getpid(), wide = __builtin_cpu_supports("avx512f") != 0;
     __asm__ volatile("fldpi; vpcmpeqb %%ymm9, %%ymm9, %%ymm9; test %3, %3; jz 1f;"
-                     "vpternlogd $255, %%zmm30, %%zmm30, %%zmm30; vpaddd 1f(%%rip){1to16}, %%zmm30, %%zmm29;"
+                     "vpternlogd $255, %%zmm30, %%zmm30, %%zmm30; vpaddd 1f(%%rip)%{1to16%}, %%zmm30, %%zmm29;"
                      "kxnorw %%k5, %%k5, %%k5;"
                      "1: mov $0xe7, %%eax; xor %%edx, %%edx; xsave %0;"
                      "mov $62, %%eax; syscall;"
