@@ -1,5 +1,6 @@
 //! Checksummed, compressed frames: the unit in which every file grows, and in which damage is lost.
 
+use std::cell::RefCell;
 use std::io::{self, BufRead, BufReader, Read, Seek};
 
 const MAGIC: &[u8; 4] = b"\xf7FRM";
@@ -7,12 +8,22 @@ const HEADER_LENGTH: usize = 20;
 /// No frame's content is longer, which bounds what a damaged or hostile one can make us allocate.
 pub(crate) const MAX_CONTENT: usize = 64 << 20;
 
+/// Compressing keeps pace with recording only at zstd's fastest levels.
+const LEVEL: i32 = -1;
+
+thread_local! {
+    static COMPRESSOR: RefCell<zstd::bulk::Compressor<'static>> = RefCell::default();
+}
+
 /// Compresses `content` into a whole frame.
 pub(crate) fn encode(content: &[u8]) -> io::Result<Vec<u8>> {
     if content.len() > MAX_CONTENT {
         return Err(io::Error::other("a frame is longer than the format allows"));
     }
-    let body = zstd::bulk::compress(content, 1)?;
+    let body = COMPRESSOR.with_borrow_mut(|compressor| {
+        compressor.set_compression_level(LEVEL)?;
+        compressor.compress(content)
+    })?;
     let mut frame = Vec::with_capacity(HEADER_LENGTH + body.len());
     frame.extend(MAGIC);
     frame.extend((body.len() as u32).to_le_bytes());

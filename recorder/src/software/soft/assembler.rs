@@ -25,7 +25,7 @@ pub struct Assembler {
 
 impl Assembler {
     pub fn new(start: Address) -> Self {
-        Self { bytes: Vec::with_capacity(512), start }
+        Self { bytes: Vec::with_capacity(1000), start }
     }
 
     pub fn offset(&self) -> Offset {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use ptrec_raw::Address;
 use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
 
 use super::area::{AREA_BYTES, Area};
 use super::arena::{Arena, Mapper, Piece, REACH};
@@ -39,8 +40,9 @@ pub struct Cache {
     arenas: Vec<Arena>,
     scripts: Option<Arc<Scripts>>,
     fragments: Vec<Fragment>,
+    points: Vec<(Offset, Point)>,
     targets: FxHashMap<Address, Target>,
-    chains: FxHashMap<u16, Vec<FragmentId>>,
+    chains: FxHashMap<u16, SmallVec<[FragmentId; 4]>>,
     by_page: BTreeMap<Address, Vec<FragmentId>>,
     /// Gigabytes of address space that have no room for an arena.
     crowded: FxHashSet<u64>,
@@ -55,9 +57,15 @@ struct Fragment {
     arena: usize,
     address: Address,
     entry: Offset,
-    points: Box<[(Offset, Point)]>,
-    links: Box<[(Address, Offset)]>,
+    /// Its part of [`Cache::points`].
+    points: Range<u32>,
     is_live: bool,
+}
+
+impl Fragment {
+    fn entry(&self) -> Address {
+        self.address.plus(self.entry.0.into())
+    }
 }
 
 /// An address that the program goes to.
@@ -65,7 +73,7 @@ struct Fragment {
 struct Target {
     fragment: Option<FragmentId>,
     /// The jumps that lead here, or will.
-    incoming: Vec<(FragmentId, Offset)>,
+    incoming: SmallVec<[(FragmentId, Offset); 2]>,
     is_indirect: bool,
 }
 
@@ -180,12 +188,15 @@ impl Cache {
 
     /// Where the translation of `address` is entered.
     pub fn entry(&self, address: Address) -> Option<Address> {
-        let fragment = &self.fragments[self.targets.get(&address)?.fragment?.0 as usize];
-        Some(fragment.address.plus(fragment.entry.0.into()))
+        Some(self.fragments[self.targets.get(&address)?.fragment?.0 as usize].entry())
     }
 
     /// Translates a path, and makes all jumps to its start lead there. Returns its direct exits' targets.
-    pub fn install(&mut self, path: &Path, arena: usize) -> Result<impl DoubleEndedIterator<Item = Address>> {
+    pub fn install(
+        &mut self,
+        path: &Path,
+        arena: usize,
+    ) -> Result<impl DoubleEndedIterator<Item = Address> + use<>> {
         let scripts = Arc::clone(self.scripts()?);
         let steps = path.steps.iter().map(|step| step.decoded.retired(step.taken));
         let exits = scripts.add_route(steps, path.address_after(path.steps.len() - 1), path.view);
@@ -193,40 +204,41 @@ impl Cache {
             (exits.fragment, self.arenas[arena].next_address(), self.arenas[arena].runtime);
         let emitted = emit::emit(path, Site { address, runtime, table: self.table() }, exits);
         // Ids are positions, so a failure must take its place too.
-        let (points, links) = (Box::default(), Box::default());
         self.fragments.push(Fragment {
             start: path.start,
             arena,
             address,
             entry: Offset(0),
-            points,
-            links,
+            points: 0..0,
             is_live: false,
         });
         let emitted = emitted?;
         self.arenas[arena].append(Piece::Fragment(id), &emitted.bytes);
-        for &(target, link) in &emitted.links {
-            self.targets.entry(target).or_default().incoming.push((id, link));
-        }
+        let points = self.points.len() as u32..(self.points.len() + emitted.points.len()) as u32;
+        self.points.extend(emitted.points);
         let fragment = &mut self.fragments[id.0 as usize];
-        (fragment.entry, fragment.points, fragment.is_live) = (emitted.entry, emitted.points.into(), true);
-        fragment.links = emitted.links.as_slice().into();
-        for (target, link) in emitted.links {
-            if let Some(entry) = self.entry(target) {
-                self.link(id, link, entry);
+        (fragment.entry, fragment.points, fragment.is_live) = (emitted.entry, points, true);
+        for &(address, link) in &emitted.links {
+            let target = self.targets.entry(address).or_default();
+            target.incoming.push((id, link));
+            if let Some(translated) = target.fragment {
+                self.link(id, link, self.fragments[translated.0 as usize].entry());
             }
         }
-        let mut pages: Vec<_> = path
+        let mut last_page = None;
+        for page in path
             .steps
             .iter()
-            .flat_map(|step| [step.decoded.address(), step.decoded.end().plus(u64::MAX)])
+            .flat_map(|step| [step.decoded.address(), Address(step.decoded.end().0 - 1)])
             .map(page_of)
-            .collect();
-        pages.sort_unstable();
-        pages.dedup();
-        pages.into_iter().for_each(|page| self.by_page.entry(page).or_default().push(id));
+        {
+            if last_page.replace(page) != Some(page) {
+                let ids = self.by_page.entry(page).or_default();
+                ids.extend((ids.last() != Some(&id)).then_some(id));
+            }
+        }
         self.retarget(path.start, Some(id));
-        Ok(self.fragments[id.0 as usize].links.iter().map(|(target, _)| *target))
+        Ok(emitted.links.into_iter().map(|(target, _)| target))
     }
 
     /// Lets indirect branches find the translation of `address`, now and after any retranslation.
@@ -260,7 +272,8 @@ impl Cache {
             Piece::Runtime => Some((runtime::point_at(offset as usize)?, None)),
             Piece::Bridge => Some((Point { place: Place::LastExit, spilled: Spilled::USUAL }, None)),
             Piece::Fragment(id) => {
-                let points = &self.fragments[id.0 as usize].points;
+                let Range { start, end } = self.fragments[id.0 as usize].points;
+                let points = &self.points[start as usize..end as usize];
                 Some((points.iter().rfind(|(at, _)| u64::from(at.0) <= offset)?.1, Some(id)))
             }
         }

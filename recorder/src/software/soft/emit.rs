@@ -70,7 +70,7 @@ enum WayKind {
 
 /// An exit that is assembled after the path.
 struct SideExit {
-    jumps: Vec<Unbound>,
+    jump: Unbound,
     exit: Way,
     spilled: Spilled,
     r11_changed: bool,
@@ -84,21 +84,24 @@ pub fn emit(path: &Path, site: Site, exits: ExitWriter) -> Result<Emitted> {
         path,
         state: Point { place: Place::InR10, spilled: Spilled::USUAL.with(RCX).with(R10) },
         r11_changed: false,
-        side_exits: Vec::new(),
+        side_exits: Vec::with_capacity(8),
         constants: Vec::new(),
         emitted: Emitted {
             bytes: Vec::new(),
             entry: Offset(0),
             points: Vec::with_capacity(64 + 2 * path.steps.len()),
-            links: Vec::new(),
+            links: Vec::with_capacity(8),
         },
     };
     emitter.indirect_entry();
     emitter.body()?;
-    for side in std::mem::take(&mut emitter.side_exits) {
-        side.jumps.into_iter().for_each(|jump| emitter.code.bind(jump));
-        (emitter.state.spilled, emitter.r11_changed) = (side.spilled, side.r11_changed);
-        emitter.leave(side.exit);
+    let mut sides = std::mem::take(&mut emitter.side_exits).into_iter().peekable();
+    while let Some(side) = sides.next() {
+        emitter.code.bind(side.jump);
+        if sides.peek().is_none_or(|next| next.exit.id != side.exit.id) {
+            (emitter.state.spilled, emitter.r11_changed) = (side.spilled, side.r11_changed);
+            emitter.leave(side.exit);
+        }
     }
     for (push, value) in std::mem::take(&mut emitter.constants) {
         emitter.code.bind(push);
@@ -151,7 +154,7 @@ impl Emitter<'_> {
                 let exit = self.indirect(index, decoded)?;
                 let expected = self.jump_if_equal(R10, self.path.address_after(index).0);
                 let other = self.code.jump();
-                self.side_exit(vec![other], exit);
+                self.side_exit(other, exit);
                 self.code.bind(expected);
                 self.at(done);
                 // R10 is seldom used, so it waits in its slot until it is.
@@ -186,7 +189,7 @@ impl Emitter<'_> {
         if decoded.instruction.is_jcc_short_or_near() {
             let condition = decoded.instruction.condition_code() as u8 - ConditionCode::o as u8;
             let jump = self.code.jump_if(condition ^ u8::from(step.taken));
-            self.side_exit(vec![jump], exit);
+            self.side_exit(jump, exit);
             return Ok(());
         }
         // `loop` and `jrcxz` have no opposite, and reach only 127 bytes.
@@ -198,7 +201,7 @@ impl Emitter<'_> {
         }
         self.at(Place::Leaving(exit.id));
         let jump = self.code.jump();
-        self.side_exit(vec![jump], exit);
+        self.side_exit(jump, exit);
         self.code.bind(stays);
         Ok(())
     }
@@ -304,17 +307,15 @@ impl Emitter<'_> {
         // The last word overlaps the one before, so that no byte beyond the code is read.
         let width = 1 << bytes.len().min(8).ilog2();
         let offsets = (0..bytes.len()).step_by(width).map(|offset| offset.min(bytes.len() - width));
-        let jumps = offsets.map(|offset| {
+        for offset in offsets {
             let mut expected = [0; 8];
             expected[..width].copy_from_slice(&bytes[offset..offset + width]);
             self.code.load_rax_from(start.plus(offset as u64), width);
             let same = self.jump_if_equal(RAX, u64::from_le_bytes(expected));
             let changed = self.code.jump();
+            self.side_exit(changed, exit);
             self.code.bind(same);
-            changed
-        });
-        let jumps = jumps.collect();
-        self.side_exit(jumps, exit);
+        }
         self.restore(RCX);
         self.restore(RAX);
         Ok(())
@@ -378,9 +379,9 @@ impl Emitter<'_> {
         Ok(Way { id, kind })
     }
 
-    fn side_exit(&mut self, jumps: Vec<Unbound>, exit: Way) {
+    fn side_exit(&mut self, jump: Unbound, exit: Way) {
         self.side_exits.push(SideExit {
-            jumps,
+            jump,
             exit,
             spilled: self.state.spilled,
             r11_changed: self.r11_changed,

@@ -7,6 +7,7 @@ use std::cmp::Reverse;
 
 use ptrec_raw::{Address, Tid};
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::cache::Cache;
 use super::packer::Log;
@@ -74,7 +75,8 @@ struct Sample<'a> {
 }
 
 /// Positions in the sample.
-type Visits = Vec<usize>;
+type Visits = SmallVec<[u16; 12]>;
+const _: () = assert!(super::area::CHUNK_BYTES <= 128 << 10, "positions must fit");
 
 /// One visit's way through the sample.
 #[derive(Clone, Copy)]
@@ -89,7 +91,7 @@ impl<'a> Sample<'a> {
     fn plans(&mut self, cache: &mut Cache, weight: u32) -> Vec<Plan> {
         let mut by_exit = FxHashMap::<ExitId, Visits>::default();
         for (entry, &id) in self.ids.iter().enumerate() {
-            by_exit.entry(id).or_default().push(entry);
+            by_exit.entry(id).or_default().push(entry as u16);
         }
         let mut by_fragment = FxHashMap::<FragmentId, Visits>::default();
         for (exit, visits) in
@@ -121,11 +123,12 @@ impl<'a> Sample<'a> {
     }
 
     /// The way that most visits take, if they would stay on it much longer than on the present translation.
-    fn plan(&mut self, visits: &[usize], is_head: impl Fn(Address) -> bool) -> Option<Plan> {
+    fn plan(&mut self, visits: &[u16], is_head: impl Fn(Address) -> bool) -> Option<Plan> {
         let stride = visits.len().div_ceil(MOST_VISITS);
         let cursor =
-            |&entry: &usize| Some(Cursor { first_entry: entry, entry, exit: self.exit(entry)?, step: 0 });
-        let mut cursors: Vec<_> = visits.iter().step_by(stride).filter_map(cursor).collect();
+            |entry: usize| Some(Cursor { first_entry: entry, entry, exit: self.exit(entry)?, step: 0 });
+        let mut cursors: Vec<_> =
+            visits.iter().step_by(stride).filter_map(|&entry| cursor(entry.into())).collect();
         let present: usize = cursors.iter().map(|cursor| usize::from(cursor.exit.steps) + 1).sum();
         let fewest = (cursors.len() / THINNEST).max(2);
         let (mut plan, mut draft, mut covered) =

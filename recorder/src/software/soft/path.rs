@@ -3,6 +3,7 @@
 use iced_x86::{Code, InstructionInfoFactory, OpAccess, Register};
 use ptrec_raw::{Address, Tid, View};
 use rustc_hash::FxHashSet;
+use smallvec::SmallVec;
 
 use super::operand;
 use crate::software::code::{Code as ProgramCode, Stability};
@@ -71,11 +72,14 @@ pub struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    /// The instructions from `start` to the first unconditional branch. `None` if the first one must be stepped.
-    pub fn straight_path(&mut self, start: Address) -> Option<Path> {
-        let (mut steps, mut address, mut conditionals) = (Vec::with_capacity(16), start, 0);
+    /// The instructions from `start` to the first unconditional branch or translated address.
+    /// `None` if the first one must be stepped.
+    pub fn straight_path(&mut self, start: Address, is_translated: impl Fn(Address) -> bool) -> Option<Path> {
+        let (mut steps, mut address, mut conditionals) = (Vec::with_capacity(12), start, 0);
         let end = loop {
-            let has_room = steps.len() < MOST_INSTRUCTIONS && conditionals < MOST_CONDITIONALS;
+            let has_room = steps.len() < MOST_INSTRUCTIONS
+                && conditionals < MOST_CONDITIONALS
+                && !is_translated(address);
             let Some(step) = has_room.then(|| self.step(address)).flatten() else { break End::At(address) };
             let flow = step.decoded.flow;
             address = step.decoded.end();
@@ -122,8 +126,8 @@ impl Reader<'_> {
     }
 }
 
-pub fn bytes_of(steps: &[PathStep]) -> Vec<u8> {
-    let mut bytes = Vec::with_capacity(8 * steps.len());
+pub fn bytes_of(steps: &[PathStep]) -> SmallVec<[u8; 256]> {
+    let mut bytes = SmallVec::new();
     steps.iter().for_each(|step| bytes.extend_from_slice(step.decoded.bytes()));
     bytes
 }

@@ -316,8 +316,8 @@ fn translate(
     ahead: &mut Vec<Address>,
 ) -> Result<()> {
     let emulates_cpuid = space.settings.cpuid.is_some();
-    let path =
-        Reader { tid, code: &mut space.code, watched: &space.watched, emulates_cpuid }.straight_path(address);
+    let path = Reader { tid, code: &mut space.code, watched: &space.watched, emulates_cpuid }
+        .straight_path(address, |address| space.cache.entry(address).is_some());
     // Old translations go first: no thread may run one after it has seen the new view.
     space.discard_outdated();
     let Some(path) = path else { return Ok(()) };

@@ -16,6 +16,7 @@ use std::sync::{PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use ptrec_raw::packet::PacketWriter;
 use ptrec_raw::{Address, View};
+use smallvec::SmallVec;
 
 use super::routes::{Exit, FragmentId, Routes};
 use super::runtime::syscall_record;
@@ -93,8 +94,8 @@ impl Outcomes {
 #[derive(Clone, Default)]
 pub struct Draft {
     outcomes: Outcomes,
-    returns: Vec<Address>,
-    calls: Vec<Address>,
+    returns: SmallVec<[Address; SEVERAL]>,
+    calls: SmallVec<[Address; SEVERAL]>,
     /// Each target, with the outcomes after it.
     indirect: Vec<(Address, Outcomes)>,
     last: Option<Retired>,
