@@ -1,6 +1,8 @@
 use crate::*;
 
-compared_with_step!("generated": writable_and_executable, changes_its_next_instruction, protection_flips, second_writable_mapping);
+compared_with_step!("generated": writable_and_executable, changes_its_next_instruction, protection_flips, second_writable_mapping,
+    with_alignment_checks,
+);
 run_under_both!("generated": patched_by_another_thread);
 
 #[test]

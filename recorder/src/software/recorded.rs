@@ -76,7 +76,12 @@ impl Recorded {
                 let registers =
                     self.thread.tracee.registers().inspect_err(|_| self.state = State::Translated)?;
                 runner.leave(self.thread, registers, stop, &mut self.space.borrow_mut(), &mut self.random)?;
-                Ok(Verdict::default())
+                // With alignment checks on, our own loads may fault. Stepping shows whether the program's would.
+                let own_trap = matches!(stop, Stop::Signal(info) if (info.number(), info.code()) == (libc::SIGBUS, libc::BUS_ADRALN));
+                if own_trap {
+                    self.to_step = Some(self.thread.tracee.registers()?.ip());
+                }
+                Ok(Verdict { own_trap, unfinished: false })
             }
         }
     }

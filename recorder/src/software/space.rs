@@ -95,9 +95,10 @@ impl Space {
         if self.code.has_generated_code() {
             crate::jit_files::record_names(thread, self.id, &self.code.jitdumps, &self.output);
         }
-        if runs_on && self.cache.is_mapped() {
+        let mut cache = std::mem::take(&mut self.cache);
+        if runs_on && cache.is_mapped() {
             // If this fails, the memory only stays mapped.
-            self.injector(thread).and_then(|mut injector| self.cache.unmap(&mut injector)).ok();
+            self.injector(thread).and_then(|mut injector| cache.unmap(&mut injector)).ok();
         }
     }
 }

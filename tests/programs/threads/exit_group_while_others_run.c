@@ -8,12 +8,12 @@ static void *work(void *kind) {
         if (kind == (void *)1) pause();
         if (kind == (void *)2) getppid();
         if (kind == (void *)3) pthread_join(start(nothing, NULL), NULL);
-        if (kind == (void *)4) usleep(50000), exit(0);
+        if (kind == (void *)4) usleep(50000), _exit(0);
     }
     return NULL;
 }
 
 int main(void) {
     for (long kind = 0; kind < 5; kind++) start(work, (void *)kind);
-    pthread_exit(NULL);
+    syscall(SYS_exit, 0);
 }

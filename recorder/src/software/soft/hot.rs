@@ -18,7 +18,7 @@ use crate::software::instruction::{Effect, Retired};
 use crate::software::space::Space;
 
 /// A fragment is worth the work when it has been entered about this often.
-const HOT: u32 = 400;
+const HOT: u32 = 800;
 const FEWEST_VISITS: usize = 3;
 const MOST_VISITS: usize = 32;
 const MOST_INSTRUCTIONS: usize = 256;
