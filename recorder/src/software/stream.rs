@@ -84,6 +84,15 @@ impl Stream {
         } else {
             self.silent.clear();
         }
+        self.apply(instruction);
+    }
+
+    /// Adds an instruction's packets. The caller sees to the view and to [`Self::silent`].
+    #[inline]
+    pub fn apply(&mut self, instruction: Retired) {
+        if self.awaiting != Awaiting::Nothing {
+            self.arrive(instruction.address);
+        }
         if matches!(instruction.effect, Effect::Call | Effect::IndirectCall) {
             self.returns.call(instruction.end());
         }

@@ -5,7 +5,6 @@ use std::sync::{Arc, Mutex};
 
 use ptrec_raw::packet::PacketWriter;
 use ptrec_raw::{Abi, Address, EventKind, GapCause, Ticks, View};
-use rustc_hash::FxHashMap;
 
 use super::area::{Area, CHUNK_BYTES, CHUNKS};
 use super::routes::Exit;
@@ -130,12 +129,16 @@ impl Log {
         let words = self.scripts.words();
         let [start, summary] = words.get(entries[0].load(Relaxed) as usize..)?.first_chunk()?;
         stream.begin_code(Address(start.load(Relaxed)), Summary(summary.load(Relaxed)).view());
-        let count;
+        let mut count;
         (count, stream.awaiting) =
             run_scripts(words, entries, stream.view, &mut stream.packets, &mut stream.returns);
         if count == 0 {
             // Its returns cannot all be compressed.
-            return self.retire_exit(stream, ExitId(entries[0].load(Relaxed))).map(|_| 1);
+            let routes = self.scripts.routes();
+            routes
+                .path(self.scripts.exit(&routes, ExitId(entries[0].load(Relaxed)))?)
+                .for_each(|step| stream.apply(step));
+            count = 1;
         }
         self.count_silent(stream, &entries[..count])?;
         Some(count)
@@ -151,24 +154,27 @@ impl Log {
 
     /// Notes what ran after the last packet. Looking back afterwards keeps this out of the loop above.
     fn count_silent(&self, stream: &mut Stream, entries: &[AtomicU32]) -> Option<()> {
-        let mut times = FxHashMap::<ExitId, u64>::default();
-        let ids = entries.chunk_by(|a, b| a.load(Relaxed) == b.load(Relaxed)).rev();
-        for (id, repeats) in ids.map(|run| (ExitId(run[0].load(Relaxed)), run.len() as u64)) {
-            if !Summary(self.scripts.words().get(id.0 as usize + 1)?.load(Relaxed)).is_silent() {
-                stream.silent.clear();
-                times.insert(id, 1);
-                break;
-            }
-            *times.entry(id).or_default() += repeats;
-        }
         let routes = self.scripts.routes();
-        for (id, times) in times {
+        let add = |stream: &mut Stream, id, times| {
             let path = routes.path(self.scripts.exit(&routes, id)?);
-            for step in path.rev().take_while(|step| step.is_silent()) {
-                *stream.silent.entry(step.address).or_default() += times;
-            }
+            path.rev()
+                .take_while(|step| step.is_silent())
+                .for_each(|step| *stream.silent.entry(step.address).or_default() += times);
+            Some(())
+        };
+        let id = |entry: &AtomicU32| ExitId(entry.load(Relaxed));
+        let is_loud = |entry| {
+            self.scripts
+                .words()
+                .get(id(entry).0 as usize + 1)
+                .is_none_or(|word| !Summary(word.load(Relaxed)).is_silent())
+        };
+        let last_loud = entries.iter().rposition(is_loud);
+        if last_loud.is_some() {
+            stream.silent.clear();
         }
-        Some(())
+        let mut runs = entries[last_loud.unwrap_or(0)..].chunk_by(|a, b| id(a) == id(b));
+        runs.try_for_each(|run| add(stream, id(&run[0]), run.len() as u64))
     }
 }
 

@@ -134,14 +134,17 @@ pub fn bytes_of(steps: &[PathStep]) -> SmallVec<[u8; 256]> {
 
 /// How many of these steps can be checked against memory at once, just before the first runs.
 ///
-/// A store may change the next instruction, and a branch may have waited for another thread to.
+/// A store may change the next instruction, and a serializing one makes other threads' changes take effect.
 pub fn checked_together(steps: &[PathStep]) -> usize {
     let mut analyzer = InstructionInfoFactory::new();
     let is_last = |step: &PathStep| {
+        let instruction = &step.decoded.instruction;
         let writes = |access| !matches!(access, OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess);
         let may_reach_code = |base| base != Register::RSP || step.stability == Stability::OnStack;
-        let memory = analyzer.info(&step.decoded.instruction).used_memory();
-        step.decoded.flow != Flow::Next
+        let memory = analyzer.info(instruction).used_memory();
+        step.taken
+            || !matches!(step.decoded.flow, Flow::Next | Flow::Conditional(_))
+            || matches!(instruction.code(), Code::Cpuid | Code::Serialize)
             || memory.iter().any(|used| writes(used.access()) && may_reach_code(used.base()))
     };
     steps.iter().position(is_last).map_or(steps.len(), |last| last + 1)
