@@ -1,2 +1,24 @@
 //! The converter behind the raw2trace command.
+//!
+//! This crate is internal to ptrec and promises no stable interface. `docs/converter.md` describes how it works.
+#![deny(unsafe_code)]
+
+mod assemble;
+mod command;
+mod convert;
+mod decode;
+mod extract;
+mod memory;
+mod modules;
+mod packets;
+mod pipeline;
+mod source;
 pub mod symbols;
+
+pub use command::{Options, main};
+
+const COMMAND: &str = "raw2trace";
+
+fn warn(message: impl std::fmt::Display) {
+    ptrec_cli::say(COMMAND, format_args!("warning: {message}"));
+}

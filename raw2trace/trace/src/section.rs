@@ -10,7 +10,8 @@ use crate::error::{Parsed, require};
 /// The version of the trace format that this crate reads and writes.
 pub const FORMAT_VERSION: u32 = 1;
 
-pub(crate) const MAGIC: &[u8; 8] = b"PTRECITR";
+/// How every trace begins.
+pub const MAGIC: &[u8; 8] = b"PTRECITR";
 pub(crate) const END_MAGIC: &[u8; 8] = b"PTRECEND";
 pub(crate) const HEADER_LENGTH: usize = 12;
 pub(crate) const FOOTER_LENGTH: usize = 16;

@@ -52,9 +52,14 @@ impl Recording {
         Ok(Self { folder, header, records, damage })
     }
 
+    /// Where a copied file is.
+    pub fn image_path(&self, id: ImageId) -> PathBuf {
+        folder::image_path(&self.folder, id)
+    }
+
     /// The content of a copied file, checked against its id.
     pub fn image(&self, id: ImageId) -> Result<Vec<u8>> {
-        let path = folder::image_path(&self.folder, id);
+        let path = self.image_path(id);
         let mut content = Vec::new();
         open_inside(&path).and_then(|mut file| file.read_to_end(&mut content)).at(&path)?;
         if ImageId::of(&content) != id {

@@ -9,7 +9,9 @@ use std::io::{self, Write};
 pub use chunk::{ChunkDraft, EncodedChunk};
 pub use code::CodeTables;
 
-use crate::section::{self, END_MAGIC, FORMAT_VERSION, HEADER_LENGTH, Kind, MAGIC, Offset, serialize};
+pub use crate::section::MAGIC;
+
+use crate::section::{self, END_MAGIC, FORMAT_VERSION, HEADER_LENGTH, Kind, Offset, serialize};
 use crate::stored::{self, Directory, Index};
 use crate::symbols::Symbols;
 use crate::{BlockId, Group, Info, Module, SymbolsId, Thread};

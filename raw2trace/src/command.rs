@@ -1,0 +1,192 @@
+//! The command line.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Read};
+use std::num::NonZero;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::{ArgGroup, Parser, ValueEnum};
+use ptrec_cli::{file_size, grouped, say, shell_word};
+use ptrec_raw::{CpuModel, Pid, TRACE_FILE};
+
+use crate::assemble::Totals;
+use crate::convert::{Settings, convert};
+use crate::decode::DecoderKind;
+use crate::source::bare::{self, CodeFile};
+use crate::source::{Source, recording};
+use crate::{COMMAND, extract, packets, warn};
+
+/// Converts a recording into a trace that ptreport reads.
+#[derive(Debug, Parser)]
+#[command(name = COMMAND, version, group = ArgGroup::new("input").required(true))]
+pub struct Options {
+    /// The folder that ptrec wrote
+    #[arg(value_name = "DIR", group = "input")]
+    recording: Option<PathBuf>,
+    /// Where to write the trace [default: DIR/trace.itr]
+    #[arg(short, long, value_name = "FILE", conflicts_with_all = ["extract", "packets"])]
+    output: Option<PathBuf>,
+    /// Mark what cannot be decoded as a gap, or as <unknown>, and go on
+    #[arg(long)]
+    ignore_decode_failures: bool,
+    /// How many threads to use [default: all cores]
+    #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    jobs: Option<u16>,
+    /// Which decoder finds the path
+    #[arg(long, value_enum, default_value_t, ignore_case = true)]
+    decoder: DecoderKind,
+    /// Run both decoders, and fail if they differ
+    #[arg(long)]
+    verify: bool,
+
+    /// Convert this file of bare Intel PT packets instead of a recording
+    #[arg(long, value_name = "FILE", group = "input", help_heading = "Bare packets")]
+    pt: Option<PathBuf>,
+    /// Code: a file, or its bytes from offset FROM up to TO, at a hex address
+    #[arg(long, value_name = "FILE[:FROM-TO]:ADDRESS", value_parser = CodeFile::parse_raw, conflicts_with = "recording", help_heading = "Bare packets")]
+    raw: Vec<CodeFile>,
+    /// Code: an ELF file, with its lowest segment at BASE
+    #[arg(long, value_name = "FILE[:BASE]", value_parser = CodeFile::parse_elf, conflicts_with = "recording", help_heading = "Bare packets")]
+    elf: Vec<CodeFile>,
+    /// The CPU that wrote the packets, for its errata
+    #[arg(long, visible_alias = "cpu", value_name = "FAMILY/MODEL/STEPPING", value_parser = bare::parse_cpu, conflicts_with = "recording", help_heading = "Bare packets")]
+    cpu_model: Option<CpuModel>,
+
+    /// Write TO/<tid>.pt and TO/<address>.img for other PT decoders
+    #[arg(long, value_name = "TO", conflicts_with = "packets", help_heading = "Instead of converting")]
+    extract: Option<PathBuf>,
+    /// Extract only this process
+    #[arg(long, requires = "extract", help_heading = "Instead of converting")]
+    pid: Option<i32>,
+    /// List the packets
+    #[arg(long, help_heading = "Instead of converting")]
+    packets: bool,
+    /// With json, --packets counts the packets of each kind
+    #[arg(
+        long,
+        value_enum,
+        requires = "packets",
+        ignore_case = true,
+        help_heading = "Instead of converting"
+    )]
+    format: Option<Format>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
+/// Runs raw2trace with this process's arguments.
+pub fn main() -> ExitCode {
+    match run(&Options::parse()) {
+        Err(error) if !ptrec_cli::is_closed_pipe(&error) => {
+            ptrec_cli::report_error(COMMAND, &error);
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}
+
+fn run(options: &Options) -> Result<()> {
+    ensure!(
+        cfg!(feature = "libipt") || (options.decoder == DecoderKind::Fast && !options.verify),
+        "this raw2trace was built without libipt; build it with its default features"
+    );
+    let source = match (&options.pt, &options.recording) {
+        (Some(file), _) => {
+            bare::open(file, &[options.elf.clone(), options.raw.clone()].concat(), options.cpu_model)?
+        }
+        (None, folder) => recording::open(folder.as_deref().unwrap_or(Path::new("out")))?,
+    };
+    if let Some(folder) = &options.extract {
+        return extract::extract(&source, folder, options.pid.map(Pid));
+    }
+    if options.packets {
+        let output = BufWriter::new(io::stdout().lock());
+        return if options.format == Some(Format::Json) {
+            packets::count(&source, output)
+        } else {
+            packets::list(&source, output)
+        };
+    }
+    let (path, shown) = match (&options.output, &options.recording) {
+        (Some(file), _) => (file.clone(), file),
+        (None, Some(folder)) => (folder.join(TRACE_FILE), folder),
+        (None, None) => bail!("--pt needs -o FILE to say where the trace goes"),
+    };
+    let (totals, size) = write_trace(&source, options, &path)?;
+    report(&source, &totals, size, shown);
+    Ok(())
+}
+
+/// Writes beside the trace and then renames, so that a failure leaves what was there.
+fn write_trace(source: &Source, options: &Options, path: &Path) -> Result<(Totals, u64)> {
+    let path = &path.canonicalize().unwrap_or(path.to_owned());
+    ensure!(
+        options.output.is_none() || may_replace(path),
+        "{} exists and is not a trace; remove it, or choose another file with -o",
+        path.display()
+    );
+    let cannot_write = || format!("cannot write {}; choose another place with -o", path.display());
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let file = tempfile::Builder::new()
+        .prefix(".trace-")
+        .suffix(".partial")
+        .tempfile_in(folder)
+        .with_context(cannot_write)?;
+    let settings = Settings {
+        jobs: options
+            .jobs
+            .map_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get), usize::from),
+        decoder: options.decoder,
+        verify: options.verify,
+        ignore_failures: options.ignore_decode_failures,
+    };
+    let totals = convert(source, settings, BufWriter::new(file.as_file()))?;
+    if let Some(packets) = options.pt.as_ref().filter(|_| totals.instructions == 0 && totals.gaps.is_empty())
+    {
+        bail!(
+            "{} holds no Intel PT packets that describe instructions; --packets lists what it has",
+            packets.display()
+        );
+    }
+    let size = file
+        .persist(path)
+        .map_err(|failed| failed.error)
+        .and_then(|file| file.metadata())
+        .with_context(cannot_write)?;
+    Ok((totals, size.len()))
+}
+
+/// Whether nothing would be lost: there is no such file, or it is empty or a trace.
+fn may_replace(path: &Path) -> bool {
+    let mut start = Vec::new();
+    let mut read = || File::open(path)?.take(ptrec_trace::write::MAGIC.len() as u64).read_to_end(&mut start);
+    !path.exists() || (path.is_file() && read().is_ok() && ptrec_trace::write::MAGIC.starts_with(&start))
+}
+
+fn report(source: &Source, totals: &Totals, size: u64, trace: &Path) {
+    let plural =
+        |count: u64, noun: &str| format!("{} {noun}{}", grouped(count), if count == 1 { "" } else { "s" });
+    for (cause, count) in &totals.gaps {
+        warn(format_args!("{}: {cause}", plural(*count, "gap")));
+    }
+    if totals.has_unknown_instructions {
+        warn("some instructions have no name that we know, and show as <unknown>");
+    }
+    say(
+        COMMAND,
+        format_args!(
+            "{} in {}, {}, {}. Next: ptreport summary {}",
+            plural(totals.instructions, "instruction"),
+            plural(source.streams.len() as u64, "thread"),
+            plural(totals.gaps.values().sum(), "gap"),
+            file_size(size),
+            shell_word(&trace.to_string_lossy()),
+        ),
+    );
+}

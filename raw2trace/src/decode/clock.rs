@@ -1,0 +1,112 @@
+//! Follows the timing packets.
+
+use ptrec_raw::packet::Packet;
+use ptrec_raw::{Hardware, Ticks};
+
+const TSC_BITS: u32 = 56;
+const MTC_PERIOD_SHIFT: u32 = 14;
+
+/// The time stamp counter, as far as the packets so far tell it.
+#[derive(Default)]
+pub struct PacketClock {
+    /// Ticks near the recording's, for the top byte that TSC packets lack.
+    reference: u64,
+    mtc_period: u32,
+    tsc_per_crystal: (u32, u32),
+    nominal_ratio: u8,
+    core_ratio: u8,
+    /// The latest exact time, and the core cycles since.
+    exact: Option<u64>,
+    cycles: u64,
+    crystal: Option<Crystal>,
+}
+
+/// The crystal clock, which MTC packets count.
+struct Crystal {
+    /// The ticks at which `elapsed` was 0.
+    origin: u64,
+    elapsed: u64,
+    /// Its latest reading, of which this many low bits are known.
+    reading: u64,
+    known_bits: u32,
+}
+
+impl PacketClock {
+    pub fn new(hardware: Option<&Hardware>, reference: Ticks) -> Self {
+        hardware.map_or_else(Self::default, |hardware| Self {
+            reference: reference.0,
+            mtc_period: (hardware.config >> MTC_PERIOD_SHIFT & 15) as u32,
+            tsc_per_crystal: hardware.tsc_per_crystal,
+            nominal_ratio: hardware.nominal_ratio,
+            ..Self::default()
+        })
+    }
+
+    /// The time that a packet shows, if it shows one.
+    pub fn follow(&mut self, packet: Packet) -> Option<Ticks> {
+        let exact = match packet {
+            Packet::Tsc(low) => {
+                self.crystal = None;
+                let spare = u64::BITS - TSC_BITS;
+                let distance = (low.wrapping_sub(self.reference) << spare) as i64 >> spare;
+                self.reference.checked_add_signed(distance).unwrap_or(low)
+            }
+            Packet::Tma { crystal, fast_counter } => {
+                let origin = self.exact?.saturating_sub(fast_counter.into());
+                self.crystal = Some(Crystal { origin, elapsed: 0, reading: crystal.into(), known_bits: 16 });
+                return None;
+            }
+            Packet::Mtc(payload) => {
+                let (crystal, bits) = (self.crystal.as_mut()?, 8 + self.mtc_period);
+                let reading = u64::from(payload) << self.mtc_period;
+                crystal.elapsed +=
+                    reading.wrapping_sub(crystal.reading) & ((1 << bits.min(crystal.known_bits)) - 1);
+                (crystal.reading, crystal.known_bits) = (reading, bits);
+                let (ticks, crystals) = self.tsc_per_crystal;
+                crystal
+                    .origin
+                    .saturating_add(crystal.elapsed.checked_mul(ticks.into())?.checked_div(crystals.into())?)
+            }
+            Packet::Cyc(cycles) => {
+                self.cycles = self.cycles.saturating_add(cycles);
+                return self.estimate().map(Ticks);
+            }
+            Packet::Cbr(ratio) => {
+                (self.exact, self.cycles, self.core_ratio) = (self.estimate().or(self.exact), 0, ratio);
+                return None;
+            }
+            _ => return None,
+        };
+        (self.exact, self.cycles) = (Some(exact), 0);
+        Some(Ticks(exact))
+    }
+
+    fn estimate(&self) -> Option<u64> {
+        let ticks =
+            self.cycles.checked_mul(self.nominal_ratio.into())?.checked_div(self.core_ratio.into())?;
+        self.exact?.checked_add(ticks)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn mtc_and_cyc_packets_move_the_time_on_from_a_tsc() {
+        let hardware =
+            Hardware { config: 3 << 14, nominal_ratio: 20, tsc_per_crystal: (200, 2), ..Hardware::default() };
+        let mut clock = PacketClock::new(Some(&hardware), Ticks(1 << 56));
+        let packets = [
+            Packet::Tsc(5000),
+            Packet::Tma { crystal: 0x17fd, fast_counter: 30 },
+            Packet::Cbr(40),
+            Packet::Mtc(0),
+            Packet::Cyc(100),
+            Packet::Mtc(1),
+        ];
+        let times: Vec<u64> =
+            packets.into_iter().filter_map(|it| Some(clock.follow(it)?.0 - (1 << 56))).collect();
+        assert_eq!(times, [5000, 5270, 5320, 6070]);
+    }
+}

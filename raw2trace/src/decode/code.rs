@@ -1,0 +1,154 @@
+//! One worker's knowledge of the code: the block at each place, and for how long that holds.
+
+use std::sync::Arc;
+
+use ptrec_raw::{Address, SpaceId, Ticks, View};
+use ptrec_trace::{Flow, GapCause};
+use rustc_hash::FxHashMap;
+
+use super::block::Block;
+use super::places::{Place, Places};
+use crate::memory::Views;
+use crate::source::Source;
+
+/// A place in [`Code::blocks`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LocalBlock(pub u32);
+
+/// A block, with what the walk needs of it at hand.
+#[derive(Clone, Copy, Debug)]
+pub struct Node {
+    pub block: LocalBlock,
+    pub flow: Flow,
+    pub pushes: bool,
+    /// Whether the recorder's own kernel code begins here, and so a run must.
+    pub begins_run: bool,
+    /// The place after it, and its direct target.
+    pub next: Place,
+    pub target: Place,
+}
+
+/// The versions of the code that may be in force, for the user's half of the addresses and for the kernel's.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Scope {
+    pub space: SpaceId,
+    pub views: [Views; 2],
+}
+
+impl Scope {
+    pub fn at(&self, address: Address) -> (SpaceId, Views) {
+        if address.is_kernel() { (SpaceId::KERNEL, self.views[1]) } else { (self.space, self.views[0]) }
+    }
+}
+
+#[derive(Clone)]
+struct Known {
+    node: Result<Node, GapCause>,
+    space: SpaceId,
+    views: Views,
+}
+
+pub struct Code<'s> {
+    pub source: &'s Source,
+    pub places: Places,
+    pub blocks: Vec<Arc<Block>>,
+    nodes: FxHashMap<Arc<Block>, Node>,
+    known: Vec<Option<Known>>,
+    pub scope: Scope,
+    /// Changes when a node that was given out may no longer hold.
+    pub epoch: u32,
+    /// The views in which all nodes of this epoch hold.
+    epoch_views: [Views; 2],
+}
+
+impl<'s> Code<'s> {
+    pub fn new(source: &'s Source) -> Self {
+        let scope = Scope { space: SpaceId(0), views: [Views::only(View(0)); 2] };
+        let (places, blocks, nodes, known) = Default::default();
+        Self { source, places, blocks, nodes, known, scope, epoch: 1, epoch_views: [Views::ALL; 2] }
+    }
+
+    pub fn block(&self, block: LocalBlock) -> &Arc<Block> {
+        &self.blocks[block.0 as usize]
+    }
+
+    /// The scope of a thread in this view, at some moment between two times.
+    pub fn scope_during(&self, (space, view): (SpaceId, View), from: Ticks, to: Ticks) -> Scope {
+        let memory = &self.source.memory;
+        let user =
+            if memory.is_timed(space) { memory.views_during(space, from, to) } else { Views::only(view) };
+        Scope { space, views: [user, memory.views_during(SpaceId::KERNEL, from, to)] }
+    }
+
+    pub fn enter(&mut self, scope: Scope) {
+        if scope.space != self.scope.space
+            || !(0..2).all(|half| self.epoch_views[half].covers(scope.views[half]))
+        {
+            (self.epoch, self.epoch_views) = (self.epoch + 1, [Views::ALL; 2]);
+        }
+        self.scope = scope;
+    }
+
+    #[inline]
+    pub fn node(&mut self, place: Place) -> Result<Node, GapCause> {
+        let address = self.places.address(place);
+        let (space, wanted) = self.scope.at(address);
+        let known = match self.known.get(place.0 as usize) {
+            Some(Some(known)) if known.space == space && known.views.covers(wanted) => known.clone(),
+            _ => self.learn(place, space, wanted),
+        };
+        let views = &mut self.epoch_views[usize::from(address.is_kernel())];
+        *views = views.and(known.views);
+        known.node
+    }
+
+    /// Where several versions may have been in force, only what they share is sure to have run.
+    #[cold]
+    fn learn(&mut self, place: Place, space: SpaceId, wanted: Views) -> Known {
+        let (address, mode) = self.places.get(place);
+        let read = |view| Block::read(&self.source.memory, space, view, address, mode);
+        let (mut block, mut views) = read(wanted.first);
+        let is_one_version = views.covers(wanted);
+        while views.last < wanted.last && !matches!(block, Err(GapCause::UncertainCode)) {
+            let (later, later_views) = read(View(views.last.0 + 1));
+            views.last = later_views.last;
+            block = match (block, later) {
+                (Ok(one), Ok(other)) => {
+                    match one.encodings.iter().zip(&other.encodings).take_while(|(a, b)| a == b).count() {
+                        0 => Err(GapCause::UncertainCode),
+                        shared => Ok(Block::new(one.origin, address, &one.encodings[..shared])),
+                    }
+                }
+                (_, Err(GapCause::UncertainCode)) => Err(GapCause::UncertainCode),
+                (Err(_), block) | (block, Err(_)) => block,
+            };
+        }
+        let known = Known { node: block.map(|block| self.intern(block)), space, views };
+        if is_one_version {
+            self.known.resize(self.known.len().max(self.places.count()), None);
+            self.known[place.0 as usize] = Some(known.clone());
+        }
+        known
+    }
+
+    /// Part of a block: `length` instructions, fewer than it has.
+    pub fn prefix(&mut self, block: LocalBlock, length: usize) -> Node {
+        let block = self.block(block);
+        self.intern(Block::new(block.origin, block.address, &block.encodings[..length]))
+    }
+
+    fn intern(&mut self, block: Block) -> Node {
+        *self.nodes.entry(Arc::new(block)).or_insert_with_key(|block| {
+            let (flow, mode) = (block.last().flow, block.last().mode);
+            self.blocks.push(Arc::clone(block));
+            Node {
+                block: LocalBlock(self.blocks.len() as u32 - 1),
+                flow,
+                pushes: block.pushes(),
+                begins_run: self.source.kernel.recorder.contains(&block.address),
+                next: self.places.at(block.end, mode),
+                target: block.target().map_or(Place::NONE, |target| self.places.at(target, mode)),
+            }
+        })
+    }
+}

@@ -1,0 +1,333 @@
+//! What both decoders do besides finding the path: events, time, versions of the code, loops and gaps.
+
+use std::collections::VecDeque;
+
+use ptrec_raw::{Address, Event, EventKind, SpaceId, StreamOffset, Ticks, View};
+use ptrec_trace::{Encoding, Flow, Gap, GapCause, Transaction};
+
+use super::code::{Code, Node};
+use super::path::{Edge, NoteKind, PathBuilder};
+use super::places::Place;
+use super::scan::{Cursor, MarkKind, StopKind, Tokens};
+use crate::memory::Entry;
+
+/// A cycle of direct jumps with more blocks than this is not looked for.
+const LONGEST_CYCLE: usize = 4096;
+
+/// Follows one piece.
+pub struct Follower<'a, 's> {
+    pub code: &'a mut Code<'s>,
+    pub path: &'a mut PathBuilder,
+    pub tokens: &'a mut Tokens,
+    /// The outcomes and targets that have been used.
+    pub cursor: Cursor,
+    /// The next instruction, or none while tracing is off or the path is lost.
+    pub place: Place,
+    pub is_lost: bool,
+    /// Whether the code changes during this segment, so that each block must be looked up by its time.
+    pub is_changing: bool,
+    offset: StreamOffset,
+    events: VecDeque<Event>,
+    view: (SpaceId, View),
+    next_mark: usize,
+    /// Where the latest interrupt came, until tracing resumes.
+    interrupted: Place,
+    /// How many passes there were at the latest gap.
+    gap_at: Option<usize>,
+}
+
+impl<'a, 's> Follower<'a, 's> {
+    pub fn new(
+        (code, path, tokens): (&'a mut Code<'s>, &'a mut PathBuilder, &'a mut Tokens),
+        offset: StreamOffset,
+        view: (SpaceId, View),
+        events: VecDeque<Event>,
+    ) -> Self {
+        let (cursor, place, is_lost, is_changing, next_mark, interrupted, gap_at) = Default::default();
+        Self {
+            code,
+            path,
+            tokens,
+            cursor,
+            place,
+            is_lost,
+            is_changing,
+            offset,
+            events,
+            view,
+            next_mark,
+            interrupted,
+            gap_at,
+        }
+    }
+
+    pub fn address(&self) -> Option<Address> {
+        (self.place != Place::NONE).then(|| self.code.places.address(self.place))
+    }
+
+    /// Begins on freshly scanned tokens.
+    pub fn begin_segment(&mut self) {
+        (self.cursor, self.next_mark) = (Cursor::default(), 0);
+        self.choose_scope();
+    }
+
+    /// Whether an event up to this offset changes the view.
+    #[cfg(feature = "libipt")]
+    pub fn view_changes_before(&self, offset: usize) -> bool {
+        let before = self.events.iter().take_while(|event| event.anchor < Some(self.in_stream(offset)));
+        before.into_iter().any(|event| matches!(event.kind, EventKind::View { .. }))
+    }
+
+    fn in_stream(&self, offset: usize) -> StreamOffset {
+        StreamOffset(self.offset.0.saturating_add(offset as u64))
+    }
+
+    /// The latest time in the marks before `from`, and the earliest in those from `to` on.
+    fn times_around(&self, from: usize, to: usize) -> (Ticks, Ticks) {
+        let time =
+            |mark: &super::scan::Mark| if let MarkKind::Time(ticks) = mark.kind { Some(ticks) } else { None };
+        let earliest = self.tokens.marks[..from].iter().rev().find_map(time);
+        let latest = self.tokens.marks[to..].iter().find_map(time).or(self.tokens.end_time);
+        (earliest.unwrap_or(Ticks(0)), latest.unwrap_or(Ticks(u64::MAX)))
+    }
+
+    fn choose_scope(&mut self) {
+        let marks = &self.tokens.marks;
+        let (from, to) = self.times_around(marks.len().min(1), marks.len());
+        let scope = self.code.scope_during(self.view, from, to);
+        self.is_changing = scope.views.iter().any(|views| views.first != views.last);
+        self.code.enter(scope);
+    }
+
+    /// Narrows the scope to the time between the latest packet used and the next.
+    pub fn narrow_scope(&mut self) {
+        let (marks, progress) = (&self.tokens.marks, self.cursor.progress());
+        let before = marks.partition_point(|mark| mark.progress < progress);
+        let (from, to) = self.times_around(before, marks.partition_point(|mark| mark.progress <= progress));
+        self.code.enter(self.code.scope_during(self.view, from, to));
+    }
+
+    /// The block at the current place.
+    #[inline]
+    pub fn node(&mut self) -> Result<Node, GapCause> {
+        if self.is_changing {
+            self.narrow_scope();
+        }
+        self.code.node(self.place)
+    }
+
+    /// The progress at which the next mark is due.
+    pub fn next_mark(&self) -> u32 {
+        self.tokens.marks.get(self.next_mark).map_or(u32::MAX, |mark| mark.progress + 1)
+    }
+
+    /// Notes the marks that came before the latest packet used. This never ends a run, so call it between runs.
+    #[inline]
+    pub fn pass_marks(&mut self) {
+        while self.next_mark() <= self.cursor.progress() {
+            self.pass_mark();
+        }
+    }
+
+    fn pass_mark(&mut self) {
+        self.path.note(match self.tokens.marks[self.next_mark].kind {
+            MarkKind::Time(ticks) => NoteKind::Time(ticks),
+            MarkKind::PtWrite(value) => NoteKind::PtWrite(value),
+        });
+        self.next_mark += 1;
+    }
+
+    /// Notes the marks and events up to an offset in the piece, in order.
+    pub fn catch_up(&mut self, offset: usize) {
+        loop {
+            let mark =
+                self.tokens.marks.get(self.next_mark).map(|mark| mark.offset).filter(|at| *at < offset);
+            let until = Some(self.in_stream(mark.unwrap_or(offset)));
+            while self.events.front().is_some_and(|event| event.anchor <= until)
+                && let Some(event) = self.events.pop_front()
+            {
+                self.apply(event);
+            }
+            if mark.is_none() {
+                return;
+            }
+            self.pass_mark();
+        }
+    }
+
+    fn apply(&mut self, event: Event) {
+        match event.kind {
+            EventKind::View { space, view } => {
+                self.view = (space, view);
+                self.choose_scope();
+            }
+            EventKind::Loop { turns: 0 } => {}
+            EventKind::Loop { turns } => match self.cycle(self.interrupted) {
+                Some(cycle) => {
+                    self.path.repeat(cycle, turns);
+                    self.path.exit(Some(self.code.places.address(self.interrupted)));
+                }
+                None if self.is_lost => {}
+                None => self.gap(GapCause::Mismatch, None),
+            },
+            _ => {}
+        }
+        self.path.note(NoteKind::Event(event));
+    }
+
+    /// One turn of the cycle of direct jumps and calls that `start` lies on.
+    fn cycle(&mut self, start: Place) -> Option<Vec<Edge>> {
+        let (address, mut place, mut cycle) = (self.code.places.address(start), start, Vec::new());
+        while place != Place::NONE && cycle.len() < LONGEST_CYCLE {
+            let whole = self.code.node(place).ok()?;
+            if !matches!(whole.flow, Flow::Next | Flow::Jump | Flow::Call) {
+                return None;
+            }
+            let node = self.before(whole, address).unwrap_or(whole);
+            cycle.push(Edge::new(&node, node.flow != Flow::Next));
+            place = if node.flow == Flow::Next { node.next } else { node.target };
+            if place == start {
+                return Some(cycle);
+            }
+        }
+        None
+    }
+
+    /// The part of a block before `address`, if that is one of its instructions and not its first.
+    pub fn before(&mut self, node: Node, address: Address) -> Option<Node> {
+        let length = self.code.block(node.block).instructions().position(|(at, _)| at == address)?;
+        (length > 0).then(|| self.code.prefix(node.block, length))
+    }
+
+    /// Adds a block whose last instruction went to `next`, which is none if tracing ended there.
+    #[inline]
+    pub fn step(&mut self, node: &Node, taken: bool, next: Place) -> Option<ptrec_trace::RunId> {
+        let run = self.path.step(node, taken);
+        self.place = next;
+        if !is_far(node.flow) {
+            return run;
+        }
+        let (flow, after) = (node.flow, self.code.block(node.block).end);
+        if next == Place::NONE {
+            self.path.exit(None);
+        }
+        self.pass_marks();
+        self.path.note(NoteKind::Far { flow, after, to: self.address() });
+        None
+    }
+
+    /// Adds the block at whose last instruction tracing ended.
+    pub fn disable(&mut self, node: &Node, to: Option<Address>) {
+        let falls = node.flow == Flow::Next
+            || (node.flow == Flow::Conditional && to == Some(self.code.block(node.block).end));
+        self.step(node, !falls, Place::NONE);
+        if !is_far(node.flow) {
+            self.path.exit(to);
+            self.path.note(NoteKind::Disable);
+        }
+    }
+
+    pub fn enable(&mut self, place: Place) {
+        if self.place != place {
+            // Tracing cannot begin while it is on, so the packets that ended it are missing.
+            if self.place != Place::NONE {
+                self.lose(GapCause::Mismatch);
+            }
+            self.path.note(NoteKind::Enable(self.code.places.address(place)));
+        }
+        (self.place, self.is_lost, self.interrupted) = (place, false, Place::NONE);
+    }
+
+    /// Control left the current place before its instruction. `stop` is this interrupt's place among the stops.
+    pub fn interrupt(&mut self, to: Option<Place>, aborts: bool, stop: usize) {
+        let Some(from) = self.address() else { return to.into_iter().for_each(|to| self.enable(to)) };
+        let target = to.map(|to| self.code.places.address(to));
+        if self.code.source.hardware.is_some() {
+            if let Ok(node) = self.node()
+                && self.retires(&node, target, stop)
+            {
+                self.step(&node, true, to.unwrap_or(Place::NONE));
+                return;
+            }
+            self.check_for_loop();
+        }
+        self.path.exit(Some(from));
+        self.path.note(if aborts {
+            NoteKind::Transaction(Transaction::Abort)
+        } else {
+            NoteKind::Interrupt { from, to: target }
+        });
+        if aborts && to.is_none() {
+            self.path.note(NoteKind::Disable);
+        }
+        (self.interrupted, self.place) = (self.place, to.unwrap_or(Place::NONE));
+    }
+
+    /// Hardware shows an `int` just as it shows an interrupt before one. Where control goes tells them apart.
+    fn retires(&self, node: &Node, to: Option<Address>, stop: usize) -> bool {
+        let [Encoding { flow: Flow::FarCall | Flow::Syscall, .. }] = *self.code.block(node.block).encodings
+        else {
+            return false;
+        };
+        if !matches!(self.code.block(node.block).last().bytes(), [0xcc] | [0xcd, _]) {
+            return false;
+        }
+        match (to, self.tokens.stops.get(stop + 1).map(|next| next.kind)) {
+            (Some(to), _) => {
+                matches!(self.code.source.kernel.entry(to), Some(Entry::Breakpoint | Entry::CompatSyscall))
+            }
+            (None, next) => self.code.source.has_end_events && next != Some(StopKind::Enable(self.place)),
+        }
+    }
+
+    /// Hardware does not count the turns of a cycle of direct jumps.
+    pub fn check_for_loop(&mut self) {
+        if self.code.source.hardware.is_some()
+            && let Some(address) = self.address()
+            && self.cycle(self.place).is_some()
+        {
+            self.gap(GapCause::UncountedLoop, Some(address));
+        }
+    }
+
+    /// Gives up the path until a packet says where it is.
+    pub fn lose(&mut self, cause: GapCause) {
+        self.gap(cause, self.address());
+        (self.place, self.is_lost) = (Place::NONE, true);
+    }
+
+    fn gap(&mut self, cause: GapCause, address: Option<Address>) {
+        self.path.exit(address);
+        if self.gap_at.replace(self.path.passes.len()) == Some(self.path.passes.len()) && self.is_lost {
+            return;
+        }
+        let (memory, mut buffer) = (&self.code.source.memory, [0; Encoding::MAX_LENGTH]);
+        let found = address.map(|address| {
+            let (space, views) = self.code.scope.at(address);
+            (
+                memory.copy(space, views.first, address, &mut buffer).0.to_vec(),
+                memory.origin_at(space, views.first, address),
+            )
+        });
+        let (bytes, origin) = found.unwrap_or_default();
+        self.path.note(NoteKind::Gap(Box::new((Gap { cause, address }, bytes, origin))));
+    }
+
+    /// Deals with the stop that ends a segment, once the path has come as far as is known.
+    pub fn end_segment(&mut self, kind: StopKind) {
+        match kind {
+            StopKind::Sync(address) if self.place == Place::NONE || address == self.address() => {
+                self.check_for_loop()
+            }
+            StopKind::Sync(_) => self.lose(GapCause::Mismatch),
+            StopKind::Malformed => self.lose(GapCause::BadPacket),
+            StopKind::End if self.place != Place::NONE => self.lose(GapCause::CutShort),
+            _ => {}
+        }
+        self.path.end_run();
+    }
+}
+
+pub fn is_far(flow: Flow) -> bool {
+    matches!(flow, Flow::Syscall | Flow::FarCall | Flow::FarReturn | Flow::FarJump)
+}

@@ -1,0 +1,305 @@
+//! Lets libipt find the path. Our scan of the packets only places events and times along it.
+
+mod ffi;
+
+use std::cell::Cell;
+
+use ptrec_raw::packet::PSB;
+use ptrec_raw::{Address, SpaceId};
+use ptrec_trace::{Encoding, Flow, GapCause, Mode, Transaction};
+
+use self::ffi::{BlockDecoder, Found, Halt, SectionId, Sections};
+use super::code::{Node, Scope};
+use super::follower::Follower;
+use super::path::NoteKind;
+use super::places::Place;
+use super::scan::{Cursor, StopKind, window};
+use super::walk::Circling;
+
+/// Mapping files anew for each view of a space with more layers costs more than it gains.
+const MOST_MAPPED_LAYERS: usize = 512;
+const FULL_FUP: u8 = 0xdd;
+const TIP_PGD: u8 = 0x01;
+
+/// What one worker keeps of libipt from segment to segment.
+#[derive(Default)]
+pub struct Libipt {
+    sections: Sections,
+    mapped: Option<(Scope, Vec<SectionId>)>,
+}
+
+impl Libipt {
+    /// Walks a segment, which is at `offset` in its piece and whose tokens the follower holds.
+    pub fn walk(&mut self, follower: &mut Follower, segment: &[u8], offset: usize) {
+        let Some(&last) = follower.tokens.stops.last() else { return };
+        // libipt cannot be told to stop at an address, except by the packets for an interrupt there.
+        let mut packets = segment.to_vec();
+        if let StopKind::Sync(Some(address)) = last.kind {
+            packets.extend([&[FULL_FUP], address.0.to_le_bytes().as_slice(), &[TIP_PGD]].concat());
+        }
+        let is_steady = !follower.is_changing && !follower.view_changes_before(offset + segment.len());
+        let (source, scope) = (follower.code.source, Cell::new(follower.code.scope));
+        if is_steady && self.mapped.as_ref().is_none_or(|mapped| mapped.0 != scope.get()) {
+            self.mapped = Some((scope.get(), self.map(follower)));
+        }
+        let read = |address, buffer: &mut [u8]| {
+            let (space, views) = scope.get().at(address);
+            match source.memory.copy(space, views.first, address, buffer).0.len() {
+                0 => source.memory.copy(space, views.last, address, buffer).0.len(),
+                length => length,
+            }
+        };
+        let mapped = self.mapped.as_ref().filter(|_| is_steady).map_or(&[][..], |mapped| &mapped.1);
+        let mut decoder = BlockDecoder::new(&packets, source.cpu, &self.sections, mapped, &read);
+        let mut driver = Driver {
+            follower,
+            pending: None,
+            mode: Mode::Bits64,
+            next_stop: 0,
+            aborts: false,
+            circling: Circling::default(),
+        };
+        let ending = driver.run(&mut decoder, &scope);
+        match ending {
+            Ok(()) if last.kind == StopKind::Overflow => follower.lose(GapCause::Overflow),
+            Ok(()) => follower.end_segment(last.kind),
+            Err(cause) => follower.lose(cause),
+        }
+    }
+
+    fn map(&mut self, follower: &Follower) -> Vec<SectionId> {
+        let (memory, scope) = (&follower.code.source.memory, follower.code.scope);
+        let spaces = [scope.space, SpaceId::KERNEL].into_iter().zip(scope.views);
+        let small = spaces.filter(|(space, _)| memory.layer_count(*space) <= MOST_MAPPED_LAYERS);
+        let stretches = small.flat_map(|(space, views)| memory.stretches(space, views.first));
+        stretches
+            .filter_map(|it| {
+                self.sections.add(&it.file?.0.file, it.file?.1, it.bytes.len() as u64, it.address)
+            })
+            .collect()
+    }
+}
+
+struct Driver<'d, 'a, 's> {
+    follower: &'d mut Follower<'a, 's>,
+    /// The block at the follower's place, and how many of its instructions libipt has given.
+    pending: Option<(Node, usize)>,
+    mode: Mode,
+    next_stop: usize,
+    aborts: bool,
+    circling: Circling,
+}
+
+impl Driver<'_, '_, '_> {
+    fn run(&mut self, decoder: &mut BlockDecoder, scope: &Cell<Scope>) -> Result<(), GapCause> {
+        loop {
+            // While the code changes, libipt must read the version for the packet after the pending block's.
+            if self.follower.is_changing {
+                let cursor = self.follower.cursor;
+                self.follower.cursor.outcome +=
+                    u32::from(self.pending.is_some_and(|(node, _)| needs_packet(&node)));
+                self.follower.narrow_scope();
+                self.follower.cursor = cursor;
+            }
+            scope.set(self.follower.code.scope);
+            match decoder.next() {
+                Ok(found) if self.take(found)? => {}
+                Ok(_) => return Ok(()),
+                Err(Halt::End) => return self.settle_unknown(),
+                Err(halt) => {
+                    self.settle_unknown()?;
+                    return Err(match halt {
+                        Halt::NoCode => GapCause::MissingCode,
+                        Halt::BadInstruction => GapCause::InvalidInstruction,
+                        Halt::BadPacket => GapCause::BadPacket,
+                        Halt::End | Halt::Mismatch => GapCause::Mismatch,
+                    });
+                }
+            }
+        }
+    }
+
+    /// Gives whether the segment goes on.
+    fn take(&mut self, found: Found) -> Result<bool, GapCause> {
+        match found {
+            Found::Block { address, instructions, mode } => {
+                self.mode = mode;
+                self.add(address, instructions)?;
+            }
+            Found::Mode(mode) => self.mode = mode,
+            Found::Enabled(_) | Found::Overflow(_) | Found::Other => self.resume(found)?,
+            Found::Disabled(to) => {
+                let (node, length) = self.pending.take().ok_or(GapCause::Mismatch)?;
+                let node = self.part(node, length);
+                self.follower.disable(&node, to);
+                self.reach_stop(|kind| matches!(kind, StopKind::Disable(_)));
+            }
+            Found::Interrupt { from, to } => {
+                self.arrive(from)?;
+                let Some(stop) = self.find_stop(|kind| matches!(kind, StopKind::Interrupt { .. })) else {
+                    return Ok(false);
+                };
+                let to = to.map(|to| self.follower.code.places.at(to, self.mode));
+                self.follower.catch_up(self.follower.tokens.stops[stop].offset);
+                self.follower.interrupt(to, std::mem::take(&mut self.aborts), stop);
+                self.pass_stop(stop);
+            }
+            Found::Transaction { aborted: true, .. } => self.aborts = true,
+            Found::Transaction { at: Some(at), speculative, .. } => {
+                self.arrive(at)?;
+                self.follower.path.note(NoteKind::Transaction(if speculative {
+                    Transaction::Begin
+                } else {
+                    Transaction::Commit
+                }));
+                self.reach_stop(|kind| matches!(kind, StopKind::Transaction(..)));
+            }
+            Found::Transaction { .. } => {}
+        }
+        Ok(true)
+    }
+
+    fn resume(&mut self, found: Found) -> Result<(), GapCause> {
+        let at = match found {
+            Found::Enabled(at) => Some(at),
+            Found::Overflow(at) => {
+                self.settle_unknown()?;
+                self.follower.lose(GapCause::Overflow);
+                self.reach_stop(|kind| kind == StopKind::Overflow);
+                at
+            }
+            _ => None,
+        };
+        at.into_iter().for_each(|at| self.enable(at));
+        Ok(())
+    }
+
+    fn enable(&mut self, at: Address) {
+        let stops = &self.follower.tokens.stops;
+        let place = match stops.get(self.next_stop).map(|stop| (stop.kind, stop.offset)) {
+            Some((StopKind::Enable(place), offset)) if self.follower.code.places.address(place) == at => {
+                self.follower.catch_up(offset);
+                self.pass_stop(self.next_stop);
+                place
+            }
+            _ => self.follower.code.places.at(at, self.mode),
+        };
+        self.follower.enable(place);
+    }
+
+    fn find_stop(&self, wanted: impl Fn(StopKind) -> bool) -> Option<usize> {
+        (self.next_stop..self.follower.tokens.stops.len())
+            .find(|stop| wanted(self.follower.tokens.stops[*stop].kind))
+    }
+
+    fn reach_stop(&mut self, wanted: impl Fn(StopKind) -> bool) {
+        self.find_stop(wanted).into_iter().for_each(|stop| self.pass_stop(stop));
+    }
+
+    fn pass_stop(&mut self, stop: usize) {
+        let cursor = self.follower.tokens.stops[stop].cursor;
+        (self.follower.cursor, self.next_stop) = (Cursor { target: cursor.target + 1, ..cursor }, stop + 1);
+    }
+
+    fn length(&self, node: &Node) -> usize {
+        self.follower.code.block(node.block).encodings.len()
+    }
+
+    fn part(&mut self, node: Node, length: usize) -> Node {
+        if length < self.length(&node) { self.follower.code.prefix(node.block, length) } else { node }
+    }
+
+    /// Adds instructions, which libipt may cut into blocks elsewhere than we do.
+    fn add(&mut self, mut address: Address, mut instructions: usize) -> Result<(), GapCause> {
+        while instructions > 0 {
+            let (node, given) = match self.pending {
+                Some((node, given)) if given < self.length(&node) => {
+                    let next =
+                        self.follower.code.block(node.block).instructions().nth(given).map(|(at, _)| at);
+                    (node, if next == Some(address) { given } else { return Err(GapCause::Mismatch) })
+                }
+                _ => {
+                    self.arrive(address)?;
+                    if self.circling.detect(self.follower.place, self.follower.cursor) {
+                        return Err(GapCause::Mismatch);
+                    }
+                    (self.follower.node()?, 0)
+                }
+            };
+            let more = instructions.min(self.length(&node) - given);
+            self.pending = Some((node, given + more));
+            (address, instructions) = (self.follower.code.block(node.block).end, instructions - more);
+        }
+        Ok(())
+    }
+
+    /// Control is at `address`, which tells how the pending block ended.
+    fn arrive(&mut self, address: Address) -> Result<(), GapCause> {
+        let Some((node, length)) = self.pending.take() else {
+            if self.follower.address() != Some(address) || self.next_stop == 0 {
+                self.enable(address);
+            }
+            return Ok(());
+        };
+        let (node, place) = (self.part(node, length), self.follower.code.places.at(address, self.mode));
+        let (outcome, _) = self.use_packet(&node);
+        let taken = match node.flow {
+            // The addresses cannot show whether a branch to the next instruction was taken.
+            Flow::Conditional if node.next == node.target => outcome,
+            Flow::Conditional if place == node.next || place == node.target => place == node.target,
+            Flow::Next if place == node.next => false,
+            Flow::Jump | Flow::Call if place == node.target => true,
+            Flow::Conditional | Flow::Next | Flow::Jump | Flow::Call => return Err(GapCause::Mismatch),
+            _ => true,
+        };
+        self.follower.step(&node, taken, place);
+        if self.follower.path.is_between_runs() {
+            self.follower.pass_marks();
+        }
+        Ok(())
+    }
+
+    /// Moves our cursor past the packet for a block. Gives the next outcome, and whether there was such a packet.
+    fn use_packet(&mut self, node: &Node) -> (bool, bool) {
+        let Follower { tokens, cursor, .. } = &mut *self.follower;
+        let Some(target) = tokens.targets.get(cursor.target as usize) else { return (false, false) };
+        let (outcome, before) = (window(&tokens.outcomes, cursor.outcome) >= 0x80, *cursor);
+        match node.flow {
+            Flow::Conditional | Flow::Return if cursor.outcome < target.outcome => cursor.outcome += 1,
+            Flow::Conditional => {}
+            _ => cursor.target += u32::from(needs_packet(node) && target.place != Place::NONE),
+        }
+        (outcome, *cursor != before)
+    }
+
+    /// libipt gives a block without saying where it went if the packets end or overflow next.
+    /// It counts if its own packet came, and what libipt supposes beyond the last packet does not.
+    fn settle_unknown(&mut self) -> Result<(), GapCause> {
+        let Some((node, length)) = self.pending.take() else { return Ok(()) };
+        if length == self.length(&node)
+            && let (taken, true) = self.use_packet(&node)
+        {
+            self.follower.step(&node, taken || node.flow != Flow::Conditional, Place::NONE);
+            self.follower.path.exit(None);
+            self.follower.place = node.next;
+        }
+        Ok(())
+    }
+}
+
+fn needs_packet(node: &Node) -> bool {
+    !matches!(node.flow, Flow::Next | Flow::Jump | Flow::Call)
+}
+
+/// An instruction that iced does not know, if libipt knows its length and that it is no branch.
+pub fn measure(bytes: &[u8], mode: Mode) -> Option<Encoding> {
+    let mode_packet = [0x99, [0, 2, 1][mode as usize]];
+    let packets = [PSB.as_slice(), &mode_packet, &[FULL_FUP], &[0; 8], &[0x02, 0x23, TIP_PGD]].concat();
+    let (length, flow) = ffi::first_instruction(&packets, &|address, buffer| {
+        let rest = bytes.get(address.0 as usize..).unwrap_or_default();
+        let length = rest.len().min(buffer.len());
+        buffer[..length].copy_from_slice(&rest[..length]);
+        length
+    })?;
+    Encoding::new(bytes.get(..length)?, mode, flow, 0, true)
+}

@@ -1,0 +1,223 @@
+//! Our decoder: known runs at a stroke, and the rest block by block.
+
+use ptrec_trace::{Flow, GapCause};
+
+use super::code::Node;
+use super::follower::Follower;
+use super::memo::{Effect, Memo, Position, ReturnStack};
+use super::path::NoteKind;
+use super::places::Place;
+use super::scan::{Cursor, Stop, StopKind, window};
+
+/// Walks the segment whose tokens the follower holds.
+pub fn walk(follower: &mut Follower, memo: &mut Memo) {
+    let mut walker = Walker { follower, memo, stack: ReturnStack::default(), effect: None };
+    for index in 0..walker.follower.tokens.stops.len() {
+        let stop = walker.follower.tokens.stops[index];
+        while let Err(cause) = walker.walk_to(&stop) {
+            walker.recover(cause, &stop);
+        }
+        walker.arrive(&stop, index);
+    }
+}
+
+struct Walker<'w, 'a, 's> {
+    follower: &'w mut Follower<'a, 's>,
+    memo: &'w mut Memo,
+    stack: ReturnStack,
+    /// What the open run has done so far, if it is fit to remember.
+    effect: Option<Effect>,
+}
+
+/// Notices a walk that goes round without using packets, by Brent's method.
+#[derive(Default)]
+pub struct Circling {
+    progress: u32,
+    steps: u64,
+    seen: Place,
+}
+
+impl Circling {
+    pub fn detect(&mut self, place: Place, cursor: Cursor) -> bool {
+        if cursor.progress() != self.progress {
+            *self = Self { progress: cursor.progress(), ..Self::default() };
+        }
+        let is_back = self.seen == place;
+        self.steps += 1;
+        if self.steps.is_power_of_two() {
+            self.seen = place;
+        }
+        is_back
+    }
+}
+
+impl Walker<'_, '_, '_> {
+    /// Uses the outcomes and targets before a stop, and goes on to the instruction that it is about.
+    fn walk_to(&mut self, stop: &Stop) -> Result<(), GapCause> {
+        let mut circling = Circling::default();
+        self.effect = None;
+        while self.follower.place != Place::NONE {
+            if self.follower.path.is_between_runs() {
+                self.replay(stop);
+            }
+            let is_drained = self.follower.cursor == stop.cursor;
+            let goal = match stop.kind {
+                _ if !is_drained => None,
+                StopKind::Interrupt { from: goal, .. }
+                | StopKind::Transaction(goal, _)
+                | StopKind::Sync(Some(goal)) => Some(goal),
+                StopKind::Disable(_) | StopKind::Guest => None,
+                _ => return Ok(()),
+            };
+            if goal.is_some() && goal == self.follower.address() {
+                return Ok(());
+            }
+            if circling.detect(self.follower.place, self.follower.cursor) {
+                return Err(if matches!(stop.kind, StopKind::Overflow | StopKind::End) {
+                    GapCause::UncountedLoop
+                } else {
+                    GapCause::Mismatch
+                });
+            }
+            let node = self.follower.node()?;
+            if let Some(part) = goal.and_then(|goal| self.follower.before(node, goal)) {
+                self.follower.step(&part, false, part.next);
+                return Ok(());
+            }
+            if is_drained && let Some(to) = self.disables(&node, stop.kind) {
+                self.leave(&node);
+                self.follower.disable(&node, to);
+                return Ok(());
+            }
+            self.step(&node, stop)?;
+        }
+        if self.follower.cursor == stop.cursor { Ok(()) } else { Err(GapCause::Mismatch) }
+    }
+
+    /// If tracing ends at this block: where control went, if that is known.
+    fn disables(&self, node: &Node, stop: StopKind) -> Option<Option<ptrec_raw::Address>> {
+        let to = match stop {
+            StopKind::Disable(to) => to,
+            StopKind::Guest => None,
+            _ => return None,
+        };
+        let needs_no_packet = matches!(node.flow, Flow::Next | Flow::Jump | Flow::Call);
+        let next = if node.flow == Flow::Next { node.next } else { node.target };
+        (!needs_no_packet || to == Some(self.follower.code.places.address(next))).then_some(to)
+    }
+
+    fn replay(&mut self, stop: &Stop) {
+        let follower = &mut *self.follower;
+        follower.pass_marks();
+        if follower.is_changing {
+            self.effect = None;
+            return;
+        }
+        let (epoch, limit) = (follower.code.epoch, stop.cursor.progress().min(follower.next_mark()));
+        let at =
+            Position { place: &mut follower.place, cursor: &mut follower.cursor, stack: &mut self.stack };
+        self.memo.replay(epoch, follower.tokens, limit, at, &mut follower.path.passes);
+        let window = window(&follower.tokens.outcomes, follower.cursor.outcome);
+        self.effect = Some(Effect::begin(epoch, follower.place, window));
+    }
+
+    /// Applies a block to the return stack, and gives what a return pops.
+    fn leave(&mut self, node: &Node) -> Option<Place> {
+        if node.pushes {
+            self.stack.push(node.next);
+        }
+        (node.flow == Flow::Return).then(|| self.stack.pop())?
+    }
+
+    fn step(&mut self, node: &Node, stop: &Stop) -> Result<(), GapCause> {
+        let popped = self.leave(node);
+        let Follower { tokens, cursor, .. } = &mut *self.follower;
+        let target = tokens.targets[cursor.target as usize];
+        let outcome =
+            (cursor.outcome < target.outcome).then(|| window(&tokens.outcomes, cursor.outcome) >= 0x80);
+        let (taken, next) = match (node.flow, outcome) {
+            (Flow::Next, _) => (false, node.next),
+            (Flow::Jump | Flow::Call, _) => (true, node.target),
+            (Flow::Conditional, Some(taken)) => (taken, if taken { node.target } else { node.next }),
+            (Flow::Return, Some(true)) => (true, popped.ok_or(GapCause::Mismatch)?),
+            (Flow::Conditional, None) | (Flow::Return, Some(false)) => return Err(GapCause::Mismatch),
+            _ if target.place != Place::NONE => (true, target.place),
+            // The TIP was deferred, and then lost.
+            _ if stop.kind == StopKind::Overflow => return Err(GapCause::Overflow),
+            _ if stop.kind == StopKind::End => return Err(GapCause::CutShort),
+            _ => return Err(GapCause::Mismatch),
+        };
+        let is_static = node.flow.is_direct() || node.flow == Flow::Next;
+        let takes_outcome =
+            node.flow == Flow::Conditional || (node.flow == Flow::Return && outcome.is_some());
+        cursor.outcome += u32::from(takes_outcome);
+        cursor.target += u32::from(!is_static && !takes_outcome);
+
+        if node.begins_run && !self.follower.path.is_between_runs() {
+            self.effect = None;
+        }
+        let run = self.follower.step(node, taken, next);
+        if let Some(effect) = &mut self.effect {
+            effect.outcomes += u8::from(node.flow == Flow::Conditional);
+            if node.pushes {
+                effect.pushed[usize::from(effect.pushes)] = node.next;
+                effect.pushes += 1;
+            }
+            if let Some(run) = run {
+                (effect.run, effect.returns) = (run, node.flow == Flow::Return);
+                effect.next = if is_static { next } else { Place::NONE };
+                self.memo.remember(*effect);
+            }
+        }
+        Ok(())
+    }
+
+    /// Marks a gap, and skips to the first TIP from which the path is sure again, or else to the stop.
+    fn recover(&mut self, cause: GapCause, stop: &Stop) {
+        let follower = &mut *self.follower;
+        let was_kernel = follower.address().map(|address| address.is_kernel());
+        follower.lose(cause);
+        self.stack.clear();
+        // Hardware may put a near branch's TIP after later outcomes, but never that of a change of privilege.
+        let is_sure = |place| {
+            follower.code.source.hardware.is_none()
+                || was_kernel == Some(!follower.code.places.address(place).is_kernel())
+        };
+        let mut targets =
+            (follower.cursor.target..stop.cursor.target).map(|at| (at, follower.tokens.targets[at as usize]));
+        match targets.find(|(_, target)| is_sure(target.place)) {
+            Some((at, target)) => {
+                follower.cursor = Cursor { outcome: target.outcome, target: at + 1 };
+                follower.pass_marks();
+                follower.enable(target.place);
+            }
+            None => follower.cursor = stop.cursor,
+        }
+    }
+
+    fn arrive(&mut self, stop: &Stop, index: usize) {
+        let follower = &mut *self.follower;
+        match stop.kind {
+            StopKind::Enable(place) => {
+                follower.catch_up(stop.offset);
+                follower.enable(place);
+            }
+            StopKind::Interrupt { to, aborts, .. } => {
+                follower.catch_up(stop.offset);
+                follower.interrupt(to, aborts, index);
+            }
+            StopKind::Transaction(_, step) => follower.path.note(NoteKind::Transaction(step)),
+            StopKind::Overflow | StopKind::Guest => {
+                follower.lose(if stop.kind == StopKind::Guest {
+                    GapCause::Guest
+                } else {
+                    GapCause::Overflow
+                });
+                self.stack.clear();
+            }
+            StopKind::Disable(_) => {}
+            StopKind::Sync(_) | StopKind::Malformed | StopKind::End => follower.end_segment(stop.kind),
+        }
+        follower.cursor = Cursor { target: stop.cursor.target + 1, ..stop.cursor };
+    }
+}

@@ -1,0 +1,94 @@
+//! `--extract`: writes streams and code as plain files, for other PT decoders.
+
+use std::collections::BTreeSet;
+use std::fs::{self, DirBuilder, File};
+use std::io::Write;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use ptrec_raw::{EventKind, Pid, SpaceId, View};
+
+use crate::source::{Piece, Pieces, Source};
+
+/// Writes `<tid>.pt` and `<address>.img` into `folder`, or into one subfolder a view if there are several.
+pub fn extract(source: &Source, folder: &Path, pid: Option<Pid>) -> Result<()> {
+    let pids: BTreeSet<Pid> = source.streams.iter().map(|stream| stream.pid).collect();
+    if let Some(pid) = pid.filter(|pid| !pids.contains(pid)) {
+        let pids: Vec<String> = pids.iter().take(20).map(Pid::to_string).collect();
+        bail!("the recording has no process {pid}; choose one of {}", pids.join(", "));
+    }
+    let is_free = fs::read_dir(folder).map_or(!folder.exists(), |mut entries| entries.next().is_none());
+    ensure!(is_free, "{} is in the way; name a new or empty folder", folder.display());
+    let pieces = || {
+        let is_chosen =
+            move |piece: &Piece| pid.is_none_or(|pid| source.streams[piece.thread.index()].pid == pid);
+        Pieces::new(source).filter(move |piece| piece.as_ref().map_or(true, is_chosen))
+    };
+
+    let (mut views, mut threads) = (BTreeSet::new(), BTreeSet::new());
+    for piece in pieces() {
+        let piece = piece?;
+        for (view, _) in parts(&piece) {
+            views.insert(view);
+            threads.insert((view, source.streams[piece.thread.index()].tid, piece.thread));
+        }
+    }
+    let subfolder = |(space, view): (SpaceId, View)| match views.len() {
+        1 => folder.to_owned(),
+        _ => folder.join(format!("space{space}-view{view}")),
+    };
+    let folders = views.iter().map(|view| subfolder(*view)).chain([folder.to_owned()]);
+    for path in folders {
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&path)
+            .with_context(|| path.display().to_string())?;
+    }
+    for &(space, view) in &views {
+        let (mut start, mut end) = (0, None);
+        for stretch in
+            source.memory.stretches(space, view).chain(source.memory.stretches(SpaceId::KERNEL, View(0)))
+        {
+            if end != Some(stretch.address) {
+                start = stretch.address.0;
+            }
+            end = Some(stretch.address.plus(stretch.bytes.len() as u64));
+            append(subfolder((space, view)).join(format!("{start:x}.img")), stretch.bytes)?;
+        }
+    }
+    for piece in pieces() {
+        let piece = piece?;
+        let tid = source.streams[piece.thread.index()].tid;
+        for (view, bytes) in parts(&piece) {
+            let name = match threads.range((view, tid, Default::default())..(view, tid, piece.thread)).count()
+            {
+                0 => format!("{tid}.pt"),
+                earlier => format!("{tid}-{}.pt", earlier + 1),
+            };
+            append(subfolder(view).join(name), bytes)?;
+        }
+    }
+    Ok(())
+}
+
+/// A piece's packets, cut where the view changes.
+fn parts(piece: &Piece) -> Vec<((SpaceId, View), &[u8])> {
+    let (mut parts, mut current, mut start) = (Vec::new(), piece.view, 0);
+    for event in &piece.anchored {
+        if let (EventKind::View { space, view }, Some(anchor)) = (&event.kind, event.anchor) {
+            let end = (anchor.0.saturating_sub(piece.offset.0) as usize).clamp(start, piece.length);
+            parts.push((current, &piece.bytes[start..end]));
+            (current, start) = ((*space, *view), end);
+        }
+    }
+    parts.push((current, &piece.bytes[start..piece.length]));
+    parts.retain(|(_, bytes)| !bytes.is_empty());
+    parts
+}
+
+fn append(path: PathBuf, bytes: &[u8]) -> Result<()> {
+    let file = File::options().append(true).create(true).mode(0o600).open(&path);
+    file.and_then(|mut file| file.write_all(bytes)).with_context(|| path.display().to_string())
+}

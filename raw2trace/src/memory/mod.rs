@@ -1,0 +1,250 @@
+//! The code of every address space, in every view.
+
+mod kernel;
+mod layers;
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+pub use kernel::{Entry, KernelSymbols};
+use layers::Layers;
+pub use layers::Views;
+use ptrec_raw::{Address, SpaceId, Ticks, View};
+use ptrec_trace::ModuleKind;
+use rustc_hash::FxHashMap;
+
+/// A file whose bytes are read when they are first needed.
+pub struct Image {
+    /// Where libipt can map it from.
+    pub file: PathBuf,
+    load: Box<dyn Fn() -> anyhow::Result<Vec<u8>> + Send + Sync>,
+    content: OnceLock<anyhow::Result<Vec<u8>>>,
+}
+
+impl Image {
+    pub fn new(
+        file: PathBuf,
+        load: impl Fn() -> anyhow::Result<Vec<u8>> + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        Arc::new(Self { file, load: Box::new(load), content: OnceLock::new() })
+    }
+
+    pub fn content(&self) -> Result<&[u8], &anyhow::Error> {
+        self.content.get_or_init(&self.load).as_deref()
+    }
+}
+
+/// A place in [`Memory::origins`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct OriginId(pub u32);
+
+/// What becomes a module of the trace if its code runs.
+pub struct Origin {
+    pub path: Vec<u8>,
+    pub kind: ModuleKind,
+    pub bias: u64,
+    pub image: Option<Arc<Image>>,
+    /// The space whose names apply to code that is in no file.
+    pub space: SpaceId,
+}
+
+/// Where a layer's bytes are.
+pub enum Bytes {
+    File { image: Arc<Image>, offset: u64, path: Vec<u8> },
+    Patch(Vec<u8>),
+    Generated(Vec<u8>),
+    Untrusted,
+}
+
+/// Code that lies over all earlier code, from its view on.
+pub struct Layer {
+    pub range: Range<Address>,
+    pub view: View,
+    pub bytes: Bytes,
+}
+
+impl Layer {
+    pub fn new(address: Address, length: u64, view: View, bytes: Bytes) -> Self {
+        Self { range: address..Address(address.0.saturating_add(length)), view, bytes }
+    }
+
+    fn read(&self, address: Address, until: Address) -> Result<&[u8], Absent> {
+        let (bytes, offset) = match &self.bytes {
+            Bytes::File { image, offset, .. } => (image.content().or(Err(Absent::Missing))?, *offset),
+            Bytes::Patch(bytes) | Bytes::Generated(bytes) => (bytes.as_slice(), 0),
+            Bytes::Untrusted => return Err(Absent::Untrusted),
+        };
+        let rest =
+            bytes.get(offset.saturating_add(address.0 - self.range.start.0) as usize..).unwrap_or_default();
+        let length = rest.len().min((until.0 - address.0) as usize);
+        if length == 0 { Err(Absent::Missing) } else { Ok(&rest[..length]) }
+    }
+}
+
+/// One address space before it is indexed.
+#[derive(Default)]
+pub struct SpaceDraft {
+    /// Among layers of one view, the last wins.
+    pub layers: Vec<Layer>,
+    /// Layers that came at some moment from one time to another. They get views here.
+    pub changes: Vec<(Ticks, Ticks, Layer)>,
+}
+
+#[derive(Default)]
+struct Space {
+    layers: Vec<(Layer, OriginId)>,
+    index: Layers,
+    /// For each view after the first: when it may have begun, and when it surely had. Both ascend.
+    beginnings: Vec<(Ticks, Ticks)>,
+}
+
+/// Why there are no bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Absent {
+    Missing,
+    Untrusted,
+}
+
+/// Bytes from an address on, and the views in which they are there.
+pub struct Read<'a> {
+    pub code: Result<(&'a [u8], OriginId), Absent>,
+    pub views: Views,
+}
+
+/// A stretch of one view's code.
+pub struct Stretch<'a> {
+    pub address: Address,
+    pub bytes: &'a [u8],
+    /// The file that holds the bytes, and their offset in it.
+    pub file: Option<(&'a Image, u64)>,
+}
+
+/// All code of a recording.
+#[derive(Default)]
+pub struct Memory {
+    spaces: FxHashMap<SpaceId, Space>,
+    pub origins: Vec<Origin>,
+    origin_ids: FxHashMap<(Vec<u8>, u64, usize, Option<SpaceId>), OriginId>,
+}
+
+impl Memory {
+    pub fn add(&mut self, id: SpaceId, SpaceDraft { mut layers, mut changes }: SpaceDraft) {
+        changes.sort_by_key(|(_, latest, _)| *latest);
+        let mut beginnings = Vec::new();
+        for ((earliest, latest, layer), view) in changes.into_iter().zip(1..) {
+            beginnings.push((earliest.min(latest), latest));
+            layers.push(Layer { view: View(view), ..layer });
+        }
+        for view in (1..beginnings.len()).rev() {
+            beginnings[view - 1].0 = beginnings[view - 1].0.min(beginnings[view].0);
+        }
+        layers.sort_by_key(|layer| layer.view);
+
+        let is_patch = |layer: &Layer| matches!(layer.bytes, Bytes::Patch(_));
+        let bases: Vec<&Layer> = layers.iter().filter(|layer| !is_patch(layer)).collect();
+        let patched = (bases.len() < layers.len())
+            .then(|| Layers::new(bases.iter().map(|it| (it.range.clone(), it.view))));
+        let beneath =
+            |patch: &Layer| Some(bases[patched.as_ref()?.top(patch.range.start, patch.view).layer?]);
+        let origin =
+            |layer| self.origin(id, if is_patch(layer) { beneath(layer).unwrap_or(layer) } else { layer });
+        let origins: Vec<OriginId> = layers.iter().map(origin).collect();
+        let index = Layers::new(layers.iter().map(|layer| (layer.range.clone(), layer.view)));
+        self.spaces
+            .insert(id, Space { layers: layers.into_iter().zip(origins).collect(), index, beginnings });
+    }
+
+    fn origin(&mut self, space: SpaceId, layer: &Layer) -> OriginId {
+        let (path, kind, bias, image): (&[u8], _, _, _) = match (&layer.bytes, space) {
+            (Bytes::File { path, .. }, SpaceId::KERNEL) if path.starts_with(b"[") => {
+                (path, ModuleKind::Kernel, 0, None)
+            }
+            (Bytes::File { image, offset, path }, _) => {
+                (path, ModuleKind::File, layer.range.start.0.wrapping_sub(*offset), Some(image))
+            }
+            (_, SpaceId::KERNEL) => (b"[kernel-generated]", ModuleKind::Kernel, 0, None),
+            _ => (b"[generated]", ModuleKind::Generated, 0, None),
+        };
+        let key = (
+            path.to_vec(),
+            bias,
+            image.map_or(0, |it| Arc::as_ptr(it).addr()),
+            image.is_none().then_some(space),
+        );
+        *self.origin_ids.entry(key).or_insert_with(|| {
+            self.origins.push(Origin { path: path.to_vec(), kind, bias, image: image.cloned(), space });
+            OriginId(self.origins.len() as u32 - 1)
+        })
+    }
+
+    pub fn read(&self, space: SpaceId, view: View, address: Address) -> Read<'_> {
+        let Some(space) = self.spaces.get(&space) else {
+            return Read { code: Err(Absent::Missing), views: Views::ALL };
+        };
+        let top = space.index.top(address, view);
+        let layer = top.layer.map(|layer| &space.layers[layer]).ok_or(Absent::Missing);
+        let code = layer.and_then(|(layer, origin)| Ok((layer.read(address, top.until)?, *origin)));
+        Read { code, views: top.views }
+    }
+
+    /// Fills `buffer` from `address` on as far as there is code, and gives that part and its views.
+    pub fn copy<'b>(
+        &self,
+        space: SpaceId,
+        view: View,
+        address: Address,
+        buffer: &'b mut [u8],
+    ) -> (&'b [u8], Views) {
+        let (mut filled, mut views) = (0, Views::ALL);
+        while filled < buffer.len() {
+            let read = self.read(space, view, address.plus(filled as u64));
+            views = views.and(read.views);
+            let Ok((bytes, _)) = read.code else { break };
+            let length = bytes.len().min(buffer.len() - filled);
+            buffer[filled..][..length].copy_from_slice(&bytes[..length]);
+            filled += length;
+        }
+        (&buffer[..filled], views)
+    }
+
+    /// The module at an address, even if its bytes cannot be read.
+    pub fn origin_at(&self, space: SpaceId, view: View, address: Address) -> Option<OriginId> {
+        let space = self.spaces.get(&space)?;
+        Some(space.layers[space.index.top(address, view).layer?].1)
+    }
+
+    /// Whether a space's views begin at times, and not at events in the streams.
+    pub fn is_timed(&self, space: SpaceId) -> bool {
+        self.spaces.get(&space).is_some_and(|space| !space.beginnings.is_empty())
+    }
+
+    /// The views that a timed space may have had from one time to another.
+    pub fn views_during(&self, space: SpaceId, from: Ticks, to: Ticks) -> Views {
+        let beginnings = self.spaces.get(&space).map_or(&[][..], |space| &space.beginnings);
+        let first = View(beginnings.partition_point(|it| it.1 <= from) as u32);
+        Views { first, last: first.max(View(beginnings.partition_point(|it| it.0 <= to) as u32)) }
+    }
+
+    /// How many layers a space has, in all views.
+    #[cfg(feature = "libipt")]
+    pub fn layer_count(&self, space: SpaceId) -> usize {
+        self.spaces.get(&space).map_or(0, |space| space.layers.len())
+    }
+
+    /// All code of one view, in order of address.
+    pub fn stretches(&self, space: SpaceId, view: View) -> impl Iterator<Item = Stretch<'_>> {
+        self.spaces.get(&space).into_iter().flat_map(move |space| {
+            space.index.visible(view).filter_map(|(range, layer)| {
+                let (address, layer) = (*range.start(), &space.layers[layer].0);
+                let file = match &layer.bytes {
+                    Bytes::File { image, offset, .. } => {
+                        Some((&**image, offset.wrapping_add(address.0 - layer.range.start.0)))
+                    }
+                    _ => None,
+                };
+                Some(Stretch { address, bytes: layer.read(address, range.end().plus(1)).ok()?, file })
+            })
+        })
+    }
+}

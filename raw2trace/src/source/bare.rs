@@ -1,0 +1,155 @@
+//! A file of packets, with its code named on the command line as for libipt's `ptxed`.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, ensure};
+use object::{Object, ObjectSegment};
+use ptrec_raw::{Address, CpuModel, Hardware, Pid, Slice, SpaceId, StreamOffset, Tid, View};
+use ptrec_trace::Info;
+
+use super::{Part, Parts, Source, Stream};
+use crate::memory::{Bytes, Image, Layer, SpaceDraft};
+
+const SLICE_LENGTH: u64 = 1 << 18;
+
+/// A file of code, and where it was loaded.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum CodeFile {
+    Raw {
+        path: PathBuf,
+        from: u64,
+        to: Option<u64>,
+        address: Address,
+    },
+    /// `base` is where its lowest segment was loaded.
+    Elf {
+        path: PathBuf,
+        base: Option<Address>,
+    },
+}
+
+impl CodeFile {
+    /// `FILE[:FROM[-TO]]:ADDRESS`. A file's name may hold colons.
+    pub fn parse_raw(text: &str) -> Result<Self, String> {
+        let (rest, address) = text.rsplit_once(':').ok_or("expected FILE[:FROM-TO]:ADDRESS")?;
+        let with_range =
+            rest.rsplit_once(':').filter(|_| !Path::new(rest).exists()).and_then(|(path, range)| {
+                Some(match range.split_once('-') {
+                    Some((from, to)) => (path, parse_offset(from)?, Some(parse_offset(to)?)),
+                    None => (path, parse_offset(range)?, None),
+                })
+            });
+        let (path, from, to) = with_range.unwrap_or((rest, 0, None));
+        Ok(Self::Raw { path: path.into(), from, to, address: Address(ptrec_cli::parse_address(address)?) })
+    }
+
+    /// `FILE[:BASE]`.
+    pub fn parse_elf(text: &str) -> Result<Self, String> {
+        Ok(match text.rsplit_once(':').filter(|_| !Path::new(text).exists()) {
+            Some((path, base)) => {
+                Self::Elf { path: path.into(), base: Some(Address(ptrec_cli::parse_address(base)?)) }
+            }
+            None => Self::Elf { path: text.into(), base: None },
+        })
+    }
+
+    fn layers(&self) -> anyhow::Result<Vec<Layer>> {
+        let (Self::Raw { path, .. } | Self::Elf { path, .. }) = self;
+        let file = path.clone();
+        let image = Image::new(path.clone(), move || Ok(fs::read(&file)?));
+        let content = image.content().map_err(|error| anyhow!("{error}"))?;
+        let layer = |address, offset, length| {
+            let bytes =
+                Bytes::File { image: image.clone(), offset, path: path.as_os_str().as_bytes().to_vec() };
+            Layer::new(address, length, View(0), bytes)
+        };
+        match *self {
+            Self::Raw { from, to, address, .. } => {
+                let (size, to) = (content.len() as u64, to.unwrap_or(u64::MAX));
+                ensure!(from < to.min(size), "that range holds none of its {size} bytes; check FROM-TO");
+                Ok(vec![layer(address, from, to.min(size) - from)])
+            }
+            Self::Elf { base, .. } => {
+                let elf =
+                    object::File::parse(content).context("it is no ELF file; give plain bytes with --raw")?;
+                let lowest = elf.segments().map(|segment| segment.address()).min().unwrap_or(0);
+                let shift = base.map_or(0, |base| base.0.wrapping_sub(lowest));
+                let loaded = elf.segments().map(|it| (Address(it.address()).plus(shift), it.file_range()));
+                Ok(loaded.map(|(address, (offset, length))| layer(address, offset, length)).collect())
+            }
+        }
+    }
+}
+
+fn parse_offset(text: &str) -> Option<u64> {
+    let is_hex = text.trim().to_ascii_lowercase().starts_with("0x");
+    if is_hex { ptrec_cli::parse_address(text) } else { ptrec_cli::parse_count(text) }.ok()
+}
+
+/// `FAMILY/MODEL[/STEPPING]`.
+pub fn parse_cpu(text: &str) -> Result<CpuModel, String> {
+    let parse = || {
+        let numbers: Vec<u64> = text.split('/').map(parse_offset).collect::<Option<_>>()?;
+        let (&[family, model], rest @ ([] | [_])) = numbers.split_first_chunk()? else { return None };
+        let stepping = rest.first().copied().unwrap_or(0).try_into().ok()?;
+        Some(CpuModel { family: family.try_into().ok()?, model: model.try_into().ok()?, stepping })
+    };
+    parse().ok_or_else(|| "expected FAMILY/MODEL/STEPPING, such as 6/85/4".to_owned())
+}
+
+pub fn open(path: &Path, code: &[CodeFile], cpu: Option<CpuModel>) -> anyhow::Result<Source> {
+    let named = |path: &Path| path.display().to_string();
+    let metadata = fs::metadata(path).with_context(|| named(path))?;
+    ensure!(!metadata.is_dir(), "{} is a folder; to convert a recording, leave out --pt", path.display());
+    let file = path.to_owned();
+    let open = Box::new(move || parts(&file).with_context(|| named(&file)));
+    let mut source = Source {
+        info: Info { engine: "bare".to_owned(), ..Info::default() },
+        streams: vec![Stream { pid: Pid(0), tid: Tid(0), name: Vec::new(), open, weight: metadata.len() }],
+        cpu,
+        hardware: Some(Hardware { user: true, kernel: true, ..Hardware::default() }),
+        ..Source::default()
+    };
+    let (mut user, mut kernel) = (SpaceDraft::default(), SpaceDraft::default());
+    for file @ (CodeFile::Raw { path, .. } | CodeFile::Elf { path, .. }) in code {
+        for layer in file.layers().with_context(|| named(path))? {
+            if layer.range.start.is_kernel() { &mut kernel } else { &mut user }.layers.push(layer);
+        }
+    }
+    source.memory.add(SpaceId(0), user);
+    source.memory.add(SpaceId::KERNEL, kernel);
+    Ok(source)
+}
+
+fn parts(path: &Path) -> anyhow::Result<Parts> {
+    let (mut file, mut next) = (File::open(path)?, 0);
+    Ok(Box::new(std::iter::from_fn(move || {
+        let (mut packets, offset) = (Vec::new(), StreamOffset(next));
+        let weight = match file.by_ref().take(SLICE_LENGTH).read_to_end(&mut packets) {
+            Ok(0) => return None,
+            Ok(length) => length as u64,
+            Err(error) => return Some(Err(error.into())),
+        };
+        next += weight;
+        Some(Ok(Part { slice: Some(Slice { offset, packets, events: Vec::new() }), weight }))
+    })))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn raw_files_are_named_as_for_ptxed() {
+        let raw = |path: &str, from, to| {
+            Ok(CodeFile::Raw { path: path.into(), from, to, address: Address(0x4000) })
+        };
+        assert_eq!(CodeFile::parse_raw("a.img:4000"), raw("a.img", 0, None));
+        assert_eq!(CodeFile::parse_raw("a.img:16-0X20:0x4000"), raw("a.img", 16, Some(32)));
+        assert_eq!(CodeFile::parse_raw("a:b.img:0x4000"), raw("a:b.img", 0, None));
+        assert!(CodeFile::parse_raw("a.img").is_err());
+    }
+}
