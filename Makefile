@@ -3,9 +3,10 @@
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 WORKLOADS := $(TARGET)/workloads
 VENV := $(TARGET)/venv
+ECOSYSTEM := $(TARGET)/ecosystem
 export PATH := $(TARGET)/release:$(PATH)
 
-.PHONY: build test demo lint
+.PHONY: build test test-ecosystem demo lint
 
 build:
 	@scripts/install-packages build
@@ -14,6 +15,12 @@ build:
 test:
 	@scripts/install-packages build test
 	cargo test --workspace --locked
+
+# Checks the exports with the tools that read them. DRRUN and CHAMPSIM may name builds of those two.
+test-ecosystem: $(ECOSYSTEM)/installed
+	@scripts/install-packages build test
+	PERFETTO_PYTHON=$(ECOSYSTEM)/bin/python INFERNO_FLAMEGRAPH=$(ECOSYSTEM)/bin/inferno-flamegraph \
+		cargo test --workspace --locked --test reports exports::
 
 demo: build $(WORKLOADS)/text
 	@scripts/install-packages demo
@@ -38,4 +45,11 @@ $(VENV)/installed: scripts/lint-requirements.txt
 	@scripts/install-packages lint
 	python3 -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --disable-pip-version-check -r $<
+	touch $@
+
+$(ECOSYSTEM)/installed: scripts/ecosystem-requirements.txt
+	@scripts/install-packages lint
+	python3 -m venv $(ECOSYSTEM)
+	$(ECOSYSTEM)/bin/pip install --quiet --disable-pip-version-check -r $<
+	cargo install --quiet --debug --root $(ECOSYSTEM) --no-default-features --features cli --bin inferno-flamegraph inferno
 	touch $@

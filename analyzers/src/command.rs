@@ -14,7 +14,7 @@ use crate::reports::{
     branches, calls, check, coverage, crash, diff, events, gaps, grep, html, isa, latency, opcode_mix,
     profile, summary, syscall_mix, view,
 };
-use crate::{Selection, Selectors};
+use crate::{Selection, Selectors, export};
 
 const NAME: &str = "ptreport";
 const FAILED_GATE: u8 = 3;
@@ -56,6 +56,8 @@ enum Command {
     Coverage(Request<NoOptions>),
     /// What changed between two runs; a gate with --max-increase
     Diff(Request<diff::Options>),
+    /// Write the trace in a format that other tools read
+    Export(Request<export::Options>),
     /// One self-contained page with the pictures
     Html(Request<html::Options>),
 }
@@ -134,6 +136,7 @@ fn run(command: &Command) -> Result<bool> {
         Command::Diff(it) => {
             it.run(|selection, options| diff::report(selection, options, &it.selectors, it.format))
         }
+        Command::Export(it) => it.run(export::write),
         Command::Html(it) => it.run(html::write),
     }
 }

@@ -6,6 +6,7 @@
 
 mod code;
 mod command;
+mod export;
 mod linux;
 mod output;
 mod reports;

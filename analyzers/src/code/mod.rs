@@ -8,7 +8,7 @@ mod functions;
 mod image;
 
 pub use decode::opcode;
-pub(crate) use decode::{UNKNOWN, category, form};
+pub(crate) use decode::{UNKNOWN, category, decode, form};
 pub(crate) use disassemble::{Disassembler, Syntax};
 pub use functions::{Function, FunctionId, Functions};
 pub(crate) use image::{Image, demangle};

@@ -164,6 +164,14 @@ pub(crate) fn begin_records(format: Format, columns: &[&str]) -> io::Result<impl
     Ok(out)
 }
 
+/// Refuses an output path that would replace the input.
+pub(crate) fn protect(trace: &ptrec_trace::Trace, output: &Path) -> Result<()> {
+    let is_same =
+        output.canonicalize().is_ok_and(|output| trace.path().canonicalize().is_ok_and(|it| it == output));
+    anyhow::ensure!(!is_same, "{} is the trace itself; name another file", output.display());
+    Ok(())
+}
+
 /// Writes a file whole or not at all. It is private to its owner, as the trace is.
 pub(crate) fn write_file(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
     let buffered = |file: &mut dyn Write| {

@@ -12,6 +12,8 @@ use crate::Selection;
 use crate::code::Image;
 use crate::output::{Column, Report, Table};
 
+pub const NO_LINES: &str = "the selected code has no source lines; \
+    build with -g, name the debug files with --debug-dir, or name a system library with --module";
 /// How many stretches of lines that never ran the text names for a file.
 const MISSED_RANGES: usize = 12;
 
@@ -256,9 +258,7 @@ pub fn report(selection: &Selection) -> Result<Report> {
         .with(branches)
         .with(Table::new(columns, modules).keyed("modules").titled("Modules").largest_first("functions_run"));
     if files.is_empty() {
-        let how =
-            "build with -g, name the debug files with --debug-dir, or name a system library with --module";
-        report.notes.push(format!("the selected code has no source lines; {how}"));
+        report.notes.push(NO_LINES.to_owned());
     }
     Ok(report)
 }

@@ -30,7 +30,7 @@ impl Pattern {
 
     /// The error for a pattern that matches none of the `known` names.
     pub fn unknown<'a>(&self, what: &str, known: impl IntoIterator<Item = &'a str>) -> Error {
-        match nearest_names(&self.text, known).join(", ") {
+        match nearest_names(&self.text, known.into_iter().filter(|name| !name.is_empty())).join(", ") {
             nearest if nearest.is_empty() => anyhow!("no {what} is named '{}'", self.text),
             nearest => anyhow!("no {what} is named '{}'; the nearest names are: {nearest}", self.text),
         }

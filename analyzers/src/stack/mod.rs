@@ -3,6 +3,7 @@
 //! A trace has no stack pointer. Calls push frames, and a return to the expected address pops one.
 //! Every other way out of a function is recognised by where it lands: see `unwind`.
 
+mod calls;
 mod tree;
 mod unwind;
 
@@ -11,6 +12,7 @@ use std::collections::VecDeque;
 use ptrec_trace::Address;
 
 use crate::FunctionId;
+pub(crate) use calls::{CallEntry, CallLimits, Happening, Minimum};
 pub(crate) use tree::CallTree;
 
 /// How many functions that tail-called one another stay on the stack. Later ones replace the last.

@@ -4,7 +4,9 @@ use std::cell::OnceCell;
 use std::ops::Range;
 
 use anyhow::Result;
-use ptrec_trace::{Abi, BlockCount, ChunkInfo, Entry, Item, Marker, MarkerKind, Pass, Syscall, Thread};
+use ptrec_trace::{
+    Abi, BlockCount, ChunkInfo, Entry, Item, Marker, MarkerKind, Pass, Segment, Syscall, Thread,
+};
 
 use super::plan::{Part, Plan, changes_stack};
 use super::{Analyzer, Needs, Place, Stretch};
@@ -209,6 +211,7 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
 
     fn marker(&mut self, marker: &Marker) -> Result<()> {
         self.place.reach(marker);
+        let is_nested = self.place.segments().nth(1).is_some();
         if self.selects_marker(marker) {
             self.listener.analyzer.marker(marker, &self.place)?;
         } else {
@@ -220,6 +223,9 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
         let Some(stack) = &mut self.place.stack else { return Ok(()) };
         let changed = &mut |change| self.listener.hear(change, marker.position);
         match marker.kind {
+            // The kernel reaches the recorder's code by ordinary calls.
+            MarkerKind::SegmentStart(Segment::Recorder) | MarkerKind::SegmentEnd(Segment::Recorder)
+                if is_nested => {}
             MarkerKind::SegmentStart(_) => stack.enter_kernel(),
             MarkerKind::SegmentEnd(_) => stack.leave_kernel(changed),
             MarkerKind::Signal { .. } => stack.enter_signal_handler(changed),
@@ -246,7 +252,7 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
             MarkerKind::SyscallResult { call, .. } => {
                 self.is_in_named_syscall && context.accepts_syscall(&self.place, call)
             }
-            MarkerKind::SegmentEnd(ptrec_trace::Segment::Syscall(_)) => {
+            MarkerKind::SegmentEnd(Segment::Syscall(_)) => {
                 self.is_in_named_syscall && context.accepts(&self.place)
             }
             _ => self.follows_named_code && context.accepts(&self.place),

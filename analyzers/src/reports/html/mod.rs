@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::{isa, opcode_mix, profile, summary, syscall_mix};
 use crate::Selection;
-use crate::output::{Report, write_file};
+use crate::output::{Report, protect, write_file};
 
 const MOST_ROWS: usize = 500;
 
@@ -23,6 +23,7 @@ pub struct Options {
 }
 
 pub fn write(selection: &Selection, options: &Options) -> Result<Report> {
+    protect(selection.trace(), &options.output)?;
     let embed = |mut report: Report| {
         report.tables.iter_mut().for_each(|table| table.shorten(MOST_ROWS));
         let mut data = report.to_json();

@@ -1,7 +1,7 @@
 //! The listing.
 
 mod fields;
-pub(super) mod markers;
+pub mod markers;
 
 use std::io::Write;
 use std::sync::OnceLock;

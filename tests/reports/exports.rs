@@ -1,0 +1,218 @@
+//! Each export, read by the tool that it is for. `make test-ecosystem` installs those that a registry has.
+
+use std::collections::BTreeMap;
+use std::env;
+
+use crate::support::{Scratch, project_file, skip};
+use crate::synthetic::{KERNEL, USER, with_kernel};
+use crate::{items, number, row, traced};
+
+/// The tool that an environment variable names.
+fn consumer(variable: &str, what: &str) -> Option<String> {
+    env::var(variable).inspect_err(|_| skip(&format!("{variable} does not name {what}"))).ok()
+}
+
+fn export(scratch: &Scratch, format: &str, path: &str, more: &[&str]) -> String {
+    scratch.ptreport(&[&["export", "--to", format, "-o", path], more].concat()).success().stderr
+}
+
+/// The count that begins the first line with this text.
+#[track_caller]
+fn count_before(listing: &str, text: &str) -> u64 {
+    let line =
+        listing.lines().find(|line| line.contains(text)).unwrap_or_else(|| panic!("no {text} in {listing}"));
+    line.split_whitespace().next().unwrap().replace(',', "").parse().unwrap()
+}
+
+/// User and kernel code, with interrupts, a fault, a gap and an unknown instruction: 30 known instructions.
+fn write_odd_trace(scratch: &Scratch) {
+    let fault = |it: crate::synthetic::Sketch| it.code(KERNEL + 0x180, "cld iretq", Some(USER + 12));
+    let sketch = with_kernel().segment(ptrec_trace::Segment::Fault, fault).gap().code(
+        USER + 0x40,
+        "nop apx nop",
+        None,
+    );
+    scratch.write("odd", sketch.finish());
+}
+
+#[test]
+fn callgrind_annotate_has_the_profiles_counts() {
+    let (scratch, _) = traced("calls.c", &["-g"]);
+    export(&scratch, "callgrind", "costs", &["out"]);
+    let profile = scratch.json(&["profile", "out"]);
+    for (inclusive, key) in [("--inclusive=no", "self"), ("--inclusive=yes", "total")] {
+        let listing = scratch
+            .run("callgrind_annotate", &["--threshold=100", "--auto=no", inclusive, "costs"])
+            .success();
+        assert_eq!(listing.stderr, "");
+        assert_eq!(count_before(&listing.text(), "PROGRAM TOTALS"), profile["instructions"]);
+        for name in ["main", "repeat", "leaf"] {
+            assert_eq!(
+                count_before(&listing.text(), &format!("calls.c:{name} ")),
+                row(&profile["rows"], "function", name)[key]
+            );
+        }
+    }
+}
+
+#[test]
+fn genhtml_has_the_coverages_totals() {
+    let (scratch, _) = traced("calls.c", &["-g"]);
+    export(&scratch, "lcov", "coverage.info", &["out"]);
+    let summary =
+        scratch.run("genhtml", &["--branch-coverage", "-o", "pages", "coverage.info"]).success().text();
+    let file = &scratch.json(&["coverage", "out"])["files"][0];
+    for expected in [
+        format!("({} of {} lines)", file["lines_run"], file["lines"]),
+        "(4 of 5 functions)".into(),
+        "(7 of 8 branches)".into(),
+    ] {
+        assert!(summary.contains(&expected), "{expected}: {summary}");
+    }
+}
+
+#[test]
+fn folded_stacks_add_up_to_the_profile() {
+    let (scratch, _) = traced("calls.c", &[]);
+    export(&scratch, "folded", "stacks", &["out"]);
+    let (stacks, profile) =
+        (std::fs::read_to_string(scratch.path("stacks")).unwrap(), scratch.json(&["profile", "out"]));
+    let leaf = number(&row(&profile["rows"], "function", "leaf")["self"]);
+    assert!(stacks.contains(&format!(";main;repeat;leaf {leaf}\n")), "{stacks}");
+
+    let Some(inferno) = consumer("INFERNO_FLAMEGRAPH", "inferno-flamegraph") else { return };
+    let picture = scratch.run(inferno, &["--minwidth", "0", "stacks"]).success().text().replace(',', "");
+    let repeat = &row(&profile["rows"], "function", "repeat")["total"];
+    for title in [format!("all ({} samples", profile["instructions"]), format!("repeat ({repeat} samples")] {
+        assert!(picture.contains(&title), "{title}");
+    }
+}
+
+#[test]
+fn perfettos_schema_reads_every_call() {
+    let Some(python) = consumer("PERFETTO_PYTHON", "a Python with the perfetto package") else { return };
+    let (scratch, _) = traced("threads.c", &["-pthread"]);
+    let read = |options: &[&str]| {
+        export(&scratch, "perfetto", "timeline", options);
+        scratch
+            .run(&python, &[project_file("tests/reports/read_perfetto.py").to_str().unwrap(), "timeline"])
+            .success()
+            .json()
+    };
+    let (timeline, summary) = (read(&["out"]), scratch.json(&["summary", "out"]));
+    assert_eq!(
+        items(&timeline["tids"]).iter().collect::<Vec<_>>(),
+        items(&summary["threads"]).iter().map(|it| &it["tid"]).collect::<Vec<_>>()
+    );
+    assert_eq!([&timeline["calls"]["play"], &timeline["calls"]["sem_post"]], [2, 40]);
+    assert_eq!(timeline["instructions"], summary["instructions"]);
+    assert_eq!(summary["syscalls"], items(&timeline["instants"]).len());
+    assert!(read(&["--min", "1k", "out"])["calls"]["sem_post"].is_null());
+    write_odd_trace(&scratch);
+    let odd = read(&["odd"]);
+    assert!(odd["instants"].to_string().contains("gap: overflow") && odd["calls"]["handler"] == 3, "{odd}");
+}
+
+#[test]
+fn dynamorios_tools_have_our_totals() {
+    let Some(drrun) = consumer("DRRUN", "DynamoRIO's drrun") else { return };
+    let (scratch, _) = traced("probe.s", &[]);
+    let launcher = std::path::Path::new(&drrun).with_file_name("../clients/bin64/drmemtrace_launcher");
+    let tool = |name: &str, more: &[&str]| {
+        let outcome = scratch.run(&launcher, &[&["-indir", "dr", "-tool", name], more].concat()).success();
+        assert!(!outcome.stderr.contains("truncated"), "{}", outcome.stderr);
+        outcome.stderr
+    };
+    assert!(
+        export(&scratch, "drmemtrace", "dr", &["--limit", "10,100,000", "out"]).contains("no data addresses")
+    );
+    let (mix, theirs) =
+        (scratch.json(&["opcode-mix", "--limit", "10,100,000", "out"]), tool("opcode_mix", &[]));
+    assert_eq!(count_before(&theirs, "total executed instructions"), 10_100_000);
+    for opcode in ["rdtscp", "clflush", "ret"] {
+        assert_eq!(
+            count_before(&theirs, &format!(" {opcode}")),
+            row(&mix["rows"], "opcode", opcode)["count"]
+        );
+    }
+    let address = scratch.addresses(&["--skip", "10,000,005", "--limit", "1", "out"])[0];
+    let listing = tool("view", &["-skip_instrs", "10000005", "-exit_after_records", "5"]);
+    let first = listing.lines().find(|line| line.contains("ifetch")).expect(&listing);
+    assert!(first.contains(&format!("{address:#018x}")), "{address:x}: {listing}");
+
+    let threads = scratch.compile("reports/threads.c", &["-pthread"]);
+    scratch.trace("threaded", &["--engine", "soft"], &[&threads]);
+    for options in [&["--placeholder-data"][..], &["--format-version", "4"]] {
+        export(&scratch, "drmemtrace", "dr", &[options, &["threaded"]].concat());
+        let ours = scratch.json(&["syscall-mix", "threaded"]);
+        let theirs = tool("syscall_mix", &[]);
+for row in items(&ours["rows"]) { assert!(theirs.contains(&format!(" {} : {:>9}\n", row["calls"], row["number"])), "{row}: {theirs}"); }
+        assert_eq!(
+            count_before(&tool("opcode_mix", &[]), "total executed"),
+            scratch.json(&["summary", "threaded"])["instructions"]
+        );
+    }
+    write_odd_trace(&scratch);
+    assert!(export(&scratch, "drmemtrace", "dr", &["odd"]).contains("left out 1 unknown instruction"));
+    assert_eq!(count_before(&tool("opcode_mix", &[]), "total executed instructions"), 30);
+}
+
+#[test]
+fn champsim_has_our_totals() {
+    let Some(champsim) = consumer("CHAMPSIM", "a build of ChampSim") else { return };
+    let (scratch, _) = traced("calls.c", &["-static"]);
+    let window = ["--from", "main", "--limit", "5000", "out"];
+    let simulate = |file: &str| {
+        scratch.run(&champsim, &["--warmup-instructions", "0", "--json", "stats.json", file]).success();
+        let statistics: serde_json::Value =
+            serde_json::from_slice(&std::fs::read(scratch.path("stats.json")).unwrap()).unwrap();
+        statistics[0]["sim"]["cores"][0].clone()
+    };
+    export(&scratch, "champsim", "trace.gz", &window);
+    let core = simulate("trace.gz");
+    // It stops at the end of the file, with the last instructions still in its pipeline.
+    assert!((4400..=5000).contains(&number(&core["instructions"])), "{core}");
+    for kind in ["CONDITIONAL", "DIRECT_CALL", "INDIRECT_CALL", "DIRECT_JUMP"] {
+        assert!(number(&core["mispredict"][format!("BRANCH_{kind}")]) > 0, "{kind}: {core}");
+    }
+    write_odd_trace(&scratch);
+    export(&scratch, "champsim", "odd.champsim", &["odd"]);
+    simulate("odd.champsim");
+}
+
+#[test]
+fn champsim_records_follow_the_listing() {
+    let (scratch, _) = traced("calls.c", &["-static"]);
+    let bytes = scratch.ptreport(&["export", "--to", "champsim", "-o", "-", "out"]).success().stdout;
+    let records = bytes.as_chunks::<64>().0;
+    let addresses: Vec<u64> =
+        records.iter().map(|record| u64::from_le_bytes(*record.first_chunk().unwrap())).collect();
+    assert_eq!(addresses, scratch.addresses(&["out"]));
+    let mut outcomes = BTreeMap::<_, u64>::new();
+    records.iter().for_each(|record| *outcomes.entry((record[8], record[9])).or_default() += 1);
+    let branches = scratch.json(&["branches", "out"]);
+    assert_eq!(
+        [outcomes[&(1, 1)], outcomes[&(1, 1)] + outcomes[&(1, 0)]],
+        [&branches["taken"], &branches["branches"]].map(number)
+    );
+}
+
+#[test]
+fn a_failed_export_leaves_earlier_files_whole() {
+    let (scratch, _) = traced("features.s", &[]);
+    scratch.write("earlier", "kept");
+    scratch
+        .ptreport(&["export", "--to", "lcov", "-o", "earlier", "out"])
+        .exits_with(1)
+        .says("no source lines");
+    scratch
+        .ptreport(&["export", "--to", "drmemtrace", "-o", "out", "out"])
+        .exits_with(1)
+        .says("holds other files");
+    scratch
+        .ptreport(&["export", "--to", "folded", "-o", "out/trace.itr", "out"])
+        .exits_with(1)
+        .says("is the trace");
+    assert_eq!(std::fs::read(scratch.path("earlier")).unwrap(), b"kept");
+    scratch.ptreport(&["check", "out"]).success();
+}

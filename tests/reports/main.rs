@@ -1,0 +1,46 @@
+//! ptreport, checked against binutils, callgrind, gcov and a browser, and on traces whose content is known.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod exports;
+mod gates;
+mod kernel;
+mod listing;
+mod page;
+mod questions;
+mod stacks;
+mod symbols;
+mod synthetic;
+
+use serde_json::Value;
+use support::Scratch;
+
+/// Builds one of `tests/programs/reports`, and traces it into `out`.
+fn traced(source: &str, flags: &[&str]) -> (Scratch, String) {
+    let scratch = Scratch::new();
+    let program = scratch.compile(&format!("reports/{source}"), flags);
+    scratch.trace("out", &["--engine", "soft"], &[&program]);
+    (scratch, program)
+}
+
+fn items(array: &Value) -> &[Value] {
+    array.as_array().expect("an array")
+}
+
+/// The row of a table in which a column has this value.
+#[track_caller]
+fn row<'a>(table: &'a Value, column: &str, value: &str) -> &'a Value {
+    items(table)
+        .iter()
+        .find(|row| row[column] == value)
+        .unwrap_or_else(|| panic!("no {column} {value} in {table:#}"))
+}
+
+fn number(value: &Value) -> u64 {
+    value.as_u64().unwrap_or_else(|| panic!("{value} is no count"))
+}
+
+fn strings(array: &Value) -> Vec<&str> {
+    items(array).iter().map(|item| item.as_str().expect("a string")).collect()
+}
