@@ -6,7 +6,7 @@ VENV := $(TARGET)/venv
 ECOSYSTEM := $(TARGET)/ecosystem
 export PATH := $(TARGET)/release:$(PATH)
 
-.PHONY: build test test-ecosystem demo lint
+.PHONY: build test test-ecosystem demo demo-kernel lint
 
 build:
 	@scripts/install-packages build
@@ -14,6 +14,7 @@ build:
 
 test:
 	@scripts/install-packages build test
+	@scripts/install-packages guest && scripts/fetch-guest-kernel || echo "The guest's tests cannot run." >&2
 	cargo test --workspace --locked
 
 # Checks the exports with the tools that read them. DRRUN and CHAMPSIM may name builds of those two.
@@ -27,6 +28,14 @@ demo: build $(WORKLOADS)/text
 	ptrec -- gzip -6 -c "$(WORKLOADS)/text" >/dev/null
 	raw2trace --ignore-decode-failures out/
 	ptreport opcode-mix --top 15 out/
+	ptreport syscall-mix out/
+
+demo-kernel: build
+	@scripts/install-packages guest
+	@scripts/fetch-guest-kernel
+	ptrec --engine vm --kernel -- ls /
+	raw2trace --ignore-decode-failures out/
+	ptreport opcode-mix --space kernel --top 15 out/
 	ptreport syscall-mix out/
 
 lint: $(VENV)/installed

@@ -8,6 +8,8 @@
 //! ```
 #![allow(dead_code, reason = "each test file uses a part of the harness")]
 
+pub mod guest;
+
 use std::fs;
 use std::io::{Read, Seek, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};

@@ -10,7 +10,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{self, Child, Command, Stdio};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use super::channel::{OUTPUT_SHARE, ROOT_SHARE, WORK_SHARE};
 
@@ -39,8 +39,9 @@ impl Qemu {
         let program = find_tool(PROGRAM)
             .with_context(|| format!("{PROGRAM} is not installed. Install the package qemu-system-x86"))?;
         let output = Command::new(&program).arg("--version").output();
-        let text = output.with_context(|| format!("cannot run {}", program.display()))?.stdout;
-        let text = String::from_utf8_lossy(&text);
+        let output = output.with_context(|| format!("cannot run {}", program.display()))?;
+        ensure!(output.status.success(), "{} fails with {}", program.display(), output.status);
+        let text = String::from_utf8_lossy(&output.stdout);
         let version = text.split_whitespace().skip_while(|word| *word != "version").nth(1);
         Ok(Self { program, version: version.unwrap_or("of unknown version").to_owned() })
     }

@@ -20,9 +20,9 @@ use super::qemu::{Access, Machine, memory_file, path_of};
 const EXTENSION: &str = "guest";
 const STATES_KEPT: usize = 4;
 const BOOT_LIMIT: Duration = Duration::from_secs(600);
-/// Quick failure, a steady clock, and no slow tests at boot. Page-table isolation is off, as on today's CPUs.
+/// Quick failure, a steady clock, and no slow tests or long waits. Page-table isolation is off, as on today's CPUs.
 const KERNEL_OPTIONS: &str = "console=ttyS0 quiet panic=-1 oops=panic nmi_watchdog=0 tsc=reliable no_timer_check \
-    cryptomgr.notests pti=off";
+    cryptomgr.notests pti=off rcupdate.rcu_expedited=1";
 
 pub struct SavedGuest {
     pub state: File,

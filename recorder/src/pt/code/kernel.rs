@@ -44,6 +44,10 @@ pub struct KernelCode {
     pages: BTreeMap<Address, Box<[u8]>>,
     /// Pages of the module area that change only by patches: those of the modules that were loaded at the start.
     steady: BTreeSet<Address>,
+    /// Other pages that were in use at the start with no room for code. Most hold modules' data, which changes all
+    /// the time, so only a search with a reason looks at them.
+    full: BTreeSet<Address>,
+    last_thorough_search: Ticks,
     highest: Address,
     last_search: (Instant, Ticks),
     recent_rounds: [Ticks; 2],
@@ -67,6 +71,8 @@ impl KernelCode {
             module_area,
             pages,
             steady,
+            full: BTreeSet::new(),
+            last_thorough_search: now,
             highest,
             last_search,
             recent_rounds: [now; 2],
@@ -79,7 +85,11 @@ impl KernelCode {
             let end = modules.get(index + 1).map_or(range.end, |(_, next)| next.start.min(range.end));
             code.copy_module(name, page_of(range.start)..page_of(end))?;
         }
-        code.search();
+        code.search(true);
+        let has_room = |page: &[u8]| page.chunks(CHUNK).any(|chunk| is_all(chunk, INT3));
+        let others =
+            code.pages.iter().filter(|(address, page)| !code.steady.contains(address) && !has_room(page));
+        code.full = others.map(|(address, _)| *address).collect();
         Ok(code)
     }
 
@@ -104,7 +114,7 @@ impl KernelCode {
     }
 
     pub fn follow(&mut self, news: Vec<(Ticks, KernelNews)>, complete_until: Ticks) {
-        let (mut search, mut missed) = (self.last_search.0.elapsed() > SEARCH_INTERVAL, false);
+        let (mut search, mut missed) = (false, false);
         for (time, news) in news {
             match news {
                 KernelNews::Patch(address, bytes) => self.patch(address, &bytes, time),
@@ -124,8 +134,8 @@ impl KernelCode {
         }
         // A loss is reported in the round after the one in which it began.
         self.recent_rounds = [self.recent_rounds[1], complete_until];
-        if search {
-            self.search();
+        if search || self.last_search.0.elapsed() > SEARCH_INTERVAL {
+            self.search(search);
         }
     }
 
@@ -146,16 +156,20 @@ impl KernelCode {
     }
 
     /// Looks through the module area, until well past the last page in use.
-    fn search(&mut self) {
-        let (since, mut next) = (self.last_search.1, self.module_area.start);
-        self.last_search = (Instant::now(), machine::now());
+    fn search(&mut self, is_thorough: bool) {
+        let (now, mut next) = (machine::now(), self.module_area.start);
+        let mut since = std::mem::replace(&mut self.last_search, (Instant::now(), now)).1;
+        if is_thorough {
+            since = std::mem::replace(&mut self.last_thorough_search, now);
+        }
         loop {
             let end = page_of(self.highest).plus(WIDEST_HOLE).min(self.module_area.end);
             if next >= end {
                 return;
             }
-            let changeable =
-                pages_from(next).take_while(|page| *page < end).filter(|page| !self.steady.contains(page));
+            let changeable = pages_from(next)
+                .take_while(|page| *page < end)
+                .filter(|page| !self.steady.contains(page) && (is_thorough || !self.full.contains(page)));
             for pages in runs(changeable) {
                 self.compare(pages, since, CodeSource::Generated);
             }
@@ -171,7 +185,7 @@ impl KernelCode {
             pages_from(pages.start).zip(bytes.chunks(PAGE as usize)).filter(|(_, page)| !is_all(page, 0))
         {
             self.highest = self.highest.max(address);
-            let known = self.pages.entry(address).or_insert_with(|| vec![0; PAGE as usize].into());
+            let known = self.pages.entry(address).or_insert_with(|| only_free_chunks(page));
             if **known == *page {
                 continue;
             }
@@ -218,6 +232,15 @@ fn runs(pages: impl Iterator<Item = Address>) -> Vec<Range<Address>> {
         }
     }
     runs
+}
+
+/// The page as it was before anything was put into it.
+fn only_free_chunks(page: &[u8]) -> Box<[u8]> {
+    page.chunks(CHUNK)
+        .map(|chunk| [if is_all(chunk, INT3) { INT3 } else { 0 }; CHUNK])
+        .collect::<Vec<_>>()
+        .concat()
+        .into()
 }
 
 fn is_free(chunk: &[u8]) -> bool {

@@ -17,8 +17,11 @@ static CLOSED: [AtomicBool; 2] = [const { AtomicBool::new(false) }; 2];
 
 /// Runs the job to its end, and gives its status as a shell would.
 pub fn run(job: &Job, port: File, to_host: &Sender) -> Result<i32> {
-    let ((input, feed), (output, to_output), (errors, to_errors)) = (io::pipe()?, io::pipe()?, io::pipe()?);
-    let to_errors = if job.merge_output { to_output.try_clone()? } else { to_errors };
+    let ((input, feed), (output, to_output), (errors, mut to_errors)) =
+        (io::pipe()?, io::pipe()?, io::pipe()?);
+    if job.merge_output {
+        to_errors = to_output.try_clone()?;
+    }
     for pipe in [&feed, &to_output, &to_errors] {
         // The program may run as another user, and must be able to open /dev/stdout and the like.
         let pipe = File::from(std::os::fd::OwnedFd::from(pipe.try_clone()?));

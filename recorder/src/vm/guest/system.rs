@@ -14,7 +14,7 @@ use anyhow::{Context, Result};
 use crate::vm::channel::{Job, OUTPUT_SHARE, ROOT_SHARE, WORK_SHARE};
 use crate::vm::initramfs::MODULES;
 
-const NINE_P: &str = "trans=virtio,version=9p2000.L,msize=512000,access=any";
+const NINE_P: &str = "trans=virtio,version=9p2000.L,msize=512000,access=client";
 const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
 
 /// What does not depend on the job, and so is part of the saved state.
