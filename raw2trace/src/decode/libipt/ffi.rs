@@ -241,7 +241,10 @@ fn translate(event: &sys::pt_event) -> Found {
     unsafe {
         match event.type_ {
             sys::pt_event_type_ptev_enabled => Found::Enabled(Address(variant.enabled.ip)),
-            sys::pt_event_type_ptev_disabled => Found::Disabled(known(variant.disabled.ip)),
+            // A PSB+ without a FUP only says that tracing is off.
+            sys::pt_event_type_ptev_disabled if event.status_update() == 0 => {
+                Found::Disabled(known(variant.disabled.ip))
+            }
             sys::pt_event_type_ptev_async_disabled => {
                 Found::Interrupt { from: Address(variant.async_disabled.at), to: None }
             }
