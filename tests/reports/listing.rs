@@ -33,7 +33,7 @@ fn essence(operands: &str) -> Vec<String> {
     let words = operands.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty());
     let value = |word: &str| u64::from_str_radix(word.trim_start_matches("0x"), 16).ok();
     let is_noise = |word: &&str| {
-        word.ends_with("word") || ["byte", "ptr", "ds", "es"].contains(word) || value(word) == Some(0)
+        word.ends_with("word") || ["byte", "ptr", "cs", "ds", "es"].contains(word) || value(word) == Some(0)
     };
     words.filter(|word| !is_noise(word)).map(|word| word.trim_start_matches("0x").to_owned()).collect()
 }

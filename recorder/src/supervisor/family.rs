@@ -120,6 +120,8 @@ impl Supervisor<'_> {
             self.end_stream(tid, ending);
         }
         self.forget(tid);
+        // The supervisor may end before the thread has, and that must not kill the rest of its process.
+        Tracee(tid).set_options(Tracee::FOLLOW)?;
         Ok(Tracee(tid).resume()?)
     }
 
