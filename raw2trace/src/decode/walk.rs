@@ -4,7 +4,7 @@ use ptrec_trace::{Flow, GapCause};
 
 use super::code::Node;
 use super::follower::Follower;
-use super::memo::{Effect, Memo, Position, ReturnStack};
+use super::memo::{Effect, Ending, Memo, Position, ReturnStack};
 use super::path::NoteKind;
 use super::places::Place;
 use super::scan::{Cursor, Stop, StopKind, window};
@@ -117,8 +117,7 @@ impl Walker<'_, '_, '_> {
         let at =
             Position { place: &mut follower.place, cursor: &mut follower.cursor, stack: &mut self.stack };
         self.memo.replay(epoch, follower.tokens, limit, at, &mut follower.path.passes);
-        let window = window(&follower.tokens.outcomes, follower.cursor.outcome);
-        self.effect = Some(Effect::begin(epoch, follower.place, window));
+        self.effect = Effect::begin(epoch, follower.place, follower.tokens, follower.cursor);
     }
 
     /// Applies a block to the return stack, and gives what a return pops.
@@ -158,14 +157,20 @@ impl Walker<'_, '_, '_> {
         }
         let run = self.follower.step(node, taken, next);
         if let Some(effect) = &mut self.effect {
-            effect.outcomes += u8::from(node.flow == Flow::Conditional);
+            effect.outcomes += u8::from(takes_outcome);
             if node.pushes {
                 effect.pushed[usize::from(effect.pushes)] = node.next;
                 effect.pushes += 1;
             }
             if let Some(run) = run {
                 (effect.run, effect.returns) = (run, node.flow == Flow::Return);
-                effect.next = if is_static { next } else { Place::NONE };
+                (effect.next, effect.ending) = match outcome {
+                    _ if is_static => (next, Ending::Direct),
+                    _ if takes_outcome => (Place::NONE, Ending::Compressed),
+                    // A run that ends so has at most 7 outcomes, so its window shows whether more follow.
+                    None => (Place::NONE, Ending::Target),
+                    Some(_) => (Place::NONE, Ending::DeferredTarget),
+                };
                 self.memo.remember(*effect);
             }
         }

@@ -1,6 +1,10 @@
 //! Going through a chunk in order.
 
+use std::ops::Range;
+
 use crate::{Address, Chunk, Flow, Instruction, InstructionId, Marker, Run, Step};
+
+const MOST_UNROLLED: usize = 1 << 20;
 
 /// What [`Chunk::items`] gives.
 #[derive(Clone, Copy, Debug)]
@@ -119,7 +123,7 @@ pub struct Executed<'c> {
     pub next: Option<Address>,
 }
 
-/// A chunk's instructions and markers.
+/// A chunk's instructions and markers. `for_each` is quicker than a `for` loop.
 #[derive(Clone)]
 pub struct Entries<'c> {
     items: Items<'c>,
@@ -192,4 +196,59 @@ impl<'c> Iterator for Entries<'c> {
             }
         }
     }
+
+    /// `for_each` and the like come here, and get nested loops in place of one that asks at every instruction.
+    #[inline]
+    fn fold<B, F: FnMut(B, Entry<'c>) -> B>(mut self, mut state: B, mut visit: F) -> B {
+        while !self.block.is_empty() || !self.steps.is_empty() || self.pass.is_some_and(|pass| pass.times > 0) {
+            state = self.next().into_iter().fold(state, &mut visit);
+        }
+        let chunk = self.items.chunk;
+        // Each run's instructions in one list leave one loop's end to predict for a pass, and not one for each block.
+        let (mut unrolled, mut places) = (Vec::<Executed>::new(), vec![0..0; chunk.runs.len()]);
+        for item in self.items {
+            let pass = match item {
+                Item::Pass(pass) => pass,
+                Item::Marker(marker) => {
+                    state = visit(state, Entry::Marker(marker));
+                    continue;
+                }
+            };
+            if places[pass.run.id.index()].is_empty() {
+                if unrolled.len() > MOST_UNROLLED {
+                    unrolled.clear();
+                    places.fill(0..0);
+                }
+                places[pass.run.id.index()] = unroll(chunk, pass.run, &mut unrolled);
+            }
+            let Some((last, others)) = unrolled[places[pass.run.id.index()].clone()].split_last() else { continue };
+            for turn in 0..pass.times {
+                let first = pass.number + turn * pass.run.instructions;
+                for executed in others {
+                    state = visit(state, Entry::Instruction(Executed { number: first + executed.number, ..*executed }));
+                }
+                let next = if turn + 1 < pass.times { Some(pass.run.address) } else { pass.next };
+                state = visit(state, Entry::Instruction(Executed { number: first + last.number, next, ..*last }));
+            }
+        }
+        state
+    }
+}
+
+/// Appends a run's instructions, numbered from 0, and gives their place.
+#[cold]
+fn unroll<'c>(chunk: &'c Chunk, run: &Run, unrolled: &mut Vec<Executed<'c>>) -> Range<usize> {
+    let start = unrolled.len();
+    for step in chunk.steps(run) {
+        let (block, first) = (chunk.trace.block(step.block), chunk.trace.block_start(step.block));
+        if let Some(before) = unrolled[start..].last_mut() {
+            before.next = Some(block[0].address);
+        }
+        for (instruction, id) in block.iter().zip(first.0..) {
+            let taken = step.taken && (id - first.0) as usize + 1 == block.len() && instruction.flow != Flow::Next;
+            let (number, next) = ((unrolled.len() - start) as u64, Some(instruction.end()));
+            unrolled.push(Executed { number, id: InstructionId(id), instruction, taken, next });
+        }
+    }
+    start..unrolled.len()
 }

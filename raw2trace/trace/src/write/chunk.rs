@@ -131,13 +131,22 @@ fn encode_passes(
     let (mut list_lengths, mut choices) = (vec![0u32; edges + 1], FxHashMap::default());
     let (mut symbols, mut counts) = (Vec::with_capacity(passes.len()), vec![0; last_edges.len()]);
     let (mut edge, mut unused) = (edges as u32, 0);
+    // A single probe answers nearly every look-up.
+    let recent_bits = passes.len().clamp(2, 1 << 14).ilog2();
+    let mut recent = vec![(u64::MAX, 0); 1 << recent_bits];
     for run in passes {
-        let mut choice = *choices.entry(u64::from(edge) << 32 | u64::from(run.0)).or_insert_with(|| {
-            stored.additions.push(if run.0 == unused { 0 } else { run.0 + 1 });
-            unused += u32::from(run.0 == unused);
-            list_lengths[edge as usize] += 1;
-            list_lengths[edge as usize] - 1
-        });
+        let key = u64::from(edge) << 32 | u64::from(run.0);
+        let slot = &mut recent[(key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - recent_bits)) as usize];
+        if slot.0 != key {
+            let choice = choices.entry(key).or_insert_with(|| {
+                stored.additions.push(if run.0 == unused { 0 } else { run.0 + 1 });
+                unused += u32::from(run.0 == unused);
+                list_lengths[edge as usize] += 1;
+                list_lengths[edge as usize] - 1
+            });
+            *slot = (key, *choice);
+        }
+        let mut choice = slot.1;
         while choice >= WIDE_SYMBOL.into() {
             symbols.push(WIDE_SYMBOL);
             choice -= u32::from(WIDE_SYMBOL);
