@@ -21,7 +21,8 @@ macro_rules! counter {
             unsafe {
                 let mut config: sys::pt_config = zeroed();
                 config.size = size_of_val(&config);
-                (config.begin, config.end) = (packets.as_mut_ptr_range().start, packets.as_mut_ptr_range().end);
+                (config.begin, config.end) =
+                    (packets.as_mut_ptr_range().start, packets.as_mut_ptr_range().end);
                 let (decoder, mut event, mut item, mut total) = (sys::$alloc(&config), zeroed(), zeroed(), 0);
                 sys::$image(decoder, image);
                 let mut status = sys::$sync(decoder);
@@ -69,11 +70,13 @@ fn main() -> Result<()> {
         _ => bail!("usage: libipt_count block|instruction FOLDER"),
     };
     let files = folder.read_dir()?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
-    let of_kind = |kind: &'static str| files.iter().filter(move |file| file.extension() == Some(kind.as_ref()));
+    let of_kind =
+        |kind: &'static str| files.iter().filter(move |file| file.extension() == Some(kind.as_ref()));
     // SAFETY: the names may be null.
     let (cache, image) = unsafe { (sys::pt_iscache_alloc(null()), sys::pt_image_alloc(null())) };
     for file in of_kind("img") {
-        let address = u64::from_str_radix(file.file_stem().and_then(|it| it.to_str()).context("no address")?, 16)?;
+        let address =
+            u64::from_str_radix(file.file_stem().and_then(|it| it.to_str()).context("no address")?, 16)?;
         let name = CString::new(file.as_os_str().as_bytes())?;
         // SAFETY: the cache and the image are never freed, and libipt copies the name.
         unsafe {

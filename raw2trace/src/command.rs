@@ -1,5 +1,6 @@
 //! The command line.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, BufWriter, Read};
 use std::num::NonZero;
@@ -11,19 +12,20 @@ use clap::{ArgGroup, Parser, ValueEnum};
 use ptrec_cli::{file_size, grouped, say, shell_word};
 use ptrec_raw::{CpuModel, Pid, TRACE_FILE};
 
-use crate::assemble::Totals;
+use crate::assemble::{Totals, missing_files};
 use crate::convert::{Settings, convert};
 use crate::decode::DecoderKind;
 use crate::source::bare::{self, CodeFile};
-use crate::source::{Source, recording};
+use crate::source::guest::{self, Supplied};
+use crate::source::{Source, perf, recording};
 use crate::{COMMAND, extract, packets, warn};
 
 /// Converts a recording into a trace that ptreport reads.
 #[derive(Debug, Parser)]
 #[command(name = COMMAND, version, group = ArgGroup::new("input").required(true))]
 pub struct Options {
-    /// The folder that ptrec wrote
-    #[arg(value_name = "DIR", group = "input")]
+    /// The folder that ptrec wrote; or perf's file or --kcore folder, or - for perf's output on standard input
+    #[arg(value_name = "DIR|perf.data", group = "input")]
     recording: Option<PathBuf>,
     /// Where to write the trace [default: DIR/trace.itr]
     #[arg(short, long, value_name = "FILE", conflicts_with_all = ["extract", "packets"])]
@@ -40,6 +42,16 @@ pub struct Options {
     /// Run both decoders, and fail if they differ
     #[arg(long)]
     verify: bool,
+
+    /// For perf.data: look for the binaries under this folder too
+    #[arg(long, value_name = "DIR", conflicts_with = "pt", help_heading = "Code from elsewhere")]
+    symfs: Option<PathBuf>,
+    /// A guest's code: a recording made in it, a folder with its kcore and kallsyms, or a memory dump (may repeat)
+    #[arg(long, value_name = "[NAME=]PATH", help_heading = "Code from elsewhere")]
+    guest: Vec<OsString>,
+    /// Take a guest's code from the VMM's own memory, as KVM's self-tests have it
+    #[arg(long, help_heading = "Code from elsewhere")]
+    guest_code: bool,
 
     /// Convert this file of bare Intel PT packets instead of a recording
     #[arg(long, value_name = "FILE", group = "input", help_heading = "Bare packets")]
@@ -96,7 +108,13 @@ fn run(options: &Options) -> Result<()> {
         cfg!(feature = "libipt") || (options.decoder == DecoderKind::Fast && !options.verify),
         "this raw2trace was built without libipt; build it with its default features"
     );
-    let source = match (&options.pt, &options.recording) {
+    let is_perfs = options.recording.as_deref().is_some_and(perf::is_meant);
+    ensure!(
+        is_perfs || options.symfs.is_none(),
+        "--symfs is only for perf.data; a recording of ptrec's holds its code"
+    );
+    let mut source = match (&options.pt, &options.recording) {
+        (None, Some(path)) if is_perfs => perf::open(path, options.symfs.clone())?,
         (Some(file), _) => {
             bare::open(file, &[options.elf.clone(), options.raw.clone()].concat(), options.cpu_model)?
         }
@@ -115,9 +133,11 @@ fn run(options: &Options) -> Result<()> {
     }
     let (path, shown) = match (&options.output, &options.recording) {
         (Some(file), _) => (file.clone(), file),
-        (None, Some(folder)) => (folder.join(TRACE_FILE), folder),
-        (None, None) => bail!("--pt needs -o FILE to say where the trace goes"),
+        (None, Some(folder)) if !is_perfs => (folder.join(TRACE_FILE), folder),
+        (None, _) => bail!("give -o FILE to say where the trace goes"),
     };
+    let guests: Vec<Supplied> = options.guest.iter().map(|text| Supplied::parse(text)).collect();
+    guest::add(&mut source, &guests, options.guest_code)?;
     let (totals, size) = write_trace(&source, options, &path)?;
     report(&source, &totals, size, shown);
     Ok(())
@@ -175,6 +195,8 @@ fn report(source: &Source, totals: &Totals, size: u64, trace: &Path) {
     for (cause, count) in &totals.gaps {
         warn(format_args!("{}: {cause}", plural(*count, "gap")));
     }
+    totals.lacks_code.then(|| missing_files(source)).flatten().into_iter().for_each(warn);
+    totals.describe_guests().for_each(|text| say(COMMAND, format_args!("a guest ran: {text}")));
     if totals.has_unknown_instructions {
         warn("some instructions have no name that we know, and show as <unknown>");
     }
@@ -183,7 +205,7 @@ fn report(source: &Source, totals: &Totals, size: u64, trace: &Path) {
         format_args!(
             "{} in {}, {}, {}. Next: ptreport summary {}",
             plural(totals.instructions, "instruction"),
-            plural(source.streams.len() as u64, "thread"),
+            plural(totals.threads as u64, "thread"),
             plural(totals.gaps.values().sum(), "gap"),
             file_size(size),
             shell_word(&trace.to_string_lossy()),

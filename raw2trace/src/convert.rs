@@ -38,6 +38,13 @@ pub fn convert<W: Write + Send>(source: &Source, settings: Settings, output: W) 
     let outcome = pipeline::run(&conversion, Pieces::new(source), settings.jobs);
     conversion.progress.finish_and_clear();
     outcome?;
+    loop {
+        let drafts = conversion.assembler.lock().unwrap_or_else(PoisonError::into_inner).finish_some()?;
+        if drafts.is_empty() {
+            break;
+        }
+        conversion.write(conversion.encode(drafts)?)?;
+    }
     let Assembler { modules, code, threads, totals, .. } =
         conversion.assembler.into_inner().unwrap_or_else(PoisonError::into_inner);
     let mut writer = conversion.writer.into_inner().unwrap_or_else(PoisonError::into_inner);
@@ -45,8 +52,10 @@ pub fn convert<W: Write + Send>(source: &Source, settings: Settings, output: W) 
         rayon::ThreadPoolBuilder::new().num_threads(settings.jobs.min(modules.len()).max(1)).build()?;
     let modules =
         pool.install(|| crate::modules::write(&mut writer, source, &modules, &code)).context(CANNOT_WRITE)?;
+    let mut info = source.info.clone();
+    info.facts.extend(totals.describe_guests().map(|text| ("guest-cpu".to_owned(), text)));
     writer
-        .finish(source.info.clone(), threads, modules, &code)
+        .finish(info, threads, modules, &code)
         .and_then(|mut output| output.flush())
         .context(CANNOT_WRITE)?;
     Ok(totals)
@@ -64,8 +73,8 @@ impl<'s, W: Write + Send> Stages for Conversion<'s, W> {
     type Worker = Decoder<'s>;
     type Input = Piece;
     type Decoded = (Piece, Path);
-    type Assembled = ChunkDraft;
-    type Encoded = EncodedChunk;
+    type Assembled = Vec<ChunkDraft>;
+    type Encoded = Vec<EncodedChunk>;
 
     fn worker(&self) -> Decoder<'s> {
         Decoder::new(self.source)
@@ -77,15 +86,16 @@ impl<'s, W: Write + Send> Stages for Conversion<'s, W> {
         Ok((Piece { bytes: Vec::new(), anchored: Vec::new(), ..piece }, path))
     }
 
-    fn assemble(&self, (piece, path): (Piece, Path)) -> Result<ChunkDraft> {
+    fn assemble(&self, (piece, path): (Piece, Path)) -> Result<Vec<ChunkDraft>> {
         self.assembler.lock().unwrap_or_else(PoisonError::into_inner).assemble(piece, path)
     }
 
-    fn encode(&self, draft: ChunkDraft) -> Result<EncodedChunk> {
-        draft.encode().context(CANNOT_WRITE)
+    fn encode(&self, drafts: Vec<ChunkDraft>) -> Result<Vec<EncodedChunk>> {
+        drafts.into_iter().map(|draft| draft.encode().context(CANNOT_WRITE)).collect()
     }
 
-    fn write(&self, chunk: EncodedChunk) -> Result<()> {
-        self.writer.lock().unwrap_or_else(PoisonError::into_inner).append(chunk).context(CANNOT_WRITE)
+    fn write(&self, chunks: Vec<EncodedChunk>) -> Result<()> {
+        let mut writer = self.writer.lock().unwrap_or_else(PoisonError::into_inner);
+        chunks.into_iter().try_for_each(|chunk| writer.append(chunk)).context(CANNOT_WRITE)
     }
 }

@@ -7,13 +7,14 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use ptrec_raw::{EventKind, Pid, SpaceId, View};
+use ptrec_raw::{EventKind, Pid, SpaceId, Tid, View};
 
-use crate::source::{Piece, Pieces, Source};
+use crate::source::{Owner, Piece, Pieces, Source};
 
 /// Writes `<tid>.pt` and `<address>.img` into `folder`, or into one subfolder a view if there are several.
 pub fn extract(source: &Source, folder: &Path, pid: Option<Pid>) -> Result<()> {
-    let pids: BTreeSet<Pid> = source.streams.iter().map(|stream| stream.pid).collect();
+    let ids = thread_ids(source, "--extract")?;
+    let pids: BTreeSet<Pid> = ids.iter().map(|(pid, _)| *pid).collect();
     if let Some(pid) = pid.filter(|pid| !pids.contains(pid)) {
         let pids: Vec<String> = pids.iter().take(20).map(Pid::to_string).collect();
         bail!("the recording has no process {pid}; choose one of {}", pids.join(", "));
@@ -21,9 +22,8 @@ pub fn extract(source: &Source, folder: &Path, pid: Option<Pid>) -> Result<()> {
     let is_free = fs::read_dir(folder).map_or(!folder.exists(), |mut entries| entries.next().is_none());
     ensure!(is_free, "{} is in the way; name a new or empty folder", folder.display());
     let pieces = || {
-        let is_chosen =
-            move |piece: &Piece| pid.is_none_or(|pid| source.streams[piece.thread.index()].pid == pid);
-        Pieces::new(source).filter(move |piece| piece.as_ref().map_or(true, is_chosen))
+        let is_chosen = |piece: &Piece| pid.is_none_or(|pid| ids[piece.stream].0 == pid);
+        Pieces::by_stream(source).filter(move |piece| piece.as_ref().map_or(true, is_chosen))
     };
 
     let (mut views, mut threads) = (BTreeSet::new(), BTreeSet::new());
@@ -31,7 +31,7 @@ pub fn extract(source: &Source, folder: &Path, pid: Option<Pid>) -> Result<()> {
         let piece = piece?;
         for (view, _) in parts(&piece) {
             views.insert(view);
-            threads.insert((view, source.streams[piece.thread.index()].tid, piece.thread));
+            threads.insert((view, ids[piece.stream].1, piece.stream));
         }
     }
     let subfolder = |(space, view): (SpaceId, View)| match views.len() {
@@ -60,9 +60,9 @@ pub fn extract(source: &Source, folder: &Path, pid: Option<Pid>) -> Result<()> {
     }
     for piece in pieces() {
         let piece = piece?;
-        let tid = source.streams[piece.thread.index()].tid;
+        let tid = ids[piece.stream].1;
         for (view, bytes) in parts(&piece) {
-            let name = match threads.range((view, tid, Default::default())..(view, tid, piece.thread)).count()
+            let name = match threads.range((view, tid, Default::default())..(view, tid, piece.stream)).count()
             {
                 0 => format!("{tid}.pt"),
                 earlier => format!("{tid}-{}.pt", earlier + 1),
@@ -73,8 +73,19 @@ pub fn extract(source: &Source, folder: &Path, pid: Option<Pid>) -> Result<()> {
     Ok(())
 }
 
+/// The thread of each stream.
+pub fn thread_ids(source: &Source, purpose: &str) -> Result<Vec<(Pid, Tid)>> {
+    let ids = source.streams.iter().map(|stream| match stream.owner {
+        Owner::Thread(pid, tid) => Ok((pid, tid)),
+        Owner::Cpu(_) => {
+            bail!("{purpose} needs a stream for each thread, and this recording has one for each CPU")
+        }
+    });
+    ids.collect()
+}
+
 /// A piece's packets, cut where the view changes.
-fn parts(piece: &Piece) -> Vec<((SpaceId, View), &[u8])> {
+pub fn parts(piece: &Piece) -> Vec<((SpaceId, View), &[u8])> {
     let (mut parts, mut current, mut start) = (Vec::new(), piece.view, 0);
     for event in &piece.anchored {
         if let (EventKind::View { space, view }, Some(anchor)) = (&event.kind, event.anchor) {

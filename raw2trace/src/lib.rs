@@ -11,11 +11,13 @@ mod extract;
 mod memory;
 mod modules;
 mod packets;
+mod perf_export;
 mod pipeline;
 mod source;
 pub mod symbols;
 
 pub use command::{Options, main};
+pub use perf_export::export_perf;
 
 const COMMAND: &str = "raw2trace";
 

@@ -49,9 +49,9 @@ pub fn write<W: Write>(
     let module = |(origin, set): (&Origin, usize)| Module {
         path: origin.path.clone(),
         kind: origin.kind,
+        machine: origin.machine,
         bias: origin.bias,
         symbols: Some(ids[set]),
-        ..Module::default()
     };
     Ok(origins.into_iter().zip(set_of_module).map(module).collect())
 }
@@ -63,7 +63,7 @@ fn symbols_of(source: &Source, origin: &Origin, ran: &[u64]) -> Symbols {
     let kernel = ran
         .iter()
         .filter(|_| origin.kind == ModuleKind::Kernel)
-        .filter_map(|at| source.kernel.around(Address(*at)));
+        .filter_map(|at| source.symbols(origin.machine).around(Address(*at)));
     let kernel = kernel.map(|(start, length, name)| (start.0, length, name.as_bytes()));
     let given = source.names.get(&origin.space).into_iter().flatten();
     Symbols::from_names(

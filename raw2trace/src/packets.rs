@@ -35,7 +35,7 @@ fn visit(piece: &Piece, mut visitor: impl FnMut(u64, Option<Packet>) -> io::Resu
 
 pub fn count(source: &Source, mut output: impl Write) -> anyhow::Result<()> {
     let mut counts: BTreeMap<&str, u64> = ALWAYS_COUNTED.iter().map(|name| (*name, 0)).collect();
-    for piece in Pieces::new(source) {
+    for piece in Pieces::by_stream(source) {
         visit(&piece?, |_, packet| {
             *counts.entry(packet.map_or(MALFORMED, |packet| packet.name())).or_default() += 1;
             Ok(())
@@ -46,12 +46,11 @@ pub fn count(source: &Source, mut output: impl Write) -> anyhow::Result<()> {
 }
 
 pub fn list(source: &Source, mut output: impl Write) -> anyhow::Result<()> {
-    let (mut thread, mut last_ip) = (None, 0);
-    for piece in Pieces::new(source) {
+    let (mut stream, mut last_ip) = (None, 0);
+    for piece in Pieces::by_stream(source) {
         let piece = piece?;
-        if thread.replace(piece.thread) != Some(piece.thread) && source.has_end_events {
-            let stream = &source.streams[piece.thread.index()];
-            writeln!(output, "# pid {} tid {}", stream.pid, stream.tid)?;
+        if stream.replace(piece.stream) != Some(piece.stream) && source.has_end_events {
+            writeln!(output, "# {}", source.streams[piece.stream].owner)?;
         }
         visit(&piece, |offset, packet| {
             let (name, detail) =

@@ -88,6 +88,7 @@ impl Output {
             pid: thread.pid,
             tid: thread.tid(),
             name: procfs::name(thread.tid()),
+            time: crate::machine::now(),
         });
         StreamOutput { output: Arc::clone(self), writer: self.writer.stream(id) }
     }

@@ -146,7 +146,12 @@ fn dynamorios_tools_have_our_totals() {
         export(&scratch, "drmemtrace", "dr", &[options, &["threaded"]].concat());
         let ours = scratch.json(&["syscall-mix", "threaded"]);
         let theirs = tool("syscall_mix", &[]);
-for row in items(&ours["rows"]) { assert!(theirs.contains(&format!(" {} : {:>9}\n", row["calls"], row["number"])), "{row}: {theirs}"); }
+        for row in items(&ours["rows"]) {
+            assert!(
+                theirs.contains(&format!(" {} : {:>9}\n", row["calls"], row["number"])),
+                "{row}: {theirs}"
+            );
+        }
         assert_eq!(
             count_before(&tool("opcode_mix", &[]), "total executed"),
             scratch.json(&["summary", "threaded"])["instructions"]

@@ -113,7 +113,8 @@ fn stacks_stay_right_through_every_way_of_leaving_a_function() {
         assert_eq!(calls, [40_000, 20_000, 20_001, 10_000, 100, 10_000], "{flags:?}");
         let outline = scratch.json_lines(&["calls", "--min", "100k", "out"]);
         assert_eq!(
-            row(&outline.into(), "function", "with_throw")["instructions"], row(&profile["rows"], "function", "with_throw")["total"]
+            row(&outline.into(), "function", "with_throw")["instructions"],
+            row(&profile["rows"], "function", "with_throw")["total"]
         );
     }
 }

@@ -96,6 +96,8 @@ impl<'a, 's> ChunkBuilder<'a, 's> {
             NoteKind::Interrupt { from, to } => self.thread.interrupt(from, to),
             NoteKind::Transaction(step) => self.thread.mark(MarkerKind::Transaction(step)),
             NoteKind::PtWrite(value) => self.thread.mark(MarkerKind::PtWrite(value)),
+            NoteKind::Machine(machine) => self.thread.enter_machine(machine),
+            NoteKind::Guest(_) => {}
             NoteKind::Gap(gap) => self.thread.gap(gap.0),
         }
         Ok(())
@@ -111,7 +113,11 @@ impl<'a, 's> ChunkBuilder<'a, 's> {
     }
 
     fn advance(&mut self, until: usize) {
-        if self.thread.is_in_kernel() && self.thread.is_kept() && !self.source.kernel.recorder.is_empty() {
+        if self.thread.is_in_kernel()
+            && self.thread.is_kept()
+            && self.thread.is_in_host()
+            && !self.source.kernel.recorder.is_empty()
+        {
             (self.done..until).for_each(|pass| self.watch_for_recorder(pass));
         }
         self.count(until);

@@ -1,38 +1,66 @@
 //! The one pass in order: it numbers instructions and blocks, pairs events and cuts kernel segments.
 
 mod chunk;
+mod failures;
 mod syscalls;
 mod thread;
+mod turns;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{anyhow, bail};
-use ptrec_cli::printable;
-use ptrec_raw::Address;
+use anyhow::Result;
+use ptrec_raw::{Address, Event};
 use ptrec_trace::write::{ChunkDraft, CodeTables};
-use ptrec_trace::{BlockId, Gap, GapCause, MarkerKind, ModuleId, Step, Thread};
+use ptrec_trace::{BlockId, Gap, GapCause, MarkerKind, ModuleId, Step, Thread, ThreadId};
 use rustc_hash::FxHashMap;
 
 use self::chunk::ChunkBuilder;
+pub use self::failures::missing_files;
 use self::thread::ThreadState;
-use crate::decode::{Block, NoteKind, Path};
+use self::turns::Splitter;
+use crate::decode::{Block, GuestContext, NoteKind, Path};
 use crate::memory::OriginId;
-use crate::source::{Piece, PieceEnd, Source, Stream};
+use crate::source::{Piece, PieceEnd, Source, TaskId};
 
 /// What a trace holds, for the closing message.
 #[derive(Default)]
 pub struct Totals {
+    pub threads: usize,
     pub instructions: u64,
     /// How many gaps each cause has.
     pub gaps: BTreeMap<String, u64>,
     pub has_unknown_instructions: bool,
+    pub lacks_code: bool,
+    pub guests: BTreeSet<GuestContext>,
+}
+
+impl Totals {
+    /// For each virtual CPU that the packets name, its address spaces.
+    pub fn describe_guests(&self) -> impl Iterator<Item = String> {
+        const MOST_LISTED: usize = 16;
+        let guests = Vec::from_iter(&self.guests);
+        let describe = |spaces: &[&GuestContext]| {
+            let listed: String =
+                spaces.iter().take(MOST_LISTED).map(|it| format!(" {:#x}", it.page_table)).collect();
+            let more = if spaces.len() > MOST_LISTED { " ..." } else { "" };
+            format!("VMCS {:#x}; address spaces: {} (CR3{listed}{more})", spaces[0].vmcs, spaces.len())
+        };
+        Vec::from_iter(guests.chunk_by(|one, other| one.vmcs == other.vmcs).map(describe)).into_iter()
+    }
+}
+
+/// A thread that has begun and not ended.
+struct OpenThread<'s> {
+    state: Option<ThreadState<'s>>,
+    id: ThreadId,
+    returns: Vec<Address>,
 }
 
 pub struct Assembler<'s> {
     source: &'s Source,
     ignores_failures: bool,
-    thread: Option<ThreadState<'s>>,
-    returns: Vec<Address>,
+    splitter: Option<Splitter<'s>>,
+    open: BTreeMap<TaskId, OpenThread<'s>>,
     module_ids: FxHashMap<OriginId, ModuleId>,
     /// The origin of each module.
     pub modules: Vec<OriginId>,
@@ -43,36 +71,107 @@ pub struct Assembler<'s> {
 
 impl<'s> Assembler<'s> {
     pub fn new(source: &'s Source, ignores_failures: bool) -> Self {
-        let (thread, returns, module_ids, modules, code, threads, totals) = Default::default();
-        Self { source, ignores_failures, thread, returns, module_ids, modules, code, threads, totals }
+        let (open, module_ids, modules, code, threads, totals) = Default::default();
+        let splitter = source.is_scheduled.then(|| Splitter::new(source));
+        Self { source, ignores_failures, splitter, open, module_ids, modules, code, threads, totals }
     }
 
-    pub fn assemble(&mut self, piece: Piece, mut path: Path) -> anyhow::Result<ChunkDraft> {
-        let stream = &self.source.streams[piece.thread.index()];
-        self.check_gaps(stream, &path)?;
-        let mut thread = self.thread.take().unwrap_or_else(|| self.begin(stream, &path));
-        let (first_instruction, start) = (thread.position, thread.context.clone());
-        let mut draft =
-            ChunkDraft { thread: piece.thread, first_instruction, start, ..ChunkDraft::default() };
-        thread.loose.0.extend(piece.loose);
-        let notes = std::mem::take(&mut path.notes);
-        let kept =
-            ChunkBuilder::new(self.source, &mut thread, &mut self.returns, &path, &mut draft).build(notes)?;
-        match piece.end {
-            PieceEnd::Continues | PieceEnd::Lost => {}
-            PieceEnd::Damaged => thread.gap(Gap { cause: GapCause::Damaged, address: None }),
-            PieceEnd::Last => thread.end(),
+    pub fn assemble(&mut self, piece: Piece, path: Path) -> Result<Vec<ChunkDraft>> {
+        let Some(splitter) = &mut self.splitter else {
+            self.begin(TaskId(piece.stream));
+            return self.add(TaskId(piece.stream), piece.loose, path, piece.end);
+        };
+        let paths = splitter.add(&piece, path);
+        self.add_split(paths)
+    }
+
+    /// After the last piece, gives more chunks until it gives none.
+    pub fn finish_some(&mut self) -> Result<Vec<ChunkDraft>> {
+        if let Some(splitter) = &mut self.splitter {
+            let paths = splitter.finish();
+            let drafts = self.add_split(paths)?;
+            self.splitter = None;
+            let silent =
+                self.source.tasks.iter().enumerate().filter(|(_, task)| !task.is_left_out && task.has_news());
+            silent.for_each(|(task, _)| self.begin(TaskId(task)));
+            if !drafts.is_empty() {
+                return Ok(drafts);
+            }
         }
+        let Some(&task) = self.open.keys().next() else { return Ok(Vec::new()) };
+        self.add(task, Vec::new(), Path::default(), PieceEnd::Last)
+    }
+
+    fn add_split(&mut self, paths: Vec<(TaskId, Path)>) -> Result<Vec<ChunkDraft>> {
+        let newcomers = self.splitter.as_mut().map(|splitter| std::mem::take(&mut splitter.newcomers));
+        newcomers.into_iter().flatten().for_each(|task| self.begin(task));
+        let mut drafts = Vec::new();
+        for (task, path) in paths {
+            drafts.extend(self.add(task, Vec::new(), path, PieceEnd::Continues)?);
+        }
+        Ok(drafts)
+    }
+
+    /// Gives a thread its place in the trace, unless it has one.
+    fn begin(&mut self, task: TaskId) {
+        self.open.entry(task).or_insert_with(|| {
+            let (id, task) = (ThreadId(self.threads.len() as u32), &self.source.tasks[task.0]);
+            self.threads.push(Thread { pid: task.pid, tid: task.tid, ..Thread::default() });
+            self.totals.threads += 1;
+            OpenThread { state: None, id, returns: Vec::new() }
+        });
+    }
+
+    fn add(&mut self, task: TaskId, loose: Vec<Event>, path: Path, end: PieceEnd) -> Result<Vec<ChunkDraft>> {
+        let Some(OpenThread { state, id, mut returns }) = self.open.remove(&task) else {
+            return Ok(Vec::new());
+        };
+        let mut thread = state.unwrap_or_else(|| ThreadState::new(self.source, task, &path));
+        thread.loose.0.extend(loose);
+        let mut drafts = vec![self.chunk(id, &mut thread, &mut returns, path, |thread| match end {
+            PieceEnd::Damaged => thread.gap(Gap { cause: GapCause::Damaged, address: None }),
+            PieceEnd::Last => thread.end_some(),
+            PieceEnd::Continues | PieceEnd::Lost => {}
+        })?];
+        if end != PieceEnd::Last {
+            self.open.insert(task, OpenThread { state: Some(thread), id, returns });
+            return Ok(drafts);
+        }
+        while !thread.has_ended {
+            drafts.push(self.chunk(id, &mut thread, &mut returns, Path::default(), ThreadState::end_some)?);
+        }
+        self.threads[id.index()].name = thread.context.name;
+        Ok(drafts)
+    }
+
+    fn chunk(
+        &mut self,
+        id: ThreadId,
+        thread: &mut ThreadState<'s>,
+        returns: &mut Vec<Address>,
+        mut path: Path,
+        conclude: impl FnOnce(&mut ThreadState<'s>),
+    ) -> Result<ChunkDraft> {
+        let tid = self.threads[id.index()].tid;
+        let notes = std::mem::take(&mut path.notes);
+        for note in &notes {
+            match &note.kind {
+                NoteKind::Gap(gap) if !self.ignores_failures => failures::check_gap(self.source, tid, gap)?,
+                NoteKind::Gap(gap) => self.totals.lacks_code |= gap.0.cause == GapCause::MissingCode,
+                NoteKind::Guest(guest) => _ = self.totals.guests.insert(*guest),
+                _ => {}
+            }
+        }
+        let (first_instruction, start) = (thread.position, thread.context.clone());
+        let mut draft = ChunkDraft { thread: id, first_instruction, start, ..ChunkDraft::default() };
+        let kept = ChunkBuilder::new(self.source, thread, returns, &path, &mut draft).build(notes)?;
+        conclude(thread);
         if kept.iter().map(|passes| passes.len()).sum::<usize>() < path.passes.len() {
             let passes = kept.into_iter().flat_map(|passes| &path.passes[passes]).copied().collect();
             path = Path::new(passes, Vec::new(), &path.runs, &path.blocks);
         }
 
-        let blocks = path
-            .blocks
-            .iter()
-            .map(|block| self.block_id(stream, block))
-            .collect::<anyhow::Result<Vec<_>>>()?;
+        let blocks = path.blocks.iter().map(|block| self.block_id(tid, block)).collect::<Result<Vec<_>>>()?;
         draft.steps = path
             .runs
             .edges
@@ -83,29 +182,7 @@ impl<'s> Assembler<'s> {
         (draft.instructions, draft.markers) =
             (thread.position - first_instruction, std::mem::take(&mut thread.markers));
         self.add_to_totals(&draft);
-        match piece.end {
-            PieceEnd::Last => self.threads.push(Thread {
-                pid: stream.pid,
-                tid: stream.tid,
-                name: thread.context.name,
-                ..Thread::default()
-            }),
-            _ => self.thread = Some(thread),
-        }
         Ok(draft)
-    }
-
-    fn begin(&mut self, stream: &Stream, path: &Path) -> ThreadState<'s> {
-        let mut thread = ThreadState::new(self.source, stream);
-        let first_time = path.notes.iter().find_map(|note| match &note.kind {
-            NoteKind::Time(ticks) => Some(*ticks),
-            NoteKind::Event(event) => Some(event.time),
-            _ => None,
-        });
-        thread.set_time(first_time.unwrap_or(self.source.clock.start()));
-        thread.mark(MarkerKind::ThreadStart);
-        self.returns.clear();
-        thread
     }
 
     fn add_to_totals(&mut self, draft: &ChunkDraft) {
@@ -117,45 +194,18 @@ impl<'s> Assembler<'s> {
         }
     }
 
-    fn check_gaps(&self, stream: &Stream, path: &Path) -> anyhow::Result<()> {
-        let is_failure = |cause: &GapCause| match cause {
-            GapCause::MissingCode
-            | GapCause::Mismatch
-            | GapCause::InvalidInstruction
-            | GapCause::BadPacket => !self.ignores_failures && !self.source.is_damaged,
-            _ => false,
-        };
-        for note in &path.notes {
-            if let NoteKind::Gap(gap) = &note.kind
-                && is_failure(&gap.0.cause)
-            {
-                bail!(self.failure(
-                    &gap.0.cause.to_string(),
-                    stream,
-                    gap.0.address,
-                    &gap.1,
-                    gap.2,
-                    "mark it as a gap"
-                ));
-            }
-        }
-        Ok(())
-    }
-
-    fn block_id(&mut self, stream: &Stream, block: &Block) -> anyhow::Result<BlockId> {
+    fn block_id(&mut self, tid: ptrec_raw::Tid, block: &Block) -> Result<BlockId> {
         if let Some(id) = block.id.get() {
             return Ok(*id);
         }
         if let Some((address, encoding)) = block.instructions().find(|(_, encoding)| encoding.unknown) {
             if !self.ignores_failures {
-                let (bytes, origin) = (encoding.bytes(), Some(block.origin));
-                return Err(self.failure(
-                    "unknown instruction",
-                    stream,
-                    Some(address),
-                    bytes,
-                    origin,
-                    "keep it as <unknown>",
+                return Err(failures::unknown_instruction(
+                    self.source,
+                    tid,
+                    address,
+                    encoding.bytes(),
+                    block.origin,
                 ));
             }
             self.totals.has_unknown_instructions = true;
@@ -165,32 +215,5 @@ impl<'s> Assembler<'s> {
             ModuleId(self.modules.len() as u32 - 1)
         });
         Ok(*block.id.get_or_init(|| self.code.block(module, block.address, &block.encodings)))
-    }
-
-    fn failure(
-        &self,
-        cause: &str,
-        stream: &Stream,
-        address: Option<Address>,
-        bytes: &[u8],
-        origin: Option<OriginId>,
-        remedy: &str,
-    ) -> anyhow::Error {
-        let address = address.map_or("an unknown address".to_owned(), |address| address.to_string());
-        let bytes: Vec<String> = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
-        let bytes =
-            if bytes.is_empty() { "no bytes".to_owned() } else { format!("bytes {}", bytes.join(" ")) };
-        let origin = origin.map(|origin| &self.source.memory.origins[origin.0 as usize]);
-        let module = origin.map_or("no known module".to_owned(), |it| {
-            printable(&String::from_utf8_lossy(&it.path)).into_owned()
-        });
-        let unreadable =
-            origin.and_then(|it| it.image.as_ref()?.content().err()).map(|error| format!(": {error}"));
-        anyhow!(
-            "decode failure: {cause} in thread {} at {address} ({bytes}, in {module}{}); no trace was written. \
-             Pass --ignore-decode-failures to {remedy} and go on",
-            stream.tid,
-            unreadable.unwrap_or_default(),
-        )
     }
 }

@@ -25,6 +25,7 @@ impl LooseEvents {
                 self.0.get(1).is_some_and(|second| second.time < now)
             }
             EventKind::Syscall { .. } | EventKind::EventsLost => first.time < now,
+            EventKind::Exit | EventKind::Detach => false,
             _ => true,
         };
         is_stale.then(|| self.0.pop_front())?

@@ -7,7 +7,7 @@ const TSC_BITS: u32 = 56;
 const MTC_PERIOD_SHIFT: u32 = 14;
 
 /// The time stamp counter, as far as the packets so far tell it.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct PacketClock {
     /// Ticks near the recording's, for the top byte that TSC packets lack.
     reference: u64,
@@ -22,6 +22,7 @@ pub struct PacketClock {
 }
 
 /// The crystal clock, which MTC packets count.
+#[derive(Clone)]
 struct Crystal {
     /// The ticks at which `elapsed` was 0.
     origin: u64,

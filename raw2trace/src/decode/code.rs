@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use ptrec_raw::{Address, SpaceId, Ticks, View};
+use ptrec_raw::{Address, SpaceId, View};
 use ptrec_trace::{Flow, GapCause};
 use rustc_hash::FxHashMap;
 
 use super::block::Block;
+use super::memo::Memo;
 use super::places::{Place, Places};
 use crate::memory::Views;
 use crate::source::Source;
@@ -21,7 +22,7 @@ pub struct Node {
     pub block: LocalBlock,
     pub flow: Flow,
     pub pushes: bool,
-    /// Whether the recorder's own kernel code begins here, and so a run must.
+    /// Whether the recorder's own kernel code or another thread begins here, and so a run must.
     pub begins_run: bool,
     /// The place after it, and its direct target.
     pub next: Place,
@@ -31,13 +32,14 @@ pub struct Node {
 /// The versions of the code that may be in force, for the user's half of the addresses and for the kernel's.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Scope {
-    pub space: SpaceId,
+    pub spaces: [SpaceId; 2],
     pub views: [Views; 2],
 }
 
 impl Scope {
     pub fn at(&self, address: Address) -> (SpaceId, Views) {
-        if address.is_kernel() { (SpaceId::KERNEL, self.views[1]) } else { (self.space, self.views[0]) }
+        let half = usize::from(address.is_kernel());
+        (self.spaces[half], self.views[half])
     }
 }
 
@@ -59,33 +61,51 @@ pub struct Code<'s> {
     pub epoch: u32,
     /// The views in which all nodes of this epoch hold.
     epoch_views: [Views; 2],
+    /// The epochs of other spaces, which hold again when their threads return.
+    suspended: FxHashMap<[SpaceId; 2], (u32, [Views; 2])>,
+    epochs: u32,
+    /// Whether the latest node is what several versions share, and so holds only for this very scope.
+    pub is_mixed: bool,
 }
 
 impl<'s> Code<'s> {
     pub fn new(source: &'s Source) -> Self {
-        let scope = Scope { space: SpaceId(0), views: [Views::only(View(0)); 2] };
-        let (places, blocks, nodes, known) = Default::default();
-        Self { source, places, blocks, nodes, known, scope, epoch: 1, epoch_views: [Views::ALL; 2] }
+        let scope = Scope { spaces: [SpaceId(0), SpaceId::KERNEL], views: [Views::only(View(0)); 2] };
+        let (places, blocks, nodes, known, suspended, is_mixed) = Default::default();
+        Self {
+            source,
+            places,
+            blocks,
+            nodes,
+            known,
+            scope,
+            epoch: 1,
+            epoch_views: [Views::ALL; 2],
+            suspended,
+            epochs: 1,
+            is_mixed,
+        }
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.places.count().max(self.blocks.len()) > super::TABLE_LIMIT || self.epochs > Memo::LAST_EPOCH / 2
     }
 
     pub fn block(&self, block: LocalBlock) -> &Arc<Block> {
         &self.blocks[block.0 as usize]
     }
 
-    /// The scope of a thread in this view, at some moment between two times.
-    pub fn scope_during(&self, (space, view): (SpaceId, View), from: Ticks, to: Ticks) -> Scope {
-        let memory = &self.source.memory;
-        let user =
-            if memory.is_timed(space) { memory.views_during(space, from, to) } else { Views::only(view) };
-        Scope { space, views: [user, memory.views_during(SpaceId::KERNEL, from, to)] }
-    }
-
     pub fn enter(&mut self, scope: Scope) {
-        if scope.space != self.scope.space
-            || !(0..2).all(|half| self.epoch_views[half].covers(scope.views[half]))
-        {
-            (self.epoch, self.epoch_views) = (self.epoch + 1, [Views::ALL; 2]);
+        let mut epoch = Some((self.epoch, self.epoch_views));
+        if scope.spaces != self.scope.spaces {
+            self.suspended.extend(epoch.map(|epoch| (self.scope.spaces, epoch)));
+            epoch = self.suspended.remove(&scope.spaces);
         }
+        let holds = |(_, views): &(u32, [Views; 2])| (0..2).all(|half| views[half].covers(scope.views[half]));
+        (self.epoch, self.epoch_views) = epoch.filter(holds).unwrap_or_else(|| {
+            self.epochs += 1;
+            (self.epochs, [Views::ALL; 2])
+        });
         self.scope = scope;
     }
 
@@ -93,6 +113,7 @@ impl<'s> Code<'s> {
     pub fn node(&mut self, place: Place) -> Result<Node, GapCause> {
         let address = self.places.address(place);
         let (space, wanted) = self.scope.at(address);
+        self.is_mixed = false;
         let known = match self.known.get(place.0 as usize) {
             Some(Some(known)) if known.space == space && known.views.covers(wanted) => known.clone(),
             _ => self.learn(place, space, wanted),
@@ -124,6 +145,7 @@ impl<'s> Code<'s> {
             };
         }
         let known = Known { node: block.map(|block| self.intern(block)), space, views };
+        self.is_mixed = !is_one_version;
         if is_one_version {
             self.known.resize(self.known.len().max(self.places.count()), None);
             self.known[place.0 as usize] = Some(known.clone());
@@ -145,7 +167,8 @@ impl<'s> Code<'s> {
                 block: LocalBlock(self.blocks.len() as u32 - 1),
                 flow,
                 pushes: block.pushes(),
-                begins_run: self.source.kernel.recorder.contains(&block.address),
+                begins_run: self.source.kernel.recorder.contains(&block.address)
+                    || self.source.kernel.switch == Some(block.address),
                 next: self.places.at(block.end, mode),
                 target: block.target().map_or(Place::NONE, |target| self.places.at(target, mode)),
             }

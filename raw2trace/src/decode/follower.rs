@@ -1,15 +1,18 @@
 //! What both decoders do besides finding the path: events, time, versions of the code, loops and gaps.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
-use ptrec_raw::{Address, Event, EventKind, SpaceId, StreamOffset, Ticks, View};
-use ptrec_trace::{Encoding, Flow, Gap, GapCause, Transaction};
+use ptrec_raw::{Address, Event, EventKind, StreamOffset};
+use ptrec_trace::{Encoding, Flow, Gap, GapCause, MachineId, Transaction};
 
 use super::code::{Code, Node};
 use super::path::{Edge, NoteKind, PathBuilder};
 use super::places::Place;
 use super::scan::{Cursor, MarkKind, StopKind, Tokens};
+use super::scope::Scopes;
 use crate::memory::Entry;
+use crate::source::Piece;
 
 /// A cycle of direct jumps with more blocks than this is not looked for.
 const LONGEST_CYCLE: usize = 4096;
@@ -28,7 +31,11 @@ pub struct Follower<'a, 's> {
     pub is_changing: bool,
     offset: StreamOffset,
     events: VecDeque<Event>,
-    view: (SpaceId, View),
+    scopes: Scopes<'s>,
+    /// The progress for which the scope holds.
+    pub scope_holds: Range<u32>,
+    /// The machine that the notes have named last.
+    machine: Option<MachineId>,
     next_mark: usize,
     /// Where the latest interrupt came, until tracing resumes.
     interrupted: Place,
@@ -39,12 +46,15 @@ pub struct Follower<'a, 's> {
 impl<'a, 's> Follower<'a, 's> {
     pub fn new(
         (code, path, tokens): (&'a mut Code<'s>, &'a mut PathBuilder, &'a mut Tokens),
-        offset: StreamOffset,
-        view: (SpaceId, View),
-        events: VecDeque<Event>,
+        piece: &Piece,
     ) -> Self {
         let (cursor, place, is_lost, is_changing, next_mark, interrupted, gap_at) = Default::default();
         Self {
+            scopes: Scopes::new(code.source, piece),
+            scope_holds: 0..0,
+            machine: code.source.guests.is_empty().then_some(MachineId(0)),
+            offset: piece.offset,
+            events: piece.anchored.iter().cloned().collect(),
             code,
             path,
             tokens,
@@ -52,9 +62,6 @@ impl<'a, 's> Follower<'a, 's> {
             place,
             is_lost,
             is_changing,
-            offset,
-            events,
-            view,
             next_mark,
             interrupted,
             gap_at,
@@ -65,8 +72,9 @@ impl<'a, 's> Follower<'a, 's> {
         (self.place != Place::NONE).then(|| self.code.places.address(self.place))
     }
 
-    /// Begins on freshly scanned tokens.
-    pub fn begin_segment(&mut self) {
+    /// Begins on freshly scanned tokens, whose PSB is at this offset in the piece.
+    pub fn begin_segment(&mut self, offset: usize) {
+        self.scopes.begin_segment(self.tokens, self.in_stream(offset));
         (self.cursor, self.next_mark) = (Cursor::default(), 0);
         self.choose_scope();
     }
@@ -82,38 +90,56 @@ impl<'a, 's> Follower<'a, 's> {
         StreamOffset(self.offset.0.saturating_add(offset as u64))
     }
 
-    /// The latest time in the marks before `from`, and the earliest in those from `to` on.
-    fn times_around(&self, from: usize, to: usize) -> (Ticks, Ticks) {
-        let time =
-            |mark: &super::scan::Mark| if let MarkKind::Time(ticks) = mark.kind { Some(ticks) } else { None };
-        let earliest = self.tokens.marks[..from].iter().rev().find_map(time);
-        let latest = self.tokens.marks[to..].iter().find_map(time).or(self.tokens.end_time);
-        (earliest.unwrap_or(Ticks(0)), latest.unwrap_or(Ticks(u64::MAX)))
-    }
-
     fn choose_scope(&mut self) {
-        let marks = &self.tokens.marks;
-        let (from, to) = self.times_around(marks.len().min(1), marks.len());
-        let scope = self.code.scope_during(self.view, from, to);
-        self.is_changing = scope.views.iter().any(|views| views.first != views.last);
+        let (scope, is_changing) = self.scopes.widest();
+        (self.is_changing, self.scope_holds) = (is_changing, if is_changing { 0..0 } else { 0..u32::MAX });
         self.code.enter(scope);
     }
 
     /// Narrows the scope to the time between the latest packet used and the next.
+    #[inline]
     pub fn narrow_scope(&mut self) {
-        let (marks, progress) = (&self.tokens.marks, self.cursor.progress());
-        let before = marks.partition_point(|mark| mark.progress < progress);
-        let (from, to) = self.times_around(before, marks.partition_point(|mark| mark.progress <= progress));
-        self.code.enter(self.code.scope_during(self.view, from, to));
+        if !self.scope_holds.contains(&self.cursor.progress()) {
+            let scope;
+            (scope, self.scope_holds) = self.scopes.at(&self.tokens.marks, self.cursor.progress());
+            self.code.enter(scope);
+        }
     }
 
     /// The block at the current place.
     #[inline]
     pub fn node(&mut self) -> Result<Node, GapCause> {
-        if self.is_changing {
-            self.narrow_scope();
-        }
+        self.narrow_scope();
         self.code.node(self.place)
+    }
+
+    /// If the packets up to this progress have led into another machine, notes that the path resumes there.
+    fn cross(&mut self, progress: u32, to: Place) -> bool {
+        let machine = match self.scopes.guest_at(progress) {
+            // No code explains it, so a gap comes next.
+            Some(guest) if guest.machine == MachineId(0) => return to != Place::NONE,
+            guest => guest.map_or(MachineId(0), |guest| guest.machine),
+        };
+        let crosses = to != Place::NONE && self.machine.replace(machine) != Some(machine);
+        if crosses {
+            self.path.note(NoteKind::Machine(machine));
+            self.path.note(NoteKind::Enable(self.code.places.address(to)));
+        }
+        crosses
+    }
+
+    /// Whether the address filters, as far as they are known, leave an address out.
+    pub fn is_filtered_out(&self, address: Address) -> bool {
+        let (source, (space, views)) = (self.code.source, self.code.scope.at(address));
+        !source.address_filters.is_empty()
+            && source.memory.origin_at(space, views.first, address).is_none_or(|origin| {
+                let origin = &source.memory.origins[origin.0 as usize];
+                let offset = address.0.wrapping_sub(origin.bias);
+                !source
+                    .address_filters
+                    .iter()
+                    .any(|(path, offsets)| *path == origin.path && offsets.contains(&offset))
+            })
     }
 
     /// The progress at which the next mark is due.
@@ -130,10 +156,11 @@ impl<'a, 's> Follower<'a, 's> {
     }
 
     fn pass_mark(&mut self) {
-        self.path.note(match self.tokens.marks[self.next_mark].kind {
-            MarkKind::Time(ticks) => NoteKind::Time(ticks),
-            MarkKind::PtWrite(value) => NoteKind::PtWrite(value),
-        });
+        match self.tokens.marks[self.next_mark].kind {
+            MarkKind::Time(ticks) => self.path.note(NoteKind::Time(ticks)),
+            MarkKind::PtWrite(value) => self.path.note(NoteKind::PtWrite(value)),
+            MarkKind::Guest(guest) => guest.into_iter().for_each(|it| self.path.note(NoteKind::Guest(it))),
+        }
         self.next_mark += 1;
     }
 
@@ -158,7 +185,7 @@ impl<'a, 's> Follower<'a, 's> {
     fn apply(&mut self, event: Event) {
         match event.kind {
             EventKind::View { space, view } => {
-                self.view = (space, view);
+                self.scopes.view = (space, view);
                 self.choose_scope();
             }
             EventKind::Loop { turns: 0 } => {}
@@ -212,7 +239,9 @@ impl<'a, 's> Follower<'a, 's> {
             self.path.exit(None);
         }
         self.pass_marks();
-        self.path.note(NoteKind::Far { flow, after, to: self.address() });
+        if !self.cross(self.cursor.progress(), next) {
+            self.path.note(NoteKind::Far { flow, after, to: self.address() });
+        }
         None
     }
 
@@ -227,20 +256,26 @@ impl<'a, 's> Follower<'a, 's> {
         }
     }
 
-    pub fn enable(&mut self, place: Place) {
+    /// The path is at `place`, as the packets up to `progress` say.
+    pub fn enable(&mut self, place: Place, progress: u32) {
         if self.place != place {
             // Tracing cannot begin while it is on, so the packets that ended it are missing.
             if self.place != Place::NONE {
                 self.lose(GapCause::Mismatch);
             }
-            self.path.note(NoteKind::Enable(self.code.places.address(place)));
+            if !self.cross(progress, place) {
+                self.path.note(NoteKind::Enable(self.code.places.address(place)));
+            }
         }
         (self.place, self.is_lost, self.interrupted) = (place, false, Place::NONE);
     }
 
     /// Control left the current place before its instruction. `stop` is this interrupt's place among the stops.
     pub fn interrupt(&mut self, to: Option<Place>, aborts: bool, stop: usize) {
-        let Some(from) = self.address() else { return to.into_iter().for_each(|to| self.enable(to)) };
+        let progress = self.tokens.stops[stop].cursor.progress() + 1;
+        let Some(from) = self.address() else {
+            return to.into_iter().for_each(|to| self.enable(to, progress));
+        };
         let target = to.map(|to| self.code.places.address(to));
         if self.code.source.hardware.is_some() {
             if let Ok(node) = self.node()
@@ -252,11 +287,12 @@ impl<'a, 's> Follower<'a, 's> {
             self.check_for_loop();
         }
         self.path.exit(Some(from));
-        self.path.note(if aborts {
-            NoteKind::Transaction(Transaction::Abort)
-        } else {
-            NoteKind::Interrupt { from, to: target }
-        });
+        if aborts {
+            self.path.note(NoteKind::Transaction(Transaction::Abort));
+        }
+        if !self.cross(progress, to.unwrap_or(Place::NONE)) && !aborts {
+            self.path.note(NoteKind::Interrupt { from, to: target });
+        }
         if aborts && to.is_none() {
             self.path.note(NoteKind::Disable);
         }
@@ -274,7 +310,10 @@ impl<'a, 's> Follower<'a, 's> {
         }
         match (to, self.tokens.stops.get(stop + 1).map(|next| next.kind)) {
             (Some(to), _) => {
-                matches!(self.code.source.kernel.entry(to), Some(Entry::Breakpoint | Entry::CompatSyscall))
+                matches!(
+                    self.code.source.symbols(self.machine.unwrap_or_default()).entry(to),
+                    Some(Entry::Breakpoint | Entry::CompatSyscall)
+                )
             }
             (None, next) => self.code.source.has_end_events && next != Some(StopKind::Enable(self.place)),
         }
@@ -292,6 +331,14 @@ impl<'a, 's> Follower<'a, 's> {
 
     /// Gives up the path until a packet says where it is.
     pub fn lose(&mut self, cause: GapCause) {
+        // Nobody vouches for a guest's code, so where it does not fit it is as good as absent.
+        let is_misfit =
+            matches!(cause, GapCause::MissingCode | GapCause::Mismatch | GapCause::InvalidInstruction);
+        let cause = if is_misfit && self.scopes.guest_at(self.cursor.progress()).is_some() {
+            GapCause::Guest
+        } else {
+            cause
+        };
         self.gap(cause, self.address());
         (self.place, self.is_lost) = (Place::NONE, true);
     }

@@ -122,7 +122,8 @@ impl Memo {
     pub const LAST_EPOCH: u32 = (1 << (32 - WINDOW_BITS)) - 1;
 
     pub fn remember(&mut self, effect: Effect) {
-        let (place, window) = (Place((effect.key >> WINDOW_BITS) as u32), effect.key as u32 % (1 << WINDOW_BITS));
+        let (place, window) =
+            (Place((effect.key >> WINDOW_BITS) as u32), effect.key as u32 % (1 << WINDOW_BITS));
         self.slots[slot(place, window)] = effect;
     }
 
@@ -149,7 +150,9 @@ impl Memo {
                 Ending::Direct => (effect.next, Cursor { outcome, ..cursor }),
                 Ending::Compressed if pushed_depth == 0 => break,
                 Ending::Compressed => (ring[usize::from(pushed_top)], Cursor { outcome, ..cursor }),
-                Ending::Target => (target.place, Cursor { outcome: target.outcome, target: cursor.target + 1 }),
+                Ending::Target => {
+                    (target.place, Cursor { outcome: target.outcome, target: cursor.target + 1 })
+                }
                 Ending::DeferredTarget => (target.place, Cursor { outcome, target: cursor.target + 1 }),
             };
             // A target without a place is a stop, which lies at or past the limit.

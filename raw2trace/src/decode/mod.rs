@@ -9,16 +9,20 @@ mod libipt;
 mod memo;
 mod path;
 mod places;
+mod probe;
 mod scan;
+mod scope;
 mod verify;
 mod walk;
 
 pub use block::Block;
-pub use path::{Note, NoteKind, Path};
+pub use clock::PacketClock;
+pub use path::{Note, NoteKind, Path, SharedRuns};
+pub use probe::{Arrival, Prober};
 use ptrec_raw::packet::{PSB, find_psb};
 use ptrec_trace::GapCause;
+pub use scan::GuestContext;
 
-use self::clock::PacketClock;
 use self::code::Code;
 use self::follower::Follower;
 use self::memo::Memo;
@@ -27,7 +31,15 @@ use self::scan::Tokens;
 use crate::source::{Piece, Source};
 
 /// A worker forgets all that it knows when its tables have this many entries, which bounds its memory.
-const TABLE_LIMIT: usize = 1 << 19;
+pub const TABLE_LIMIT: usize = 1 << 19;
+
+const FULL_FUP: u8 = 0xdd;
+const TIP_PGD: u8 = 0x01;
+
+/// The packets that make another decoder go on to an address and stop there.
+pub fn interruption_at(address: ptrec_raw::Address) -> Vec<u8> {
+    [&[FULL_FUP], address.0.to_le_bytes().as_slice(), &[TIP_PGD]].concat()
+}
 
 /// Which decoder finds the path.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -55,8 +67,7 @@ impl<'s> Decoder<'s> {
     }
 
     pub fn decode(&mut self, piece: &Piece, kind: DecoderKind, verify: bool) -> anyhow::Result<Path> {
-        let largest = self.code.places.count().max(self.code.blocks.len()).max(self.path.runs.ends.len());
-        if largest > TABLE_LIMIT || self.code.epoch > Memo::LAST_EPOCH / 2 {
+        if self.code.is_full() || self.path.runs.ends.len() > TABLE_LIMIT {
             *self = Self::new(self.code.source);
         }
         let path = self.decode_with(piece, kind);
@@ -89,17 +100,22 @@ impl<'s> Decoder<'s> {
         let (source, bytes) = (self.code.source, piece.bytes.as_slice());
         self.path.passes.reserve(piece.length + piece.length / 2);
         let parts = (&mut self.code, &mut self.path, &mut self.tokens);
-        let mut follower =
-            Follower::new(parts, piece.offset, piece.view, piece.anchored.iter().cloned().collect());
+        let mut follower = Follower::new(parts, piece);
+        let mut clock = PacketClock::new(source.hardware.as_ref(), source.clock.start());
         follower.tokens.marks.clear();
         let mut start = find_psb(bytes).unwrap_or(bytes.len());
         while start < piece.length {
             let end =
                 find_psb(&bytes[start + PSB.len()..]).map_or(bytes.len(), |next| start + PSB.len() + next);
             follower.catch_up(start);
-            let clock = PacketClock::new(source.hardware.as_ref(), source.clock.start());
-            follower.tokens.scan(bytes, start, end, &mut follower.code.places, clock);
-            follower.begin_segment();
+            follower.tokens.scan(
+                bytes,
+                start..end,
+                &mut follower.code.places,
+                &mut clock,
+                !source.guests.is_empty(),
+            );
+            follower.begin_segment(start);
             match kind {
                 DecoderKind::Fast => walk::walk(&mut follower, &mut self.memo),
                 DecoderKind::Libipt => self.libipt.walk(&mut follower, &bytes[start..end], start),

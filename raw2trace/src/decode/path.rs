@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use ptrec_raw::{Address, Event, Ticks};
-use ptrec_trace::{Flow, Gap, RunId, Transaction};
+use ptrec_trace::{Flow, Gap, MachineId, RunId, Transaction};
 use rustc_hash::FxHashMap;
 
 use super::block::Block;
 use super::code::Node;
+use super::scan::GuestContext;
 use crate::memory::OriginId;
 
 /// A run has at most as many conditional branches as the fast path sees outcomes at once,
@@ -67,6 +68,10 @@ pub enum NoteKind {
     },
     Transaction(Transaction),
     PtWrite(u64),
+    /// This machine's code follows, from the `Enable` that comes next.
+    Machine(MachineId),
+    /// The packets name this guest.
+    Guest(GuestContext),
     /// The path is lost. With the gap come the bytes and the module at its address, for messages.
     Gap(Box<(Gap, Vec<u8>, Option<OriginId>)>),
 }
@@ -135,6 +140,37 @@ impl Path {
         self.notes
             .iter()
             .filter_map(|note| if let NoteKind::Gap(gap) = &note.kind { Some(&gap.0) } else { None })
+    }
+}
+
+/// The runs of many paths, so that passes from all of them can be joined.
+#[derive(Default)]
+pub struct SharedRuns {
+    pub blocks: Vec<Arc<Block>>,
+    block_ids: FxHashMap<Arc<Block>, u32>,
+    pub runs: Runs,
+    run_ids: FxHashMap<Box<[Edge]>, RunId>,
+}
+
+impl SharedRuns {
+    /// Gives a path's passes, as runs of this table.
+    pub fn adopt(&mut self, path: &Path) -> Vec<RunId> {
+        let block_id = |block: &Arc<Block>| {
+            *self.block_ids.entry(Arc::clone(block)).or_insert_with(|| {
+                self.blocks.push(Arc::clone(block));
+                self.blocks.len() as u32 - 1
+            })
+        };
+        let blocks: Vec<u32> = path.blocks.iter().map(block_id).collect();
+        let run_id = |run| {
+            let edges = path.runs.get(run).iter().map(|edge| Edge(2 * blocks[edge.block()] + edge.0 % 2));
+            *self
+                .run_ids
+                .entry(edges.collect())
+                .or_insert_with_key(|edges| self.runs.add(edges.iter().copied()))
+        };
+        let runs: Vec<RunId> = path.runs.ids().map(run_id).collect();
+        path.passes.iter().map(|pass| runs[pass.index()]).collect()
     }
 }
 

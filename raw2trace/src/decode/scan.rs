@@ -2,6 +2,8 @@
 //!
 //! With packet layout and IP compression out of the way, the walk needs no parsing in its inner loop.
 
+use std::ops::Range;
+
 use ptrec_raw::packet::{PSB, Packet, PacketError, PacketReader};
 use ptrec_raw::{Address, Ticks};
 use ptrec_trace::{Mode, Transaction};
@@ -74,6 +76,16 @@ pub struct Mark {
 pub enum MarkKind {
     Time(Ticks),
     PtWrite(u64),
+    /// The guest that runs from here on, or else the host.
+    Guest(Option<GuestContext>),
+}
+
+/// What packets say about a guest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct GuestContext {
+    /// The address of the control structure of its virtual CPU.
+    pub vmcs: u64,
+    pub page_table: u64,
 }
 
 /// The sorted packets of one segment. Its buffers serve one segment after another.
@@ -98,8 +110,15 @@ pub fn window(outcomes: &[u8], position: u32) -> u8 {
 }
 
 impl Tokens {
-    /// Scans the segment whose PSB is at `start`. The next PSB, if any, is at `end`.
-    pub fn scan(&mut self, bytes: &[u8], start: usize, end: usize, places: &mut Places, clock: PacketClock) {
+    /// Scans a segment, from its PSB to the next. Unless it `follows_guests`, their packets are dropped.
+    pub fn scan(
+        &mut self,
+        bytes: &[u8],
+        Range { start, end }: Range<usize>,
+        places: &mut Places,
+        clock: &mut PacketClock,
+        follows_guests: bool,
+    ) {
         self.outcomes.resize(self.outcomes.len().max(end - start + 32), 0);
         self.targets.clear();
         self.stops.clear();
@@ -107,8 +126,21 @@ impl Tokens {
         self.end_time = None;
         let (reader, bits, state) =
             (PacketReader::new(&bytes[..end], start), Bits::default(), State::default());
-        let mut scanner =
-            Scanner { tokens: self, places, clock, reader, bits, last_ip: 0, mode: Mode::Bits64, state };
+        let (clock_before, mode) = (clock.clone(), Mode::Bits64);
+        let mut scanner = Scanner {
+            tokens: self,
+            places,
+            clock,
+            clock_before,
+            follows_guests,
+            vmcs: 0,
+            is_in_guest: None,
+            reader,
+            bits,
+            last_ip: 0,
+            mode,
+            state,
+        };
         let last = match scanner.run(&bytes[..end]) {
             PacketError::Incomplete if end == bytes.len() => StopKind::End,
             PacketError::Incomplete if scanner.reader.offset == end => scanner.next_header(bytes, end),
@@ -154,7 +186,12 @@ struct State {
 struct Scanner<'a> {
     tokens: &'a mut Tokens,
     places: &'a mut Places,
-    clock: PacketClock,
+    clock: &'a mut PacketClock,
+    clock_before: PacketClock,
+    follows_guests: bool,
+    vmcs: u64,
+    /// Unknown at first.
+    is_in_guest: Option<bool>,
     reader: PacketReader<'a>,
     bits: Bits,
     last_ip: u64,
@@ -263,12 +300,25 @@ impl Scanner<'_> {
             Packet::ModeTsx { aborted: true, .. } => self.state.transaction = Some(Transaction::Abort),
             Packet::ModeTsx { in_transaction: true, .. } => self.state.transaction = Some(Transaction::Begin),
             Packet::ModeTsx { .. } => self.state.transaction = Some(Transaction::Commit),
-            Packet::Pip { non_root, .. } if non_root != in_guest => {
-                if non_root {
-                    self.stop(offset, StopKind::Guest);
+            Packet::Vmcs(vmcs) => {
+                self.vmcs = vmcs;
+                // In a PSB+ it may come after the PIP.
+                for mark in self.tokens.marks.iter_mut().filter(|_| in_header) {
+                    if let MarkKind::Guest(Some(context)) = &mut mark.kind {
+                        context.vmcs = vmcs;
+                    }
                 }
-                self.state = State { in_guest: non_root, resumes: !non_root, ..settled };
             }
+            Packet::Pip { non_root, cr3 } => {
+                self.take_pip(non_root.then_some(GuestContext { vmcs: self.vmcs, page_table: cr3 }), offset);
+                if non_root != in_guest && !self.follows_guests {
+                    if non_root {
+                        self.stop(offset, StopKind::Guest);
+                    }
+                    self.state = State { in_guest: non_root, resumes: !non_root, ..settled };
+                }
+            }
+            Packet::Tsc(_) | Packet::Tma { .. } if self.is_in_guest == Some(true) => {}
             Packet::Ovf => {
                 self.stop(offset, StopKind::Overflow);
                 (self.last_ip, self.state) = (0, State { in_guest, resumes: true, ..State::default() });
@@ -291,6 +341,17 @@ impl Scanner<'_> {
             }
         }
         Ok(())
+    }
+
+    fn take_pip(&mut self, guest: Option<GuestContext>, offset: usize) {
+        // A guest's time stamps include its own offset, so the host's clock runs on by MTC packets alone.
+        if guest.is_some() && self.state.in_header {
+            self.tokens.marks.clear();
+            self.clock.clone_from(&self.clock_before);
+        }
+        if self.is_in_guest.replace(guest.is_some()) != Some(false) || guest.is_some() {
+            self.mark(offset, MarkKind::Guest(guest));
+        }
     }
 
     fn take_fup(&mut self, address: Option<Address>, offset: usize) {
@@ -325,13 +386,18 @@ impl Scanner<'_> {
 
     fn next_header(&mut self, bytes: &[u8], start: usize) -> StopKind {
         let (mut reader, mut address) = (PacketReader::new(bytes, start + PSB.len()), None);
+        let (mut clock, mut is_in_guest) = (self.clock.clone(), false);
         loop {
             match reader.read() {
                 Ok(Packet::Fup(ip)) => address = ip.expand(&mut 0),
                 Ok(Packet::Ovf) if address.is_none() => return StopKind::Overflow,
                 Ok(Packet::PsbEnd | Packet::Ovf) => return StopKind::Sync(address),
                 Ok(Packet::Psb) | Err(PacketError::Malformed) => return StopKind::Malformed,
-                Ok(packet) => self.tokens.end_time = self.tokens.end_time.or(self.clock.follow(packet)),
+                Ok(packet) => {
+                    is_in_guest |= matches!(packet, Packet::Pip { non_root: true, .. });
+                    self.tokens.end_time =
+                        self.tokens.end_time.or(clock.follow(packet)).filter(|_| !is_in_guest);
+                }
                 Err(PacketError::Incomplete) => return StopKind::End,
             }
         }

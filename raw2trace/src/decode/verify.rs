@@ -25,9 +25,9 @@ pub fn compare(fast: &Path, libipt: &Path, source: &Source, piece: &Piece) -> an
             // Each gives up on a block at a different instruction of it.
             (None, _) | (_, None) if failure(fast).is_some() && failure(libipt).is_some() => break,
             (one, other) => bail!(
-                "the decoders differ in thread {}, {number} instructions after offset {} of its stream: \
+                "the decoders differ in the stream of {}, {number} instructions after offset {}: \
                  the fast one has {}, and libipt has {}; please report this, and convert with --decoder libipt",
-                source.streams[piece.thread.index()].tid,
+                source.streams[piece.stream].owner,
                 piece.offset,
                 describe(one),
                 describe(other),

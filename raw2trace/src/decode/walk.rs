@@ -103,17 +103,20 @@ impl Walker<'_, '_, '_> {
         };
         let needs_no_packet = matches!(node.flow, Flow::Next | Flow::Jump | Flow::Call);
         let next = if node.flow == Flow::Next { node.next } else { node.target };
-        (!needs_no_packet || to == Some(self.follower.code.places.address(next))).then_some(to)
+        if !needs_no_packet {
+            return Some(to);
+        }
+        // Erratum SKL014: a direct branch out of the filter may leave its target out.
+        let next = self.follower.code.places.address(next);
+        to.map_or_else(|| self.follower.is_filtered_out(next), |to| to == next).then_some(Some(next))
     }
 
     fn replay(&mut self, stop: &Stop) {
         let follower = &mut *self.follower;
         follower.pass_marks();
-        if follower.is_changing {
-            self.effect = None;
-            return;
-        }
-        let (epoch, limit) = (follower.code.epoch, stop.cursor.progress().min(follower.next_mark()));
+        follower.narrow_scope();
+        let limit = stop.cursor.progress().min(follower.next_mark()).min(follower.scope_holds.end);
+        let epoch = follower.code.epoch;
         let at =
             Position { place: &mut follower.place, cursor: &mut follower.cursor, stack: &mut self.stack };
         self.memo.replay(epoch, follower.tokens, limit, at, &mut follower.path.passes);
@@ -152,9 +155,10 @@ impl Walker<'_, '_, '_> {
         cursor.outcome += u32::from(takes_outcome);
         cursor.target += u32::from(!is_static && !takes_outcome);
 
-        if node.begins_run && !self.follower.path.is_between_runs() {
-            self.effect = None;
-        }
+        let Follower { code, path, .. } = &*self.follower;
+        self.effect.take_if(|effect| {
+            effect.epoch() != code.epoch || code.is_mixed || (node.begins_run && !path.is_between_runs())
+        });
         let run = self.follower.step(node, taken, next);
         if let Some(effect) = &mut self.effect {
             effect.outcomes += u8::from(takes_outcome);
@@ -194,7 +198,7 @@ impl Walker<'_, '_, '_> {
             Some((at, target)) => {
                 follower.cursor = Cursor { outcome: target.outcome, target: at + 1 };
                 follower.pass_marks();
-                follower.enable(target.place);
+                follower.enable(target.place, follower.cursor.progress());
             }
             None => follower.cursor = stop.cursor,
         }
@@ -205,7 +209,7 @@ impl Walker<'_, '_, '_> {
         match stop.kind {
             StopKind::Enable(place) => {
                 follower.catch_up(stop.offset);
-                follower.enable(place);
+                follower.enable(place, stop.cursor.progress() + 1);
             }
             StopKind::Interrupt { to, aborts, .. } => {
                 follower.catch_up(stop.offset);

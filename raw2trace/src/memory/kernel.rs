@@ -40,6 +40,8 @@ pub struct KernelSymbols {
     entries: FxHashMap<Address, Entry>,
     /// Where the recorder's own kernel code begins.
     pub recorder: FxHashSet<Address>,
+    /// Where a CPU passes from one thread to the next.
+    pub switch: Option<Address>,
 }
 
 impl KernelSymbols {
@@ -59,6 +61,7 @@ impl KernelSymbols {
             if function.is_some_and(|function| RECORDER_FUNCTIONS.contains(&function)) {
                 parsed.recorder.insert(address);
             }
+            parsed.switch = parsed.switch.or((name == "__switch_to").then_some(address));
             parsed.symbols.push((address, parsed.text.len()..parsed.text.len() + name.len()));
             parsed.text.push_str(name);
         }

@@ -1,39 +1,24 @@
 //! The code of every address space, in every view.
 
+mod image;
 mod kernel;
 mod layers;
 
 use std::ops::Range;
-use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
+pub use image::{Content, Image, map_file};
 pub use kernel::{Entry, KernelSymbols};
 use layers::Layers;
 pub use layers::Views;
 use ptrec_raw::{Address, SpaceId, Ticks, View};
-use ptrec_trace::ModuleKind;
+use ptrec_trace::{MachineId, ModuleKind};
 use rustc_hash::FxHashMap;
 
-/// A file whose bytes are read when they are first needed.
-pub struct Image {
-    /// Where libipt can map it from.
-    pub file: PathBuf,
-    load: Box<dyn Fn() -> anyhow::Result<Vec<u8>> + Send + Sync>,
-    content: OnceLock<anyhow::Result<Vec<u8>>>,
-}
-
-impl Image {
-    pub fn new(
-        file: PathBuf,
-        load: impl Fn() -> anyhow::Result<Vec<u8>> + Send + Sync + 'static,
-    ) -> Arc<Self> {
-        Arc::new(Self { file, load: Box::new(load), content: OnceLock::new() })
-    }
-
-    pub fn content(&self) -> Result<&[u8], &anyhow::Error> {
-        self.content.get_or_init(&self.load).as_deref()
-    }
-}
+/// The path of user code from a memory dump.
+pub const DUMPED: &[u8] = b"[guest-memory]";
+/// A space without code.
+pub const NOWHERE: SpaceId = SpaceId(u32::MAX - 1);
 
 /// A place in [`Memory::origins`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -43,6 +28,7 @@ pub struct OriginId(pub u32);
 pub struct Origin {
     pub path: Vec<u8>,
     pub kind: ModuleKind,
+    pub machine: MachineId,
     pub bias: u64,
     pub image: Option<Arc<Image>>,
     /// The space whose names apply to code that is in no file.
@@ -50,6 +36,7 @@ pub struct Origin {
 }
 
 /// Where a layer's bytes are.
+#[derive(Clone)]
 pub enum Bytes {
     File { image: Arc<Image>, offset: u64, path: Vec<u8> },
     Patch(Vec<u8>),
@@ -58,6 +45,7 @@ pub enum Bytes {
 }
 
 /// Code that lies over all earlier code, from its view on.
+#[derive(Clone)]
 pub struct Layer {
     pub range: Range<Address>,
     pub view: View,
@@ -155,11 +143,48 @@ impl Memory {
             .insert(id, Space { layers: layers.into_iter().zip(origins).collect(), index, beginnings });
     }
 
+    /// Takes in a guest's code. Gives each of its spaces, in order, with its id here.
+    pub fn add_guest(&mut self, guest: Self, machine: MachineId) -> Vec<(SpaceId, SpaceId)> {
+        let mut spaces = Vec::from_iter(guest.spaces);
+        spaces.sort_by_key(|(id, _)| *id);
+        // The host's spaces are numbered upward from 0, so guests' are numbered downward.
+        let free = (0..u32::MAX - 1).rev().map(SpaceId).filter(|id| !self.spaces.contains_key(id));
+        let ids: Vec<_> = spaces.iter().map(|(id, _)| *id).zip(free).collect();
+        let first_origin = self.origins.len() as u32;
+        self.origins.extend(guest.origins.into_iter().map(|origin| {
+            let space = ids[ids.partition_point(|(old, _)| *old < origin.space)].1;
+            Origin { machine, space, ..origin }
+        }));
+        for ((_, mut space), (_, id)) in spaces.into_iter().zip(&ids) {
+            space.layers.iter_mut().for_each(|(_, origin)| origin.0 += first_origin);
+            self.spaces.insert(*id, space);
+        }
+        ids
+    }
+
+    /// Where a space has code, and from what. Spaces that agree in this have the same code.
+    pub fn layout(&self, space: SpaceId) -> Vec<(Range<Address>, OriginId)> {
+        let layers = self.spaces.get(&space).into_iter().flat_map(|space| &space.layers);
+        layers.map(|(layer, origin)| (layer.range.clone(), *origin)).collect()
+    }
+
+    /// Each file that cannot be read, and why.
+    pub fn missing_files(&self) -> std::collections::BTreeMap<&[u8], &anyhow::Error> {
+        self.origins
+            .iter()
+            .filter_map(|it| Some((it.path.as_slice(), it.image.as_ref()?.content().err()?)))
+            .collect()
+    }
+
     fn origin(&mut self, space: SpaceId, layer: &Layer) -> OriginId {
         let (path, kind, bias, image): (&[u8], _, _, _) = match (&layer.bytes, space) {
-            (Bytes::File { path, .. }, SpaceId::KERNEL) if path.starts_with(b"[") => {
+            (Bytes::File { path, image, .. }, SpaceId::KERNEL)
+                if path.starts_with(b"[") && image.content().is_ok() =>
+            {
                 (path, ModuleKind::Kernel, 0, None)
             }
+            // A memory dump is no ELF file of the code in it.
+            (Bytes::File { path, .. }, _) if path == DUMPED => (path, ModuleKind::Generated, 0, None),
             (Bytes::File { image, offset, path }, _) => {
                 (path, ModuleKind::File, layer.range.start.0.wrapping_sub(*offset), Some(image))
             }
@@ -173,7 +198,8 @@ impl Memory {
             image.is_none().then_some(space),
         );
         *self.origin_ids.entry(key).or_insert_with(|| {
-            self.origins.push(Origin { path: path.to_vec(), kind, bias, image: image.cloned(), space });
+            let (path, machine, image) = (path.to_vec(), MachineId(0), image.cloned());
+            self.origins.push(Origin { path, kind, machine, bias, image, space });
             OriginId(self.origins.len() as u32 - 1)
         })
     }

@@ -10,7 +10,7 @@ use object::{Object, ObjectSegment};
 use ptrec_raw::{Address, CpuModel, Hardware, Pid, Slice, SpaceId, StreamOffset, Tid, View};
 use ptrec_trace::Info;
 
-use super::{Part, Parts, Source, Stream};
+use super::{Owner, Part, Parts, Source, Stream, Task};
 use crate::memory::{Bytes, Image, Layer, SpaceDraft};
 
 const SLICE_LENGTH: u64 = 1 << 18;
@@ -58,8 +58,7 @@ impl CodeFile {
 
     fn layers(&self) -> anyhow::Result<Vec<Layer>> {
         let (Self::Raw { path, .. } | Self::Elf { path, .. }) = self;
-        let file = path.clone();
-        let image = Image::new(path.clone(), move || Ok(fs::read(&file)?));
+        let image = Image::open(path)?;
         let content = image.content().map_err(|error| anyhow!("{error}"))?;
         let layer = |address, offset, length| {
             let bytes =
@@ -105,10 +104,11 @@ pub fn open(path: &Path, code: &[CodeFile], cpu: Option<CpuModel>) -> anyhow::Re
     let metadata = fs::metadata(path).with_context(|| named(path))?;
     ensure!(!metadata.is_dir(), "{} is a folder; to convert a recording, leave out --pt", path.display());
     let file = path.to_owned();
-    let open = Box::new(move || parts(&file).with_context(|| named(&file)));
+    let open = move || parts(&file).with_context(|| named(&file));
     let mut source = Source {
         info: Info { engine: "bare".to_owned(), ..Info::default() },
-        streams: vec![Stream { pid: Pid(0), tid: Tid(0), name: Vec::new(), open, weight: metadata.len() }],
+        streams: vec![Stream::new(Owner::Thread(Pid(0), Tid(0)), metadata.len(), open)],
+        tasks: vec![Task::default()],
         cpu,
         hardware: Some(Hardware { user: true, kernel: true, ..Hardware::default() }),
         ..Source::default()

@@ -1,15 +1,18 @@
 //! Cuts streams at PSBs into pieces that decode alone.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
+use anyhow::Result;
 use ptrec_raw::packet::{Packet, PacketError, PacketReader, find_psb};
-use ptrec_raw::{Event, EventKind, GapCause, SpaceId, StreamOffset, View};
-use ptrec_trace::ThreadId;
+use ptrec_raw::{Event, EventKind, GapCause, SpaceId, StreamOffset, Ticks, View};
 
 use super::{Parts, Source};
+use crate::decode::PacketClock;
 
 /// A piece becomes a chunk. Longer ones compress better, and shorter ones are quicker to seek in.
 const PIECE_LENGTH: usize = 1 << 20;
+/// Where streams are merged by time, each has a piece in memory. Together they have about this length.
+const MERGED_LENGTH: usize = 8 << 20;
 /// Bounds a piece's memory where events outweigh packets.
 const PIECE_EVENTS: usize = 1 << 17;
 /// Packets that go on for longer without a PSB are dropped up to the next one.
@@ -17,7 +20,10 @@ const LONGEST_PIECE: usize = 32 << 20;
 
 /// Part of a stream.
 pub struct Piece {
-    pub thread: ThreadId,
+    /// A place in [`Source::streams`].
+    pub stream: usize,
+    /// In a scheduled source, the time at its start. No later piece has an earlier one.
+    pub time: Ticks,
     /// Where `bytes` begins in the stream.
     pub offset: StreamOffset,
     /// Its packets and then, if it continues, the next piece's PSB+, which says where this one stops.
@@ -38,48 +44,101 @@ pub struct Piece {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PieceEnd {
     Continues,
-    /// Packets were lost, as its last event says.
+    /// Packets were lost or left out, as its last event says.
     Lost,
     Damaged,
     Last,
 }
 
-/// All pieces of a source, stream after stream.
+/// All pieces of a source: stream after stream, or in order of time if it is scheduled.
 pub struct Pieces<'s> {
     source: &'s Source,
-    next_thread: ThreadId,
-    cutter: Option<Cutter>,
+    by_time: bool,
+    unopened: std::ops::Range<usize>,
+    /// The next piece of each open stream.
+    ready: BTreeMap<(Ticks, usize), (Piece, Cutter)>,
+    /// The stream whose piece was given last.
+    current: Option<(Ticks, Cutter)>,
 }
 
 impl<'s> Pieces<'s> {
     pub fn new(source: &'s Source) -> Self {
-        Self { source, next_thread: ThreadId(0), cutter: None }
+        Self { by_time: source.is_scheduled, ..Self::by_stream(source) }
+    }
+
+    pub fn by_stream(source: &'s Source) -> Self {
+        Self {
+            source,
+            by_time: false,
+            unopened: 0..source.streams.len(),
+            ready: BTreeMap::new(),
+            current: None,
+        }
+    }
+
+    fn prepare(&mut self, earliest: Ticks, mut cutter: Cutter) -> Result<()> {
+        let mut piece = cutter.next()?;
+        if self.by_time {
+            let mut clock = PacketClock::new(self.source.hardware.as_ref(), self.source.clock.start());
+            let header = find_psb(&piece.bytes).and_then(|start| Header::read(&piece.bytes, start));
+            piece.time = header.and_then(|it| clock.follow(it.time?)).unwrap_or_default().max(earliest);
+        }
+        self.ready.insert((piece.time, piece.stream), (piece, cutter));
+        Ok(())
+    }
+
+    fn advance(&mut self) -> Result<Option<Piece>> {
+        if let Some((time, cutter)) = self.current.take() {
+            self.prepare(time, cutter)?;
+        }
+        while (self.by_time || self.ready.is_empty())
+            && let Some(stream) = self.unopened.next()
+        {
+            self.prepare(Ticks(0), Cutter::new(self.source, stream, self.by_time)?)?;
+        }
+        let Some((_, (piece, cutter))) = self.ready.pop_first() else { return Ok(None) };
+        self.current = (piece.end != PieceEnd::Last).then_some((piece.time, cutter));
+        Ok(Some(piece))
     }
 }
 
 impl Iterator for Pieces<'_> {
-    type Item = anyhow::Result<Piece>;
+    type Item = Result<Piece>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let mut cutter = match self.cutter.take() {
-            Some(cutter) => cutter,
-            None => {
-                let (thread, stream) = (self.next_thread, self.source.streams.get(self.next_thread.index())?);
-                self.next_thread.0 += 1;
-                match (stream.open)() {
-                    Ok(parts) => Cutter::new(thread, parts),
-                    Err(error) => return Some(Err(error)),
-                }
+        self.advance().transpose()
+    }
+}
+
+/// A PSB+.
+struct Header {
+    end: usize,
+    /// Its TSC packet. A guest's does not count, because it includes that guest's offset.
+    time: Option<Packet>,
+    is_in_guest: bool,
+}
+
+impl Header {
+    /// `None` if the bytes end before it does.
+    fn read(bytes: &[u8], start: usize) -> Option<Self> {
+        let (mut reader, mut time, mut is_in_guest) = (PacketReader::new(bytes, start), None, false);
+        let end = loop {
+            match reader.read() {
+                Ok(Packet::PsbEnd | Packet::Ovf) => break reader.offset,
+                Ok(packet @ Packet::Tsc(_)) => time = Some(packet),
+                Ok(Packet::Pip { non_root, .. }) => is_in_guest = non_root,
+                Ok(_) => {}
+                Err(PacketError::Malformed) => break bytes.len().min(reader.offset + 16),
+                Err(PacketError::Incomplete) => return None,
             }
         };
-        let piece = cutter.next();
-        self.cutter = piece.as_ref().is_ok_and(|piece| piece.end != PieceEnd::Last).then_some(cutter);
-        Some(piece)
+        Some(Self { end, time: time.filter(|_| !is_in_guest), is_in_guest })
     }
 }
 
 struct Cutter {
-    thread: ThreadId,
+    stream: usize,
+    length: usize,
     parts: Parts,
     offset: StreamOffset,
     bytes: Vec<u8>,
@@ -91,15 +150,34 @@ struct Cutter {
     losses: VecDeque<StreamOffset>,
     loose: Vec<Event>,
     weight: u64,
+    /// A software engine stops at a packet's end, and does so at every call out of the code that it records.
+    cuts_at_filters: bool,
 }
 
 impl Cutter {
-    fn new(thread: ThreadId, parts: Parts) -> Self {
-        let (offset, bytes, view, anchored, losses, loose) = Default::default();
-        Self { thread, parts, offset, bytes, searched: 0, view, anchored, losses, loose, weight: 0 }
+    fn new(source: &Source, stream: usize, is_merged: bool) -> Result<Self> {
+        let (offset, bytes, anchored, losses, loose) = Default::default();
+        let parts = (source.streams[stream].open)()?;
+        let view = (source.streams[stream].turns.last().map_or(SpaceId(0), |turn| turn.space), View(0));
+        let sharers = if is_merged { source.streams.len() } else { 1 };
+        let length = (MERGED_LENGTH / sharers).clamp(PIECE_LENGTH / 32, PIECE_LENGTH);
+        Ok(Self {
+            stream,
+            length,
+            parts,
+            offset,
+            bytes,
+            searched: 0,
+            view,
+            anchored,
+            losses,
+            loose,
+            weight: 0,
+            cuts_at_filters: source.hardware.is_some(),
+        })
     }
 
-    fn next(&mut self) -> anyhow::Result<Piece> {
+    fn next(&mut self) -> Result<Piece> {
         loop {
             let loss =
                 self.losses.front().map(|loss| self.place_of(*loss)).filter(|at| *at <= self.bytes.len());
@@ -143,6 +221,7 @@ impl Cutter {
     fn add(&mut self, event: Event) {
         let Some(anchor) = event.anchor else { return self.loose.push(event) };
         if matches!(event.kind, EventKind::Gap { cause: GapCause::BufferFull | GapCause::Virtualization, .. })
+            || (self.cuts_at_filters && event.kind == EventKind::Filtered)
         {
             self.losses.push_back(anchor);
         }
@@ -152,20 +231,19 @@ impl Cutter {
     /// The start and end of a PSB+ that ends a full piece.
     fn find_cut(&mut self, limit: usize) -> Option<(usize, usize)> {
         let crowded = self.anchored.get(PIECE_EVENTS).and_then(|event| event.anchor);
-        let full = crowded.map_or(PIECE_LENGTH, |anchor| self.place_of(anchor).clamp(1, PIECE_LENGTH));
-        let (bytes, from) = (&self.bytes[..limit], full.max(self.searched));
-        let Some(start) = find_psb(bytes.get(from..)?).map(|start| from + start) else {
-            self.searched = limit.saturating_sub(16);
-            return None;
-        };
-        let mut reader = PacketReader::new(bytes, start);
+        let full = crowded.map_or(self.length, |anchor| self.place_of(anchor).clamp(1, self.length));
         loop {
-            match reader.read() {
-                Ok(Packet::PsbEnd | Packet::Ovf) => return Some((start, reader.offset)),
-                Ok(_) => {}
-                Err(PacketError::Malformed) => return Some((start, limit.min(reader.offset + 16))),
-                Err(PacketError::Incomplete) => return None,
+            let (bytes, from) = (&self.bytes[..limit], full.max(self.searched));
+            let Some(start) = find_psb(bytes.get(from..)?).map(|start| from + start) else {
+                self.searched = from.max(limit.saturating_sub(16));
+                return None;
+            };
+            let header = Header::read(bytes, start)?;
+            // A piece that began in a guest would not know the host's time.
+            if !header.is_in_guest || start > LONGEST_PIECE / 4 {
+                return Some((start, header.end));
             }
+            self.searched = header.end;
         }
     }
 
@@ -187,6 +265,17 @@ impl Cutter {
         }
         self.searched = 0;
         let (loose, weight) = (std::mem::take(&mut self.loose), std::mem::take(&mut self.weight));
-        Piece { thread: self.thread, offset, bytes, length, view, anchored, loose, end, weight }
+        Piece {
+            stream: self.stream,
+            time: Ticks(0),
+            offset,
+            bytes,
+            length,
+            view,
+            anchored,
+            loose,
+            end,
+            weight,
+        }
     }
 }

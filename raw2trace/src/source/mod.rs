@@ -2,14 +2,19 @@
 
 pub mod bare;
 mod cut;
+pub mod guest;
+mod kcore;
+pub mod perf;
 pub mod recording;
+mod tasks;
 
 use std::ops::Range;
 
 pub use cut::{Piece, PieceEnd, Pieces};
 use ptrec_raw::{Address, CpuModel, Hardware, Pid, Slice, SpaceId, Ticks, Tid};
-use ptrec_trace::{Info, Time};
+use ptrec_trace::{Info, MachineId, Time};
 use rustc_hash::FxHashMap;
+pub use tasks::{Task, TaskId, Turn};
 
 use crate::memory::{KernelSymbols, Memory};
 
@@ -18,8 +23,13 @@ use crate::memory::{KernelSymbols, Memory};
 pub struct Source {
     pub info: Info,
     pub streams: Vec<Stream>,
+    pub tasks: Vec<Task>,
+    /// Whether streams' turns say whose their packets are. Otherwise each stream is that of the task in its place.
+    pub is_scheduled: bool,
     pub memory: Memory,
     pub kernel: KernelSymbols,
+    /// The symbols of each guest's kernel.
+    pub guests: Vec<KernelSymbols>,
     /// Names of generated code, in the order in which they were given.
     pub names: FxHashMap<SpaceId, Vec<(Range<Address>, Vec<u8>)>>,
     pub clock: Clock,
@@ -31,16 +41,66 @@ pub struct Source {
     pub has_end_events: bool,
     /// Whether records of code were lost, so that missing code is to be expected.
     pub is_damaged: bool,
+    /// Whether only some of the code was recorded.
+    pub is_filtered: bool,
+    /// The parts of files that a PT unit traced, if that is known.
+    pub address_filters: Vec<(Vec<u8>, Range<u64>)>,
 }
 
-/// One thread's packets and events.
+impl Source {
+    pub fn symbols(&self, machine: MachineId) -> &KernelSymbols {
+        machine.index().checked_sub(1).map_or(&self.kernel, |guest| &self.guests[guest])
+    }
+
+    /// Only a supervisor sees signals.
+    pub fn has_signal_events(&self) -> bool {
+        self.has_end_events && !self.is_scheduled
+    }
+
+    fn add_name(&mut self, space: SpaceId, address: Address, length: u64, name: Vec<u8>) {
+        self.names.entry(space).or_default().push((address..Address(address.0.saturating_add(length)), name));
+    }
+}
+
+/// One thread's or one CPU's packets and events.
 pub struct Stream {
-    pub pid: Pid,
-    pub tid: Tid,
-    pub name: Vec<u8>,
+    pub owner: Owner,
     pub open: Box<dyn Fn() -> anyhow::Result<Parts> + Send + Sync>,
     /// Its size in the units of [`Part::weight`].
     pub weight: u64,
+    /// In a scheduled source, at least one.
+    pub turns: Vec<Turn>,
+    pub shifts: Vec<guest::Shift>,
+}
+
+impl Stream {
+    pub fn new(
+        owner: Owner,
+        weight: u64,
+        open: impl Fn() -> anyhow::Result<Parts> + Send + Sync + 'static,
+    ) -> Self {
+        Self { owner, open: Box::new(open), weight, turns: Vec::new(), shifts: Vec::new() }
+    }
+
+    /// The place of the turn in which a time lies.
+    pub fn turn_at(&self, time: Ticks) -> usize {
+        self.turns.partition_point(|turn| turn.from <= time).saturating_sub(1)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Owner {
+    Thread(Pid, Tid),
+    Cpu(u32),
+}
+
+impl std::fmt::Display for Owner {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Thread(pid, tid) => write!(f, "pid {pid} tid {tid}"),
+            Self::Cpu(cpu) => write!(f, "cpu {cpu}"),
+        }
+    }
 }
 
 pub type Parts = Box<dyn Iterator<Item = anyhow::Result<Part>> + Send>;

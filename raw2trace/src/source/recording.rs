@@ -4,11 +4,14 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use ptrec_raw::{Address, Code, CodeSource, ImageId, Record, Recording, SpaceId, StreamId, StreamItem, View};
+use ptrec_raw::{
+    Address, Code, CodeSource, Event, EventKind, ImageId, Record, Recording, SpaceId, StreamId, StreamItem,
+    TaskEvent, TaskEventKind, Ticks, View,
+};
 use ptrec_trace::{Info, Time};
 use rustc_hash::FxHashMap;
 
-use super::{Clock, Part, Parts, Source, Stream};
+use super::{Clock, Owner, Part, Parts, Source, Stream, Task, tasks};
 use crate::memory::{Bytes, Image, KernelSymbols, Layer, SpaceDraft};
 use crate::warn;
 
@@ -21,6 +24,7 @@ pub fn open(folder: &Path) -> anyhow::Result<Source> {
         hardware: header.hardware,
         has_end_events: true,
         is_damaged: recording.damage.is_some_and(|before| before < records.len()),
+        is_filtered: header.is_filtered,
         ..Source::default()
     };
     if source.is_damaged {
@@ -29,51 +33,83 @@ pub fn open(folder: &Path) -> anyhow::Result<Source> {
         );
     }
     let mut images = Images { recording: Arc::new(recording), opened: FxHashMap::default() };
-    let (mut spaces, mut readings) = (BTreeMap::<SpaceId, SpaceDraft>::new(), Vec::new());
+    let mut spaces = BTreeMap::<SpaceId, SpaceDraft>::new();
+    let (mut readings, mut events, mut beginnings, mut is_whole) =
+        (Vec::new(), Vec::new(), Vec::new(), false);
     for (index, record) in records.into_iter().enumerate() {
         if images.recording.damage == Some(index) {
             spaces.values_mut().for_each(distrust_later_views);
         }
         match record {
             Record::Clock { ticks, unix_nanos } => readings.push((ticks, Time(unix_nanos))),
-            Record::Stream { id, pid, tid, name } => {
-                let recording = Arc::clone(&images.recording);
-                let weight = recording.stream(id)?.stored_length;
-                source.streams.push(Stream {
-                    pid,
-                    tid,
-                    name,
-                    open: Box::new(move || parts(&recording, id)),
-                    weight,
-                });
+            Record::Stream { id, pid, tid, name, time } => {
+                source.streams.push(images.stream(id, Owner::Thread(pid, tid))?);
+                source.tasks.push(Task { pid, tid, name, ..Task::default() });
+                beginnings.push(time);
             }
+            Record::CpuStream { id, cpu } => source.streams.push(images.stream(id, Owner::Cpu(cpu))?),
             Record::Code(Code { space, view, address, source }) => {
                 spaces.entry(space).or_default().layers.push(images.layer(address, view, source));
             }
             Record::Change { space, address, source, earliest, latest } => {
-                spaces.entry(space).or_default().changes.push((
-                    earliest,
-                    latest,
-                    images.layer(address, View(0), source),
-                ));
+                let layer = images.layer(address, View(0), source);
+                spaces.entry(space).or_default().changes.push((earliest, latest, layer));
             }
-            Record::Name { space, address, length, name } => {
-                source
-                    .names
-                    .entry(space)
-                    .or_default()
-                    .push((address..Address(address.0.saturating_add(length)), name));
-            }
+            Record::Name { space, address, length, name } => source.add_name(space, address, length, name),
             Record::KernelSymbols { image } => match images.recording.image(image) {
                 Ok(kallsyms) => source.kernel = KernelSymbols::parse(&kallsyms),
                 Err(error) => warn(format_args!("kernel code will have no names: {error}")),
             },
-            Record::End { status } => source.info.status = status,
+            Record::Task(event) => {
+                events.push(event.with_code(|address, code| images.layer(address, View(0), code)))
+            }
+            Record::Tracepoint { name, format } => source.info.tracepoints.push((name, format)),
+            Record::AddressFilter { path, offsets } => source.address_filters.push((path, offsets)),
+            Record::End { status } => (source.info.status, is_whole) = (status, true),
         }
     }
     source.clock = Clock::new(readings);
     spaces.into_iter().for_each(|(id, space)| source.memory.add(id, space));
+    let has_threads_streams = !source.tasks.is_empty() && source.tasks.len() == source.streams.len();
+    if has_threads_streams {
+        give_to_threads(&mut source.tasks, events, &beginnings, header.begins_late);
+        return Ok(source);
+    }
+    if source.is_damaged || !is_whole {
+        // Even a recording that ends before its first thread must show that something is missing.
+        let kind = TaskEventKind::Lost;
+        events.push(TaskEvent {
+            time: Ticks(u64::MAX),
+            cpu: u32::MAX,
+            pid: Default::default(),
+            tid: Default::default(),
+            kind,
+        });
+    }
+    tasks::schedule(&mut source, events, true, is_whole)?;
     Ok(source)
+}
+
+/// Gives each tracepoint to the stream that its thread had at the time.
+fn give_to_threads(
+    tasks: &mut [Task],
+    mut events: Vec<TaskEvent<Layer>>,
+    beginnings: &[Ticks],
+    begins_late: bool,
+) {
+    let by_tid: BTreeMap<_, _> =
+        (0..tasks.len()).map(|task| ((tasks[task].tid, beginnings[task]), task)).collect();
+    events.sort_by_key(|event| event.time);
+    for TaskEvent { time, tid, kind, .. } in events {
+        let later = by_tid.range((tid, time)..=(tid, Ticks(u64::MAX))).next().filter(|_| !begins_late);
+        let task = by_tid.range((tid, Ticks(0))..=(tid, time)).next_back().or(later).map(|(_, task)| *task);
+        let (task, kind) = match (task, kind) {
+            (Some(task), TaskEventKind::Thread(kind @ EventKind::Tracepoint(_))) => (task, kind),
+            (task, TaskEventKind::Lost) => (task.unwrap_or(0), EventKind::EventsLost),
+            _ => continue,
+        };
+        tasks[task].timed.push(Event { anchor: None, time, kind });
+    }
 }
 
 /// A lost record may have replaced any code, so what is known so far says nothing about the views to come.
@@ -101,9 +137,14 @@ impl Images {
         Layer::new(address, length, view, bytes)
     }
 
+    fn stream(&self, id: StreamId, owner: Owner) -> anyhow::Result<Stream> {
+        let recording = Arc::clone(&self.recording);
+        Ok(Stream::new(owner, recording.stream(id)?.stored_length, move || parts(&recording, id)))
+    }
+
     fn open(&mut self, id: ImageId) -> Arc<Image> {
         let recording = Arc::clone(&self.recording);
-        let new = || Image::new(recording.image_path(id), move || Ok(recording.image(id)?));
+        let new = || Image::new(move || Ok((recording.image_path(id), Arc::new(recording.image(id)?))));
         Arc::clone(self.opened.entry(id).or_insert_with(new))
     }
 }

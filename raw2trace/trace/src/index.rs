@@ -29,6 +29,8 @@ pub struct Info {
     pub facts: Vec<(String, String)>,
     /// The names of the guests whose code the host ran.
     pub guests: Vec<String>,
+    /// The recorded tracepoints: each one's name, as `system:event`, and its `format` file from tracefs.
+    pub tracepoints: Vec<(String, String)>,
 }
 
 /// One thread. Threads are listed in the order in which they began.

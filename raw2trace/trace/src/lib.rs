@@ -47,7 +47,7 @@ pub use code::{
 pub use error::{Error, Result};
 pub use index::{BlockCount, ChunkInfo, Context, Group, Info, MachineId, Thread, ThreadId};
 pub use marker::{Gap, GapCause, Marker, MarkerKind, Segment, Syscall, Time, Transaction};
-pub use ptrec_raw::{Abi, Address, FatalSignal, Pid, Registers, TRACE_FILE, Tid};
+pub use ptrec_raw::{Abi, Address, FatalSignal, Pid, Registers, StackFrame, TRACE_FILE, Tid, TracepointHit};
 pub use section::FORMAT_VERSION;
 pub use trace::Trace;
 pub use walk::{Entries, Entry, Executed, Item, Items, Pass};

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Abi, Address, FatalSignal, MachineId};
+use crate::{Abi, Address, FatalSignal, MachineId, TracepointHit};
 
 /// Nanoseconds since 1970. It never goes back within a thread.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -49,6 +49,7 @@ pub enum MarkerKind {
     /// The innermost open segment ends.
     SegmentEnd(Segment),
     /// A signal's handler comes next. The thread would otherwise have gone on at `interrupted`.
+    /// The number is 0 where no signals were recorded, and only the change of course shows one.
     Signal { number: u8, interrupted: Address },
     /// A signal that this thread took ended the process.
     FatalSignal(Box<FatalSignal>),
@@ -58,11 +59,11 @@ pub enum MarkerKind {
     SwitchOut { preempted: bool },
     /// The thread got a CPU again.
     SwitchIn,
-    /// A kernel tracepoint fired. `data` is its raw record.
-    Tracepoint { id: u32, data: Vec<u8> },
+    /// A kernel tracepoint fired. [`Info::tracepoints`](crate::Info::tracepoints) has its format.
+    Tracepoint(Box<TracepointHit>),
     /// A hardware transaction began or ended. At an abort, the instructions since it began were undone.
     Transaction(Transaction),
-    /// The code of this machine follows.
+    /// The code of this machine follows. Each machine's segments end before it leaves, and start again after it returns.
     Machine(MachineId),
     /// A `ptwrite` instruction wrote this value.
     PtWrite(u64),
@@ -70,6 +71,8 @@ pub enum MarkerKind {
     Filtered,
     /// Instructions ran here that the trace lacks.
     Gap(Gap),
+    /// The snapshot of this number, counted from 1, ends here.
+    Snapshot(u32),
 }
 
 /// Which syscall was made.
@@ -145,6 +148,8 @@ pub enum GapCause {
     UncertainCode,
     /// A guest ran whose code was not supplied.
     Guest,
+    /// The kernel dropped records, so events are missing or the thread that ran is unknown.
+    RecordsLost,
     /// The engine could not follow the thread, for this reason.
     Unsupported(String),
 }
@@ -165,6 +170,7 @@ impl fmt::Display for GapCause {
             Self::UncountedLoop => "uncounted loop",
             Self::UncertainCode => "code was changing",
             Self::Guest => "guest code not supplied",
+            Self::RecordsLost => "kernel records lost",
             Self::Unsupported(reason) => reason,
         })
     }

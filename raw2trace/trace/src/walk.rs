@@ -200,7 +200,8 @@ impl<'c> Iterator for Entries<'c> {
     /// `for_each` and the like come here, and get nested loops in place of one that asks at every instruction.
     #[inline]
     fn fold<B, F: FnMut(B, Entry<'c>) -> B>(mut self, mut state: B, mut visit: F) -> B {
-        while !self.block.is_empty() || !self.steps.is_empty() || self.pass.is_some_and(|pass| pass.times > 0) {
+        while !self.block.is_empty() || !self.steps.is_empty() || self.pass.is_some_and(|pass| pass.times > 0)
+        {
             state = self.next().into_iter().fold(state, &mut visit);
         }
         let chunk = self.items.chunk;
@@ -221,14 +222,20 @@ impl<'c> Iterator for Entries<'c> {
                 }
                 places[pass.run.id.index()] = unroll(chunk, pass.run, &mut unrolled);
             }
-            let Some((last, others)) = unrolled[places[pass.run.id.index()].clone()].split_last() else { continue };
+            let Some((last, others)) = unrolled[places[pass.run.id.index()].clone()].split_last() else {
+                continue;
+            };
             for turn in 0..pass.times {
                 let first = pass.number + turn * pass.run.instructions;
                 for executed in others {
-                    state = visit(state, Entry::Instruction(Executed { number: first + executed.number, ..*executed }));
+                    state = visit(
+                        state,
+                        Entry::Instruction(Executed { number: first + executed.number, ..*executed }),
+                    );
                 }
                 let next = if turn + 1 < pass.times { Some(pass.run.address) } else { pass.next };
-                state = visit(state, Entry::Instruction(Executed { number: first + last.number, next, ..*last }));
+                state =
+                    visit(state, Entry::Instruction(Executed { number: first + last.number, next, ..*last }));
             }
         }
         state
@@ -245,7 +252,8 @@ fn unroll<'c>(chunk: &'c Chunk, run: &Run, unrolled: &mut Vec<Executed<'c>>) -> 
             before.next = Some(block[0].address);
         }
         for (instruction, id) in block.iter().zip(first.0..) {
-            let taken = step.taken && (id - first.0) as usize + 1 == block.len() && instruction.flow != Flow::Next;
+            let taken =
+                step.taken && (id - first.0) as usize + 1 == block.len() && instruction.flow != Flow::Next;
             let (number, next) = ((unrolled.len() - start) as u64, Some(instruction.end()));
             unrolled.push(Executed { number, id: InstructionId(id), instruction, taken, next });
         }

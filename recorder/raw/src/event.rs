@@ -49,6 +49,34 @@ pub enum EventKind {
     SwitchIn { cpu: u32 },
     /// Events were lost here, so syscalls must be paired afresh.
     EventsLost,
+    /// Instructions are left out here because the user asked for that. The bytes before may end in mid-packet.
+    Filtered,
+    /// The snapshot of this number, counted from 1, ends here.
+    Snapshot(u32),
+    /// A kernel tracepoint fired.
+    Tracepoint(Box<TracepointHit>),
+}
+
+/// One firing of a kernel tracepoint.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TracepointHit {
+    /// The CPU on which it fired.
+    pub cpu: u32,
+    /// Its record, which begins with the tracepoint's 16-bit id. The tracepoint's format describes the rest.
+    pub data: Vec<u8>,
+    /// The calls under way, innermost first, if they were sampled.
+    pub stack: Vec<StackFrame>,
+}
+
+/// A call in a sampled stack.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StackFrame {
+    /// Where it was, or where it will go on.
+    pub address: Address,
+    /// The function's demangled name, or nothing.
+    pub function: String,
+    /// The module's name, or nothing.
+    pub module: String,
 }
 
 /// Which table a syscall's number belongs to.

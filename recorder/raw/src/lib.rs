@@ -10,14 +10,17 @@ mod folder;
 mod frame;
 mod ids;
 pub mod packet;
+pub mod perf;
 mod read;
 mod record;
+mod task;
 mod write;
 
 pub use error::{Error, Result};
-pub use event::{Abi, Event, EventKind, FatalSignal, GapCause, Registers};
+pub use event::{Abi, Event, EventKind, FatalSignal, GapCause, Registers, StackFrame, TracepointHit};
 pub use folder::{FORMAT_VERSION, TRACE_FILE, is_recording};
 pub use ids::{Address, ImageId, Pid, SpaceId, StreamId, StreamOffset, Ticks, Tid, View};
 pub use read::{Recording, Slice, StoredSlice, StreamFile, StreamItem};
 pub use record::{Code, CodeSource, CpuModel, Hardware, Header, Record};
+pub use task::{TaskEvent, TaskEventKind};
 pub use write::{RecordingWriter, StreamWriter};

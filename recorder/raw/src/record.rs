@@ -1,8 +1,10 @@
 //! What a recording says about the whole run.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
-use crate::{Address, ImageId, Pid, SpaceId, StreamId, Ticks, Tid, View};
+use crate::{Address, ImageId, Pid, SpaceId, StreamId, TaskEvent, Ticks, Tid, View};
 
 /// How a recording was made.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,6 +19,10 @@ pub struct Header {
     pub facts: Vec<(String, String)>,
     /// How the PT unit was set up. `None` when software wrote the packets.
     pub hardware: Option<Hardware>,
+    /// Whether only some of the code was recorded, so that control leaves and enters it at any branch.
+    pub is_filtered: bool,
+    /// Whether streams may begin long after their threads. Task events from before then are not wanted.
+    pub begins_late: bool,
 }
 
 /// The settings of a hardware recording.
@@ -54,7 +60,7 @@ pub enum Record {
     /// Two clocks read at once. Times between and beyond such readings are interpolated.
     Clock { ticks: Ticks, unix_nanos: u64 },
     /// A thread's stream begins. `name` is the thread's `comm` at that time.
-    Stream { id: StreamId, pid: Pid, tid: Tid, name: Vec<u8> },
+    Stream { id: StreamId, pid: Pid, tid: Tid, name: Vec<u8>, time: Ticks },
     /// Code in an address space.
     Code(Code),
     /// A runtime's name for generated code, from a perf map or jitdump file. A later name replaces what it overlaps.
@@ -66,6 +72,14 @@ pub enum Record {
     Change { space: SpaceId, address: Address, source: CodeSource, earliest: Ticks, latest: Ticks },
     /// The lines of `/proc/kallsyms` that name code.
     KernelSymbols { image: ImageId },
+    /// A CPU's stream begins. Task events say whose its packets are.
+    CpuStream { id: StreamId, cpu: u32 },
+    /// News of a thread. The log does not hold these in order of time.
+    Task(TaskEvent),
+    /// A tracepoint that was recorded: its name, as `system:event`, and its `format` file from tracefs.
+    Tracepoint { name: String, format: String },
+    /// The PT unit traced only these parts of files.
+    AddressFilter { path: Vec<u8>, offsets: Range<u64> },
 }
 
 /// Bytes at an address, in `view` and all later views until other code replaces them.

@@ -74,8 +74,11 @@ pub fn describe(
             (phrase.to_owned(), json!({"marker": "switch-out", "preempted": preempted}))
         }
         MarkerKind::SwitchIn => ("runs again".to_owned(), json!({"marker": "switch-in"})),
-        MarkerKind::Tracepoint { id, data } => {
-            (format!("tracepoint {id}"), json!({"marker": "tracepoint", "id": id, "data": hex::encode(data)}))
+        MarkerKind::Tracepoint(hit) => {
+            ("tracepoint".to_owned(), json!({"marker": "tracepoint", "data": hex::encode(&hit.data)}))
+        }
+        MarkerKind::Snapshot(number) => {
+            (format!("snapshot {number} ends"), json!({"marker": "snapshot", "snapshot": number}))
         }
         MarkerKind::Transaction(step) => plain(&format!("transaction-{step:?}").to_lowercase()),
         MarkerKind::Machine(machine) => {

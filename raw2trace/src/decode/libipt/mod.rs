@@ -4,8 +4,8 @@ mod ffi;
 
 use std::cell::Cell;
 
+use ptrec_raw::Address;
 use ptrec_raw::packet::PSB;
-use ptrec_raw::{Address, SpaceId};
 use ptrec_trace::{Encoding, Flow, GapCause, Mode, Transaction};
 
 use self::ffi::{BlockDecoder, Found, Halt, SectionId, Sections};
@@ -15,11 +15,12 @@ use super::path::NoteKind;
 use super::places::Place;
 use super::scan::{Cursor, StopKind, window};
 use super::walk::Circling;
+use super::{FULL_FUP, TIP_PGD};
 
 /// Mapping files anew for each view of a space with more layers costs more than it gains.
 const MOST_MAPPED_LAYERS: usize = 512;
-const FULL_FUP: u8 = 0xdd;
-const TIP_PGD: u8 = 0x01;
+/// So does handing the files to the decoder of a shorter segment.
+const SHORTEST_MAPPED_SEGMENT: usize = 1024;
 
 /// What one worker keeps of libipt from segment to segment.
 #[derive(Default)]
@@ -35,9 +36,11 @@ impl Libipt {
         // libipt cannot be told to stop at an address, except by the packets for an interrupt there.
         let mut packets = segment.to_vec();
         if let StopKind::Sync(Some(address)) = last.kind {
-            packets.extend([&[FULL_FUP], address.0.to_le_bytes().as_slice(), &[TIP_PGD]].concat());
+            packets.extend(super::interruption_at(address));
         }
-        let is_steady = !follower.is_changing && !follower.view_changes_before(offset + segment.len());
+        let is_steady = segment.len() >= SHORTEST_MAPPED_SEGMENT
+            && !follower.is_changing
+            && !follower.view_changes_before(offset + segment.len());
         let (source, scope) = (follower.code.source, Cell::new(follower.code.scope));
         if is_steady && self.mapped.as_ref().is_none_or(|mapped| mapped.0 != scope.get()) {
             self.mapped = Some((scope.get(), self.map(follower)));
@@ -69,12 +72,12 @@ impl Libipt {
 
     fn map(&mut self, follower: &Follower) -> Vec<SectionId> {
         let (memory, scope) = (&follower.code.source.memory, follower.code.scope);
-        let spaces = [scope.space, SpaceId::KERNEL].into_iter().zip(scope.views);
+        let spaces = scope.spaces.into_iter().zip(scope.views);
         let small = spaces.filter(|(space, _)| memory.layer_count(*space) <= MOST_MAPPED_LAYERS);
         let stretches = small.flat_map(|(space, views)| memory.stretches(space, views.first));
         stretches
             .filter_map(|it| {
-                self.sections.add(&it.file?.0.file, it.file?.1, it.bytes.len() as u64, it.address)
+                self.sections.add(it.file?.0.file()?, it.file?.1, it.bytes.len() as u64, it.address)
             })
             .collect()
     }
@@ -184,7 +187,7 @@ impl Driver<'_, '_, '_> {
             }
             _ => self.follower.code.places.at(at, self.mode),
         };
-        self.follower.enable(place);
+        self.follower.enable(place, self.follower.cursor.progress());
     }
 
     fn find_stop(&self, wanted: impl Fn(StopKind) -> bool) -> Option<usize> {

@@ -45,6 +45,7 @@ pub struct EncodedChunk {
     pub(super) runs: Vec<u8>,
     /// How often each block was left not taken, and taken.
     pub(super) counts: Vec<(BlockId, [u64; 2])>,
+    pub(super) is_last: bool,
 }
 
 impl ChunkDraft {
@@ -84,7 +85,8 @@ impl ChunkDraft {
             markers: Offset::default(),
             runs: Offset::default(),
         };
-        Ok(EncodedChunk { markers: encode_markers(self.markers, &info)?, info, runs, counts })
+        let is_last = self.markers.last().is_some_and(|it| matches!(it.kind, MarkerKind::ThreadEnd { .. }));
+        Ok(EncodedChunk { markers: encode_markers(self.markers, &info)?, info, runs, counts, is_last })
     }
 
     /// Gives the chunk's blocks, and each step's edge: twice its place among them, plus 1 if it was taken.

@@ -8,13 +8,14 @@ use std::io::{self, Write};
 
 pub use chunk::{ChunkDraft, EncodedChunk};
 pub use code::CodeTables;
+use rustc_hash::FxHashMap;
 
 pub use crate::section::MAGIC;
 
 use crate::section::{self, END_MAGIC, FORMAT_VERSION, HEADER_LENGTH, Kind, Offset, serialize};
 use crate::stored::{self, Directory, Index};
 use crate::symbols::Symbols;
-use crate::{BlockId, Group, Info, Module, SymbolsId, Thread};
+use crate::{BlockId, Group, Info, Module, SymbolsId, Thread, ThreadId};
 
 /// Fewer would store more counts, and more would make a report that wants part of a group walk further.
 const CHUNKS_IN_GROUP: usize = 8;
@@ -36,8 +37,15 @@ pub struct Writer<W> {
     length: Offset,
     index: Index,
     directory: Directory,
-    /// For the chunks that are in no group yet: how often each block was left not taken, and taken.
-    counts: BTreeMap<BlockId, [u64; 2]>,
+    open_groups: BTreeMap<ThreadId, OpenGroup>,
+}
+
+/// A thread's chunks that are in no group yet.
+#[derive(Default)]
+struct OpenGroup {
+    chunks: usize,
+    /// How often each block was left not taken, and taken.
+    counts: FxHashMap<BlockId, [u64; 2]>,
 }
 
 impl<W: Write> Writer<W> {
@@ -45,23 +53,28 @@ impl<W: Write> Writer<W> {
     pub fn new(mut output: W) -> io::Result<Self> {
         output.write_all(&[MAGIC.as_slice(), &FORMAT_VERSION.to_le_bytes()].concat())?;
         let length = Offset(HEADER_LENGTH as u64);
-        Ok(Self { output, length, index: Index::default(), directory: Vec::new(), counts: BTreeMap::new() })
+        Ok(Self {
+            output,
+            length,
+            index: Index::default(),
+            directory: Vec::new(),
+            open_groups: BTreeMap::new(),
+        })
     }
 
-    /// Adds the next chunk. Chunks come thread after thread.
+    /// Adds a thread's next chunk.
     pub fn append(&mut self, chunk: EncodedChunk) -> io::Result<()> {
-        let EncodedChunk { mut info, markers, runs, counts } = chunk;
-        let ungrouped = &self.index.chunks[self.grouped()..];
-        if ungrouped.len() == CHUNKS_IN_GROUP || ungrouped.last().is_some_and(|it| it.thread != info.thread) {
-            self.end_group()?;
-        }
+        let EncodedChunk { mut info, markers, runs, counts, is_last } = chunk;
         (info.markers, info.runs) = (self.write(&markers)?, self.write(&runs)?);
+        let thread = info.thread;
         self.index.chunks.push(info);
+        let group = self.open_groups.entry(thread).or_default();
+        group.chunks += 1;
         for (block, [not_taken, taken]) in counts {
-            let sum = self.counts.entry(block).or_default();
+            let sum = group.counts.entry(block).or_default();
             *sum = [sum[0].saturating_add(not_taken), sum[1].saturating_add(taken)];
         }
-        Ok(())
+        if is_last || group.chunks == CHUNKS_IN_GROUP { self.end_group(thread) } else { Ok(()) }
     }
 
     /// Adds one file's symbols.
@@ -79,7 +92,16 @@ impl<W: Write> Writer<W> {
         modules: Vec<Module>,
         code: &CodeTables,
     ) -> io::Result<W> {
-        self.end_group()?;
+        while let Some(&thread) = self.open_groups.keys().next() {
+            self.end_group(thread)?;
+        }
+        self.index.chunks.sort_by_key(|chunk| chunk.thread);
+        self.index.groups.sort_by_key(|group| group.thread);
+        let mut grouped = 0;
+        for group in &mut self.index.groups {
+            group.chunks = grouped..grouped + group.chunks.len();
+            grouped = group.chunks.end;
+        }
         (self.index.info, self.index.threads, self.index.modules) = (info, threads, modules);
         for (kind, content) in
             [(Kind::CODE, serialize(&code.stored())?), (Kind::INDEX, serialize(&self.index)?)]
@@ -92,17 +114,13 @@ impl<W: Write> Writer<W> {
         Ok(self.output)
     }
 
-    fn grouped(&self) -> usize {
-        self.index.groups.last().map_or(0, |group| group.chunks.end)
-    }
-
-    fn end_group(&mut self) -> io::Result<()> {
-        let chunks = self.grouped()..self.index.chunks.len();
-        let Some(thread) = self.index.chunks.get(chunks.start).map(|chunk| chunk.thread) else {
-            return Ok(());
-        };
+    /// The group's chunks get their final places when the index is sorted.
+    fn end_group(&mut self, thread: ThreadId) -> io::Result<()> {
+        let group = self.open_groups.remove(&thread).unwrap_or_default();
+        let (chunks, mut counts) = (0..group.chunks, Vec::from_iter(group.counts));
+        counts.sort_unstable_by_key(|(block, _)| *block);
         let (mut stored, mut previous) = (stored::Counts::default(), 0);
-        for (BlockId(block), [not_taken, taken]) in std::mem::take(&mut self.counts) {
+        for (BlockId(block), [not_taken, taken]) in counts {
             stored.blocks.push(block - previous);
             stored.taken.push(taken);
             stored.not_taken.push(not_taken);

@@ -1,14 +1,21 @@
 //! What carries over from one piece of a thread to the next, and the markers that follow from it.
 
-use ptrec_raw::{Abi, Address, Event, EventKind, Ticks};
-use ptrec_trace::{Context, Flow, Gap, GapCause, Marker, MarkerKind, Segment, Syscall, Transaction};
+mod kernel;
 
+use ptrec_raw::{Address, Event, EventKind, Ticks};
+use ptrec_trace::{
+    Abi, Context, Gap, GapCause, MachineId, Marker, MarkerKind, Segment, Syscall, Transaction,
+};
+use rustc_hash::FxHashMap;
+
+use self::kernel::Side;
 use super::syscalls::LooseEvents;
+use crate::decode::{NoteKind, Path};
 use crate::memory::Entry;
-use crate::source::{Source, Stream};
+use crate::source::{Source, TaskId};
 
-/// Kernel segments nest a few deep. More means that their ends were missed.
-const DEEPEST_NESTING: usize = 64;
+/// A thread may have any number of events after its last instruction. A chunk takes this many.
+const EVENTS_IN_CHUNK: usize = 1 << 15;
 
 /// How tracing last stopped.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,7 +25,11 @@ enum Tracing {
     Off {
         expected: Option<Address>,
     },
+    /// It goes on in another machine.
+    Crossing,
     Lost,
+    /// On request. What happened meanwhile is not wanted.
+    Skipped,
 }
 
 /// One thread, as far as it has been assembled.
@@ -30,12 +41,13 @@ pub struct ThreadState<'s> {
     pub position: u64,
     pub markers: Vec<Marker>,
     pub loose: LooseEvents,
-    /// The open segments, shown or not. One of the recorder's has the address at which it ends.
-    segments: Vec<(Segment, Option<Address>)>,
+    /// Events that only time places, and that have not been reached.
+    timed: &'s [Event],
+    side: Side,
+    suspended: FxHashMap<MachineId, Side>,
     ticks: Ticks,
     tracing: Tracing,
-    /// The syscall that has not returned yet.
-    call: Option<Syscall>,
+    pub has_ended: bool,
     /// The position of the latest gap.
     gap_at: Option<u64>,
     /// Whether it exited, once an event has said how it ended.
@@ -43,17 +55,44 @@ pub struct ThreadState<'s> {
 }
 
 impl<'s> ThreadState<'s> {
-    pub fn new(source: &'s Source, stream: &Stream) -> Self {
-        let context = Context { name: stream.name.clone(), ..Context::default() };
-        let (position, markers, loose, segments, ticks, call, gap_at, exited) = Default::default();
-        let tracing = Tracing::Off { expected: None };
-        Self { source, context, position, markers, loose, segments, ticks, tracing, call, gap_at, exited }
+    /// Begins a thread, whose first path this is.
+    pub fn new(source: &'s Source, task: TaskId, path: &Path) -> Self {
+        let task = &source.tasks[task.0];
+        let context = Context { name: task.name.clone(), ..Context::default() };
+        let (position, markers, side, suspended, ticks, gap_at, exited, has_ended) = Default::default();
+        let (loose, timed) = (LooseEvents(task.loose.iter().cloned().collect()), task.timed.as_slice());
+        let tracing = if source.is_scheduled { Tracing::Skipped } else { Tracing::Off { expected: None } };
+        let mut thread = Self {
+            source,
+            context,
+            position,
+            markers,
+            loose,
+            timed,
+            side,
+            suspended,
+            ticks,
+            tracing,
+            has_ended,
+            gap_at,
+            exited,
+        };
+        let times = path.notes.iter().filter_map(|note| match &note.kind {
+            NoteKind::Time(ticks) => Some(*ticks),
+            NoteKind::Event(event) => Some(event.time),
+            _ => None,
+        });
+        let firsts =
+            times.filter(|time| *time > Ticks(0)).take(1).chain(timed.first().map(|event| event.time));
+        thread.context.time = source.clock.time(firsts.min().unwrap_or(source.clock.start()));
+        thread.mark(MarkerKind::ThreadStart);
+        thread
     }
 
     /// Whether the instructions that come now belong in the trace.
     pub fn is_kept(&self) -> bool {
         let Some(hardware) = &self.source.hardware else { return true };
-        match self.segments.first() {
+        match self.side.segments.first() {
             None => hardware.user,
             Some(_) if hardware.only_syscalls.is_empty() => true,
             Some((Segment::Syscall(Syscall { abi: Abi::X86_64, number: Some(number) }), _)) => {
@@ -67,8 +106,20 @@ impl<'s> ThreadState<'s> {
         self.markers.push(Marker { position: self.position, time: self.context.time, kind });
     }
 
-    pub fn set_time(&mut self, ticks: Ticks) {
-        self.context.time = self.context.time.max(self.source.clock.time(ticks));
+    fn set_time(&mut self, ticks: Ticks) {
+        while let Some(event) = self.timed.first().filter(|event| event.time <= ticks) {
+            self.timed = &self.timed[1..];
+            self.context.time = self.context.time.max(self.source.clock.time(event.time));
+            match event.kind {
+                EventKind::EventsLost => {
+                    self.mark(MarkerKind::Gap(Gap { cause: GapCause::RecordsLost, address: None }))
+                }
+                _ => self.apply(event.clone()),
+            }
+        }
+        if ticks > Ticks(0) {
+            self.context.time = self.context.time.max(self.source.clock.time(ticks));
+        }
     }
 
     /// A time from the packets. Of several with no instruction between, the first and last are kept.
@@ -94,6 +145,20 @@ impl<'s> ThreadState<'s> {
             return self.pass_time(event.time);
         }
         self.set_time(event.time);
+        self.apply(event);
+    }
+
+    /// An event of a syscall whose instruction is not in the trace.
+    fn stale_event(&mut self, event: Event) {
+        let is_syscall = matches!(event.kind, EventKind::Syscall { .. } | EventKind::SyscallResult(_));
+        let is_wanted =
+            self.tracing == Tracing::Lost || (self.source.has_signal_events() && !self.source.is_filtered);
+        if !is_syscall || (is_wanted && self.tracing != Tracing::Skipped) {
+            self.event(event);
+        }
+    }
+
+    fn apply(&mut self, event: Event) {
         if matches!(event.kind, EventKind::Signal { .. } | EventKind::Exec { .. } | EventKind::Syscall { .. })
             && let Tracing::Off { expected } = &mut self.tracing
         {
@@ -101,11 +166,12 @@ impl<'s> ThreadState<'s> {
         }
         match event.kind {
             EventKind::Syscall { abi, number, arguments, .. } => {
-                let call = *self.call.insert(Syscall { abi, number: Some(number) });
+                let call = *self.side.call.insert(Syscall { abi, number: Some(number) });
                 self.mark(MarkerKind::Syscall { call, arguments: Some(arguments), inferred: false });
             }
             EventKind::SyscallResult(value) => {
-                self.call
+                self.side
+                    .call
                     .take()
                     .into_iter()
                     .for_each(|call| self.mark(MarkerKind::SyscallResult { call, value }));
@@ -118,7 +184,17 @@ impl<'s> ThreadState<'s> {
                 self.return_without_kernel(event.time);
                 self.mark(MarkerKind::FatalSignal(signal));
             }
-            EventKind::Exec { path } => self.mark(MarkerKind::Exec { path }),
+            EventKind::Exec { path } => {
+                self.side.resumption = None;
+                self.mark(MarkerKind::Exec { path });
+            }
+            EventKind::Filtered => {
+                self.close_to(0);
+                (self.side.call, self.tracing) = (None, Tracing::Skipped);
+                self.skip();
+            }
+            EventKind::Snapshot(number) => self.mark(MarkerKind::Snapshot(number)),
+            EventKind::Tracepoint(hit) => self.mark(MarkerKind::Tracepoint(hit)),
             EventKind::Name(name) => {
                 self.context.name.clone_from(&name);
                 self.mark(MarkerKind::Name(name));
@@ -138,7 +214,7 @@ impl<'s> ThreadState<'s> {
 
     /// Where no segment shows a syscall's end, its result comes before the signal that follows it.
     fn return_without_kernel(&mut self, now: Ticks) {
-        if self.segments.is_empty() && self.loose.0.front().is_some_and(|event| event.time <= now) {
+        if self.side.segments.is_empty() && self.loose.0.front().is_some_and(|event| event.time <= now) {
             self.return_from_syscall();
         }
     }
@@ -161,7 +237,7 @@ impl<'s> ThreadState<'s> {
     pub fn gap(&mut self, gap: Gap) {
         if gap.cause != GapCause::UncountedLoop {
             self.close_to(0);
-            self.tracing = Tracing::Lost;
+            (self.side.resumption, self.tracing) = (None, Tracing::Lost);
         }
         if self.gap_at.replace(self.position) != Some(self.position) {
             return self.mark(MarkerKind::Gap(gap));
@@ -180,26 +256,34 @@ impl<'s> ThreadState<'s> {
 
     /// The path begins or resumes. `after_xbegin` says that the latest instruction began a transaction.
     pub fn enable(&mut self, address: Address, after_xbegin: bool) {
-        match std::mem::replace(&mut self.tracing, Tracing::On) {
-            Tracing::On => return,
-            Tracing::Lost => {
-                let now = self.ticks;
-                while let Some(event) = self.loose.pop_if(|event| event.time < now) {
-                    self.event(event);
-                }
+        if matches!(self.tracing, Tracing::Lost | Tracing::Skipped) && self.is_in_host() {
+            let now = self.ticks;
+            while let Some(event) = self.loose.pop_if(|event| event.time < now) {
+                self.stale_event(event);
             }
+        }
+        let before = std::mem::replace(&mut self.tracing, Tracing::On);
+        match before {
+            Tracing::On => return,
+            Tracing::Lost | Tracing::Skipped | Tracing::Crossing => {}
             Tracing::Off { expected } if expected.is_none_or(|expected| expected == address) => {}
             Tracing::Off { .. } if self.source.hardware.is_none() && after_xbegin => {
                 self.mark(MarkerKind::Transaction(Transaction::Abort))
             }
-            Tracing::Off { .. } if self.source.hardware.is_some() && self.is_kept() => {
-                self.mark(MarkerKind::Filtered)
-            }
+            Tracing::Off { .. }
+                if !address.is_kernel()
+                    && !self.source.has_signal_events()
+                    && self.side.resumption.is_some() => {}
+            Tracing::Off { .. } if self.source.hardware.is_some() && self.is_kept() => self.skip(),
             Tracing::Off { .. } => {}
         }
-        match self.source.kernel.entry(address) {
-            _ if !address.is_kernel() => self.leave_kernel(),
-            _ if !self.segments.is_empty() => {}
+        match self.entry(address) {
+            _ if !address.is_kernel() => self.resume_user_code(address),
+            // A VM entry may deliver an interrupt.
+            Some(Entry::Interrupt | Entry::Fault) if before == Tracing::Crossing => {
+                self.enter_handler(address)
+            }
+            _ if !self.side.segments.is_empty() => {}
             Some(Entry::Syscall) => self.enter_syscall(Abi::X86_64, None, Some(address), || None),
             Some(Entry::CompatSyscall) => self.enter_syscall(Abi::I386, None, Some(address), || None),
             Some(_) => self.enter_handler(address),
@@ -210,135 +294,36 @@ impl<'s> ThreadState<'s> {
     /// Tracing ended at a near branch, as it does at the edge of an address filter.
     pub fn disable(&mut self) {
         self.tracing = Tracing::Off { expected: None };
+        self.skip();
+    }
+
+    fn skip(&mut self) {
+        self.side.resumption = None;
         self.mark(MarkerKind::Filtered);
     }
 
-    pub fn interrupt(&mut self, from: Address, to: Option<Address>) {
-        match to {
-            None => self.tracing = Tracing::Off { expected: Some(from) },
-            Some(to) if to.is_kernel() => self.enter_handler(to),
-            Some(_) => {
-                self.leave_kernel();
-                self.mark(MarkerKind::Filtered);
-            }
-        }
-    }
-
-    /// A far branch that ends at `after`. For a syscall, `infer` gives its number from the code.
-    pub fn far_branch(
-        &mut self,
-        flow: Flow,
-        abi: Abi,
-        after: Address,
-        to: Option<Address>,
-        infer: impl FnOnce() -> Option<u32>,
-    ) {
-        if to.is_none() {
-            self.tracing = Tracing::Off { expected: None };
-        }
-        match to {
-            _ if self.source.hardware.is_none() => {}
-            _ if flow == Flow::Syscall => self.enter_syscall(abi, Some(after), to, infer),
-            None if flow == Flow::FarReturn => self.leave_kernel(),
-            None => {}
-            Some(to) if !to.is_kernel() => self.leave_kernel(),
-            Some(to) if flow == Flow::FarCall || !after.is_kernel() => self.enter_handler(to),
-            // The kernel also uses `iret` to the next instruction, merely to serialise.
-            Some(to) if flow == Flow::FarReturn && to != after => {
-                let handler = self
-                    .segments
-                    .iter()
-                    .rposition(|(segment, _)| matches!(segment, Segment::Interrupt | Segment::Fault));
-                // Only a return to user space ends the outermost segment.
-                self.close_to(handler.filter(|depth| *depth > 0).unwrap_or(self.segments.len()));
-            }
-            Some(_) => {}
-        }
-    }
-
-    fn enter_syscall(
-        &mut self,
-        abi: Abi,
-        next: Option<Address>,
-        to: Option<Address>,
-        infer: impl FnOnce() -> Option<u32>,
-    ) {
-        while let Some(event) = self.loose.pop_stale(self.ticks, next) {
-            self.event(event);
-        }
-        match self.loose.pop_entry(next) {
-            Some(event) => self.event(event),
-            None => {
-                let call = *self.call.insert(Syscall { abi, number: infer() });
-                self.mark(MarkerKind::Syscall { call, arguments: None, inferred: true });
-            }
-        }
-        if let Some(call) = self.call.filter(|_| to.is_some_and(Address::is_kernel)) {
-            self.open(Segment::Syscall(call), None);
-        }
-    }
-
-    fn enter_handler(&mut self, address: Address) {
-        let is_fault = matches!(self.source.kernel.entry(address), Some(Entry::Fault | Entry::Breakpoint));
-        self.open(if is_fault { Segment::Fault } else { Segment::Interrupt }, None);
-    }
-
-    fn leave_kernel(&mut self) {
+    /// Adds some of what follows the last instruction, and the thread's end once nothing is left.
+    pub fn end_some(&mut self) {
         self.close_to(0);
-        self.return_from_syscall();
-    }
-
-    fn return_from_syscall(&mut self) {
-        while self.call.is_some()
-            && let Some(event) = self
-                .loose
-                .pop_if(|event| matches!(event.kind, EventKind::SyscallResult(_) | EventKind::Name(_)))
-        {
-            self.event(event);
-        }
-    }
-
-    /// The address at which the innermost segment ends, if that is the recorder's.
-    pub fn recorder_end(&self) -> Option<Address> {
-        self.segments.last()?.1
-    }
-
-    pub fn is_in_kernel(&self) -> bool {
-        !self.segments.is_empty()
-    }
-
-    pub fn open(&mut self, segment: Segment, end: Option<Address>) {
-        self.close_to(self.segments.len().min(DEEPEST_NESTING));
-        self.segments.push((segment, end));
-        if self.is_kept() {
-            self.context.segments.push(segment);
-            self.mark(MarkerKind::SegmentStart(segment));
-        }
-    }
-
-    pub fn close_innermost(&mut self) {
-        self.segments.pop();
-        self.context
-            .segments
-            .pop()
-            .into_iter()
-            .for_each(|segment| self.mark(MarkerKind::SegmentEnd(segment)));
-    }
-
-    fn close_to(&mut self, depth: usize) {
-        while self.segments.len() > depth {
-            self.close_innermost();
-        }
-    }
-
-    pub fn end(&mut self) {
-        self.close_to(0);
-        if self.exited.is_none() && self.source.has_end_events {
+        let is_end = |event: &Event| matches!(event.kind, EventKind::Exit | EventKind::Detach);
+        if !self.loose.0.back().is_some_and(is_end) && self.exited.is_none() && self.source.has_end_events {
             self.gap(Gap { cause: GapCause::CutShort, address: None });
         }
-        while let Some(event) = self.loose.0.pop_front() {
-            self.event(event);
+        if self.exited == Some(false) {
+            self.timed = &[];
         }
+        if let Some(last) = self.timed.get(EVENTS_IN_CHUNK) {
+            return self.set_time(last.time);
+        }
+        while let Some(event) = self.loose.0.pop_front() {
+            match event.kind {
+                // Where no supervisor saw the end, its time is unknown.
+                EventKind::Exit | EventKind::Detach => self.exited = Some(event.kind == EventKind::Exit),
+                _ => self.stale_event(event),
+            }
+        }
+        self.set_time(self.timed.last().map_or(Ticks(0), |event| event.time));
         self.mark(MarkerKind::ThreadEnd { exited: self.exited == Some(true) });
+        self.has_ended = true;
     }
 }

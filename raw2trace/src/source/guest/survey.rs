@@ -1,0 +1,116 @@
+//! Packets name a virtual CPU and a page table. Which guest and which process those are shows only in whose code
+//! explains the packets, so one pass in order tries the candidates before anything is decoded.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use ptrec_raw::SpaceId;
+use ptrec_trace::MachineId;
+use rustc_hash::FxHashMap;
+
+use super::{Guest, GuestCode, Shift};
+use crate::decode::{Arrival, Prober};
+use crate::memory::NOWHERE;
+use crate::source::{Pieces, Source};
+
+/// With page-table isolation, a process has two tables that differ in this bit.
+const ISOLATED: u64 = 1 << 12;
+
+/// Every page table that a guest used.
+pub fn page_tables(source: &Source) -> Result<Vec<u64>> {
+    let (mut tables, mut prober) = (BTreeSet::new(), Prober::new(source));
+    for piece in Pieces::by_stream(source) {
+        prober.visit(&piece?, |_, _, arrival| tables.extend(arrival.guest.map(|guest| guest.page_table)));
+    }
+    Ok(tables.into_iter().collect())
+}
+
+/// A guest, and one of its spaces.
+type Candidate = (usize, SpaceId);
+
+/// A time in which a virtual CPU or a page table stood for one thing. The kernel reuses both.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Era(usize);
+
+#[derive(Default)]
+struct Eras {
+    /// For each era, the candidates that explain all of it so far.
+    candidates: Vec<Vec<Candidate>>,
+    current: FxHashMap<(u64, Option<u64>), Era>,
+}
+
+impl Eras {
+    /// `None` if no candidate explains these packets.
+    fn place(
+        &mut self,
+        key: (u64, Option<u64>),
+        all: impl Iterator<Item = Candidate>,
+        mut explains: impl FnMut(&Candidate) -> bool,
+    ) -> Option<Era> {
+        if let Some(&era) = self.current.get(&key) {
+            let left: Vec<_> = self.candidates[era.0].iter().copied().filter(&mut explains).collect();
+            if !left.is_empty() {
+                self.candidates[era.0] = left;
+                return Some(era);
+            }
+        }
+        let (era, left) = (Era(self.candidates.len()), all.filter(explains).collect::<Vec<_>>());
+        (!left.is_empty()).then(|| {
+            self.candidates.push(left);
+            self.current.insert(key, era);
+            era
+        })
+    }
+
+    /// What an era stood for, unless that is ambiguous.
+    fn answer(&self, era: Option<Era>) -> Option<Candidate> {
+        if let [only] = self.candidates[era?.0][..] { Some(only) } else { None }
+    }
+}
+
+/// Gives each stream's shifts. `in_vmm` is the machine for guests that no supplied code explains.
+pub fn survey(source: &Source, guests: &[Guest], in_vmm: Option<MachineId>) -> Result<Vec<Vec<Shift>>> {
+    let (mut eras, mut prober) = (Eras::default(), Prober::new(source));
+    let mut found = vec![Vec::new(); source.streams.len()];
+    for piece in Pieces::new(source) {
+        let piece = piece?;
+        prober.visit(&piece, |prober, segment, arrival: Arrival| {
+            let era = arrival.guest.map(|context| {
+                let explains = |&(_, space): &Candidate| prober.explains(space, &arrival);
+                if arrival.is_kernel {
+                    return eras.place(
+                        (context.vmcs, None),
+                        guests.iter().map(|it| it.kernel).enumerate(),
+                        explains,
+                    );
+                }
+                let known = eras.answer(eras.current.get(&(context.vmcs, None)).copied());
+                let possible = guests
+                    .iter()
+                    .enumerate()
+                    .filter(|(guest, _)| known.is_none_or(|known| known.0 == *guest));
+                let all = possible.flat_map(|(index, guest)| {
+                    guest
+                        .by_page_table
+                        .get(&context.page_table)
+                        .into_iter()
+                        .chain(&guest.processes)
+                        .map(move |space| (index, *space))
+                });
+                eras.place((context.vmcs, Some(context.page_table & !ISOLATED)), all, explains)
+            });
+            let shifts: &mut Vec<(_, _, _)> = &mut found[piece.stream];
+            if shifts.last().and_then(|last| last.2) != era {
+                shifts.push((segment, arrival.cursor.progress(), era));
+            }
+        });
+    }
+    let code = |era| match (eras.answer(era), in_vmm) {
+        (Some((guest, space)), _) => GuestCode { machine: guests[guest].machine, spaces: Some([space; 2]) },
+        (None, Some(machine)) if era.is_none() => GuestCode { machine, spaces: None },
+        (None, _) => GuestCode { machine: MachineId(0), spaces: Some([NOWHERE; 2]) },
+    };
+    let shift =
+        |(segment, progress, era): (_, _, Option<_>)| Shift { segment, progress, guest: era.map(code) };
+    Ok(found.into_iter().map(|shifts| shifts.into_iter().map(shift).collect()).collect())
+}

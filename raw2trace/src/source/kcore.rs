@@ -1,0 +1,46 @@
+//! A folder with copies of a kernel's `/proc/kcore`, `/proc/kallsyms` and `/proc/modules`.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow};
+use object::{Object, ObjectSegment};
+use ptrec_raw::{Address, View};
+
+use crate::memory::{Bytes, Image, KernelSymbols, Layer};
+
+/// The kernel's symbols, and its code with each module under its name.
+pub fn read(folder: &Path) -> Result<(KernelSymbols, Vec<Layer>)> {
+    let named = |name: &str| folder.join(name).display().to_string();
+    let image = Image::open(&folder.join("kcore")).with_context(|| named("kcore"))?;
+    let symbols =
+        KernelSymbols::parse(&fs::read(folder.join("kallsyms")).with_context(|| named("kallsyms"))?);
+    let modules = fs::read_to_string(folder.join("modules")).unwrap_or_default();
+    let modules = modules.lines().filter_map(|line| {
+        let [name, size, _, _, _, address, ..] = line.split_ascii_whitespace().collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let start = ptrec_cli::parse_address(address).ok()?;
+        Some((start..start.saturating_add(size.parse().ok()?), format!("[{name}]")))
+    });
+    let mut modules: Vec<_> = modules.collect();
+    // From Linux 6.4 on, a size includes data that lies elsewhere, so the next module must cover the excess.
+    modules.sort_by_key(|(range, _)| range.start);
+    modules.insert(0, (1 << 63..u64::MAX, "[kernel]".to_owned()));
+
+    let content = image.content().map_err(|error| anyhow!("{error}"))?;
+    let elf = object::File::parse(content).with_context(|| format!("{} is no ELF file", named("kcore")))?;
+    let mut layers = Vec::new();
+    for (range, name) in modules {
+        for segment in elf.segments() {
+            let (address, (offset, length)) = (segment.address(), segment.file_range());
+            let (start, end) = (range.start.max(address), range.end.min(address.saturating_add(length)));
+            if start < end {
+                let (offset, path) = (offset.saturating_add(start - address), name.clone().into_bytes());
+                let bytes = Bytes::File { image: image.clone(), offset, path };
+                layers.push(Layer::new(Address(start), end - start, View(0), bytes));
+            }
+        }
+    }
+    Ok((symbols, layers))
+}

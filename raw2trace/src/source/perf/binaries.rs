@@ -1,0 +1,111 @@
+//! Finds the files that a `perf.data` names, and makes sure that they are the ones that ran.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Once};
+use std::time::SystemTime;
+
+use anyhow::{Result, anyhow};
+use object::Object;
+use ptrec_raw::perf::{Fields, Framed};
+use rustc_hash::FxHashMap;
+
+use crate::memory::{Content, Image, map_file};
+use crate::warn;
+
+const VDSO: &[u8] = b"[vdso]";
+const LONGEST_BUILD_ID: usize = 20;
+
+/// Where files are looked for.
+pub struct Places {
+    pub symfs: Option<PathBuf>,
+    /// When the recording was last written, if it is a file.
+    pub recorded: Option<SystemTime>,
+}
+
+pub struct Binaries {
+    places: Arc<Places>,
+    build_ids: FxHashMap<Vec<u8>, Vec<u8>>,
+    images: FxHashMap<(Vec<u8>, Vec<u8>), Arc<Image>>,
+}
+
+impl Binaries {
+    pub fn new(places: Places) -> Self {
+        Self { places: Arc::new(places), build_ids: FxHashMap::default(), images: FxHashMap::default() }
+    }
+
+    pub fn add_build_id(&mut self, record: Framed) -> Option<()> {
+        let mut fields = Fields(record.content);
+        let id = fields.skip(4)?.bytes(24)?;
+        let length = if record.misc >> 15 == 1 { id[LONGEST_BUILD_ID].into() } else { LONGEST_BUILD_ID };
+        self.build_ids.insert(fields.text().to_vec(), id.get(..length)?.to_vec());
+        Some(())
+    }
+
+    /// `build_id` is the mapping's own, or nothing.
+    pub fn image(&mut self, path: &[u8], build_id: &[u8]) -> Arc<Image> {
+        let listed = self.build_ids.get(path).filter(|_| build_id.is_empty());
+        let key = (path.to_vec(), listed.map_or(build_id, Vec::as_slice).to_vec());
+        let image = self.images.entry(key).or_insert_with_key(|(path, build_id)| {
+            let (places, path, build_id) = (Arc::clone(&self.places), path.clone(), build_id.clone());
+            match &path[..] {
+                [b'/', second, ..] if *second != b'/' => Image::new(move || places.find(&path, &build_id)),
+                VDSO => Image::new(move || places.find(&path, &build_id)),
+                _ => Image::absent("generated code is in no file; see `perf inject --jit`"),
+            }
+        });
+        Arc::clone(image)
+    }
+}
+
+impl Places {
+    fn find(&self, path: &[u8], build_id: &[u8]) -> Result<(PathBuf, Content)> {
+        let own = Path::new(OsStr::from_bytes(path));
+        let under_symfs = self.symfs.iter().map(|root| root.join(own.strip_prefix("/").unwrap_or(own)));
+        let at_path = own.is_absolute().then(|| own.to_owned());
+        let mut problem = anyhow!("not found");
+        for file in self.cached(build_id).chain(under_symfs).chain(at_path) {
+            let Ok(content) = map_file(&file) else { continue };
+            let Ok(elf) = object::File::parse((*content).as_ref()) else { continue };
+            let found = elf.build_id().ok().flatten().unwrap_or_default();
+            let changed = file.metadata().and_then(|about| about.modified()).ok();
+            if build_id.is_empty() && file == own && self.recorded.is_some() && changed > self.recorded {
+                problem = anyhow!("it has changed since the recording, which has no build-id for it");
+            } else if build_id.is_empty() {
+                static WARNING: Once = Once::new();
+                WARNING.call_once(|| {
+                    warn("the recording lacks some build-ids, so those files are taken on trust")
+                });
+                return Ok((file, content));
+            } else if is_same(found, build_id) {
+                return Ok((file, content));
+            } else {
+                let [found, wanted] = [found, build_id].map(hex::encode);
+                problem =
+                    anyhow!("it was rebuilt: its build-id is {found}, and the one that ran had {wanted}");
+            }
+        }
+        Err(problem)
+    }
+
+    /// The places in perf's build-id caches.
+    fn cached(&self, build_id: &[u8]) -> impl Iterator<Item = PathBuf> {
+        let named = std::env::var_os("PERF_BUILDID_DIR").map(PathBuf::from);
+        let homes =
+            self.symfs.clone().into_iter().chain(std::env::home_dir()).map(|home| home.join(".debug"));
+        let entry = build_id
+            .split_first()
+            .map(|(first, rest)| format!(".build-id/{first:02x}/{}", hex::encode(rest)));
+        let entries =
+            named.into_iter().chain(homes).filter_map(move |cache| Some(cache.join(entry.as_ref()?)));
+        // In old caches the entry is the file itself.
+        entries.flat_map(|entry| [entry.join("elf"), entry.join("vdso"), entry])
+    }
+}
+
+/// perf cuts long ids, and old versions pad short ones with zeros.
+fn is_same(found: &[u8], recorded: &[u8]) -> bool {
+    let rest = recorded.strip_prefix(&found[..found.len().min(LONGEST_BUILD_ID)]);
+    !found.is_empty() && rest.is_some_and(|rest| rest.iter().all(|byte| *byte == 0))
+}
