@@ -164,12 +164,16 @@ pub fn choose(options: &Options) -> Result<Choice> {
 fn choose_pt(options: &Options) -> Result<Choice> {
     refuse_repeatable(options)?;
     let unit = pt::access::unit().context("the pt engine cannot work here")?;
+    pt::choose(unit, &options.pt, hardware_header(options))
+}
+
+pub fn hardware_header(options: &Options) -> Header {
     let name = if options.engine == EngineName::Vm { EngineName::Vm } else { EngineName::Pt };
     let mut header = machine::header(name, options);
     header.facts.extend(
         options.vm.vm_inside.iter().map(|version| ("emulated".to_owned(), format!("QEMU {version}"))),
     );
-    pt::choose(unit, &options.pt, header)
+    header
 }
 
 /// A PT unit only watches, so it cannot change what the program sees.

@@ -10,7 +10,7 @@ use ptrec_raw::RecordingWriter;
 
 use crate::linux::{self, Bell, Inheritance, SignalSet, Status};
 use crate::options::Options;
-use crate::{engine, session};
+use crate::{engine, observer, session};
 
 const RELAYED: [i32; 6] =
     [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGUSR1, libc::SIGUSR2];
@@ -28,7 +28,13 @@ pub enum Notice {
 /// Records as the options say, and returns ptrec's exit status.
 pub fn run(options: &Options) -> Result<u8> {
     RecordingWriter::check_folder(&options.output)?;
-    let choice = engine::choose(options)?;
+    let session: Box<dyn FnOnce(&Inheritance, PipeReader) -> Result<u8>> = if observer::works_alone(options) {
+        let (plan, header) = observer::Plan::alone(options)?;
+        Box::new(move |inheritance, front| observer::run(options, plan, &header, inheritance, front))
+    } else {
+        let choice = engine::choose(options)?;
+        Box::new(move |inheritance, front| session::run(options, choice, inheritance, front))
+    };
     let awaited = SignalSet::of(&[RELAYED.as_slice(), &[libc::SIGCHLD]].concat());
     let inheritance = Inheritance::capture(&awaited);
     let (reader, writer) = io::pipe().context("cannot make a pipe")?;
@@ -36,7 +42,7 @@ pub fn run(options: &Options) -> Result<u8> {
     match unsafe { linux::fork() }.context("cannot start the supervisor")? {
         None => {
             drop(writer);
-            std::process::exit(crate::exit_status(session::run(options, choice, &inheritance, reader)).into())
+            std::process::exit(crate::exit_status(session(&inheritance, reader)).into())
         }
         Some(supervisor) => {
             drop(reader);

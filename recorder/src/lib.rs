@@ -8,6 +8,7 @@ mod front;
 mod jit_files;
 mod linux;
 mod machine;
+mod observer;
 mod options;
 mod output;
 mod pt;

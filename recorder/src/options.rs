@@ -8,6 +8,7 @@ use clap::{ArgGroup, Parser, ValueEnum};
 use ptrec_cli::{parse_duration, parse_size};
 
 use crate::linux::User;
+use crate::observer::ObserverOptions;
 use crate::pt::PtOptions;
 use crate::software::Level;
 use crate::vm::VmOptions;
@@ -17,10 +18,10 @@ use crate::vm::VmOptions;
 #[command(
     name = "ptrec",
     version,
-    override_usage = "ptrec [OPTIONS] -- COMMAND [ARG]...\n       ptrec [OPTIONS] -p PID\n       ptrec [OPTIONS] --check | --self-test",
+    override_usage = "ptrec [OPTIONS] -- COMMAND [ARG]...\n       ptrec [OPTIONS] -p PID\n       ptrec [OPTIONS] -a [-- COMMAND [ARG]...]\n       ptrec [OPTIONS] --check | --self-test",
     after_help = "Next, convert the recording with `raw2trace DIR` and read it with `ptreport REPORT DIR`.",
     arg_required_else_help = true,
-    group = ArgGroup::new("target").required(true)
+    group = ArgGroup::new("subject").args(["command", "pid", "all_cpus", "cpu", "check", "self_test"]).multiple(true).required(true)
 )]
 pub struct Options {
     /// The folder to record into. An earlier recording there moves to DIR.old
@@ -84,6 +85,9 @@ pub struct Options {
     pub command: Vec<OsString>,
 
     #[command(flatten)]
+    pub observer: ObserverOptions,
+
+    #[command(flatten)]
     pub pt: PtOptions,
 
     #[command(flatten)]
@@ -103,6 +107,8 @@ pub enum EngineName {
     Step,
     /// Intel PT, emulated in a QEMU guest: kernel code on any machine
     Vm,
+    /// No instructions: only events and code
+    None,
 }
 
 impl EngineName {

@@ -93,6 +93,12 @@ impl Output {
         StreamOutput { output: Arc::clone(self), writer: self.writer.stream(id) }
     }
 
+    pub fn new_cpu_stream(self: &Arc<Self>, cpu: u32) -> StreamOutput {
+        let id = StreamId(self.streams.fetch_add(1, Relaxed));
+        self.record(Record::CpuStream { id, cpu });
+        StreamOutput { output: Arc::clone(self), writer: self.writer.stream(id) }
+    }
+
     /// Copies a plain file into the recording, unless it is there already.
     pub fn copy_file(&self, file: File) -> Option<Arc<Image>> {
         let about = file.metadata().ok().filter(std::fs::Metadata::is_file)?;

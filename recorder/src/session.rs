@@ -9,6 +9,7 @@ use ptrec_raw::{Pid, Record};
 
 use crate::engine::Choice;
 use crate::linux::{self, Bell, Inheritance};
+use crate::observer::Tally;
 use crate::options::Options;
 use crate::output::Output;
 use crate::supervisor::{Root, Supervisor, Target};
@@ -47,21 +48,26 @@ pub fn run(options: &Options, choice: Choice, inheritance: &Inheritance, front: 
     root.wait(&bell)?;
 
     warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
-    say(last_line(options, &choice.header.engine, &output));
+    say(last_line(
+        options,
+        &choice.header.engine,
+        &output,
+        &Tally { threads: output.streams().into(), ..Tally::default() },
+    ));
     let failed = !complete || output.failure().is_some();
     Ok(if failed { FAILED } else { root.status.filter(|_| options.pid.is_none()).unwrap_or(0) })
 }
 
-fn last_line(options: &Options, engine: &str, output: &Output) -> String {
+pub fn last_line(options: &Options, engine: &str, output: &Output, tally: &Tally) -> String {
     let count = |n: u64, noun: &str| format!("{} {noun}{}", grouped(n), if n == 1 { "" } else { "s" });
-    let lost = match output.gaps() {
+    let lost = match output.gaps() + tally.losses {
         _ if output.failure().is_some() => "cut short".to_owned(),
         0 => "nothing lost".to_owned(),
         gaps => count(gaps, "gap"),
     };
     format!(
         "{engine} engine, {}, {}, {lost}; next: raw2trace {}",
-        count(output.streams().into(), "thread"),
+        count(tally.threads, "thread"),
         file_size(output.bytes()),
         shell_word(&options.output.to_string_lossy()),
     )

@@ -5,6 +5,7 @@
 mod exactness;
 mod kernel_code;
 mod launching;
+mod machine;
 mod permissions;
 #[path = "../support/mod.rs"]
 mod support;

@@ -58,6 +58,7 @@ pub fn check(options: &Options) -> Result<u8> {
         EngineName::Pt => pt_works,
         EngineName::Vm => vm.is_ok(),
         EngineName::Auto | EngineName::Soft | EngineName::Step => ptrace.is_ok(),
+        EngineName::None => access::syscall_events().is_ok(),
     };
     Ok(if usable { 0 } else { FAILED })
 }

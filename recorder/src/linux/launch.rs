@@ -131,6 +131,11 @@ impl Launch {
         self.go.write_all(&[0])
     }
 
+    /// Waits until a child that is not traced has become the command.
+    pub fn confirm(self) -> Result<(), CannotRun> {
+        Some(self.failure()).filter(|failure| failure.cause.raw_os_error().is_some()).map_or(Ok(()), Err)
+    }
+
     /// Why the child ended without becoming the command.
     pub fn failure(mut self) -> CannotRun {
         let mut number = [0; 4];

@@ -73,6 +73,8 @@ impl Region {
         [by_name.into(), by_range, procfs::path(tid, "exe")]
             .into_iter()
             .chain(descriptors)
+            // The process may have ended.
+            .chain([OsStr::from_bytes(&self.path).into()])
             .take_while(|_| self.is_file())
             .filter(|path| path.metadata().is_ok_and(is_it))
             .find_map(|path| File::open(path).ok())

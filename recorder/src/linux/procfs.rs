@@ -24,6 +24,11 @@ pub fn program(tid: Tid) -> Vec<u8> {
     fs::read_link(path(tid, "exe")).unwrap_or_default().into_os_string().into_vec()
 }
 
+pub fn processes() -> Vec<Pid> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Pid)).collect()
+}
+
 pub fn threads(pid: Pid) -> io::Result<Vec<Tid>> {
     let entries = fs::read_dir(path(Tid(pid.0), "task"))?;
     Ok(entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Tid)).collect())

@@ -51,6 +51,13 @@ impl Budget {
         Self { allowance: permitted.min(memory_pages * PAGE / 16), requested }
     }
 
+    /// The sizes for each of this many CPUs, which may need a second ring of records.
+    pub fn sizes_for_cpus(&self, cpus: usize) -> RingSizes {
+        let share = self.allowance / (2 * cpus.max(1) as u64);
+        let share = 1 << share.clamp(2 * SMALLEST_RING, LARGEST_DEFAULT_RING).ilog2();
+        RingSizes { packets: self.requested.unwrap_or(share), records: share / 4 }
+    }
+
     /// The sizes for a new thread, when the rings of `threads` others take `in_use` bytes.
     pub fn sizes(&self, threads: usize, in_use: u64) -> RingSizes {
         let share = self.allowance.saturating_sub(in_use) / (FIRST_SHARE + 2 * threads as u64);

@@ -45,6 +45,11 @@ impl Clock {
         reading.0
     }
 
+    /// A copy that is exact for the last few seconds, and stays small however long the recording is.
+    pub fn recent(&self) -> Self {
+        Self { readings: self.readings[self.readings.len().saturating_sub(64)..].to_vec(), ..*self }
+    }
+
     pub fn ticks(&self, time: Nanos) -> Ticks {
         let next = self.readings.partition_point(|(at, _)| *at < time).clamp(1, self.readings.len() - 1);
         let [(from, first), (to, last)] = [self.readings[next - 1], self.readings[next]];

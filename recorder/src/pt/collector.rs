@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::clock::{Clock, Nanos};
 use super::code::{KernelNews, Round, Task};
-use super::perf::{Body, PerfRecord, RecordRing, Waker};
+use super::perf::{RecordRing, Waker, record};
 use super::source::{Findings, Source};
 use super::writer::Backlog;
 use crate::machine;
@@ -120,16 +120,9 @@ impl Collector {
         }
         for (_, ring) in &self.patch_rings {
             let (records, may_have_lost) = ring.take();
-            self.kernel_news.extend(PerfRecord::all_in(&records).filter_map(|record| {
-                let news = match record.body {
-                    Body::TextPoke { address, bytes } => KernelNews::Patch(address, bytes.to_vec()),
-                    Body::KernelSymbol { address, length, name } => {
-                        KernelNews::Named(address, length, name.to_vec())
-                    }
-                    _ => return None,
-                };
-                Some((record.time, news))
-            }));
+            let parsed = record::framed(&records).filter_map(record::parse);
+            self.kernel_news
+                .extend(parsed.filter_map(|(stamp, body)| Some((Nanos(stamp.time), KernelNews::of(&body)?))));
             self.kernel_news.extend(may_have_lost.then_some((now, KernelNews::Missed)));
         }
     }

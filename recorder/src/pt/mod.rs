@@ -4,17 +4,17 @@
 //! the copier keeps the code that they mention, and the writer compresses and writes.
 
 pub mod access;
-mod budget;
-mod clock;
-mod code;
+pub mod budget;
+pub mod clock;
+pub mod code;
 mod collector;
 mod engine;
 mod obstacle;
-mod perf;
+pub mod perf;
 mod pmu;
-mod source;
+pub mod source;
 mod timeline;
-mod writer;
+pub mod writer;
 
 use std::ffi::OsString;
 
@@ -60,7 +60,7 @@ pub struct PtOptions {
     #[arg(long, value_enum, default_value = "coarse", ignore_case = true)]
     timing: Timing,
 
-    /// The size of each thread's ring, rounded up to a power of two [default: by the limit on locked memory]
+    /// The size of each thread's or CPU's ring, rounded up to a power of two [default: by the limit on locked memory]
     #[arg(long, value_name = "SIZE", value_parser = parse_ring_size)]
     buffer_size: Option<u64>,
 
@@ -99,14 +99,21 @@ impl PtOptions {
 }
 
 /// All that is settled before the program starts.
-struct Plan {
-    tracing: Tracing,
-    syscalls: Option<SyscallTracepoints>,
-    ring_bytes: Option<u64>,
+pub struct Plan {
+    pub tracing: Tracing,
+    pub syscalls: Option<SyscallTracepoints>,
+    pub ring_bytes: Option<u64>,
 }
 
-/// Completes a header for a unit that [`access::unit`] has found.
+/// The engine, for a unit that [`access::unit`] has found.
 pub fn choose(pmu: Pmu, options: &PtOptions, mut header: Header) -> Result<Choice> {
+    let plan = plan(pmu, options, &mut header)?;
+    let start = Box::new(move |output, _bell| Ok(Box::new(engine::Pt::start(plan, output)?) as _));
+    Ok(Choice { header, alters_program: false, start })
+}
+
+/// Settles what the unit is to trace, and says so in the header.
+pub fn plan(pmu: Pmu, options: &PtOptions, header: &mut Header) -> Result<Plan> {
     let no_kernel = match options.kernel_option() {
         Some(option) => {
             access::kernel(&pmu).map(|()| None).with_context(|| format!("{option} needs kernel code"))?
@@ -137,9 +144,7 @@ pub fn choose(pmu: Pmu, options: &PtOptions, mut header: Header) -> Result<Choic
         only_syscalls: options.syscall.clone(),
     });
     let tracing = Tracing { pmu, wishes, user: !options.no_user, kernel };
-    let plan = Plan { tracing, syscalls, ring_bytes: options.buffer_size };
-    let start = Box::new(move |output, _bell| Ok(Box::new(engine::Pt::start(plan, output)?) as _));
-    Ok(Choice { header, alters_program: false, start })
+    Ok(Plan { tracing, syscalls, ring_bytes: options.buffer_size })
 }
 
 fn parse_syscall(text: &str) -> Result<u32, String> {

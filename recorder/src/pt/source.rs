@@ -4,13 +4,15 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use perf_event::Counter;
-use ptrec_raw::{Abi, EventKind, GapCause, SpaceId, Tid};
+use ptrec_raw::perf::Stamp;
+use ptrec_raw::{EventKind, GapCause, SpaceId, Tid};
 
 use super::budget::RingSizes;
 use super::clock::{Clock, Nanos};
 use super::obstacle::Obstacle;
+use super::perf::events::Subject;
 use super::perf::{
-    Body, PacketRing, PerfRecord, RecordRing, SyscallSample, SyscallTracepoints, Tracing, open_sideband,
+    Body, PacketRing, RecordRing, SyscallSample, SyscallTracepoints, Tracing, open_sideband, record,
 };
 use super::timeline::Timeline;
 use super::writer::Slice;
@@ -18,6 +20,7 @@ use crate::linux::Region;
 use crate::machine;
 use crate::output::StreamOutput;
 
+const NO_THREAD: Tid = Tid(-1);
 const SLICE_BYTES: usize = 512 << 10;
 const SLICE_AGE: Duration = Duration::from_secs(1);
 
@@ -25,7 +28,7 @@ const SLICE_AGE: Duration = Duration::from_secs(1);
 pub struct Events {
     pub pt: Counter,
     ring: PacketRing,
-    _sideband: Vec<Counter>,
+    sideband: Vec<Counter>,
     pub sizes: RingSizes,
 }
 
@@ -39,7 +42,22 @@ impl Events {
     ) -> Result<Self, Obstacle> {
         let level = if tracing.kernel || syscalls.is_some() { 1 } else { 2 };
         let refused = |error| Obstacle::from_open(&error, level);
-        let pt = tracing.open(tid, sizes.packets).map_err(refused)?;
+        let mut events = Self::open_unit(tid.into(), tracing, sizes, level)?;
+        events.sideband.push(open_sideband(tid, Some(&events.pt)).map_err(refused)?);
+        if let Some(syscalls) = syscalls {
+            events.sideband.extend(syscalls.open(tid, Some(&events.pt)).map_err(refused)?);
+        }
+        Ok(events)
+    }
+
+    /// The PT event alone. `level` is the highest `perf_event_paranoid` that lets ordinary users have it.
+    pub fn open_unit(
+        subject: Subject,
+        tracing: &Tracing,
+        sizes: RingSizes,
+        level: i32,
+    ) -> Result<Self, Obstacle> {
+        let pt = tracing.open(subject, sizes.packets).map_err(|error| Obstacle::from_open(&error, level))?;
         let ring = RecordRing::map(&pt, sizes.records)
             .and_then(|records| PacketRing::map(&pt, records, sizes.packets));
         let ring = match (ring, sizes.halved()) {
@@ -48,14 +66,10 @@ impl Events {
             (Err(_), Some(smaller)) => {
                 // A thread can have only one PT event.
                 drop(pt);
-                return Self::open(tid, tracing, syscalls, smaller);
+                return Self::open_unit(subject, tracing, smaller, level);
             }
         };
-        let mut sideband = vec![open_sideband(tid, Some(&pt)).map_err(refused)?];
-        if let Some(syscalls) = syscalls {
-            sideband.extend(syscalls.open(tid, Some(&pt)).map_err(refused)?);
-        }
-        Ok(Self { pt, ring, _sideband: sideband, sizes })
+        Ok(Self { pt, ring, sideband: Vec::new(), sizes })
     }
 }
 
@@ -66,6 +80,8 @@ pub struct Findings {
     /// Address spaces whose mappings may have been missed.
     pub unsure_spaces: Vec<(SpaceId, Tid, Nanos)>,
     pub children: Vec<Tid>,
+    /// Who had a CPU when tracing began on it.
+    pub first_threads: Vec<Stamp>,
     pub kernel_may_have_new_code: bool,
     pub ring_was_full: bool,
     pub lost_records: bool,
@@ -98,6 +114,11 @@ impl Source {
         Self { tid, space: Some(space), events, timeline, output, packets, last_slice, last_drain: now }
     }
 
+    /// The source of a whole CPU's packets, which belong to no one thread.
+    pub fn of_cpu(events: Events, output: StreamOutput, now: Nanos) -> Self {
+        Self { space: None, ..Self::new(NO_THREAD, SpaceId::KERNEL, events, output, now) }
+    }
+
     /// Empties the rings, and gets tracing going again if it had stopped for want of room.
     pub fn drain(&mut self, clock: &Clock, now: Nanos, findings: &mut Findings) {
         if self.take(clock, findings) {
@@ -117,9 +138,9 @@ impl Source {
         let head = self.events.ring.head();
         let (records, may_have_lost) = self.events.ring.records.take();
         let mut truncated = false;
-        for record in PerfRecord::all_in(&records) {
-            truncated |= matches!(record.body, Body::Packets { flags, .. } if flags.truncated);
-            self.interpret(record, clock, findings);
+        for (stamp, body) in record::framed(&records).filter_map(record::parse) {
+            truncated |= matches!(body, Body::Packets { flags, .. } if flags.truncated);
+            self.interpret(stamp, body, clock, findings);
         }
         let ring = &self.events.ring;
         let head = if may_have_lost { ring.head() } else { head };
@@ -133,38 +154,44 @@ impl Source {
         truncated || taken >= if may_have_lost { ring.size() / 2 } else { ring.size() - 1 }
     }
 
-    fn interpret(&mut self, record: PerfRecord, clock: &Clock, findings: &mut Findings) {
-        let (timeline, time) = (&mut self.timeline, clock.ticks(record.time));
-        match record.body {
+    fn interpret(&mut self, stamp: Stamp, body: Body, clock: &Clock, findings: &mut Findings) {
+        let (timeline, time) = (&mut self.timeline, clock.ticks(Nanos(stamp.time)));
+        match body {
             Body::Lost => {
                 findings.lost_records = true;
                 timeline.events_lost(time);
             }
-            Body::Name { tid, name } if tid == self.tid => {
+            Body::Name { is_exec: true, .. } => (self.space, timeline.in_exec) = (None, true),
+            Body::Name { tid, name, .. } if tid == self.tid => {
                 timeline.floating(time, EventKind::Name(name.to_vec()))
             }
-            Body::Exec => (self.space, timeline.in_exec) = (None, true),
-            Body::Fork(child) => findings.children.push(child),
-            Body::Mapping(region) => {
+            Body::Fork { tid, .. } => findings.children.push(tid),
+            Body::TraceStart { pid, tid } if self.tid == NO_THREAD => {
+                findings.first_threads.push(Stamp { pid, tid, ..stamp })
+            }
+            Body::Mapping(mapping) => {
                 findings.mappings.extend(self.space.map(|space| Mapping {
-                    time: record.time,
+                    time: Nanos(stamp.time),
                     space,
                     tid: self.tid,
-                    region,
+                    region: record::region(&mapping),
                 }));
             }
             Body::Packets { end, flags } => {
                 findings.vmx_was_on |= flags.partial;
                 timeline.unit_stopped(time, end, flags);
             }
-            Body::SwitchIn => timeline.anchored(time, EventKind::SwitchIn { cpu: record.cpu }),
+            Body::SwitchIn => timeline.anchored(time, EventKind::SwitchIn { cpu: stamp.cpu }),
             Body::SwitchOut { preempted } => timeline.switch_out(time, preempted),
-            Body::SyscallEntry(call) => timeline.syscall_entry(time, call),
-            Body::SyscallExit { call, result } => {
-                findings.kernel_may_have_new_code |= result >= 0 && may_load_kernel_code(&call);
-                timeline.syscall_exit(time, call, result);
-            }
-            Body::Name { .. } | Body::KernelSymbol { .. } | Body::TextPoke { .. } => {}
+            Body::Sample(sample) => match SyscallSample::of(&sample) {
+                Some((call, None)) => timeline.syscall_entry(time, call),
+                Some((call, Some(result))) => {
+                    findings.kernel_may_have_new_code |= result >= 0 && call.may_load_kernel_code();
+                    timeline.syscall_exit(time, call, result);
+                }
+                None => {}
+            },
+            _ => {}
         }
     }
 
@@ -179,19 +206,4 @@ impl Source {
             (std::mem::take(&mut self.packets), std::mem::take(&mut self.timeline.events));
         Slice { stream: Arc::clone(&self.output), packets, events }
     }
-}
-
-/// The kernel compiles seccomp and socket filters, and loads modules, without any record.
-fn may_load_kernel_code(call: &SyscallSample) -> bool {
-    let [first, level, option, ..] = call.arguments.map(|argument| argument as i32);
-    call.abi == Abi::X86_64
-        && match call.number {
-            libc::SYS_seccomp | libc::SYS_init_module | libc::SYS_finit_module => true,
-            libc::SYS_prctl => first == libc::PR_SET_SECCOMP,
-            libc::SYS_setsockopt => {
-                level == libc::SOL_SOCKET
-                    && matches!(option, libc::SO_ATTACH_FILTER | libc::SO_ATTACH_REUSEPORT_CBPF)
-            }
-            _ => false,
-        }
 }

@@ -33,7 +33,15 @@ pub struct Backlog(Arc<AtomicUsize>);
 
 impl Backlog {
     pub fn add(&self, slice: &Slice) {
-        self.0.fetch_add(slice.bytes(), Relaxed);
+        self.add_bytes(slice.bytes());
+    }
+
+    pub fn add_bytes(&self, bytes: usize) {
+        self.0.fetch_add(bytes, Relaxed);
+    }
+
+    pub fn remove_bytes(&self, bytes: usize) {
+        self.0.fetch_sub(bytes, Relaxed);
     }
 
     pub fn is_too_large(&self) -> bool {
@@ -49,7 +57,7 @@ pub fn start(backlog: Backlog) -> (Sender<Slice>, JoinHandle<()>) {
             let (mut stream, mut parts) = (lock(&slice.stream), slice.packets.chunks(PACKETS_PER_FRAME));
             stream.append(parts.next().unwrap_or_default(), &slice.events);
             parts.for_each(|part| stream.append(part, &[]));
-            backlog.0.fetch_sub(slice.bytes(), Relaxed);
+            backlog.remove_bytes(slice.bytes());
         }
     });
     (sender, worker)

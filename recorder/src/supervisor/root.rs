@@ -47,6 +47,14 @@ impl Root {
         asked
     }
 
+    /// Where no thread is traced: whether the command has ended, or the recording is asked to.
+    pub fn is_over(&mut self) -> Result<bool> {
+        while let Some((tid, Status::Ended(end))) = linux::next_status()? {
+            self.on_death(tid, end);
+        }
+        Ok(self.take_notices() || self.status.is_some())
+    }
+
     /// Waits for a command that runs on after its window.
     pub fn wait(&mut self, bell: &Bell) -> Result<()> {
         loop {

@@ -124,7 +124,8 @@ pub fn run(options: &Options) -> Result<u8> {
     if records {
         RecordingWriter::check_folder(&options.output)?;
     }
-    CannotRun::check(&options.command[0])?;
+    ensure!(records || !options.command.is_empty(), "--vm-unrecorded needs a command");
+    options.command.first().map(CannotRun::check).transpose()?;
     let (machine, kernel) = find_parts(&options.vm)?;
     if !machine.qemu.is_tested() && !options.vm.vm_trust_qemu {
         test_once(&machine, &kernel, options)?;

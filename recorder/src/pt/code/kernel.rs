@@ -10,6 +10,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ptrec_raw::perf::Body;
 use ptrec_raw::{Address, CodeSource, Record, SpaceId, Ticks};
 
 use super::kcore::{self, KernelMemory, Symbols};
@@ -33,6 +34,16 @@ pub enum KernelNews {
     MaybeLoaded,
     /// Patches may have been missed.
     Missed,
+}
+
+impl KernelNews {
+    pub fn of(record: &Body) -> Option<Self> {
+        match *record {
+            Body::TextPoke { address, new, .. } => Some(Self::Patch(address, new.to_vec())),
+            Body::KernelSymbol { address, length, name } => Some(Self::Named(address, length, name.to_vec())),
+            _ => None,
+        }
+    }
 }
 
 pub struct KernelCode {

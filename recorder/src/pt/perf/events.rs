@@ -4,20 +4,47 @@ use std::io;
 use std::os::fd::AsRawFd;
 
 use perf_event::events::{Event, Software, Tracepoint};
-use perf_event::{Builder, Clock, Counter, SampleFlag};
+use perf_event::{Builder, Clock, Counter};
 use ptrec_raw::Tid;
 
-use super::record::{ENTRY_REGISTERS, EXIT_REGISTERS};
+use super::record::{ENTRY_REGISTERS, EXIT_REGISTERS, STAMP, SYSCALL_SAMPLE};
 use crate::pt::pmu::{Pmu, Wishes};
 
 const SET_OUTPUT: libc::Ioctl = 0x2405;
 
 /// Events that share a ring must agree on the clock, and on what ends each record.
-fn builder(event: impl Event) -> Builder<'static> {
+pub fn builder(event: impl Event) -> Builder<'static> {
     let mut builder = Builder::new(event);
-    builder.enabled(true).sample(SampleFlag::TIME | SampleFlag::CPU).sample_id_all(true);
+    builder.enabled(true).sample(STAMP).sample_id_all(true);
     builder.clockid(Clock::MONOTONIC);
     builder
+}
+
+/// What an event observes.
+#[derive(Clone, Copy, Debug)]
+pub enum Subject {
+    Thread(Tid),
+    Cpu(u32),
+    /// A thread and all that it goes on to start, while they are on one CPU.
+    Family(Tid, u32),
+}
+
+impl From<Tid> for Subject {
+    fn from(tid: Tid) -> Self {
+        Self::Thread(tid)
+    }
+}
+
+impl Subject {
+    pub fn builder(self, event: impl Event) -> Builder<'static> {
+        let mut builder = builder(event);
+        match self {
+            Self::Thread(tid) => builder.observe_pid(tid.0),
+            Self::Cpu(cpu) => builder.any_pid().one_cpu(cpu as usize),
+            Self::Family(tid, cpu) => builder.observe_pid(tid.0).one_cpu(cpu as usize).inherit(true),
+        };
+        builder
+    }
 }
 
 /// What PT is to trace, and how.
@@ -31,11 +58,11 @@ pub struct Tracing {
 
 impl Tracing {
     /// The event is disabled, because the driver starts only once it has a ring.
-    pub fn open(&self, tid: Tid, ring_bytes: u64) -> io::Result<Counter> {
-        let mut builder = builder(Software::DUMMY);
+    pub fn open(&self, subject: Subject, ring_bytes: u64) -> io::Result<Counter> {
+        let mut builder = subject.builder(Software::DUMMY);
         builder.attrs_mut().type_ = self.pmu.event_type;
         builder.attrs_mut().config = self.pmu.config(self.wishes, ring_bytes);
-        builder.observe_pid(tid.0).enabled(false).exclude_user(!self.user).exclude_kernel(!self.kernel);
+        builder.enabled(false).exclude_user(!self.user).exclude_kernel(!self.kernel);
         builder.sample_period(1).aux_watermark((ring_bytes / 4) as u32).build()
     }
 }
@@ -79,19 +106,23 @@ impl SyscallTracepoints {
     }
 
     /// Without an `owner` of a ring, the events only keep the tracepoints patched in.
-    pub fn open(self, tid: Tid, owner: Option<&Counter>) -> io::Result<[Counter; 2]> {
+    pub fn open(
+        self,
+        subject: impl Into<Subject> + Copy,
+        owner: Option<&Counter>,
+    ) -> io::Result<[Counter; 2]> {
         let open = |id, registers| {
-            let mut builder = builder(Tracepoint::with_id(id));
+            let mut builder = subject.into().builder(Tracepoint::with_id(id));
             // With the kernel excluded they open, and never fire.
-            builder.observe_pid(tid.0).include_kernel().enabled(owner.is_some()).sample_period(1);
-            builder.sample(SampleFlag::RAW | SampleFlag::REGS_USER).sample_regs_user(registers);
+            builder.include_kernel().enabled(owner.is_some()).sample_period(1);
+            builder.sample(SYSCALL_SAMPLE).sample_regs_user(registers);
             redirected(builder.build()?, owner)
         };
         Ok([open(self.entry, ENTRY_REGISTERS)?, open(self.exit, EXIT_REGISTERS)?])
     }
 }
 
-fn redirected(event: Counter, owner: Option<&Counter>) -> io::Result<Counter> {
+pub fn redirected(event: Counter, owner: Option<&Counter>) -> io::Result<Counter> {
     // SAFETY: this request takes a descriptor, and touches no memory.
     let failed = owner
         .is_some_and(|owner| unsafe { libc::ioctl(event.as_raw_fd(), SET_OUTPUT, owner.as_raw_fd()) } != 0);

@@ -45,12 +45,17 @@ impl RecordRing {
 
     /// Takes all records that wait. Also says whether the ring was so full that later ones may be lost.
     pub fn take(&self) -> (Vec<u8>, bool) {
+        self.take_with_longest(LONGEST_RECORD)
+    }
+
+    /// As [`Self::take`], where a record may have this many bytes.
+    pub fn take_with_longest(&self, longest: u64) -> (Vec<u8>, bool) {
         let waiting = self.field(Field::DataTail).load(Relaxed)..self.field(Field::DataHead).load(Acquire);
         let mut records = Vec::new();
         copy(&self.map, PAGE, waiting.clone(), &mut records);
         self.field(Field::DataTail).store(waiting.end, Release);
         // More may have come while we copied.
-        (records, self.field(Field::DataHead).load(Acquire) - waiting.start + LONGEST_RECORD > self.size)
+        (records, self.field(Field::DataHead).load(Acquire) - waiting.start + longest > self.size)
     }
 }
 
