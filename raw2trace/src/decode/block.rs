@@ -11,6 +11,8 @@ use crate::memory::{Absent, Memory, OriginId, Views};
 
 /// Keeps the work that one jump into padding can cause small.
 const LONGEST_BLOCK: usize = 256;
+const LEGACY_PREFIXES: [u8; 11] = [0x26, 0x2e, 0x36, 0x3e, 0x64, 0x65, 0x66, 0x67, 0xf0, 0xf2, 0xf3];
+const REX2: u8 = 0xd5;
 
 /// Instructions at consecutive addresses, of which only the last may branch.
 #[derive(Debug)]
@@ -58,6 +60,11 @@ impl Block {
     pub fn pushes(&self) -> bool {
         self.last().flow == Flow::IndirectCall
             || (self.last().flow == Flow::Call && self.last().displacement != 0)
+    }
+
+    /// Whether it is only a `vmlaunch` or `vmresume`.
+    pub fn is_vm_entry(&self) -> bool {
+        matches!(self.encodings[0].bytes(), [0x0f, 0x01, 0xc2 | 0xc3])
     }
 
     /// Each instruction with its address.
@@ -143,12 +150,39 @@ fn decode(decoder: &mut Decoder, bytes: &[u8], mode: Mode) -> Option<Encoding> {
 fn decode_alone(bytes: &[u8], mode: Mode, may_be_unknown: bool) -> Result<Encoding, GapCause> {
     let mut decoder = Decoder::new(mode.bits(), bytes, DecoderOptions::NONE);
     let known = decode(&mut decoder, bytes, mode);
-    known.or_else(|| may_be_unknown.then(|| super::libipt::measure(bytes, mode))?).ok_or(
+    let measure = || match rex2_position(bytes, mode) {
+        Some(at) => measure_with_rex2(bytes, at),
+        None => super::libipt::measure(bytes, mode),
+    };
+    known.or_else(|| may_be_unknown.then(measure)?).ok_or(
         if decoder.last_error() == DecoderError::NoMoreBytes {
             GapCause::MissingCode
         } else {
             GapCause::InvalidInstruction
         },
+    )
+}
+
+/// Where an instruction has APX's prefix.
+pub fn rex2_position(bytes: &[u8], mode: Mode) -> Option<usize> {
+    let at = bytes.iter().position(|byte| !LEGACY_PREFIXES.contains(byte))?;
+    (bytes[at] == REX2 && mode == Mode::Bits64).then_some(at)
+}
+
+/// Neither iced nor libipt knows that prefix. The instruction is as long as the one with REX in its place.
+fn measure_with_rex2(bytes: &[u8], at: usize) -> Option<Encoding> {
+    let (&payload, rest) = bytes[at + 1..].split_first()?;
+    let escape: &[u8] = if payload >> 7 == 1 { &[0x0f] } else { &[] };
+    let plain = [&bytes[..at], &[0x40 | payload & 0xf], escape, rest].concat();
+    let like = decode(&mut Decoder::new(64, &plain, DecoderOptions::NONE), &plain, Mode::Bits64)?;
+    let is_jmpabs = escape.is_empty() && rest.first() == Some(&0xa1);
+    let flow = if is_jmpabs { Flow::IndirectJump } else { like.flow };
+    Encoding::new(
+        bytes.get(..like.bytes().len() + 1 - escape.len())?,
+        Mode::Bits64,
+        flow,
+        like.displacement,
+        true,
     )
 }
 

@@ -146,6 +146,9 @@ impl Tokens {
             PacketError::Incomplete if scanner.reader.offset == end => scanner.next_header(bytes, end),
             _ => StopKind::Malformed,
         };
+        if last == StopKind::Sync(None) {
+            scanner.forget_idle_resumption();
+        }
         scanner.stop(scanner.reader.offset, last);
     }
 }
@@ -295,6 +298,12 @@ impl Scanner<'_> {
                     Mode::Bits16
                 };
                 self.state.fup_is_bound = from.is_none();
+                // In a PSB+ it may come after the FUP.
+                if let (true, [Stop { kind: StopKind::Enable(place), .. }]) =
+                    (in_header, &mut self.tokens.stops[..])
+                {
+                    *place = self.places.at(self.places.address(*place), self.mode);
+                }
             }
             Packet::ModeTsx { .. } if in_header => {}
             Packet::ModeTsx { aborted: true, .. } => self.state.transaction = Some(Transaction::Abort),
@@ -382,6 +391,21 @@ impl Scanner<'_> {
             self.tokens.marks.iter_mut().for_each(|mark| mark.progress = 0);
         }
         self.stop(offset, StopKind::Enable(place));
+    }
+
+    /// Erratum APL12: an overflow may be followed by a FUP although tracing is off.
+    fn forget_idle_resumption(&mut self) {
+        if let [.., Stop { kind: StopKind::Overflow, .. }, Stop { kind: StopKind::Enable(_), cursor, .. }] =
+            self.tokens.stops[..]
+            && cursor.progress() + 1 == self.cursor().progress()
+        {
+            self.tokens.stops.pop();
+            self.tokens.targets.pop();
+            self.tokens
+                .marks
+                .iter_mut()
+                .for_each(|mark| mark.progress = mark.progress.min(cursor.progress()));
+        }
     }
 
     fn next_header(&mut self, bytes: &[u8], start: usize) -> StopKind {

@@ -7,11 +7,12 @@ use super::follower::Follower;
 use super::memo::{Effect, Ending, Memo, Position, ReturnStack};
 use super::path::NoteKind;
 use super::places::Place;
-use super::scan::{Cursor, Stop, StopKind, window};
+use super::scan::{Cursor, Stop, StopKind, Target, window};
 
 /// Walks the segment whose tokens the follower holds.
 pub fn walk(follower: &mut Follower, memo: &mut Memo) {
-    let mut walker = Walker { follower, memo, stack: ReturnStack::default(), effect: None };
+    let mut walker =
+        Walker { follower, memo, stack: ReturnStack::default(), effect: None, forgot_calls: None };
     for index in 0..walker.follower.tokens.stops.len() {
         let stop = walker.follower.tokens.stops[index];
         while let Err(cause) = walker.walk_to(&stop) {
@@ -27,6 +28,8 @@ struct Walker<'w, 'a, 's> {
     stack: ReturnStack,
     /// What the open run has done so far, if it is fit to remember.
     effect: Option<Effect>,
+    /// The latest gap, which also explains a compressed return without its call.
+    forgot_calls: Option<GapCause>,
 }
 
 /// Notices a walk that goes round without using packets, by Brent's method.
@@ -141,7 +144,9 @@ impl Walker<'_, '_, '_> {
             (Flow::Next, _) => (false, node.next),
             (Flow::Jump | Flow::Call, _) => (true, node.target),
             (Flow::Conditional, Some(taken)) => (taken, if taken { node.target } else { node.next }),
-            (Flow::Return, Some(true)) => (true, popped.ok_or(GapCause::Mismatch)?),
+            (Flow::Return, Some(true)) => {
+                (true, popped.ok_or_else(|| self.forgot_calls.clone().unwrap_or(GapCause::Mismatch))?)
+            }
             (Flow::Conditional, None) | (Flow::Return, Some(false)) => return Err(GapCause::Mismatch),
             _ if target.place != Place::NONE => (true, target.place),
             // The TIP was deferred, and then lost.
@@ -185,16 +190,18 @@ impl Walker<'_, '_, '_> {
     fn recover(&mut self, cause: GapCause, stop: &Stop) {
         let follower = &mut *self.follower;
         let was_kernel = follower.address().map(|address| address.is_kernel());
+        self.forgot_calls = Some(cause.clone());
         follower.lose(cause);
         self.stack.clear();
         // Hardware may put a near branch's TIP after later outcomes, but never that of a change of privilege.
-        let is_sure = |place| {
-            follower.code.source.hardware.is_none()
+        let is_sure = |Target { outcome, place }| {
+            outcome == follower.cursor.outcome
+                || follower.code.source.hardware.is_none()
                 || was_kernel == Some(!follower.code.places.address(place).is_kernel())
         };
         let mut targets =
             (follower.cursor.target..stop.cursor.target).map(|at| (at, follower.tokens.targets[at as usize]));
-        match targets.find(|(_, target)| is_sure(target.place)) {
+        match targets.find(|(_, target)| is_sure(*target)) {
             Some((at, target)) => {
                 follower.cursor = Cursor { outcome: target.outcome, target: at + 1 };
                 follower.pass_marks();
@@ -213,7 +220,17 @@ impl Walker<'_, '_, '_> {
             }
             StopKind::Interrupt { to, aborts, .. } => {
                 follower.catch_up(stop.offset);
-                follower.interrupt(to, aborts, index);
+                // Erratum SKD022: a VM entry that ends tracing looks like an interrupt before it.
+                if to.is_none()
+                    && follower.code.source.cpu.is_some()
+                    && follower.place != Place::NONE
+                    && let Ok(node) = follower.node()
+                    && follower.code.block(node.block).is_vm_entry()
+                {
+                    follower.disable(&node, None);
+                } else {
+                    follower.interrupt(to, aborts, index);
+                }
             }
             StopKind::Transaction(_, step) => follower.path.note(NoteKind::Transaction(step)),
             StopKind::Overflow | StopKind::Guest => {

@@ -59,6 +59,8 @@ pub enum Found {
         instructions: usize,
         mode: Mode,
     },
+    /// Control got here, and libipt cannot read the instruction.
+    Unreadable(Address),
     Enabled(Address),
     Disabled(Option<Address>),
     Interrupt {
@@ -144,6 +146,9 @@ impl<'a> BlockDecoder<'a> {
         self.status = unsafe { sys::pt_blk_next(self.decoder.as_ptr(), &mut block, size_of_val(&block)) };
         // A block that comes with an error holds the instructions before that.
         Ok(match block.ninsn {
+            0 if self.status < 0 && matches!(halt(self.status), Halt::NoCode | Halt::BadInstruction) => {
+                Found::Unreadable(Address(block.ip))
+            }
             0 => Found::Other,
             count => Found::Block {
                 address: Address(block.ip),

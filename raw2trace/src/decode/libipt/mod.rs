@@ -5,10 +5,11 @@ mod ffi;
 use std::cell::Cell;
 
 use ptrec_raw::Address;
-use ptrec_raw::packet::PSB;
+use ptrec_raw::packet::{PSB, PacketReader};
 use ptrec_trace::{Encoding, Flow, GapCause, Mode, Transaction};
 
 use self::ffi::{BlockDecoder, Found, Halt, SectionId, Sections};
+use super::block::rex2_position;
 use super::code::{Node, Scope};
 use super::follower::Follower;
 use super::path::NoteKind;
@@ -21,6 +22,8 @@ use super::{FULL_FUP, TIP_PGD};
 const MOST_MAPPED_LAYERS: usize = 512;
 /// So does handing the files to the decoder of a shorter segment.
 const SHORTEST_MAPPED_SEGMENT: usize = 1024;
+/// The length of [`header`].
+const HEADER_LENGTH: usize = 29;
 
 /// What one worker keeps of libipt from segment to segment.
 #[derive(Default)]
@@ -32,10 +35,16 @@ pub struct Libipt {
 impl Libipt {
     /// Walks a segment, which is at `offset` in its piece and whose tokens the follower holds.
     pub fn walk(&mut self, follower: &mut Follower, segment: &[u8], offset: usize) {
-        let Some(&last) = follower.tokens.stops.last() else { return };
+        let Some((&last, before)) = follower.tokens.stops.split_last() else { return };
+        let is_on = before.last().is_some_and(|stop| {
+            matches!(
+                stop.kind,
+                StopKind::Enable(_) | StopKind::Interrupt { to: Some(_), .. } | StopKind::Transaction(..)
+            )
+        });
         // libipt cannot be told to stop at an address, except by the packets for an interrupt there.
-        let mut packets = segment.to_vec();
-        if let StopKind::Sync(Some(address)) = last.kind {
+        let mut packets = [&[0; HEADER_LENGTH], segment].concat();
+        if is_on && let StopKind::Sync(Some(address)) = last.kind {
             packets.extend(super::interruption_at(address));
         }
         let is_steady = segment.len() >= SHORTEST_MAPPED_SEGMENT
@@ -53,7 +62,6 @@ impl Libipt {
             }
         };
         let mapped = self.mapped.as_ref().filter(|_| is_steady).map_or(&[][..], |mapped| &mapped.1);
-        let mut decoder = BlockDecoder::new(&packets, source.cpu, &self.sections, mapped, &read);
         let mut driver = Driver {
             follower,
             pending: None,
@@ -62,11 +70,25 @@ impl Libipt {
             aborts: false,
             circling: Circling::default(),
         };
-        let ending = driver.run(&mut decoder, &scope);
-        match ending {
-            Ok(()) if last.kind == StopKind::Overflow => follower.lose(GapCause::Overflow),
-            Ok(()) => follower.end_segment(last.kind),
-            Err(cause) => follower.lose(cause),
+        let (mut start, mut earlier) = (HEADER_LENGTH, None);
+        loop {
+            let mut decoder = BlockDecoder::new(&packets[start..], source.cpu, &self.sections, mapped, &read);
+            let Err(cause) = driver.run(&mut decoder, &scope) else { break };
+            drop(decoder);
+            // An earlier gap also explains a compressed return without its call.
+            let cause = earlier.filter(|_| cause == GapCause::Mismatch).unwrap_or(cause);
+            earlier = Some(cause.clone());
+            let Some((at, place)) = driver.recover(cause) else { return };
+            // libipt begins only at a PSB, so one is made up in place of the packets that are done with.
+            let mut reader = PacketReader::new(segment, at - offset);
+            reader.read().ok();
+            start = reader.offset;
+            let (address, mode) = driver.follower.code.places.get(place);
+            packets[start..][..HEADER_LENGTH].copy_from_slice(&header(address, mode));
+        }
+        match last.kind {
+            StopKind::Overflow => follower.lose(GapCause::Overflow),
+            kind => follower.end_segment(kind),
         }
     }
 
@@ -110,6 +132,12 @@ impl Driver<'_, '_, '_> {
                 Ok(_) => return Ok(()),
                 Err(Halt::End) => return self.settle_unknown(),
                 Err(halt) => {
+                    // Control ran off the end of what can be read.
+                    if let (Halt::NoCode | Halt::BadInstruction, Some((node, length))) = (halt, self.pending)
+                        && let part @ Node { flow: Flow::Next, .. } = self.part(node, length)
+                    {
+                        self.arrive(self.follower.code.places.address(part.next))?;
+                    }
                     self.settle_unknown()?;
                     return Err(match halt {
                         Halt::NoCode => GapCause::MissingCode,
@@ -122,6 +150,23 @@ impl Driver<'_, '_, '_> {
         }
     }
 
+    /// Marks a gap, and skips to the next stop that says where the path is. Gives its offset and that place.
+    fn recover(&mut self, cause: GapCause) -> Option<(usize, Place)> {
+        self.follower.lose(cause);
+        (self.pending, self.aborts, self.circling) = Default::default();
+        let leads_to = |kind| match kind {
+            StopKind::Enable(place) | StopKind::Interrupt { to: Some(place), .. } => Some(place),
+            _ => None,
+        };
+        let index = self.find_stop(|kind| leads_to(kind).is_some())?;
+        let stop = self.follower.tokens.stops[index];
+        let place = leads_to(stop.kind)?;
+        self.follower.catch_up(stop.offset);
+        self.pass_stop(index);
+        self.follower.enable(place, self.follower.cursor.progress());
+        Some((stop.offset, place))
+    }
+
     /// Gives whether the segment goes on.
     fn take(&mut self, found: Found) -> Result<bool, GapCause> {
         match found {
@@ -129,6 +174,7 @@ impl Driver<'_, '_, '_> {
                 self.mode = mode;
                 self.add(address, instructions)?;
             }
+            Found::Unreadable(address) => self.arrive(address)?,
             Found::Mode(mode) => self.mode = mode,
             Found::Enabled(_) | Found::Overflow(_) | Found::Other => self.resume(found)?,
             Found::Disabled(to) => {
@@ -169,7 +215,8 @@ impl Driver<'_, '_, '_> {
                 self.settle_unknown()?;
                 self.follower.lose(GapCause::Overflow);
                 self.reach_stop(|kind| kind == StopKind::Overflow);
-                at
+                let next = self.follower.tokens.stops.get(self.next_stop);
+                at.filter(|_| next.is_none_or(|stop| stop.kind != StopKind::Sync(None)))
             }
             _ => None,
         };
@@ -226,7 +273,11 @@ impl Driver<'_, '_, '_> {
                     if self.circling.detect(self.follower.place, self.follower.cursor) {
                         return Err(GapCause::Mismatch);
                     }
-                    (self.follower.node()?, 0)
+                    let node = self.follower.node()?;
+                    if has_rex2(&self.follower.code.block(node.block).encodings[0]) {
+                        return Err(GapCause::InvalidInstruction);
+                    }
+                    (node, 0)
                 }
             };
             let more = instructions.min(self.length(&node) - given);
@@ -290,14 +341,24 @@ impl Driver<'_, '_, '_> {
     }
 }
 
+/// libipt takes that prefix for an instruction, and loses step.
+fn has_rex2(encoding: &Encoding) -> bool {
+    encoding.unknown && rex2_position(encoding.bytes(), encoding.mode).is_some()
+}
+
 fn needs_packet(node: &Node) -> bool {
     !matches!(node.flow, Flow::Next | Flow::Jump | Flow::Call)
 }
 
+/// A PSB+ that says where the path is.
+fn header(address: Address, mode: Mode) -> Vec<u8> {
+    let (mode_packet, end) = ([0x99, [0, 2, 1][mode as usize]], [0x02, 0x23]);
+    [PSB.as_slice(), &mode_packet, &[FULL_FUP], &address.0.to_le_bytes(), &end].concat()
+}
+
 /// An instruction that iced does not know, if libipt knows its length and that it is no branch.
 pub fn measure(bytes: &[u8], mode: Mode) -> Option<Encoding> {
-    let mode_packet = [0x99, [0, 2, 1][mode as usize]];
-    let packets = [PSB.as_slice(), &mode_packet, &[FULL_FUP], &[0; 8], &[0x02, 0x23, TIP_PGD]].concat();
+    let packets = [header(Address(0), mode), vec![TIP_PGD]].concat();
     let (length, flow) = ffi::first_instruction(&packets, &|address, buffer| {
         let rest = bytes.get(address.0 as usize..).unwrap_or_default();
         let length = rest.len().min(buffer.len());
