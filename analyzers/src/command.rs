@@ -25,7 +25,8 @@ const ROWS_ON_A_TERMINAL: usize = 40;
 #[derive(Parser)]
 #[command(name = NAME, version, subcommand_value_name = "REPORT", subcommand_help_heading = "Reports")]
 #[command(after_help = "Status: 1 is an error, 2 wrong usage, and 3 a failed gate.")]
-enum Command {
+#[allow(private_interfaces, reason = "other crates only parse it and run it")]
+pub enum Command {
     /// What is in this trace
     Summary(Request<NoOptions>),
     /// Which instructions ran
@@ -117,7 +118,8 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn run(command: &Command) -> Result<bool> {
+/// Prints a report. Returns whether it passed.
+pub fn run(command: &Command) -> Result<bool> {
     match command {
         Command::Summary(it) => it.run(|selection, _| summary::report(selection)),
         Command::OpcodeMix(it) => it.run(opcode_mix::report),

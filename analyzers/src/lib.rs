@@ -3,6 +3,7 @@
 //! A [`Selection`] is the part of a trace that some [`Selectors`] choose. Questions that need no order read its
 //! [`Counts`]. Others implement [`Analyzer`], and say by their [`Needs`] how much of the work can run in parallel.
 //! `examples/opcode_pairs.rs` is a whole analyzer.
+#![deny(unsafe_code)]
 
 mod code;
 mod command;
@@ -17,7 +18,7 @@ mod walk;
 
 pub use code::{Function, FunctionId, Functions, opcode};
 #[doc(hidden)]
-pub use command::main;
+pub use command::{Command, main, run};
 pub use select::{Selection, Selectors};
 pub use stack::StackChange;
 pub use walk::{Analyzer, Counts, Needs, Place, Retired, Stretch};

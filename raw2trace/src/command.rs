@@ -1,20 +1,20 @@
 //! The command line.
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::{self, BufWriter, Read};
+use std::io::{self, BufWriter};
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::{ArgGroup, Parser, ValueEnum};
 use ptrec_cli::{file_size, grouped, say, shell_word};
-use ptrec_raw::{CpuModel, Pid, TRACE_FILE};
+use ptrec_raw::{CpuModel, Pid};
 
 use crate::assemble::{Totals, missing_files};
 use crate::convert::{Settings, convert};
 use crate::decode::DecoderKind;
+use crate::output::Output;
 use crate::source::bare::{self, CodeFile};
 use crate::source::guest::{self, Supplied};
 use crate::source::{Source, perf, recording};
@@ -103,7 +103,8 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn run(options: &Options) -> Result<()> {
+/// Does what the options say.
+pub fn run(options: &Options) -> Result<()> {
     ensure!(
         cfg!(feature = "libipt") || (options.decoder == DecoderKind::Fast && !options.verify),
         "this raw2trace was built without libipt; build it with its default features"
@@ -131,33 +132,19 @@ fn run(options: &Options) -> Result<()> {
             packets::list(&source, output)
         };
     }
-    let (path, shown) = match (&options.output, &options.recording) {
-        (Some(file), _) => (file.clone(), file),
-        (None, Some(folder)) if !is_perfs => (folder.join(TRACE_FILE), folder),
+    let (output, shown) = match (&options.output, &options.recording) {
+        (Some(file), _) => (Output::named(file)?, file),
+        (None, Some(folder)) if !is_perfs => (Output::in_recording(folder)?, folder),
         (None, _) => bail!("give -o FILE to say where the trace goes"),
     };
     let guests: Vec<Supplied> = options.guest.iter().map(|text| Supplied::parse(text)).collect();
     guest::add(&mut source, &guests, options.guest_code)?;
-    let (totals, size) = write_trace(&source, options, &path)?;
+    let (totals, size) = write_trace(&source, options, output)?;
     report(&source, &totals, size, shown);
     Ok(())
 }
 
-/// Writes beside the trace and then renames, so that a failure leaves what was there.
-fn write_trace(source: &Source, options: &Options, path: &Path) -> Result<(Totals, u64)> {
-    let path = &path.canonicalize().unwrap_or(path.to_owned());
-    ensure!(
-        options.output.is_none() || may_replace(path),
-        "{} exists and is not a trace; remove it, or choose another file with -o",
-        path.display()
-    );
-    let cannot_write = || format!("cannot write {}; choose another place with -o", path.display());
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let file = tempfile::Builder::new()
-        .prefix(".trace-")
-        .suffix(".partial")
-        .tempfile_in(folder)
-        .with_context(cannot_write)?;
+fn write_trace(source: &Source, options: &Options, output: Output) -> Result<(Totals, u64)> {
     let settings = Settings {
         jobs: options
             .jobs
@@ -166,7 +153,7 @@ fn write_trace(source: &Source, options: &Options, path: &Path) -> Result<(Total
         verify: options.verify,
         ignore_failures: options.ignore_decode_failures,
     };
-    let totals = convert(source, settings, BufWriter::new(file.as_file()))?;
+    let totals = convert(source, settings, BufWriter::new(output.file()))?;
     if let Some(packets) = options.pt.as_ref().filter(|_| totals.instructions == 0 && totals.gaps.is_empty())
     {
         bail!(
@@ -174,19 +161,7 @@ fn write_trace(source: &Source, options: &Options, path: &Path) -> Result<(Total
             packets.display()
         );
     }
-    let size = file
-        .persist(path)
-        .map_err(|failed| failed.error)
-        .and_then(|file| file.metadata())
-        .with_context(cannot_write)?;
-    Ok((totals, size.len()))
-}
-
-/// Whether nothing would be lost: there is no such file, or it is empty or a trace.
-fn may_replace(path: &Path) -> bool {
-    let mut start = Vec::new();
-    let mut read = || File::open(path)?.take(ptrec_trace::write::MAGIC.len() as u64).read_to_end(&mut start);
-    !path.exists() || (path.is_file() && read().is_ok() && ptrec_trace::write::MAGIC.starts_with(&start))
+    Ok((totals, output.finish()?))
 }
 
 fn report(source: &Source, totals: &Totals, size: u64, trace: &Path) {

@@ -10,13 +10,14 @@ mod decode;
 mod extract;
 mod memory;
 mod modules;
+mod output;
 mod packets;
 mod perf_export;
 mod pipeline;
 mod source;
 pub mod symbols;
 
-pub use command::{Options, main};
+pub use command::{Options, main, run};
 pub use perf_export::export_perf;
 
 const COMMAND: &str = "raw2trace";

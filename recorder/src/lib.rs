@@ -20,10 +20,15 @@ mod vm;
 use std::fmt::Display;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 /// ptrec's status for its own failures, as `env` and `timeout` have it.
 const FAILED: u8 = 125;
+
+/// The definition of the command line, for the manual.
+pub fn definition() -> clap::Command {
+    options::Options::command()
+}
 
 /// Runs the `ptrec` command.
 pub fn main() -> ExitCode {

@@ -85,6 +85,7 @@ fn has_build_id(bytes: &[u8], build_id: &[u8]) -> bool {
     DebugFile::parse(bytes).is_some_and(|file| file.build_id() == build_id)
 }
 
+#[allow(unsafe_code)]
 fn map(path: &Path) -> Option<Mmap> {
     let file = path.is_file().then(|| File::open(path).ok())??;
     // SAFETY: linkers and package managers replace debug files, and do not change them in place.

@@ -12,6 +12,8 @@ pub enum Error {
     NotConverted(PathBuf),
     #[error("{} is not a ptrec trace or recording; name a folder that ptrec wrote, or a file that raw2trace wrote", .0.display())]
     NotATrace(PathBuf),
+    #[error("{} is a link, which may lead out of the recording; to follow it, name it in place of the folder", .0.display())]
+    Link(PathBuf),
     #[error("{} has trace format {version}, which is newer than this ptrec; upgrade ptrec", path.display())]
     NewerFormat { path: PathBuf, version: u32 },
     #[error("{} needs section kind {kind}, which is newer than this ptrec; upgrade ptrec", path.display())]

@@ -25,6 +25,7 @@
 //! ```
 //!
 //! `docs/format.md` describes the file.
+#![deny(unsafe_code)]
 
 mod chunk;
 mod code;

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use ptrec_raw::{LARGEST_EXPANSION, pad_for_expansion};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -43,6 +44,12 @@ impl Kind {
     fn limit(self) -> usize {
         if matches!(self, Self::MARKERS | Self::RUNS) { 128 << 20 } else { 1 << 30 }
     }
+
+    /// How much content does not count towards the limit on expansion. Chunks are read one at a time, and a loop's
+    /// compress to almost nothing.
+    fn free_length(self) -> usize {
+        if matches!(self, Self::MARKERS | Self::RUNS) { 4 << 20 } else { 0 }
+    }
 }
 
 /// A whole section, each of whose `parts` is compressed with statistics of its own.
@@ -51,17 +58,20 @@ pub(crate) fn encode(kind: Kind, parts: &[&[u8]], level: i32) -> io::Result<Vec<
     if length > kind.limit() {
         return Err(io::Error::other("a section is longer than the trace format allows"));
     }
-    let mut section = vec![0; SECTION_HEADER_LENGTH];
-    let mut compressor = zstd::bulk::Compressor::new(level)?;
+    let (mut compressor, mut body) = (zstd::bulk::Compressor::new(level)?, Vec::new());
     for part in parts {
-        section.extend(compressor.compress(part)?);
+        body.extend(compressor.compress(part)?);
     }
-    let stored = section.len() - SECTION_HEADER_LENGTH;
-    section[4..SECTION_HEADER_LENGTH]
-        .copy_from_slice([kind.0, stored as u32, length as u32].map(u32::to_le_bytes).as_flattened());
+    pad_for_expansion(&mut body, length.saturating_sub(kind.free_length()));
+    let header = [0, kind.0, body.len() as u32, length as u32].map(u32::to_le_bytes);
+    let mut section = [header.as_flattened(), &body].concat();
     let checksum = crc32fast::hash(&section[4..]);
     section[..4].copy_from_slice(&checksum.to_le_bytes());
     Ok(section)
+}
+
+pub(crate) fn file_header() -> Vec<u8> {
+    [MAGIC.as_slice(), &FORMAT_VERSION.to_le_bytes()].concat()
 }
 
 pub(crate) fn serialize(value: &impl Serialize) -> io::Result<Vec<u8>> {
@@ -70,7 +80,7 @@ pub(crate) fn serialize(value: &impl Serialize) -> io::Result<Vec<u8>> {
 
 /// A section whose checksum holds.
 pub(crate) struct Section<'a> {
-    kind: Kind,
+    pub kind: Kind,
     body: &'a [u8],
     length: usize,
     pub end: Offset,
@@ -90,7 +100,8 @@ impl<'a> Section<'a> {
 
     pub fn content(&self, kind: Kind) -> Parsed<Vec<u8>> {
         require(self.kind == kind, "a section is of the wrong kind")?;
-        require(self.length <= kind.limit(), "a section is longer than the format allows")?;
+        let longest = kind.limit().min(kind.free_length() + LARGEST_EXPANSION * self.body.len());
+        require(self.length <= longest, "a section is longer than the format allows")?;
         let content = zstd::bulk::decompress(self.body, self.length).ok();
         content.filter(|content| content.len() == self.length).ok_or("a section cannot be decompressed")
     }

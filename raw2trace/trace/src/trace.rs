@@ -31,6 +31,7 @@ pub struct Trace {
 
 impl Trace {
     /// Opens a trace file, or the trace in a recording's folder.
+    #[allow(unsafe_code)]
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = locate(path.as_ref())?;
         // SAFETY: traces are replaced by renaming and never changed in place, so the mapped bytes stay as they are.
@@ -191,6 +192,8 @@ fn locate(path: &Path) -> Result<PathBuf> {
     let metadata = path.metadata().map_err(|cause| Error::Io { path: path.to_owned(), cause })?;
     if metadata.is_file() {
         Ok(path.to_owned())
+    } else if path.join(TRACE_FILE).is_symlink() {
+        Err(Error::Link(path.join(TRACE_FILE)))
     } else if path.join(TRACE_FILE).is_file() {
         Ok(path.join(TRACE_FILE))
     } else if ptrec_raw::is_recording(path) {
@@ -218,7 +221,9 @@ fn read_directory(path: &Path, file: &[u8]) -> Result<Directory> {
     };
     let directory = Section::at(file, Offset(u64::from_le_bytes(*offset))).and_then(|section| {
         require(section.end.0 == (file.len() - FOOTER_LENGTH) as u64, "its directory is not at its end")?;
-        section.value::<Directory>(Kind::DIRECTORY)
+        let directory = section.value::<Directory>(Kind::DIRECTORY)?;
+        require(directory.is_sorted_by(|a, b| a.1.0 < b.1.0), "its directory is out of order")?;
+        Ok(directory)
     });
     let directory = directory.map_err(|what| Error::Damaged { path: path.clone(), what })?;
     match directory.iter().find(|(kind, _)| !kind.is_optional() && ![Kind::INDEX, Kind::CODE].contains(kind))

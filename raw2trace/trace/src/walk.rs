@@ -200,11 +200,16 @@ impl<'c> Iterator for Entries<'c> {
     /// `for_each` and the like come here, and get nested loops in place of one that asks at every instruction.
     #[inline]
     fn fold<B, F: FnMut(B, Entry<'c>) -> B>(mut self, mut state: B, mut visit: F) -> B {
-        while !self.block.is_empty() || !self.steps.is_empty() || self.pass.is_some_and(|pass| pass.times > 0)
-        {
-            state = self.next().into_iter().fold(state, &mut visit);
-        }
         let chunk = self.items.chunk;
+        let is_too_long = chunk.runs.iter().any(|run| run.instructions > MOST_UNROLLED as u64);
+        while is_too_long
+            || !self.block.is_empty()
+            || !self.steps.is_empty()
+            || self.pass.is_some_and(|pass| pass.times > 0)
+        {
+            let Some(entry) = self.next() else { return state };
+            state = visit(state, entry);
+        }
         // Each run's instructions in one list leave one loop's end to predict for a pass, and not one for each block.
         let (mut unrolled, mut places) = (Vec::<Executed>::new(), vec![0..0; chunk.runs.len()]);
         for item in self.items {

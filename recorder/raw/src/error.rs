@@ -15,7 +15,7 @@ pub enum Error {
     ForeignFolder(PathBuf),
     #[error("replacing {} would delete {}, which ptrec did not write; move it, or choose another folder with -o", old.display(), name.display())]
     OwnFilesInOld { old: PathBuf, name: PathBuf },
-    #[error("another ptrec is recording into {}; choose another folder with -o", .0.display())]
+    #[error("another ptrec is recording into {}, or raw2trace is reading it; choose another folder with -o", .0.display())]
     InUse(PathBuf),
     #[error("{} has recording format {version}, which is newer than this ptrec; upgrade ptrec", path.display())]
     NewerFormat { path: PathBuf, version: u32 },

@@ -1,5 +1,6 @@
 //! The names of a recording's files, and making room for a new recording.
 
+use std::ffi::OsStr;
 use std::fs::{self, File, TryLockError};
 use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
@@ -11,6 +12,8 @@ use crate::{Error, ImageId, Result, StreamId};
 pub const FORMAT_VERSION: u32 = 1;
 /// Where raw2trace puts the trace, inside the recording's folder.
 pub const TRACE_FILE: &str = "trace.itr";
+/// How the name of a trace begins and ends while it is being written.
+pub const PARTIAL_TRACE: (&str, &str) = (".trace-", ".partial");
 
 pub(crate) const MAGIC: &[u8; 8] = b"PTRECRAW";
 pub(crate) const LOG: &str = "recording";
@@ -29,6 +32,11 @@ pub(crate) fn image_path(folder: &Path, id: ImageId) -> PathBuf {
 pub fn is_recording(folder: &Path) -> bool {
     let (log, mut magic) = (folder.join(LOG), [0; MAGIC.len()]);
     log.is_file() && File::open(log).and_then(|mut log| log.read_exact(&mut magic)).is_ok() && &magic == MAGIC
+}
+
+/// Whether this is the name of a trace that is being written, or whose writer was killed.
+pub fn is_partial_trace(name: &OsStr) -> bool {
+    name.to_str().is_some_and(|name| name.starts_with(PARTIAL_TRACE.0) && name.ends_with(PARTIAL_TRACE.1))
 }
 
 pub(crate) fn is_empty(folder: &Path) -> Result<bool> {
@@ -62,7 +70,9 @@ pub(crate) fn plan_rotation(folder: &Path) -> Result<Option<(PathBuf, PathBuf)>>
     if holds_recording(&old)? {
         for entry in fs::read_dir(&old).at(&old)? {
             let name = entry.at(&old)?.file_name();
-            if ![LOG, STREAMS, IMAGES, TRACE_FILE].iter().any(|ours| name == *ours) {
+            if ![LOG, STREAMS, IMAGES, TRACE_FILE].iter().any(|ours| name == *ours)
+                && !is_partial_trace(&name)
+            {
                 return Err(Error::OwnFilesInOld { old, name: name.into() });
             }
         }

@@ -3,10 +3,15 @@
 use std::cell::RefCell;
 use std::io::{self, BufRead, BufReader, Read, Seek};
 
+use crate::{LARGEST_EXPANSION, pad_for_expansion};
+
 const MAGIC: &[u8; 4] = b"\xf7FRM";
 const HEADER_LENGTH: usize = 20;
 /// No frame's content is longer, which bounds what a damaged or hostile one can make us allocate.
 pub(crate) const MAX_CONTENT: usize = 64 << 20;
+
+/// Searching damaged frames for others reads bytes twice, which a hostile file could make us do without end.
+const MOST_READ_AGAIN: usize = 256 << 20;
 
 /// Compressing keeps pace with recording only at zstd's fastest levels.
 const LEVEL: i32 = -1;
@@ -15,15 +20,16 @@ thread_local! {
     static COMPRESSOR: RefCell<zstd::bulk::Compressor<'static>> = RefCell::default();
 }
 
-/// Compresses `content` into a whole frame.
-pub(crate) fn encode(content: &[u8]) -> io::Result<Vec<u8>> {
+/// Compresses `content` into a whole frame. Its first `table_length` bytes are a table, and the rest are packets.
+pub(crate) fn encode(content: &[u8], table_length: usize) -> io::Result<Vec<u8>> {
     if content.len() > MAX_CONTENT {
         return Err(io::Error::other("a frame is longer than the format allows"));
     }
-    let body = COMPRESSOR.with_borrow_mut(|compressor| {
+    let mut body = COMPRESSOR.with_borrow_mut(|compressor| {
         compressor.set_compression_level(LEVEL)?;
         compressor.compress(content)
     })?;
+    pad_for_expansion(&mut body, table_length);
     let mut frame = Vec::with_capacity(HEADER_LENGTH + body.len());
     frame.extend(MAGIC);
     frame.extend((body.len() as u32).to_le_bytes());
@@ -59,6 +65,11 @@ pub(crate) struct Frame {
 }
 
 impl Frame {
+    /// How long the table at its start may be.
+    pub fn longest_table(&self) -> usize {
+        LARGEST_EXPANSION * self.body.len()
+    }
+
     pub fn content(&self) -> Option<Vec<u8>> {
         zstd::bulk::decompress(&self.body, self.content_length).ok()
     }
@@ -74,11 +85,12 @@ pub(crate) enum Next {
 /// Reads a file's frames in order, and finds the next one after damage.
 pub(crate) struct Frames<R> {
     reader: BufReader<R>,
+    read_again: usize,
 }
 
 impl<R: Read + Seek> Frames<R> {
     pub fn new(reader: R) -> Self {
-        Self { reader: BufReader::new(reader) }
+        Self { reader: BufReader::new(reader), read_again: 0 }
     }
 
     pub fn next(&mut self) -> io::Result<Option<Next>> {
@@ -95,7 +107,10 @@ impl<R: Read + Seek> Frames<R> {
             consumed += body.len();
         }
         // Bytes may be missing, so the next frame can begin anywhere after this one's first byte.
-        self.reader.seek_relative(1 - consumed as i64)?;
+        self.read_again += consumed;
+        if self.read_again <= MOST_READ_AGAIN {
+            self.reader.seek_relative(1 - consumed as i64)?;
+        }
         self.skip_to_frame()?;
         Ok(Some(Next::Damage))
     }

@@ -6,6 +6,7 @@
 
 mod error;
 mod event;
+mod expansion;
 mod folder;
 mod frame;
 mod ids;
@@ -18,7 +19,8 @@ mod write;
 
 pub use error::{Error, Result};
 pub use event::{Abi, Event, EventKind, FatalSignal, GapCause, Registers, StackFrame, TracepointHit};
-pub use folder::{FORMAT_VERSION, TRACE_FILE, is_recording};
+pub use expansion::{LARGEST_EXPANSION, pad_for_expansion};
+pub use folder::{FORMAT_VERSION, PARTIAL_TRACE, TRACE_FILE, is_partial_trace, is_recording};
 pub use ids::{Address, ImageId, Pid, SpaceId, StreamId, StreamOffset, Ticks, Tid, View};
 pub use read::{Recording, Slice, StoredSlice, StreamFile, StreamItem};
 pub use record::{Code, CodeSource, CpuModel, Hardware, Header, Record};

@@ -9,10 +9,15 @@ use crate::folder::{self, FORMAT_VERSION, LOG, MAGIC};
 use crate::frame::{Frame, Frames, Next};
 use crate::{Error, Event, Header, ImageId, Record, Result, StreamId, StreamOffset};
 
+/// A copied file is read into memory whole.
+const LARGEST_IMAGE: u64 = 8 << 30;
+
 /// An open recording.
 #[derive(Debug)]
 pub struct Recording {
     folder: PathBuf,
+    /// Its lock keeps ptrec from moving the folder meanwhile.
+    _log: File,
     /// How it was made.
     pub header: Header,
     /// Its log.
@@ -32,6 +37,8 @@ impl Recording {
         let path = folder.join(LOG);
         let damaged = || Error::Damaged { path: path.clone(), what: "its header cannot be read" };
         let mut log = open_inside(&path).at(&path)?;
+        // It fails while ptrec still records, and then what is there so far is read.
+        log.try_lock_shared().ok();
         let mut start = [0; MAGIC.len() + 4];
         log.read_exact(&mut start).map_err(|_| damaged())?;
         let [.., a, b, c, d] = start;
@@ -40,7 +47,7 @@ impl Recording {
             return Err(Error::NewerFormat { path, version });
         }
 
-        let mut frames = Frames::new(log);
+        let mut frames = Frames::new(&log);
         let header = frames.next().at(&path)?.and_then(parse).ok_or_else(damaged)?;
         let (mut records, mut damage) = (Vec::new(), None);
         while let Some(next) = frames.next().at(&path)? {
@@ -49,7 +56,7 @@ impl Recording {
                 None => damage = damage.or(Some(records.len())),
             }
         }
-        Ok(Self { folder, header, records, damage })
+        Ok(Self { folder, _log: log, header, records, damage })
     }
 
     /// Where a copied file is.
@@ -60,8 +67,14 @@ impl Recording {
     /// The content of a copied file, checked against its id.
     pub fn image(&self, id: ImageId) -> Result<Vec<u8>> {
         let path = self.image_path(id);
-        let mut content = Vec::new();
-        open_inside(&path).and_then(|mut file| file.read_to_end(&mut content)).at(&path)?;
+        let (mut file, mut content) = (open_inside(&path).at(&path)?, Vec::new());
+        if file.metadata().at(&path)?.len() > LARGEST_IMAGE {
+            return Err(Error::Damaged {
+                path,
+                what: "it is larger than the 8 GiB that a file of code may have",
+            });
+        }
+        file.read_to_end(&mut content).at(&path)?;
         if ImageId::of(&content) != id {
             return Err(Error::Damaged { path, what: "its content does not match its name" });
         }
@@ -85,8 +98,10 @@ impl Recording {
 
 fn parse<T: serde::de::DeserializeOwned>(next: Next) -> Option<T> {
     match next {
-        Next::Frame(frame) => postcard::from_bytes(&frame.content()?).ok(),
-        Next::Damage => None,
+        Next::Frame(frame) if frame.content_length <= frame.longest_table() => {
+            postcard::from_bytes(&frame.content()?).ok()
+        }
+        _ => None,
     }
 }
 
@@ -142,8 +157,9 @@ impl StoredSlice {
     /// The packets and events, or `None` if they are damaged.
     pub fn unpack(&self) -> Option<Slice> {
         let mut content = self.0.content()?;
-        let ((offset, events), packets) = postcard::take_from_bytes(&content).ok()?;
-        content.drain(..content.len() - packets.len());
+        let table = &content[..content.len().min(self.0.longest_table())];
+        let ((offset, events), rest) = postcard::take_from_bytes(table).ok()?;
+        content.drain(..table.len() - rest.len());
         Some(Slice { offset, packets: content, events })
     }
 }

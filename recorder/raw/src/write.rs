@@ -109,7 +109,7 @@ fn create_private(path: &Path) -> io::Result<File> {
 fn encode(value: &impl Serialize, tail: &[u8]) -> io::Result<Vec<u8>> {
     let mut content = postcard::to_stdvec(value).map_err(io::Error::other)?;
     content.extend(tail);
-    frame::encode(&content)
+    frame::encode(&content, content.len() - tail.len())
 }
 
 fn write_frame(mut file: &File, frame: &[u8]) -> io::Result<u64> {

@@ -2,6 +2,7 @@
 
 mod chunk;
 mod code;
+pub mod plain;
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -12,7 +13,7 @@ use rustc_hash::FxHashMap;
 
 pub use crate::section::MAGIC;
 
-use crate::section::{self, END_MAGIC, FORMAT_VERSION, HEADER_LENGTH, Kind, Offset, serialize};
+use crate::section::{self, END_MAGIC, HEADER_LENGTH, Kind, Offset, serialize};
 use crate::stored::{self, Directory, Index};
 use crate::symbols::Symbols;
 use crate::{BlockId, Group, Info, Module, SymbolsId, Thread, ThreadId};
@@ -51,7 +52,7 @@ struct OpenGroup {
 impl<W: Write> Writer<W> {
     /// Writes the header.
     pub fn new(mut output: W) -> io::Result<Self> {
-        output.write_all(&[MAGIC.as_slice(), &FORMAT_VERSION.to_le_bytes()].concat())?;
+        output.write_all(&section::file_header())?;
         let length = Offset(HEADER_LENGTH as u64);
         Ok(Self {
             output,

@@ -1,0 +1,43 @@
+//! A trace as plain sections, so that tests can change its content and still pass its checksums.
+//!
+//! In this form there is no directory, and the index names each section by its place in the list.
+
+use crate::section::{self, END_MAGIC, FOOTER_LENGTH, HEADER_LENGTH, Kind, Offset, Section, serialize};
+use crate::stored::{Directory, Index};
+
+/// The kind and content of each section of a sound trace.
+pub fn take_apart(file: &[u8]) -> Option<Vec<(u32, Vec<u8>)>> {
+    let (mut offsets, mut sections) = (vec![Offset(HEADER_LENGTH as u64)], Vec::new());
+    while offsets[sections.len()].0 as usize + FOOTER_LENGTH < file.len() {
+        let section = Section::at(file, offsets[sections.len()]).ok()?;
+        let place = |offset| Some(Offset(offsets.iter().position(|it| *it == offset)? as u64));
+        let content = section.content(section.kind).ok()?;
+        sections.push((section.kind.0, relocated(section.kind, &content, place).unwrap_or(content)));
+        offsets.push(section.end);
+    }
+    sections.pop().map(|_directory| sections)
+}
+
+/// The reverse of [`take_apart`], whatever the content is.
+pub fn put_together<'a>(sections: impl IntoIterator<Item = (u32, &'a [u8])>) -> Option<Vec<u8>> {
+    let (mut file, mut directory) = (section::file_header(), Directory::new());
+    for (kind, content) in sections {
+        let offset = |place: Offset| Some(directory.get(place.0 as usize).map_or(place, |entry| entry.1));
+        let (kind, index) = (Kind(kind), relocated(Kind(kind), content, offset));
+        directory.push((kind, Offset(file.len() as u64)));
+        file.extend(section::encode(kind, &[index.as_deref().unwrap_or(content)], 1).ok()?);
+    }
+    directory.retain(|(kind, _)| ![Kind::MARKERS, Kind::RUNS, Kind::COUNTS].contains(kind));
+    let footer = [(file.len() as u64).to_le_bytes(), *END_MAGIC].concat();
+    Some([file, section::encode(Kind::DIRECTORY, &[&serialize(&directory).ok()?], 1).ok()?, footer].concat())
+}
+
+/// If this is an index, the same with other offsets.
+fn relocated(kind: Kind, content: &[u8], new: impl Fn(Offset) -> Option<Offset>) -> Option<Vec<u8>> {
+    let mut index: Index = (kind == Kind::INDEX).then(|| postcard::from_bytes(content).ok())??;
+    let of_chunks = index.chunks.iter_mut().flat_map(|chunk| [&mut chunk.markers, &mut chunk.runs]);
+    for offset in of_chunks.chain(index.groups.iter_mut().map(|group| &mut group.counts)) {
+        *offset = new(*offset)?;
+    }
+    serialize(&index).ok()
+}

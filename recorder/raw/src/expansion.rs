@@ -1,0 +1,14 @@
+//! How far compressed tables may expand, so that a small file cannot ask for much memory.
+
+/// A table is at most this many times as long as its stored form.
+pub const LARGEST_EXPANSION: usize = 64;
+
+/// Pads zstd data with a frame that decoders skip, until it may expand to `length`. Real tables seldom need it.
+pub fn pad_for_expansion(compressed: &mut Vec<u8>, length: usize) {
+    const SKIPPABLE_FRAME: u32 = 0x184d_2a50;
+    let lacking = length.div_ceil(LARGEST_EXPANSION).saturating_sub(compressed.len());
+    if lacking > 0 {
+        compressed.extend([SKIPPABLE_FRAME, lacking as u32].map(u32::to_le_bytes).as_flattened());
+        compressed.resize(compressed.len() + lacking, 0);
+    }
+}
