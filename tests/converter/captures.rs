@@ -1,0 +1,63 @@
+//! Other people's recordings from real hardware, in `PTREC_CAPTURES` or `../shared/captures`.
+
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+
+use crate::support::{Scratch, project_file, skip};
+
+fn capture(name: &str) -> Option<String> {
+    let folder = std::env::var_os("PTREC_CAPTURES").map_or(project_file("../shared/captures"), PathBuf::from);
+    let found = folder.join(name).canonicalize().ok();
+    if found.is_none() {
+        skip(&format!("{name} is not part of the project; PTREC_CAPTURES may name a folder that has it"));
+    }
+    found.map(|path| path.display().to_string())
+}
+
+#[track_caller]
+fn assert_counts(input: &[&str], expected: Value) {
+    let counts =
+        Scratch::new().raw2trace(&[input, &["--packets", "--format", "json"]].concat()).success().json();
+    for (kind, count) in expected.as_object().unwrap() {
+        assert_eq!(&counts["packets"][kind], count, "{kind} in {counts}");
+    }
+}
+
+#[track_caller]
+fn assert_names_missing_binaries(file: &str) {
+    let scratch = Scratch::new();
+    let refused = scratch.raw2trace(&[file, "-o", "trace"]).exits_with(1);
+    refused
+        .says("missing code")
+        .says("/usr/bin/coreutils")
+        .says("/ld-2.")
+        .says("--symfs")
+        .says("--ignore-decode-failures");
+    assert!(!scratch.path("trace").exists());
+    scratch.raw2trace(&[file, "-o", "trace", "--ignore-decode-failures"]).success().says("/ld-2.");
+    assert_ne!(scratch.json(&["check", "trace"])["gaps"], 0);
+}
+
+#[test]
+fn a_bare_snapshot_of_a_kvm_host() {
+    let Some(file) = capture("kvm-host.pt") else { return };
+    let counts = json!({"psb": 1017, "tnt": 574_323, "tip": 262_353, "fup": 1096, "pip": 1148, "tsc": 1077, "vmcs": 1025});
+    assert_counts(&["--pt", &file], counts);
+}
+
+#[test]
+fn perf_data_from_a_file() {
+    let Some(file) = capture("echo.perf.data") else { return };
+    let counts = json!({"psb": 10, "tnt": 69516, "tip": 12039, "fup": 149, "pip": 441, "tsc": 24, "pge": 10, "pgd": 10, "mtc": 2802});
+    assert_counts(&[&file], counts);
+    assert_names_missing_binaries(&file);
+}
+
+#[test]
+fn perf_data_from_a_pipe() {
+    let Some(file) = capture("echo-piped.perf.data") else { return };
+    let counts = json!({"psb": 10, "tnt": 69470, "tip": 11878, "fup": 144, "pip": 428, "tsc": 21, "pge": 8, "pgd": 8, "mtc": 3050});
+    assert_counts(&[&file], counts);
+    assert_names_missing_binaries(&file);
+}

@@ -1,0 +1,181 @@
+//! Turns any bytes into the input of a parser, with checksums that hold. The fuzzers in `fuzz/` share this file.
+//!
+//! An input is parts with a separator between them. The first byte of each says what it is.
+
+use std::fs;
+use std::path::Path;
+
+use ptrec_raw::{ImageId, pad_for_expansion};
+
+pub const SEPARATOR: &[u8] = b"\xfe--\xfe";
+pub const LOG_PART: u8 = b'L';
+pub const IMAGE_PART: u8 = b'I';
+/// An optional section's kind has its top bit set, and so has its part's first byte.
+const OPTIONAL_SECTION: u8 = 0x80;
+
+/// A command's name and arguments. It runs in the folder that its input was written to.
+pub type CommandLine = Vec<String>;
+
+/// Writes an input's files into an empty folder, and gives the commands that read them.
+pub type Target = fn(&[u8], &Path) -> Vec<CommandLine>;
+
+fn words(line: &str) -> CommandLine {
+    line.split(' ').map(str::to_owned).collect()
+}
+
+fn parts(input: &[u8]) -> impl Iterator<Item = (u8, &[u8])> {
+    let ends = memchr::memmem::find_iter(input, SEPARATOR).chain([input.len()]);
+    let pieces =
+        ends.scan(0, |start, end| Some(&input[std::mem::replace(start, end + SEPARATOR.len())..end]));
+    pieces.filter_map(|piece| piece.split_first().map(|(tag, content)| (*tag, content)))
+}
+
+fn decoder(choice: u8) -> &'static str {
+    if choice & 1 == 0 { "fast" } else { "libipt" }
+}
+
+/// Packets, whose first byte picks the decoder and CPU, and then code, each part after its address.
+pub fn packets(input: &[u8], folder: &Path) -> Vec<CommandLine> {
+    let mut parts = parts(input);
+    let (choice, packets) = parts.next().unwrap_or_default();
+    fs::write(folder.join("packets"), packets).unwrap();
+    let cpu = ["", " --cpu 6/61/4", " --cpu 6/78/3", " --cpu 6/92/9"][usize::from(choice >> 1 & 3)];
+    let mut line = format!(
+        "raw2trace -j1 --ignore-decode-failures --pt packets -o trace --decoder {}{cpu}",
+        decoder(choice)
+    );
+    for (index, (address, code)) in parts.filter_map(|(_, part)| part.split_first_chunk()).take(8).enumerate()
+    {
+        fs::write(folder.join(format!("code{index}")), code).unwrap();
+        line += &format!(" --raw code{index}:{:x}", u64::from_le_bytes(*address));
+    }
+    vec![words(&line), words("raw2trace --pt packets --packets"), words("ptreport check trace")]
+}
+
+/// What stands for the id of the nth image in a log, since the id changes with the image.
+pub fn image_placeholder(index: usize) -> Vec<u8> {
+    format!("<image{index}>").into_bytes()
+}
+
+pub fn replace(bytes: &[u8], old: &[u8], new: &[u8]) -> Vec<u8> {
+    let (mut result, mut start) = (Vec::new(), 0);
+    for found in memchr::memmem::find_iter(bytes, old) {
+        result.extend([&bytes[start..found], new].concat());
+        start = found + old.len();
+    }
+    [&result, &bytes[start..]].concat()
+}
+
+/// A recording's frame, as `docs/recording.md` gives it.
+pub fn frame(body: &[u8], content_length: usize) -> Vec<u8> {
+    let words = [body.len() as u32, content_length as u32, crc32fast::hash(body)].map(u32::to_le_bytes);
+    let header = [b"\xf7FRM", words.as_flattened()].concat();
+    [&header, crc32fast::hash(&header).to_le_bytes().as_slice(), body].concat()
+}
+
+/// Images, and the frames of the log and of streams. A stream's parts begin with its number.
+pub fn recording(input: &[u8], folder: &Path) -> Vec<CommandLine> {
+    let folder = folder.join("out");
+    ["code", "threads"].iter().for_each(|name| fs::create_dir_all(folder.join(name)).unwrap());
+    let (mut log, mut streams, mut images) =
+        (b"PTRECRAW\x01\0\0\0".to_vec(), [const { Vec::new() }; 4], Vec::new());
+    let framed = |content: &[u8]| {
+        let mut body = zstd::bulk::compress(content, -1).unwrap();
+        pad_for_expansion(&mut body, content.len());
+        frame(&body, content.len())
+    };
+    for (tag, content) in parts(input) {
+        match tag {
+            IMAGE_PART if images.len() < 4 => {
+                fs::write(folder.join(format!("code/{}", ImageId::of(content))), content).unwrap();
+                images.push(postcard::to_stdvec(&ImageId::of(content)).unwrap());
+            }
+            LOG_PART => {
+                let name =
+                    |log: Vec<u8>, (index, id): (_, &Vec<u8>)| replace(&log, &image_placeholder(index), id);
+                log.extend(framed(&images.iter().enumerate().fold(content.to_vec(), name)));
+            }
+            0..4 => streams[usize::from(tag)].extend(framed(content)),
+            _ => log.extend(content),
+        }
+    }
+    fs::write(folder.join("recording"), log).unwrap();
+    for (id, stream) in streams.iter().enumerate().filter(|(_, stream)| !stream.is_empty()) {
+        fs::write(folder.join(format!("threads/{id}.raw")), stream).unwrap();
+    }
+    let convert =
+        format!("raw2trace -j1 --ignore-decode-failures out --decoder {}", decoder(input.len() as u8));
+    let other = [
+        "raw2trace out --extract extracted",
+        "ptreport export --to perf -o perf.data out",
+        "ptreport check out",
+    ];
+    vec![words(&convert), words(other[input.len() / 2 % other.len()])]
+}
+
+/// A `perf.data`, and then the program that it knows as `/program`.
+pub fn perf_data(input: &[u8], folder: &Path) -> Vec<CommandLine> {
+    for (name, (_, content)) in ["perf.data", "program"].into_iter().zip(parts(input)) {
+        fs::write(folder.join(name), content).unwrap();
+    }
+    vec![words("raw2trace -j1 --ignore-decode-failures perf.data --symfs . -o trace")]
+}
+
+/// Reports that list every instruction have a limit, since a sound trace may hold a loop of 2^60 turns.
+const REPORTS: [&str; 24] = [
+    "summary",
+    "opcode-mix --by form",
+    "syscall-mix",
+    "view --limit 3000 --fields n,machine,cpu,comm,time,ip,bytes,module,symbol,asm,branch,source,marker",
+    "view --last 50 --order time --branches",
+    "isa",
+    "profile",
+    "profile --function work --callees",
+    "calls --limit 3000",
+    "latency work --limit 3000",
+    "crash",
+    "branches",
+    "events",
+    "grep call;...;ret --limit 3000",
+    "coverage",
+    "diff trace",
+    "opcode-mix --skip 7 --limit 3000 --space kernel",
+    "html -o exported",
+    "export --to drmemtrace --limit 3000 -o exported",
+    "export --to champsim --limit 3000 -o exported",
+    "export --to perfetto --limit 3000 -o exported",
+    "export --to callgrind -o exported",
+    "export --to folded -o exported",
+    "export --to lcov -o exported",
+];
+
+/// The first byte of the part for a section of this kind.
+pub fn section_tag(kind: u32) -> u8 {
+    kind as u8 | if kind >> 31 == 1 { OPTIONAL_SECTION } else { 0 }
+}
+
+/// A part that picks a report, and then sections.
+pub fn trace(input: &[u8], folder: &Path) -> Vec<CommandLine> {
+    let mut parts = parts(input);
+    let report = REPORTS[usize::from(parts.next().unwrap_or_default().0) % REPORTS.len()];
+    let kind = |tag: u8| u32::from(tag & !OPTIONAL_SECTION) | u32::from(tag >> 7) << 31;
+    let file = ptrec_trace::write::plain::put_together(parts.map(|(tag, content)| (kind(tag), content)));
+    fs::write(folder.join("trace"), file.unwrap()).unwrap();
+    vec![words("ptreport check trace"), words(&format!("ptreport {report} trace"))]
+}
+
+fn with_text(command: &str, option: &str, text: &[u8], folder: &Path) -> Vec<CommandLine> {
+    fs::write(folder.join("trace"), include_bytes!("../kept/trace.itr")).unwrap();
+    let text = String::from_utf8_lossy(text).replace('\0', "");
+    vec![[words(command), vec![format!("{option}{text}"), "trace".to_owned()]].concat()]
+}
+
+/// An expression for `--filter`.
+pub fn filter(input: &[u8], folder: &Path) -> Vec<CommandLine> {
+    with_text("ptreport events", "--filter=", input, folder)
+}
+
+/// A pattern for `grep`.
+pub fn pattern(input: &[u8], folder: &Path) -> Vec<CommandLine> {
+    with_text("ptreport grep --", "", input, folder)
+}
