@@ -102,6 +102,7 @@ impl Cpu {
         if let Some(branch) = branch.filter(|branch| vector.is_none() && !restarted(branch)) {
             tracer.retire(&self.qemu, branch, self.block);
         }
+        tracer.reach(self.block);
         tracer.synchronize_if_due(&self.qemu, self.block);
         if std::mem::take(&mut tracer.output().wants_interrupt) {
             self.raise_interrupt();

@@ -9,6 +9,7 @@ pub const CONTROL: u32 = 0x570;
 const STATUS: u32 = 0x571;
 pub const OUTPUT_BASE: u32 = 0x560;
 const OUTPUT_POSITION: u32 = 0x561;
+const ADDRESS_RANGES: u32 = 0x580;
 const PLATFORM_INFO: u32 = 0xce;
 const PMU_STATUS: u32 = 0x38e;
 const PMU_STATUS_RESET: u32 = 0x390;
@@ -71,7 +72,7 @@ pub struct Msrs {
     pub output_base: u64,
     pub output_position: u64,
     pub pmu_status: u64,
-    /// They count nothing, but Linux checks that they keep what it writes.
+    /// The address ranges, and the counters. Those count nothing, but Linux checks that they keep what it writes.
     counters: BTreeMap<u32, u64>,
 }
 
@@ -101,11 +102,18 @@ impl Msrs {
             OUTPUT_BASE => self.output_base = value,
             OUTPUT_POSITION => self.output_position = value,
             PMU_STATUS_RESET => self.pmu_status &= !value,
-            0xc1..=0xc4 | 0x186..=0x189 | 0x309..=0x30b | 0x38d | 0x38f => {
+            0xc1..=0xc4 | ADDRESS_RANGES..=0x583 | 0x186..=0x189 | 0x309..=0x30b | 0x38d | 0x38f => {
                 _ = self.counters.insert(number, value)
             }
             _ => {}
         }
+    }
+
+    /// The address ranges that tracing is limited to, if to any.
+    pub fn filters(&self) -> Vec<std::ops::RangeInclusive<u64>> {
+        let bound = |number| self.read(ADDRESS_RANGES + number).unwrap_or(0);
+        let used = (0..2).filter(|range| self.control.0 >> (32 + 4 * range) & 15 == 1);
+        used.map(|range| bound(2 * range)..=bound(2 * range + 1)).collect()
     }
 
     /// The bytes since the last PSB. Zero asks for one, and is what the driver writes to begin a new trace.

@@ -6,6 +6,7 @@ use crate::output::Output;
 pub enum IpPacket {
     Target = 0x0d,
     Enable = 0x11,
+    Disable = 0x01,
     Source = 0x1d,
 }
 

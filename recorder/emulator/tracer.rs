@@ -9,6 +9,7 @@ use crate::timing::Clock;
 
 pub struct Tracer {
     control: Control,
+    filters: Vec<std::ops::RangeInclusive<u64>>,
     packets: Packets,
     clock: Clock,
     /// The manual's PacketEn: the current code is traced.
@@ -21,6 +22,7 @@ impl Tracer {
     pub fn start(cpu: &VirtualCpu, msrs: &Msrs, next: u64) -> Self {
         let mut tracer = Self {
             control: msrs.control,
+            filters: msrs.filters(),
             packets: Packets::new(Output::open(msrs)),
             clock: Clock::new(msrs.control),
             in_scope: false,
@@ -56,6 +58,7 @@ impl Tracer {
         match branch.kind {
             Kind::Far | Kind::InterruptReturn => self.transfer(None, target),
             _ if !self.in_scope => {}
+            _ if !self.passes_filters(target) => self.reach(target),
             Kind::Conditional => self.outcome(target != branch.next),
             Kind::Call => self.returns.push(branch.next),
             Kind::IndirectCall => {
@@ -74,10 +77,32 @@ impl Tracer {
         }
     }
 
+    #[inline]
+    fn passes_filters(&self, address: u64) -> bool {
+        self.filters.is_empty() || self.filters.iter().any(|range| range.contains(&address))
+    }
+
+    /// Control has come to `address`, perhaps across the edge of a filter.
+    #[inline]
+    pub fn reach(&mut self, address: u64) {
+        if self.filters.is_empty()
+            || self.in_scope == (self.control.traces(address) && self.passes_filters(address))
+        {
+            return;
+        }
+        if std::mem::take(&mut self.in_scope) {
+            self.before_packet();
+            self.packets.ip(IpPacket::Disable, address);
+        } else {
+            self.transfer(None, address);
+        }
+    }
+
     /// Control went to `target` in a way that the code does not tell. An interrupt also has its `source`.
     #[inline]
     pub fn transfer(&mut self, source: Option<u64>, target: u64) {
-        let was_in_scope = std::mem::replace(&mut self.in_scope, self.control.traces(target));
+        let is_traced = self.control.traces(target) && self.passes_filters(target);
+        let was_in_scope = std::mem::replace(&mut self.in_scope, is_traced);
         if was_in_scope {
             self.before_packet();
             if let Some(source) = source {

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, bail};
 use ptrec_raw::{Address, EventKind, GapCause, Header, Pid, Tid};
 
 use crate::linux::{Bell, Stop, Tracee};
+use crate::only::Only;
 use crate::options::{EngineName, Options};
 use crate::output::Output;
 use crate::{machine, pt, say, software};
@@ -50,6 +51,11 @@ pub trait Engine {
     /// Does a little of what can wait, and returns how soon it wants to do more.
     fn work(&mut self) -> Duration {
         Duration::MAX
+    }
+
+    /// What to say if the code that `--only` names was never found.
+    fn missed_code(&self) -> Option<String> {
+        None
     }
 
     /// Writes what is left, after every thread has ended. Returns warnings for the user.
@@ -147,7 +153,7 @@ pub fn choose(options: &Options) -> Result<Choice> {
         );
     }
     let settings = software::Settings::new(options, name == EngineName::Soft)?;
-    let mut header = machine::header(name, options);
+    let (mut header, only) = (machine::header(name, options), options.only.as_deref().map(Only::new));
     header.facts.extend(settings.facts());
     let reason = format!(
         "the {} engine sees only user code; record with --engine vm, or as root with --engine pt",
@@ -157,14 +163,16 @@ pub fn choose(options: &Options) -> Result<Choice> {
     Ok(Choice {
         header,
         alters_program: true,
-        start: Box::new(move |output, bell| Ok(Box::new(software::Software::new(settings, output, bell)))),
+        start: Box::new(move |output, bell| {
+            Ok(Box::new(software::Software::new(settings, only, output, bell)))
+        }),
     })
 }
 
 fn choose_pt(options: &Options) -> Result<Choice> {
     refuse_repeatable(options)?;
     let unit = pt::access::unit().context("the pt engine cannot work here")?;
-    pt::choose(unit, &options.pt, hardware_header(options))
+    pt::choose(unit, &options.pt, options.only.as_deref().map(Only::new), hardware_header(options))
 }
 
 pub fn hardware_header(options: &Options) -> Header {

@@ -3,16 +3,19 @@
 //! This crate is internal to ptrec and promises no stable interface. `docs/architecture.md` explains its parts.
 
 mod check;
+mod elf;
 mod engine;
 mod front;
 mod jit_files;
 mod linux;
 mod machine;
 mod observer;
+mod only;
 mod options;
 mod output;
 mod pt;
 mod session;
+mod snapshot;
 mod software;
 mod supervisor;
 mod vm;

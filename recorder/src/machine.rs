@@ -50,6 +50,7 @@ pub fn header(engine: EngineName, options: &Options) -> Header {
             .iter()
             .filter_map(|(key, value)| Some(((*key).to_owned(), (*value)?.trim().to_owned())))
             .collect(),
+        is_filtered: options.only.is_some(),
         ..Header::default()
     }
 }

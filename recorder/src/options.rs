@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgGroup, Parser, ValueEnum};
-use ptrec_cli::{parse_duration, parse_size};
+use ptrec_cli::{parse_count, parse_duration, parse_size};
 
 use crate::linux::User;
 use crate::observer::ObserverOptions;
@@ -68,6 +68,26 @@ pub struct Options {
     #[arg(long, help_heading = "Window")]
     pub ignore_marks: bool,
 
+    /// Record only this function or module, and not what it calls
+    #[arg(long, value_name = "SYMBOL|MODULE", conflicts_with_all = ["kernel", "no_user", "syscall"], help_heading = "Window")]
+    pub only: Option<String>,
+
+    /// Keep only each thread's last SIZE of packets, and write them at the end, at a crash or on SIGUSR2
+    #[arg(long, value_name = "SIZE", value_parser = parse_snapshot_size, help_heading = "Snapshots")]
+    pub snapshot: Option<u64>,
+
+    /// Also write a snapshot when a call of this function returns
+    #[arg(long, value_name = "SYMBOL", requires = "snapshot", help_heading = "Snapshots")]
+    pub trigger: Option<String>,
+
+    /// Only if that call took this long
+    #[arg(long, value_name = "TIME", value_parser = parse_duration, requires = "trigger", help_heading = "Snapshots")]
+    pub slower_than: Option<Duration>,
+
+    /// Stop watching the function after this many of its snapshots
+    #[arg(long, value_name = "N", value_parser = parse_count, default_value = "10", requires = "trigger", help_heading = "Snapshots")]
+    pub max_snapshots: u64,
+
     /// Hide the CPU's features above this level, so that the program picks the code that it would there
     #[arg(long, value_name = "LEVEL", conflicts_with = "pid", help_heading = "Runs that repeat")]
     pub cpuid: Option<Level>,
@@ -92,6 +112,12 @@ pub struct Options {
 
     #[command(flatten)]
     pub vm: VmOptions,
+}
+
+fn parse_snapshot_size(text: &str) -> Result<u64, String> {
+    Some(parse_size(text)?)
+        .filter(|size| (4 << 10..=1 << 30).contains(size))
+        .ok_or("a snapshot has from 4K to 1G".to_owned())
 }
 
 /// The values of `--engine`.

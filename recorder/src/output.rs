@@ -3,6 +3,7 @@
 //! Writing never fails for the caller. After the first failure nothing more is written, so what is on disk stays a
 //! true prefix, and the supervisor lets the program go.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::os::unix::fs::MetadataExt;
@@ -20,8 +21,13 @@ use rustc_hash::FxHashMap;
 use crate::engine::Thread;
 use crate::linux::procfs;
 use crate::machine::Clock;
+use crate::snapshot::Ring;
 
 const RECORDS_PER_FRAME: usize = 1024;
+const EVENTS_PER_FRAME: usize = 16 << 10;
+const PACKETS_PER_FRAME: usize = 4 << 20;
+/// Under `--snapshot`, this many threads that have ended wait for the next one. Earlier ones are forgotten.
+const ENDED_THREADS: usize = 64;
 /// File times are coarse, so a file that changed this recently may change again without showing it.
 const SETTLING_TIME: Duration = Duration::from_secs(2);
 
@@ -35,6 +41,9 @@ pub struct Output {
     streams: AtomicU32,
     spaces: AtomicU32,
     gaps: AtomicU64,
+    pub snapshot_size: OnceLock<u64>,
+    snapshots: AtomicU32,
+    ended: Mutex<VecDeque<(Ring, StreamFile)>>,
 }
 
 /// A file that was copied into the recording.
@@ -59,6 +68,9 @@ impl Output {
             streams: AtomicU32::new(0),
             spaces: AtomicU32::new(0),
             gaps: AtomicU64::new(0),
+            snapshot_size: OnceLock::new(),
+            snapshots: AtomicU32::new(0),
+            ended: Mutex::default(),
         }))
     }
 
@@ -83,20 +95,52 @@ impl Output {
 
     pub fn new_stream(self: &Arc<Self>, thread: Thread) -> StreamOutput {
         let id = StreamId(self.streams.fetch_add(1, Relaxed));
-        self.record(Record::Stream {
-            id,
-            pid: thread.pid,
-            tid: thread.tid(),
-            name: procfs::name(thread.tid()),
-            time: crate::machine::now(),
-        });
-        StreamOutput { output: Arc::clone(self), writer: self.writer.stream(id) }
+        let (pid, tid, name) = (thread.pid, thread.tid(), procfs::name(thread.tid()));
+        self.stream(id, Record::Stream { id, pid, tid, name, time: crate::machine::now() })
+    }
+
+    fn stream(self: &Arc<Self>, id: StreamId, announcement: Record) -> StreamOutput {
+        let ring = self.snapshot_size.get().map(|size| Ring::new(*size as usize));
+        let mut file = StreamFile { writer: self.writer.stream(id), announcement: Some(announcement) };
+        if ring.is_none() {
+            self.announce(&mut file);
+        }
+        StreamOutput { output: Arc::clone(self), parts: Some((ring, file)) }
+    }
+
+    fn announce(&self, file: &mut StreamFile) {
+        file.announcement.take().into_iter().for_each(|record| self.record(record));
+    }
+
+    fn append(&self, file: &mut StreamFile, packets: &[u8], events: &[Event]) {
+        let gaps = events.iter().filter(|event| matches!(event.kind, EventKind::Gap { .. })).count();
+        self.gaps.fetch_add(gaps as u64, Relaxed);
+        self.announce(file);
+        self.flush();
+        let (mut packets, mut events) = (packets.chunks(PACKETS_PER_FRAME), events.chunks(EVENTS_PER_FRAME));
+        while packets.len() + events.len() > 0 {
+            // Events go no later than their packets.
+            let (some_packets, some_events) =
+                (if events.len() > 1 { None } else { packets.next() }, events.next());
+            self.write(|| {
+                file.writer.append(some_packets.unwrap_or_default(), some_events.unwrap_or_default())
+            });
+        }
+    }
+
+    /// Numbers the next snapshot, and writes the threads that have ended since the last. Live ones add their own part.
+    pub fn begin_snapshot(&self) -> u32 {
+        let number = self.snapshots.fetch_add(1, Relaxed) + 1;
+        for (ring, mut file) in std::mem::take(&mut *lock(&self.ended)) {
+            let (packets, events) = ring.finish(number);
+            self.append(&mut file, &packets, &events);
+        }
+        number
     }
 
     pub fn new_cpu_stream(self: &Arc<Self>, cpu: u32) -> StreamOutput {
         let id = StreamId(self.streams.fetch_add(1, Relaxed));
-        self.record(Record::CpuStream { id, cpu });
-        StreamOutput { output: Arc::clone(self), writer: self.writer.stream(id) }
+        self.stream(id, Record::CpuStream { id, cpu })
     }
 
     /// Copies a plain file into the recording, unless it is there already.
@@ -153,19 +197,39 @@ impl Output {
     }
 }
 
+struct StreamFile {
+    writer: StreamWriter,
+    /// Its entry in the log, until it has anything to write.
+    announcement: Option<Record>,
+}
+
 /// One thread's part of the recording.
 pub struct StreamOutput {
     output: Arc<Output>,
-    writer: StreamWriter,
+    /// Absent once a thread with a ring has ended.
+    parts: Option<(Option<Ring>, StreamFile)>,
 }
 
 impl StreamOutput {
-    /// Compresses and writes the stream's next packets, with their events.
+    /// Compresses and writes the stream's next packets, with their events, or keeps them for a snapshot.
     pub fn append(&mut self, packets: &[u8], events: &[Event]) {
-        let gaps = events.iter().filter(|event| matches!(event.kind, EventKind::Gap { .. })).count();
-        self.output.gaps.fetch_add(gaps as u64, Relaxed);
-        self.output.flush();
-        self.output.write(|| self.writer.append(packets, events));
+        let Some((ring, file)) = &mut self.parts else { return };
+        let Some(ring) = ring else { return self.output.append(file, packets, events) };
+        for (packets, events) in ring.add(packets, events) {
+            self.output.append(file, &packets, &events);
+        }
+        let ends = events.last().is_some_and(|last| matches!(last.kind, EventKind::Exit | EventKind::Detach));
+        let Some((Some(ring), mut file)) = self.parts.take_if(|_| ends) else { return };
+        // A thread that has been announced must be seen to end.
+        if ring.holds_crash() || file.announcement.is_none() {
+            let (packets, events) = ring.finish(self.output.snapshots.load(Relaxed) + 1);
+            return self.output.append(&mut file, &packets, &events);
+        }
+        let mut ended = lock(&self.output.ended);
+        ended.push_back((ring, file));
+        if ended.len() > ENDED_THREADS {
+            ended.pop_front();
+        }
     }
 }
 

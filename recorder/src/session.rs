@@ -31,6 +31,7 @@ pub fn run(options: &Options, choice: Choice, inheritance: &Inheritance, front: 
     let mut root = Root::new(&target, front::listen(front, Arc::clone(&bell)));
 
     let output = Output::create(&options.output, &choice.header)?;
+    options.snapshot.map(|size| output.snapshot_size.set(size));
     let mut engine = (choice.start)(Arc::clone(&output), Arc::clone(&bell))?;
     let mut supervisor = Supervisor::new(options, engine.as_mut(), &output, &bell, &mut root);
     supervisor.adopt(&target);
@@ -40,6 +41,7 @@ pub fn run(options: &Options, choice: Choice, inheritance: &Inheritance, front: 
     inheritance.close_descriptors();
     let complete = supervisor.run()?;
     let warnings = engine.finish();
+    output.begin_snapshot();
     output.record(Record::End { status: root.status.map(i32::from) });
     output.flush();
     if let Some(failure) = output.failure() {

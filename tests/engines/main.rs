@@ -4,6 +4,7 @@ mod control_flow;
 mod generated_code;
 mod launching;
 mod linux;
+mod parts;
 mod real_programs;
 mod signals;
 #[path = "../support/mod.rs"]

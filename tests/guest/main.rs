@@ -6,6 +6,8 @@ mod exactness;
 mod kernel_code;
 mod launching;
 mod machine;
+mod parts;
+mod perf_import;
 mod permissions;
 #[path = "../support/mod.rs"]
 mod support;

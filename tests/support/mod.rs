@@ -9,6 +9,7 @@
 #![allow(dead_code, reason = "each test file uses a part of the harness")]
 
 pub mod guest;
+pub mod parts;
 
 use std::fs;
 use std::io::{Read, Seek, Write};

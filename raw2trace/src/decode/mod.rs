@@ -33,6 +33,8 @@ use crate::source::{Piece, Source};
 /// A worker forgets all that it knows when its tables have this many entries, which bounds its memory.
 pub const TABLE_LIMIT: usize = 1 << 19;
 
+const STALE_RETURNS: &str =
+    "libipt lost its stack of returns, as it does in kernel code with return compression";
 const FULL_FUP: u8 = 0xdd;
 const TIP_PGD: u8 = 0x01;
 

@@ -24,6 +24,13 @@ pub fn compare(fast: &Path, libipt: &Path, source: &Source, piece: &Piece) -> an
             (one, other) if one == other => {}
             // Each gives up on a block at a different instruction of it.
             (None, _) | (_, None) if failure(fast).is_some() && failure(libipt).is_some() => break,
+            (_, None) if libipt.gaps().any(|gap| gap.cause.to_string() == super::STALE_RETURNS) => {
+                static WARNING: std::sync::Once = std::sync::Once::new();
+                WARNING.call_once(|| {
+                    crate::warn(format_args!("part of the trace is not verified: {}", super::STALE_RETURNS))
+                });
+                break;
+            }
             (one, other) => bail!(
                 "the decoders differ in the stream of {}, {number} instructions after offset {}: \
                  the fast one has {}, and libipt has {}; please report this, and convert with --decoder libipt",

@@ -53,7 +53,18 @@ pub fn open(folder: &Path) -> anyhow::Result<Source> {
             }
             Record::Change { space, address, source, earliest, latest } => {
                 let layer = images.layer(address, View(0), source);
-                spaces.entry(space).or_default().changes.push((earliest, latest, layer));
+                let changes = &mut spaces.entry(space).or_default().changes;
+                // Views are in one order, so a change of uncertain time would blur every patch made meanwhile.
+                if space == SpaceId::KERNEL && earliest < latest {
+                    changes.push((
+                        earliest,
+                        earliest,
+                        Layer { bytes: Bytes::Untrusted, range: layer.range.clone(), ..layer },
+                    ));
+                    changes.push((latest, latest, layer));
+                } else {
+                    changes.push((earliest, latest, layer));
+                }
             }
             Record::Name { space, address, length, name } => source.add_name(space, address, length, name),
             Record::KernelSymbols { image } => match images.recording.image(image) {

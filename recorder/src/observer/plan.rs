@@ -63,7 +63,7 @@ impl Plan {
             return Ok((plan, machine::header(EngineName::None, options)));
         };
         let mut header = engine::hardware_header(options);
-        let pt = pt::plan(unit, &options.pt, &mut header)?;
+        let pt = pt::plan(unit, &options.pt, None, &mut header)?;
         Ok((Self { keeps_kernel_code: pt.tracing.kernel, pt: Some(pt), ..plan }, header))
     }
 
@@ -90,7 +90,12 @@ impl Plan {
 
 fn refuse_what_needs_a_supervisor(options: &Options) -> Result<()> {
     engine::refuse_repeatable(options)?;
-    let given = [(options.start_at.is_some(), "--start-at"), (options.stop_at.is_some(), "--stop-at")];
+    let given = [
+        (options.start_at.is_some(), "--start-at"),
+        (options.stop_at.is_some(), "--stop-at"),
+        (options.only.is_some(), "--only"),
+        (options.snapshot.is_some(), "--snapshot"),
+    ];
     match given.iter().find(|(is_given, _)| *is_given) {
         Some((_, name)) => {
             bail!("{name} follows one program's code, so it cannot go with -a, --cpu or --engine none")

@@ -14,6 +14,7 @@ use rustc_hash::FxHashMap;
 
 use super::Plan;
 use super::access::{KernelAccess, our_tid};
+use super::address_filter::AddressFilter;
 use super::budget::Budget;
 use super::clock::Clock;
 use super::code::{self, Inspector, KernelCode, Task};
@@ -34,6 +35,7 @@ pub struct Pt {
     tracing: Tracing,
     syscalls: Option<SyscallTracepoints>,
     budget: Budget,
+    filter: Option<AddressFilter>,
     output: Arc<Output>,
     shared: Arc<Shared>,
     spaces: FxHashMap<Tid, SpaceId>,
@@ -55,7 +57,7 @@ struct Shared {
 }
 
 impl Pt {
-    pub fn start(Plan { tracing, syscalls, ring_bytes }: Plan, output: Arc<Output>) -> Result<Self> {
+    pub fn start(Plan { tracing, syscalls, ring_bytes, filter }: Plan, output: Arc<Output>) -> Result<Self> {
         let (clock, waker, backlog) = (Clock::new(), Waker::new()?, Backlog::default());
         let mut kept_open = vec![open_sideband(our_tid(), None)?];
         kept_open.extend(
@@ -80,6 +82,7 @@ impl Pt {
             tracing,
             syscalls,
             budget: Budget::new(ring_bytes),
+            filter,
             output,
             shared,
             spaces: FxHashMap::default(),
@@ -184,6 +187,7 @@ impl Engine for Pt {
             };
         self.smallest_ring = self.smallest_ring.min(events.sizes.packets);
         self.shared.waker.watch(&events.pt)?;
+        self.filter.iter().try_for_each(|filter| filter.apply(space, &events.pt))?;
         events.pt.enable()?;
         let (stream, mut collector) = (self.output.new_stream(thread), lock(&self.shared.collector));
         let mut source = Source::new(tid, space, events, stream, collector.clock.advance());
@@ -210,6 +214,7 @@ impl Engine for Pt {
         if let Some(source) = lock(&self.shared.collector).sources.get_mut(&tid) {
             source.space = Some(space);
             source.timeline.exec_ended(machine::now(), path, space);
+            self.filter.iter().try_for_each(|filter| filter.apply(space, &source.events.pt))?;
         }
         Ok(())
     }
@@ -221,6 +226,25 @@ impl Engine for Pt {
             collector.escaped.remove(child);
         }
         Ok(Verdict::default())
+    }
+
+    fn resume(&mut self, thread: Thread) -> Result<()> {
+        let space = self.spaces.get(&thread.tid()).copied();
+        if let Some((filter, space)) =
+            self.filter.as_mut().zip(space).filter(|(filter, space)| filter.is_searching(*space))
+        {
+            if !filter.search(thread.tid(), space, &self.output)? {
+                return Ok(thread.tracee.resume_to_syscall(0)?);
+            }
+            let collector = lock(&self.shared.collector);
+            let mut sources = collector.sources.values().filter(|source| source.space == Some(space));
+            sources.try_for_each(|source| filter.apply(space, &source.events.pt))?;
+        }
+        Ok(thread.tracee.resume()?)
+    }
+
+    fn missed_code(&self) -> Option<String> {
+        self.filter.as_ref()?.only.miss()
     }
 
     fn note(&mut self, thread: Thread, event: EventKind) {

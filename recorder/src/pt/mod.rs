@@ -4,6 +4,7 @@
 //! the copier keeps the code that they mention, and the writer compresses and writes.
 
 pub mod access;
+mod address_filter;
 pub mod budget;
 pub mod clock;
 pub mod code;
@@ -25,6 +26,8 @@ use ptrec_raw::{Hardware, Header};
 use syscalls::x86_64::Sysno;
 
 use crate::engine::Choice;
+use crate::only::Only;
+use address_filter::AddressFilter;
 use budget::SMALLEST_RING;
 pub use obstacle::Obstacle;
 use perf::{SyscallTracepoints, Tracing};
@@ -103,21 +106,23 @@ pub struct Plan {
     pub tracing: Tracing,
     pub syscalls: Option<SyscallTracepoints>,
     pub ring_bytes: Option<u64>,
+    filter: Option<AddressFilter>,
 }
 
 /// The engine, for a unit that [`access::unit`] has found.
-pub fn choose(pmu: Pmu, options: &PtOptions, mut header: Header) -> Result<Choice> {
-    let plan = plan(pmu, options, &mut header)?;
+pub fn choose(pmu: Pmu, options: &PtOptions, only: Option<Only>, mut header: Header) -> Result<Choice> {
+    let plan = plan(pmu, options, only, &mut header)?;
     let start = Box::new(move |output, _bell| Ok(Box::new(engine::Pt::start(plan, output)?) as _));
     Ok(Choice { header, alters_program: false, start })
 }
 
 /// Settles what the unit is to trace, and says so in the header.
-pub fn plan(pmu: Pmu, options: &PtOptions, header: &mut Header) -> Result<Plan> {
+pub fn plan(pmu: Pmu, options: &PtOptions, only: Option<Only>, header: &mut Header) -> Result<Plan> {
     let no_kernel = match options.kernel_option() {
         Some(option) => {
             access::kernel(&pmu).map(|()| None).with_context(|| format!("{option} needs kernel code"))?
         }
+        None if only.is_some() => Some("--only was given; record again without it".to_owned()),
         None if options.no_kernel => Some("--no-kernel was given; record again without it".to_owned()),
         None => access::kernel(&pmu).err().map(|obstacle| obstacle.to_string()),
     };
@@ -128,7 +133,7 @@ pub fn plan(pmu: Pmu, options: &PtOptions, header: &mut Header) -> Result<Plan> 
         cycles: options.timing == Timing::Fine,
         // Retpolines and switches of stack leave decoders unsure of the CPU's return stack. Plain returns also let
         // decoding go on after a hole in the code.
-        return_compression: options.return_compression.unwrap_or(!kernel),
+        return_compression: options.return_compression.unwrap_or(!kernel && only.is_none()),
     };
     if wishes.cycles && !pmu.counts_cycles {
         crate::say("warning: this CPU has no cycle packets, so timing is coarse");
@@ -143,8 +148,9 @@ pub fn plan(pmu: Pmu, options: &PtOptions, header: &mut Header) -> Result<Plan> 
         syscall_events: syscalls.is_some(),
         only_syscalls: options.syscall.clone(),
     });
+    let filter = only.map(|only| AddressFilter::new(only, pmu.address_ranges)).transpose()?;
     let tracing = Tracing { pmu, wishes, user: !options.no_user, kernel };
-    Ok(Plan { tracing, syscalls, ring_bytes: options.buffer_size })
+    Ok(Plan { tracing, syscalls, ring_bytes: options.buffer_size, filter })
 }
 
 fn parse_syscall(text: &str) -> Result<u32, String> {

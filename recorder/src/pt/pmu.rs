@@ -31,6 +31,7 @@ pub struct Pmu {
     pub nominal_ratio: u8,
     pub tsc_per_crystal: (u32, u32),
     pub counts_cycles: bool,
+    pub address_ranges: u32,
     /// Bit n says whether the value n is legal.
     mtc_periods: u32,
     psb_periods: u32,
@@ -61,6 +62,7 @@ impl Pmu {
             nominal_ratio: text("max_nonturbo_ratio".into()).parse().unwrap_or(0),
             tsc_per_crystal: ratio.unwrap_or_default(),
             counts_cycles: capability("psb_cyc") != 0,
+            address_ranges: values("ip_filtering", "num_address_ranges"),
             mtc_periods: values("mtc", "mtc_periods"),
             psb_periods: values("psb_cyc", "psb_periods"),
         })

@@ -12,7 +12,6 @@ use crate::output::{StreamOutput, lock};
 
 /// Past this, rings are left to fill up: a marked gap is better than running out of memory.
 const LARGEST_BACKLOG: usize = 128 << 20;
-const PACKETS_PER_FRAME: usize = 4 << 20;
 
 /// The next part of a stream.
 pub struct Slice {
@@ -54,9 +53,7 @@ pub fn start(backlog: Backlog) -> (Sender<Slice>, JoinHandle<()>) {
     let (sender, slices) = mpsc::channel::<Slice>();
     let worker = spawn_worker("pt-writer", move || {
         for slice in slices {
-            let (mut stream, mut parts) = (lock(&slice.stream), slice.packets.chunks(PACKETS_PER_FRAME));
-            stream.append(parts.next().unwrap_or_default(), &slice.events);
-            parts.for_each(|part| stream.append(part, &[]));
+            lock(&slice.stream).append(&slice.packets, &slice.events);
             backlog.remove_bytes(slice.bytes());
         }
     });

@@ -13,7 +13,9 @@ use ptrec_raw::{Address, SpaceId, Tid, View};
 
 use super::code_book::CodeBook;
 use super::instruction::{Decoded, LONGEST};
+use super::wanted::Wanted;
 use crate::linux::{Maps, Memory, PAGE, Region};
+use crate::only::Only;
 use crate::output::{Image, Output};
 
 const VDSO: &[u8] = b"[vdso]";
@@ -37,6 +39,7 @@ pub struct Code {
     pub memory: Memory,
     /// The jitdump files that runtimes have announced by mapping them.
     pub jitdumps: Vec<Vec<u8>>,
+    pub only: Option<(Rc<Only>, Wanted)>,
     maps: Maps,
     /// Executable mappings by their ends. A missing one may only be unknown.
     mappings: BTreeMap<Address, Mapping>,
@@ -57,8 +60,9 @@ struct Mapping {
 }
 
 impl Code {
-    pub fn new(tid: Tid, space: SpaceId, output: &Arc<Output>) -> io::Result<Self> {
+    pub fn new(tid: Tid, space: SpaceId, output: &Arc<Output>, only: Option<Rc<Only>>) -> io::Result<Self> {
         Ok(Self {
+            only: only.map(|only| (only, Wanted::default())),
             memory: Memory::open(tid)?,
             jitdumps: Vec::new(),
             maps: Maps::open(tid)?,
@@ -209,7 +213,7 @@ impl Code {
 
     fn load_page(&mut self, tid: Tid, address: Address) -> Option<(PageBytes, Stability)> {
         let Mapping { region, image } = self.mapping(address)?;
-        let is_module = image.get_or_init(|| self.copy_module(tid, region)).is_some();
+        let is_module = image.get_or_init(|| self.begin_mapping(tid, region)).is_some();
         // A private mapping shows what others write to its file, which is how some runtimes generate code.
         let follows_file = region.is_file() && (!is_module || region.path.starts_with(b"/memfd:"));
         let stability = match region {
@@ -228,6 +232,17 @@ impl Code {
             }
         };
         Some((Rc::clone(page), stability))
+    }
+
+    fn begin_mapping(&self, tid: Tid, region: &Region) -> Option<Arc<Image>> {
+        let image = self.copy_module(tid, region);
+        if let Some((only, wanted)) = &self.only {
+            wanted.replace(
+                &region.range,
+                image.iter().flat_map(|image| only.ranges(region, &image.content)).collect(),
+            );
+        }
+        image
     }
 
     /// Copies the ELF file behind a mapping into the recording.

@@ -16,6 +16,7 @@ mod stepper;
 mod stream;
 mod syscalls;
 mod trap_guard;
+mod wanted;
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -28,6 +29,7 @@ use rustc_hash::FxHashMap;
 
 use crate::engine::{Ending, Engine, Origin, Thread, Verdict};
 use crate::linux::{Bell, Stop};
+use crate::only::Only;
 use crate::options::Options;
 use crate::output::Output;
 use cpuid::Cpuid;
@@ -62,18 +64,25 @@ impl Settings {
 
 pub struct Software {
     settings: Settings,
+    only: Option<Rc<Only>>,
     output: Arc<Output>,
     switchboard: Switchboard,
     threads: FxHashMap<Tid, Recorded>,
 }
 
 impl Software {
-    pub fn new(settings: Settings, output: Arc<Output>, bell: Arc<Bell>) -> Self {
-        Self { settings, output, switchboard: Switchboard::new(bell), threads: FxHashMap::default() }
+    pub fn new(settings: Settings, only: Option<Only>, output: Arc<Output>, bell: Arc<Bell>) -> Self {
+        Self {
+            settings,
+            only: only.map(Rc::new),
+            output,
+            switchboard: Switchboard::new(bell),
+            threads: FxHashMap::default(),
+        }
     }
 
     fn new_space(&self, thread: Thread) -> Result<Rc<RefCell<Space>>> {
-        Ok(Rc::new(RefCell::new(Space::new(thread, &self.output, self.settings)?)))
+        Ok(Rc::new(RefCell::new(Space::new(thread, &self.output, self.settings, self.only.clone())?)))
     }
 }
 
@@ -94,7 +103,7 @@ impl Engine for Software {
         }
         space.borrow_mut().ran_unrecorded =
             parent.map_or(matches!(origin, Origin::Running), |parent| parent.space.borrow().ran_unrecorded);
-        let stream = Arc::new(Mutex::new(Stream::new(self.output.new_stream(thread), space.borrow().id)));
+        let stream = Arc::new(Mutex::new(Stream::new(self.output.new_stream(thread), &space.borrow())));
         let mut recorded = Recorded::new(thread, space, stream, self.output.streams());
         recorded.only_steps |= parent.is_some_and(|parent| parent.only_steps);
         self.threads.insert(thread.tid(), recorded);
@@ -134,6 +143,10 @@ impl Engine for Software {
             recorded.space.borrow_mut().watch(addresses);
         }
         true
+    }
+
+    fn missed_code(&self) -> Option<String> {
+        self.only.as_ref()?.miss()
     }
 
     fn work(&mut self) -> Duration {

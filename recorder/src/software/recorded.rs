@@ -150,7 +150,7 @@ impl Recorded {
     }
 
     pub fn enter_program(&mut self, space: Rc<RefCell<Space>>) -> Result<()> {
-        lock(&self.stream).change_space(space.borrow().id);
+        lock(&self.stream).change_space(&space.borrow());
         self.space = space;
         self.space.borrow().prepare_program(self.thread)
     }

@@ -1,6 +1,7 @@
 //! What the threads of one address space share.
 
 use std::io;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
@@ -13,6 +14,7 @@ use super::soft::Cache;
 use super::{Settings, repeatable};
 use crate::engine::Thread;
 use crate::linux::{Injector, procfs};
+use crate::only::Only;
 use crate::output::Output;
 
 pub struct Space {
@@ -28,9 +30,14 @@ pub struct Space {
 }
 
 impl Space {
-    pub fn new(thread: Thread, output: &Arc<Output>, settings: Settings) -> Result<Self> {
+    pub fn new(
+        thread: Thread,
+        output: &Arc<Output>,
+        settings: Settings,
+        only: Option<Rc<Only>>,
+    ) -> Result<Self> {
         let id = output.new_space();
-        let code = Code::new(thread.tid(), id, output).context("its memory cannot be read")?;
+        let code = Code::new(thread.tid(), id, output, only).context("its memory cannot be read")?;
         Ok(Self {
             id,
             settings,

@@ -1,5 +1,6 @@
 //! Turns what a thread did into its packets and events.
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use ptrec_raw::packet::PacketWriter;
@@ -8,6 +9,8 @@ use rustc_hash::FxHashMap;
 
 use super::instruction::{Effect, Retired};
 use super::return_stack::ReturnStack;
+use super::space::Space;
+use super::wanted::Wanted;
 use crate::machine;
 use crate::output::StreamOutput;
 
@@ -38,6 +41,10 @@ pub struct Stream {
     /// Where the thread last stopped, while tracing is on and nothing has run since.
     paused_at: Option<Address>,
     space: SpaceId,
+    /// Under `--only`, what is recorded, and the part of that which ran last.
+    wanted: Option<(Wanted, Range<Address>)>,
+    /// Whether the latest instruction was left out.
+    pub is_outside: bool,
     time: Ticks,
     work: u32,
     events: Vec<Event>,
@@ -46,7 +53,7 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub fn new(output: StreamOutput, space: SpaceId) -> Self {
+    pub fn new(output: StreamOutput, space: &Space) -> Self {
         let mut stream = Self {
             packets: PacketWriter::default(),
             awaiting: Awaiting::UserSpace,
@@ -54,15 +61,27 @@ impl Stream {
             silent: FxHashMap::default(),
             returns: ReturnStack::default(),
             paused_at: None,
-            space,
+            space: space.id,
+            wanted: None,
+            is_outside: false,
             time: machine::now(),
             work: 0,
             events: Vec::new(),
             slice_began: Instant::now(),
             output,
         };
-        stream.synchronize(None);
+        stream.change_space(space);
         stream
+    }
+
+    pub fn is_filtered(&self) -> bool {
+        self.wanted.is_some()
+    }
+
+    pub fn wants(&mut self, address: Address) -> bool {
+        self.wanted.as_mut().is_none_or(|(wanted, recent)| {
+            recent.contains(&address) || wanted.range_at(address).map(|range| *recent = range).is_some()
+        })
     }
 
     /// The thread is about to run the instruction at `address`.
@@ -77,7 +96,14 @@ impl Stream {
 
     /// Adds one instruction, whose bytes are those of `view` and later views.
     pub fn retire(&mut self, instruction: Retired, view: View) {
-        self.work += 1;
+        if !self.wants(instruction.address) {
+            if !std::mem::replace(&mut self.is_outside, true) {
+                self.pause(instruction.address);
+                self.event(self.time, EventKind::Filtered);
+            }
+            return;
+        }
+        (self.is_outside, self.work) = (false, self.work + 1);
         self.begin_code(instruction.address, view);
         if instruction.is_silent() {
             *self.silent.entry(instruction.address).or_default() += 1;
@@ -151,6 +177,9 @@ impl Stream {
     /// Adds an event to a thread that is paused or outside user space.
     pub fn event(&mut self, time: Ticks, kind: EventKind) {
         self.advance_time(time);
+        if self.is_outside && matches!(kind, EventKind::Syscall { .. } | EventKind::SyscallResult(_)) {
+            return;
+        }
         if let Some(address) = self.paused_at.take() {
             self.suspend(address);
         } else if self.awaiting != Awaiting::UserSpace {
@@ -159,16 +188,21 @@ impl Stream {
             self.awaiting = Awaiting::UserSpace;
         }
         self.work += 1;
+        let is_awaited = matches!(kind, EventKind::Snapshot(_));
         self.push_event(kind);
+        if is_awaited {
+            self.flush();
+        }
     }
 
     pub fn advance_time(&mut self, time: Ticks) {
         self.time = self.time.max(time);
     }
 
-    /// The thread has exec'd.
-    pub fn change_space(&mut self, space: SpaceId) {
-        (self.space, self.view) = (space, View(0));
+    /// The thread begins, or has exec'd.
+    pub fn change_space(&mut self, space: &Space) {
+        (self.space, self.view) = (space.id, View(0));
+        self.wanted = space.code.only.as_ref().map(|(_, wanted)| (wanted.clone(), Address(0)..Address(0)));
         self.synchronize(None);
     }
 

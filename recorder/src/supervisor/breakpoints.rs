@@ -18,6 +18,8 @@ pub struct Breakpoints {
     pub landmarks: Option<Vec<(Address, Landmark)>>,
     /// The phase that the addresses now watched belong to.
     pub set_for: Option<Phase>,
+    /// The places that calls of the trigger function have returned to.
+    pub return_sites: Vec<Address>,
     memory: Option<Memory>,
     original_bytes: FxHashMap<Address, u8>,
     /// A thread may report a breakpoint after it has been lifted.
@@ -30,6 +32,7 @@ impl Breakpoints {
         Self {
             landmarks: self.landmarks.clone(),
             set_for: None,
+            return_sites: self.return_sites.clone(),
             memory: self.memory.as_ref().and_then(|_| Memory::open(child).ok()),
             original_bytes: self.original_bytes.clone(),
             ever_planted: self.ever_planted.clone(),

@@ -44,6 +44,8 @@ impl Supervisor<'_> {
             abandoned: None,
             delivery: None,
             stopped_by_job_control: false,
+            owed_snapshots: Vec::new(),
+            calls: Vec::new(),
         };
         self.threads.entry(thread.tid()).insert_entry(followed).into_mut()
     }
@@ -96,6 +98,7 @@ impl Supervisor<'_> {
         let Some(mut followed) = self.threads.remove(&former) else { return Ok(thread.tracee.detach(0)?) };
         std::mem::take(&mut followed.space).borrow_mut().recorded.remove(&former);
         followed.thread = thread;
+        followed.calls.clear();
         let recorded = followed.recorded;
         followed.space.borrow_mut().recorded.extend(recorded.then_some(tid));
         self.threads.insert(tid, followed);

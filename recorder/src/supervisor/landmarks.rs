@@ -1,14 +1,13 @@
 //! Finds the places where a window opens and closes, in the files that a process has mapped.
 
-use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use object::read::elf::ElfFile64;
-use object::{Object, ObjectSection, ObjectSegment, ObjectSymbol, ReadCache};
+use object::{Object, ObjectSection, ObjectSymbol, ReadCache};
 use ptrec_raw::Address;
 use rustc_hash::FxHashMap;
 
+use crate::elf::{self, file_offset, functions_named, nearest_functions};
 use crate::engine::Thread;
 use crate::linux::{Maps, Region};
 
@@ -19,13 +18,16 @@ const MARK_SECTION: &str = ".note.ptrec";
 const MARK_LENGTH: usize = 28;
 const MARK_TYPE_OFFSET: usize = 8;
 
-type Elf<'a> = ElfFile64<'a, object::Endianness, &'a ReadCache<std::fs::File>>;
+type Elf<'a> = elf::Elf<'a, &'a ReadCache<std::fs::File>>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Landmark {
     Start,
     Stop,
     Loader,
+    /// The function of `--trigger`, and a place that a call of it returns to.
+    Trigger,
+    Return,
 }
 
 /// Where a window opens or closes.
@@ -97,12 +99,12 @@ impl Finder {
             let addresses = match place {
                 Place::Address(_) => continue,
                 Place::Mark => marks(&elf, *landmark),
-                Place::Function(name) => functions_named(&elf, name),
+                Place::Function(name) => {
+                    functions_named(&elf, name).into_iter().map(|(address, _)| address).collect()
+                }
             };
             if let (Place::Function(name), true) = (place, addresses.is_empty()) {
-                let names: Vec<_> = functions(&elf).map(|(name, _)| name).collect();
-                let nearest = ptrec_cli::nearest_names(name, names);
-                self.similar.extend(nearest.into_iter().map(|name| demangled(name).into_owned()));
+                self.similar.extend(nearest_functions(&elf, name));
             }
             found.extend(addresses.into_iter().map(|address| (address, *landmark)));
         }
@@ -123,64 +125,4 @@ fn marks(elf: &Elf, landmark: Landmark) -> Vec<u64> {
     let note_type = if landmark == Landmark::Start { 1 } else { 2 };
     let notes = notes.as_chunks::<MARK_LENGTH>().0.iter().filter(|note| note[MARK_TYPE_OFFSET] == note_type);
     notes.filter_map(|note| note.last_chunk().copied().map(u64::from_le_bytes)).collect()
-}
-
-fn functions<'a>(elf: &'a Elf) -> impl Iterator<Item = (&'a str, u64)> {
-    // An indirect function's symbol is its resolver, which is not what a user means.
-    let is_code = |kind| kind == object::elf::STT_FUNC || kind == object::elf::STT_NOTYPE;
-    let defined =
-        elf.symbols().chain(elf.dynamic_symbols()).filter(|symbol| symbol.section_index().is_some());
-    defined
-        .filter(move |symbol| is_code(symbol.elf_symbol().st_type()))
-        .filter_map(|s| Some((s.name().ok()?, s.address())))
-}
-
-fn functions_named(elf: &Elf, wanted: &str) -> Vec<u64> {
-    // Mangled names spell out identifiers, which spares demangling them all.
-    let before_arguments = wanted.split(['(', '<']).next().unwrap_or(wanted);
-    let last = before_arguments.rsplit("::").next().unwrap_or(wanted).trim();
-    let is_plain = !last.starts_with("operator") && last.chars().all(|c| c.is_alphanumeric() || c == '_');
-    let candidates = functions(elf).filter(|(name, _)| !is_plain || name.contains(last));
-    candidates.filter(|(name, _)| is_named(name, wanted)).map(|(_, address)| address).collect()
-}
-
-/// Whether `wanted` is this symbol: as it is, or demangled, with or without its arguments and leading scopes.
-fn is_named(symbol: &str, wanted: &str) -> bool {
-    let (name, wanted) = (demangled(symbol).replace(' ', ""), wanted.replace(' ', ""));
-    let bare = if wanted.ends_with(')') {
-        &name
-    } else {
-        name.rsplit_once('(').map_or(name.as_str(), |(bare, _)| bare)
-    };
-    symbol == wanted
-        || bare.strip_suffix(&wanted).is_some_and(|scopes| scopes.is_empty() || scopes.ends_with("::"))
-}
-
-fn demangled(symbol: &str) -> Cow<'_, str> {
-    if symbol.starts_with('_') { addr2line::demangle_auto(symbol.into(), None) } else { symbol.into() }
-}
-
-fn file_offset(elf: &Elf, address: u64) -> Option<u64> {
-    elf.segments().find_map(|segment| {
-        let (distance, (offset, length)) = (address.checked_sub(segment.address())?, segment.file_range());
-        offset.checked_add(distance).filter(|_| distance < length)
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn functions_are_named_as_people_write_them() {
-        for wanted in
-            ["_ZN3app6Server5serveEic", "app::Server::serve(int, char)", "Server::serve(int,char)", "serve"]
-        {
-            assert!(is_named("_ZN3app6Server5serveEic", wanted), "{wanted}");
-        }
-        assert!(is_named("_ZN3app4work17h0123456789abcdefE", "app::work"));
-        for wanted in ["erve", "Client::serve", "serve(int)"] {
-            assert!(!is_named("_ZN3app6Server5serveEic", wanted), "{wanted}");
-        }
-    }
 }

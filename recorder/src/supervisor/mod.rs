@@ -6,6 +6,7 @@ mod landmarks;
 mod root;
 mod signals;
 mod target;
+mod trigger;
 mod window;
 
 use std::cell::RefCell;
@@ -60,6 +61,9 @@ struct Followed {
     abandoned: Option<GapCause>,
     delivery: Option<Delivery>,
     stopped_by_job_control: bool,
+    /// The snapshots that lack this thread's part.
+    owed_snapshots: Vec<u32>,
+    calls: Vec<trigger::Call>,
 }
 
 #[derive(Default)]
@@ -76,6 +80,7 @@ impl<'a> Supervisor<'a> {
         bell: &'a Bell,
         root: &'a mut Root,
     ) -> Self {
+        root.takes_snapshots = options.snapshot.is_some();
         Self {
             engine,
             output,
@@ -125,13 +130,17 @@ impl<'a> Supervisor<'a> {
             }
             was_rung = self.bell.wait(limit);
         }
-        Ok(!(self.window.report_misses() || self.failed))
+        let missed_code = self.engine.missed_code().inspect(|miss| say(format_args!("error: {miss}")));
+        Ok(!(self.window.report_misses() || missed_code.is_some() || self.failed))
     }
 
     fn check_for_end(&mut self) {
         let asked_to = self.root.take_notices();
         if matches!(self.window.phase(), Phase::Closed(_)) {
             return;
+        }
+        if std::mem::take(&mut self.root.wants_snapshot) {
+            self.take_snapshot("SIGUSR2");
         }
         if self.options.max_size.is_some_and(|limit| self.output.bytes() >= limit) {
             say("the recording has reached --max-size, and the program runs on unrecorded");
@@ -210,6 +219,8 @@ impl<'a> Supervisor<'a> {
         if let Some(phase) = self.window.on_arrival(thread, &mut space.borrow_mut().breakpoints)? {
             self.enter(phase);
         }
+        self.time_calls(thread, &mut space.borrow_mut().breakpoints)?;
+        self.add_to_snapshots(thread);
         if let Some(cause) = self.reason_to_leave(tid) {
             return self.release(thread, cause, 0);
         }

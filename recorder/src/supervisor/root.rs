@@ -15,13 +15,24 @@ pub struct Root {
     is_child: bool,
     notices: Receiver<Notice>,
     front_died: bool,
+    /// If so, SIGUSR2 asks for one and is not passed on.
+    pub(super) takes_snapshots: bool,
+    pub(super) wants_snapshot: bool,
     /// Its status, as a shell gives it.
     pub status: Option<u8>,
 }
 
 impl Root {
     pub fn new(target: &Target, notices: Receiver<Notice>) -> Self {
-        Self { pid: target.pid, is_child: target.launched, notices, front_died: false, status: None }
+        Self {
+            pid: target.pid,
+            is_child: target.launched,
+            notices,
+            front_died: false,
+            takes_snapshots: false,
+            wants_snapshot: false,
+            status: None,
+        }
     }
 
     pub(super) fn on_death(&mut self, tid: Tid, end: End) {
@@ -36,6 +47,9 @@ impl Root {
         for notice in self.notices.try_iter() {
             match notice {
                 Notice::Died => (asked, self.front_died) = (true, true),
+                Notice::Signal { number: libc::SIGUSR2, .. } if self.takes_snapshots => {
+                    self.wants_snapshot = true
+                }
                 Notice::Signal { number, from_terminal } if self.is_child && self.status.is_none() => {
                     if !from_terminal {
                         linux::send_signal(self.pid, number);

@@ -27,6 +27,8 @@ pub struct Window {
     duration: Option<Duration>,
     first_opened: Option<Instant>,
     found: Vec<Landmark>,
+    /// How many more snapshots `--trigger` may take.
+    triggers_left: u64,
 }
 
 impl Window {
@@ -37,8 +39,10 @@ impl Window {
         if places == [(Place::Mark, Landmark::Start)] {
             places.push((Place::Mark, Landmark::Stop));
         }
+        places.extend(options.trigger.iter().map(|text| (Place::parse(text), Landmark::Trigger)));
         Self {
             phase: Phase::Waiting,
+            triggers_left: if options.trigger.is_some() { options.max_snapshots } else { 0 },
             looks_for_marks: places.is_empty() && !options.ignore_marks,
             finder: Finder::new(places),
             duration: options.duration,
@@ -83,6 +87,14 @@ impl Window {
         self.phase = phase;
     }
 
+    pub fn has_trigger(&self) -> bool {
+        self.triggers_left > 0 && self.is_open()
+    }
+
+    pub fn count_snapshot(&mut self) {
+        self.triggers_left -= 1;
+    }
+
     pub fn time_left(&self) -> Option<Duration> {
         let running = self.first_opened.filter(|_| !matches!(self.phase, Phase::Closed(_)))?;
         Some(self.duration?.saturating_sub(running.elapsed()))
@@ -90,13 +102,16 @@ impl Window {
 
     /// The phase that begins because a thread stands where it does.
     pub fn on_arrival(&mut self, thread: Thread, breakpoints: &mut Breakpoints) -> Result<Option<Phase>> {
-        let Some(awaited) = self.awaited() else { return Ok(None) };
+        if self.awaited().is_none() && !self.has_trigger() {
+            return Ok(None);
+        }
         let address = thread.tracee.registers()?.ip();
         if self.landmarks(thread, breakpoints)?.contains(&(address, Landmark::Loader)) {
             (breakpoints.landmarks, breakpoints.set_for) = (None, None);
         }
-        let has_arrived = self.landmarks(thread, breakpoints)?.contains(&(address, awaited));
-        Ok(has_arrived.then(|| match awaited {
+        let landmarks = self.landmarks(thread, breakpoints)?;
+        let reached = self.awaited().filter(|awaited| landmarks.contains(&(address, *awaited)));
+        Ok(reached.map(|landmark| match landmark {
             Landmark::Start => Phase::Open,
             // Marks may enclose several parts of a run.
             _ if self.place(Landmark::Start) == Some(&Place::Mark) => Phase::Waiting,
@@ -106,14 +121,17 @@ impl Window {
 
     /// The addresses to watch in the thread's address space, if they may have changed.
     pub fn renew(&mut self, thread: Thread, breakpoints: &mut Breakpoints) -> Result<Option<Vec<Address>>> {
-        let Some(awaited) = self.awaited() else { return Ok(None) };
-        if breakpoints.set_for.replace(self.phase.clone()).as_ref() == Some(&self.phase) {
+        let mut kinds = Vec::from_iter(self.awaited());
+        kinds.extend([Landmark::Trigger, Landmark::Return].into_iter().filter(|_| self.has_trigger()));
+        if !self.has_trigger() && !breakpoints.return_sites.is_empty() {
+            breakpoints.return_sites.clear();
+            breakpoints.lift()?;
+        } else if kinds.is_empty() || breakpoints.set_for.as_ref() == Some(&self.phase) {
             return Ok(None);
         }
-        let watched = self
-            .landmarks(thread, breakpoints)?
-            .iter()
-            .filter(|(_, kind)| [awaited, Landmark::Loader].contains(kind));
+        breakpoints.set_for = Some(self.phase.clone());
+        kinds.extend(kinds.first().map(|_| Landmark::Loader));
+        let watched = self.landmarks(thread, breakpoints)?.iter().filter(|(_, kind)| kinds.contains(kind));
         Ok(Some(watched.map(|(address, _)| *address).collect()))
     }
 
@@ -123,7 +141,11 @@ impl Window {
         for (place, landmark) in
             self.finder.places.iter().filter(|(_, landmark)| !self.found.contains(landmark))
         {
-            let option = if *landmark == Landmark::Start { "--start-at" } else { "--stop-at" };
+            let option = match landmark {
+                Landmark::Start => "--start-at",
+                Landmark::Trigger => "--trigger",
+                _ => "--stop-at",
+            };
             match place {
                 Place::Mark if *landmark == Landmark::Stop => continue,
                 _ if *landmark == Landmark::Stop && self.first_opened.is_none() => continue,
@@ -162,7 +184,8 @@ impl Window {
         breakpoints: &'a mut Breakpoints,
     ) -> Result<&'a [(Address, Landmark)]> {
         if breakpoints.landmarks.is_none() {
-            let landmarks = self.finder.find(thread)?;
+            let mut landmarks = self.finder.find(thread)?;
+            landmarks.extend(breakpoints.return_sites.iter().map(|site| (*site, Landmark::Return)));
             for (_, landmark) in &landmarks {
                 self.found.extend((!self.found.contains(landmark)).then_some(*landmark));
             }

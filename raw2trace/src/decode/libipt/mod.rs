@@ -12,6 +12,7 @@ use self::ffi::{BlockDecoder, Found, Halt, SectionId, Sections};
 use super::block::rex2_position;
 use super::code::{Node, Scope};
 use super::follower::Follower;
+use super::memo::ReturnStack;
 use super::path::NoteKind;
 use super::places::Place;
 use super::scan::{Cursor, StopKind, window};
@@ -69,6 +70,8 @@ impl Libipt {
             next_stop: 0,
             aborts: false,
             circling: Circling::default(),
+            returns: ReturnStack::default(),
+            has_stale_returns: false,
         };
         let (mut start, mut earlier) = (HEADER_LENGTH, None);
         loop {
@@ -113,6 +116,9 @@ struct Driver<'d, 'a, 's> {
     next_stop: usize,
     aborts: bool,
     circling: Circling,
+    /// The CPU's stack, which every return pops. libipt pops its own only at compressed ones.
+    returns: ReturnStack,
+    has_stale_returns: bool,
 }
 
 impl Driver<'_, '_, '_> {
@@ -296,7 +302,17 @@ impl Driver<'_, '_, '_> {
             return Ok(());
         };
         let (node, place) = (self.part(node, length), self.follower.code.places.at(address, self.mode));
+        let outcomes = self.follower.cursor.outcome;
         let (outcome, _) = self.use_packet(&node);
+        if node.pushes {
+            self.returns.push(node.next);
+        } else if node.flow == Flow::Return {
+            let (is_compressed, popped) = (self.follower.cursor.outcome > outcomes, self.returns.pop());
+            self.has_stale_returns |= !is_compressed && popped.is_some();
+            if is_compressed && self.has_stale_returns && popped.is_some_and(|popped| popped != place) {
+                return Err(GapCause::Unsupported(super::STALE_RETURNS.to_owned()));
+            }
+        }
         let taken = match node.flow {
             // The addresses cannot show whether a branch to the next instruction was taken.
             Flow::Conditional if node.next == node.target => outcome,

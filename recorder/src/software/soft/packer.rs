@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use ptrec_raw::packet::PacketWriter;
 use ptrec_raw::{Abi, Address, EventKind, GapCause, Ticks, View};
+use rustc_hash::FxHashSet;
 
 use super::area::{Area, CHUNK_BYTES, CHUNKS};
 use super::routes::Exit;
@@ -28,11 +29,20 @@ pub struct Log {
     next_chunk: AtomicUsize,
     /// How many of its entries have been packed.
     packed: AtomicUsize,
+    /// Under `--only`, exits with no instruction that is recorded.
+    unwanted: Mutex<FxHashSet<ExitId>>,
 }
 
 impl Log {
     pub fn new(area: Area, scripts: Arc<Scripts>, stream: Arc<Mutex<Stream>>) -> Self {
-        Self { area, scripts, stream, next_chunk: AtomicUsize::new(0), packed: AtomicUsize::new(0) }
+        Self {
+            area,
+            scripts,
+            stream,
+            next_chunk: AtomicUsize::new(0),
+            packed: AtomicUsize::new(0),
+            unwanted: Mutex::default(),
+        }
     }
 
     pub fn has_full_chunk(&self) -> bool {
@@ -114,6 +124,8 @@ impl Log {
     fn pack_some(&self, stream: &mut Stream, entries: &[AtomicU32]) -> usize {
         let packed = if entries[0].load(Relaxed) == record::MARK {
             SyscallRecord::new(entries).map(|syscall| syscall.pack(stream))
+        } else if stream.is_filtered() {
+            self.pack_wanted(stream, &entries[..entries.len().min(BATCH)])
         } else {
             self.pack_exits(stream, &entries[..entries.len().min(BATCH)])
         };
@@ -141,6 +153,25 @@ impl Log {
             count = 1;
         }
         self.count_silent(stream, &entries[..count])?;
+        Some(count)
+    }
+
+    /// As [`Self::pack_exits`], where paths may leave the recorded code at any instruction.
+    fn pack_wanted(&self, stream: &mut Stream, entries: &[AtomicU32]) -> Option<usize> {
+        let (mut unwanted, mut count) = (lock(&self.unwanted), 0);
+        for id in
+            entries.iter().map(|entry| ExitId(entry.load(Relaxed))).take_while(|id| id.0 != record::MARK)
+        {
+            if !(stream.is_outside && unwanted.contains(&id)) {
+                let exit = self.retire_exit(stream, id)?;
+                if stream.is_outside
+                    && !self.scripts.routes().path(&exit).any(|step| stream.wants(step.address))
+                {
+                    unwanted.insert(id);
+                }
+            }
+            count += 1;
+        }
         Some(count)
     }
 

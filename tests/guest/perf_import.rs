@@ -1,0 +1,139 @@
+//! Recordings that perf itself makes in the guest, against what `perf script` makes of them.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use ptrec_trace::{Entry, GapCause, Trace};
+
+use crate::support::guest::Guest;
+use crate::support::{Outcome, assert_same_addresses, binary, parts, run};
+use crate::{STATIC, gaps, walk};
+
+const RECORD: &str = "HOME=$PWD perf record -q --no-bpf-event";
+
+type Addresses = BTreeMap<i32, Vec<u64>>;
+
+/// Runs a program with perf's build-id cache in the scratch folder.
+#[track_caller]
+fn at_home(guest: &Guest, program: impl AsRef<std::path::Path>, arguments: &[&str]) -> Outcome {
+    run(guest.command(program, arguments).env("HOME", guest.path(".")))
+}
+
+#[track_caller]
+fn convert(guest: &Guest, file: &str, options: &[&str]) -> Outcome {
+    at_home(guest, binary("raw2trace"), &[&[file, "-o", "trace.itr"], options].concat())
+}
+
+#[track_caller]
+fn ours(guest: &Guest) -> (Addresses, Vec<GapCause>) {
+    guest.ptreport(&["check", "trace.itr"]).success();
+    let (trace, mut addresses) = (Trace::open(guest.path("trace.itr")).unwrap(), Addresses::new());
+    walk(&trace, |thread, entry| {
+        if let Entry::Instruction(executed) = entry {
+            addresses.entry(trace.threads()[thread].tid.0).or_default().push(executed.instruction.address.0);
+        }
+    });
+    (addresses, gaps(&trace))
+}
+
+#[track_caller]
+fn perfs(guest: &Guest, file: &str) -> Addresses {
+    let script = at_home(guest, "perf", &["script", "-f", "-i", file, "--itrace=i1i", "-F", "tid,ip"]);
+    let mut addresses = Addresses::new();
+    for line in script.success().text().lines() {
+        let (tid, address) = line.trim().split_once(' ').unwrap();
+        addresses
+            .entry(tid.parse().unwrap())
+            .or_default()
+            .push(u64::from_str_radix(address.trim(), 16).unwrap());
+    }
+    addresses
+}
+
+/// Asserts that a file converts without gaps, to what perf prints. Gives that.
+#[track_caller]
+fn agrees_with_perf(guest: &Guest, file: &str, options: &[&str]) -> Addresses {
+    convert(guest, file, options).success();
+    let ((addresses, gaps), expected) = (ours(guest), perfs(guest, file));
+    assert_eq!(gaps, [], "{file}");
+    assert_eq!(Vec::from_iter(addresses.keys()), Vec::from_iter(expected.keys()), "{file}");
+    addresses.values().zip(expected.values()).for_each(|(ours, perfs)| assert_same_addresses(ours, perfs));
+    addresses
+}
+
+#[test]
+fn every_mode_of_recording_user_code() {
+    let Some(guest) = Guest::new() else { return };
+    guest.compile("guest/family.c", &STATIC);
+    let program = guest.compile(parts::PROGRAM, &STATIC);
+    let commands = [
+        "-e intel_pt//u -o default.data ./family",
+        "-e intel_pt//u --per-thread -o thread.data ./long_run 3000",
+        "-e intel_pt//u -z -o compressed.data ./family",
+        "-e intel_pt//u -o - ./long_run 3000 >piped.data",
+        "-e intel_pt//u --filter 'filter request @ ./long_run' -o filtered.data ./long_run 3000",
+        "-e intel_pt//u -Se -m,8 -o snapshots.data sh -c 'exec ./long_run 30000 signal $PPID'",
+        "-e intel_pt//u -Se -o overlapping.data sh -c 'exec ./long_run 3000 signal $PPID'",
+        "-e cpu-clock -o samples.data ./long_run 3",
+    ];
+    let commands = commands.map(|options| format!("{RECORD} {options}"));
+    guest.shell(commands.each_ref().map(String::as_str)).into_iter().for_each(|it| drop(it.success()));
+
+    assert_eq!(agrees_with_perf(&guest, "default.data", &["--verify"]).len(), 5);
+    for file in ["compressed.data", "filtered.data", "snapshots.data", "overlapping.data"] {
+        agrees_with_perf(&guest, file, &[]);
+    }
+    let piped = agrees_with_perf(&guest, "piped.data", &[]);
+    at_home(
+        &guest,
+        "sh",
+        &["-c", "cat piped.data | \"$0\" - -o trace.itr", binary("raw2trace").to_str().unwrap()],
+    )
+    .success();
+    assert!(ours(&guest).0 == piped);
+    convert(&guest, "samples.data", &[]).exits_with(1).says("cpu-clock").says("perf record -e intel_pt");
+
+    let whole = agrees_with_perf(&guest, "thread.data", &[]).pop_first().unwrap().1;
+    let mut file = fs::read(guest.path("thread.data")).unwrap();
+    let word = |at: usize| u64::from_le_bytes(*file[at..].first_chunk().unwrap()) as usize;
+    let end = word(40) + word(48);
+    guest.write("cut.data", &file[..end - 3000]);
+    file[48..56].fill(0);
+    guest.write("unfinished.data", &file[..end]);
+    for name in ["cut.data", "unfinished.data"] {
+        convert(&guest, name, &[]).success().says("cut short");
+        let (mut addresses, gaps) = ours(&guest);
+        let prefix = addresses.pop_first().unwrap().1;
+        assert!(
+            prefix.len() > whole.len() / 2 && whole.starts_with(&prefix) && gaps == [GapCause::CutShort],
+            "{name}"
+        );
+    }
+
+    // The cache has the program that ran. Without that, a rebuilt one is refused, and a copy under --symfs serves.
+    let copy = guest.path(&format!("root{program}"));
+    fs::create_dir_all(copy.parent().unwrap()).unwrap();
+    fs::rename(&program, copy).unwrap();
+    guest.compile(parts::PROGRAM, &["-O2", "-static"]);
+    convert(&guest, "thread.data", &[]).success();
+    fs::remove_dir_all(guest.path(".debug")).unwrap();
+    convert(&guest, "thread.data", &[]).exits_with(1).says("long_run: it was rebuilt");
+    convert(&guest, "thread.data", &["--symfs", "root"]).success();
+    assert_same_addresses(&ours(&guest).0.pop_first().unwrap().1, &whole);
+}
+
+#[test]
+fn whole_machines_and_kernel_code() {
+    let Some(guest) = Guest::new() else { return };
+    guest.compile("guest/family.c", &STATIC);
+    let commands = [
+        "-e intel_pt//u -a -m,4M -o all.data ./family",
+        "-e intel_pt// --kcore -m,4M -o kernel.data ./family",
+        "-e intel_pt// --kcore -a -m,16M -o machine.data ./family",
+    ];
+    let commands = commands.map(|options| format!("{RECORD} {options}"));
+    guest.shell(commands.each_ref().map(String::as_str)).into_iter().for_each(|it| drop(it.success()));
+    assert!(agrees_with_perf(&guest, "all.data", &[]).len() > 5);
+    assert_eq!(agrees_with_perf(&guest, "kernel.data", &["--verify"]).len(), 5);
+    assert!(agrees_with_perf(&guest, "machine.data", &[]).contains_key(&0));
+}
