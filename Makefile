@@ -6,7 +6,7 @@ VENV := $(TARGET)/venv
 ECOSYSTEM := $(TARGET)/ecosystem
 export PATH := $(TARGET)/release:$(PATH)
 
-.PHONY: build test test-ecosystem demo demo-kernel lint
+.PHONY: build test test-ecosystem demo demo-kernel bench lint
 
 build:
 	@scripts/install-packages build
@@ -37,6 +37,12 @@ demo-kernel: build
 	raw2trace --ignore-decode-failures out/
 	ptreport opcode-mix --space kernel --top 15 out/
 	ptreport syscall-mix out/
+
+# DRRUN may name a build of DynamoRIO. PARTS picks from those that `bench/run.py --help` lists.
+bench: $(WORKLOADS)/text
+	@scripts/install-packages build bench
+	cargo build --workspace --release --locked --bins --example libipt_count --example walk
+	PATH="$(TARGET)/release/examples:$$PATH" python3 -B bench/run.py $(WORKLOADS) $(if $(PARTS),--parts $(PARTS))
 
 lint: $(VENV)/installed
 	@scripts/install-packages build
