@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, bail, ensure};
+use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{ArgGroup, Parser, ValueEnum};
 use ptrec_cli::{file_size, grouped, say, shell_word};
 use ptrec_raw::{CpuModel, Pid};
@@ -57,10 +58,10 @@ pub struct Options {
     #[arg(long, value_name = "FILE", group = "input", help_heading = "Bare packets")]
     pt: Option<PathBuf>,
     /// Code: a file, or its bytes from offset FROM up to TO, at a hex address
-    #[arg(long, value_name = "FILE[:FROM-TO]:ADDRESS", value_parser = CodeFile::parse_raw, conflicts_with = "recording", help_heading = "Bare packets")]
+    #[arg(long, value_name = "FILE[:FROM-TO]:ADDRESS", value_parser = OsStringValueParser::new().try_map(CodeFile::parse_raw), conflicts_with = "recording", help_heading = "Bare packets")]
     raw: Vec<CodeFile>,
     /// Code: an ELF file, with its lowest segment at BASE
-    #[arg(long, value_name = "FILE[:BASE]", value_parser = CodeFile::parse_elf, conflicts_with = "recording", help_heading = "Bare packets")]
+    #[arg(long, value_name = "FILE[:BASE]", value_parser = OsStringValueParser::new().try_map(CodeFile::parse_elf), conflicts_with = "recording", help_heading = "Bare packets")]
     elf: Vec<CodeFile>,
     /// The CPU that wrote the packets, for its errata
     #[arg(long, visible_alias = "cpu", value_name = "FAMILY/MODEL/STEPPING", value_parser = bare::parse_cpu, conflicts_with = "recording", help_heading = "Bare packets")]

@@ -1,13 +1,12 @@
 //! `--extract`: writes streams and code as plain files, for other PT decoders.
 
 use std::collections::BTreeSet;
-use std::fs::{self, DirBuilder, File};
+use std::fs;
 use std::io::Write;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use ptrec_raw::{EventKind, Pid, SpaceId, Tid, View};
+use ptrec_raw::{EventKind, Pid, PrivateFolder, SpaceId, Tid, View};
 
 use crate::source::{Owner, Piece, Pieces, Source};
 
@@ -38,14 +37,7 @@ pub fn extract(source: &Source, folder: &Path, pid: Option<Pid>) -> Result<()> {
         1 => folder.to_owned(),
         _ => folder.join(format!("space{space}-view{view}")),
     };
-    let folders = views.iter().map(|view| subfolder(*view)).chain([folder.to_owned()]);
-    for path in folders {
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(&path)
-            .with_context(|| path.display().to_string())?;
-    }
+    PrivateFolder::make(folder)?;
     for &(space, view) in &views {
         let (mut start, mut end) = (0, None);
         for stretch in
@@ -55,7 +47,7 @@ pub fn extract(source: &Source, folder: &Path, pid: Option<Pid>) -> Result<()> {
                 start = stretch.address.0;
             }
             end = Some(stretch.address.plus(stretch.bytes.len() as u64));
-            append(subfolder((space, view)).join(format!("{start:x}.img")), stretch.bytes)?;
+            append(&subfolder((space, view)), &format!("{start:x}.img"), stretch.bytes)?;
         }
     }
     for piece in pieces() {
@@ -67,7 +59,7 @@ pub fn extract(source: &Source, folder: &Path, pid: Option<Pid>) -> Result<()> {
                 0 => format!("{tid}.pt"),
                 earlier => format!("{tid}-{}.pt", earlier + 1),
             };
-            append(subfolder(view).join(name), bytes)?;
+            append(&subfolder(view), &name, bytes)?;
         }
     }
     Ok(())
@@ -99,7 +91,7 @@ pub fn parts(piece: &Piece) -> Vec<((SpaceId, View), &[u8])> {
     parts
 }
 
-fn append(path: PathBuf, bytes: &[u8]) -> Result<()> {
-    let file = File::options().append(true).create(true).mode(0o600).open(&path);
-    file.and_then(|mut file| file.write_all(bytes)).with_context(|| path.display().to_string())
+fn append(folder: &Path, name: &str, bytes: &[u8]) -> Result<()> {
+    let mut file = PrivateFolder::make(folder)?.append(name)?;
+    file.write_all(bytes).with_context(|| folder.join(name).display().to_string())
 }

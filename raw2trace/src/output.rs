@@ -5,7 +5,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use ptrec_raw::{PARTIAL_TRACE, TRACE_FILE, is_partial_trace};
+use ptrec_raw::{PARTIAL_TRACE, TRACE_FILE, hand_over, is_partial_trace};
 use ptrec_trace::write::MAGIC;
 use tempfile::NamedTempFile;
 
@@ -37,8 +37,10 @@ impl Output {
         let (prefix, suffix) = PARTIAL_TRACE;
         let partial = tempfile::Builder::new().prefix(prefix).suffix(suffix).tempfile_in(folder);
         let partial = partial.with_context(|| cannot_write(&path))?;
+        hand_over(partial.as_file());
         // Some file systems have no locks. There nothing counts as abandoned either.
         partial.as_file().lock().ok();
+        partial.as_file().set_len(1).with_context(|| cannot_write(&path))?;
         Ok(Self { partial, path })
     }
 
@@ -64,7 +66,7 @@ fn may_replace(path: &Path) -> bool {
     !path.exists() || (path.is_file() && read().is_ok() && MAGIC.starts_with(&start))
 }
 
-/// Removes what killed conversions left. One that is running has locked its file before writing to it.
+/// Removes what killed conversions left. One that is running has locked its file before giving it a length.
 fn remove_abandoned(folder: &Path) {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         if is_partial_trace(&entry.file_name())

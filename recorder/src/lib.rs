@@ -38,13 +38,16 @@ pub fn main() -> ExitCode {
     if vm::guest::is_init() {
         return exit_status(vm::guest::run()).into();
     }
-    let options = match options::Options::try_parse() {
+    let mut options = match options::Options::try_parse() {
         Ok(options) => options,
         Err(error) => {
             error.print().ok();
             return if error.use_stderr() { FAILED } else { 0 }.into();
         }
     };
+    if options.run_as.is_none() && !options.as_root {
+        options.run_as = linux::User::behind_sudo();
+    }
     let run = match options.engine {
         _ if options.check => check::check,
         _ if options.self_test => check::self_test,

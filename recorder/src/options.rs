@@ -44,6 +44,10 @@ pub struct Options {
     #[arg(long, group = "target")]
     pub self_test: bool,
 
+    /// Under sudo, run the command as root and not as the user who ran sudo
+    #[arg(long)]
+    pub as_root: bool,
+
     /// Run the command as this user
     #[arg(long, hide = true, value_name = "UID,GID,GROUP...")]
     pub run_as: Option<User>,

@@ -1,5 +1,6 @@
 //! A file of packets, with its code named on the command line as for libipt's `ptxed`.
 
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
@@ -33,22 +34,22 @@ pub enum CodeFile {
 
 impl CodeFile {
     /// `FILE[:FROM[-TO]]:ADDRESS`. A file's name may hold colons.
-    pub fn parse_raw(text: &str) -> Result<Self, String> {
-        let (rest, address) = text.rsplit_once(':').ok_or("expected FILE[:FROM-TO]:ADDRESS")?;
-        let with_range =
-            rest.rsplit_once(':').filter(|_| !Path::new(rest).exists()).and_then(|(path, range)| {
-                Some(match range.split_once('-') {
-                    Some((from, to)) => (path, parse_offset(from)?, Some(parse_offset(to)?)),
-                    None => (path, parse_offset(range)?, None),
-                })
-            });
+    pub fn parse_raw(text: OsString) -> Result<Self, String> {
+        let (rest, address) = split_last(Path::new(&text)).ok_or("expected FILE[:FROM-TO]:ADDRESS")?;
+        let with_range = split_last(rest).filter(|_| !rest.exists()).and_then(|(path, range)| {
+            Some(match range.split_once('-') {
+                Some((from, to)) => (path, parse_offset(from)?, Some(parse_offset(to)?)),
+                None => (path, parse_offset(range)?, None),
+            })
+        });
         let (path, from, to) = with_range.unwrap_or((rest, 0, None));
         Ok(Self::Raw { path: path.into(), from, to, address: Address(ptrec_cli::parse_address(address)?) })
     }
 
     /// `FILE[:BASE]`.
-    pub fn parse_elf(text: &str) -> Result<Self, String> {
-        Ok(match text.rsplit_once(':').filter(|_| !Path::new(text).exists()) {
+    pub fn parse_elf(text: OsString) -> Result<Self, String> {
+        let whole = Path::new(&text);
+        Ok(match split_last(whole).filter(|_| !whole.exists()) {
             Some((path, base)) => {
                 Self::Elf { path: path.into(), base: Some(Address(ptrec_cli::parse_address(base)?)) }
             }
@@ -81,6 +82,13 @@ impl CodeFile {
             }
         }
     }
+}
+
+/// A path, and the text after its last colon.
+fn split_last(whole: &Path) -> Option<(&Path, &str)> {
+    let bytes = whole.as_os_str().as_bytes();
+    let colon = memchr::memrchr(b':', bytes)?;
+    Some((OsStr::from_bytes(&bytes[..colon]).as_ref(), str::from_utf8(&bytes[colon + 1..]).ok()?))
 }
 
 fn parse_offset(text: &str) -> Option<u64> {
@@ -147,9 +155,9 @@ mod tests {
         let raw = |path: &str, from, to| {
             Ok(CodeFile::Raw { path: path.into(), from, to, address: Address(0x4000) })
         };
-        assert_eq!(CodeFile::parse_raw("a.img:4000"), raw("a.img", 0, None));
-        assert_eq!(CodeFile::parse_raw("a.img:16-0X20:0x4000"), raw("a.img", 16, Some(32)));
-        assert_eq!(CodeFile::parse_raw("a:b.img:0x4000"), raw("a:b.img", 0, None));
-        assert!(CodeFile::parse_raw("a.img").is_err());
+        assert_eq!(CodeFile::parse_raw("a.img:4000".into()), raw("a.img", 0, None));
+        assert_eq!(CodeFile::parse_raw("a.img:16-0X20:0x4000".into()), raw("a.img", 16, Some(32)));
+        assert_eq!(CodeFile::parse_raw("a:b.img:0x4000".into()), raw("a:b.img", 0, None));
+        assert!(CodeFile::parse_raw("a.img".into()).is_err());
     }
 }

@@ -79,6 +79,9 @@ pub fn open(folder: &Path) -> anyhow::Result<Source> {
             Record::End { status } => (source.info.status, is_whole) = (status, true),
         }
     }
+    if !is_whole && source.hardware.is_none() {
+        spaces.values_mut().for_each(distrust_later_views);
+    }
     source.clock = Clock::new(readings);
     spaces.into_iter().for_each(|(id, space)| source.memory.add(id, space));
     let has_threads_streams = !source.tasks.is_empty() && source.tasks.len() == source.streams.len();

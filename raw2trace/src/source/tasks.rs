@@ -6,7 +6,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anyhow::ensure;
-use ptrec_raw::{Address, Event, EventKind, Pid, SpaceId, TaskEvent, TaskEventKind, Ticks, Tid};
+use ptrec_raw::{
+    Address, Event, EventKind, MOST_THREADS, Pid, SpaceId, TaskEvent, TaskEventKind, Ticks, Tid,
+};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Owner, Source, Stream};
@@ -121,6 +123,7 @@ pub fn schedule(
             builder.mappings <= MOST_MAPPINGS,
             "its processes have more than {MOST_MAPPINGS} mappings of code in all"
         );
+        ensure!(builder.tasks.len() <= MOST_THREADS, "it has more than {MOST_THREADS} threads");
     }
     for stream in &mut source.streams {
         stream.turns = match stream.owner {

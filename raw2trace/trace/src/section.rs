@@ -17,6 +17,7 @@ pub(crate) const END_MAGIC: &[u8; 8] = b"PTRECEND";
 pub(crate) const HEADER_LENGTH: usize = 12;
 pub(crate) const FOOTER_LENGTH: usize = 16;
 const SECTION_HEADER_LENGTH: usize = 16;
+const FREE_ENTRIES: usize = 1 << 20;
 
 /// Where a section begins in the file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,6 +55,11 @@ impl Kind {
 
 /// A whole section, each of whose `parts` is compressed with statistics of its own.
 pub(crate) fn encode(kind: Kind, parts: &[&[u8]], level: i32) -> io::Result<Vec<u8>> {
+    encode_list(kind, parts, level, 0)
+}
+
+/// As [`encode`], padded so that [`Section::most_entries`] allows this many.
+pub(crate) fn encode_list(kind: Kind, parts: &[&[u8]], level: i32, entries: usize) -> io::Result<Vec<u8>> {
     let length: usize = parts.iter().map(|part| part.len()).sum();
     if length > kind.limit() {
         return Err(io::Error::other("a section is longer than the trace format allows"));
@@ -63,6 +69,7 @@ pub(crate) fn encode(kind: Kind, parts: &[&[u8]], level: i32) -> io::Result<Vec<
         body.extend(compressor.compress(part)?);
     }
     pad_for_expansion(&mut body, length.saturating_sub(kind.free_length()));
+    pad_for_expansion(&mut body, LARGEST_EXPANSION * entries.saturating_sub(FREE_ENTRIES));
     let header = [0, kind.0, body.len() as u32, length as u32].map(u32::to_le_bytes);
     let mut section = [header.as_flattened(), &body].concat();
     let checksum = crc32fast::hash(&section[4..]);
@@ -101,9 +108,14 @@ impl<'a> Section<'a> {
     pub fn content(&self, kind: Kind) -> Parsed<Vec<u8>> {
         require(self.kind == kind, "a section is of the wrong kind")?;
         let longest = kind.limit().min(kind.free_length() + LARGEST_EXPANSION * self.body.len());
-        require(self.length <= longest, "a section is longer than the format allows")?;
+        require(self.length <= longest, TOO_LONG)?;
         let content = zstd::bulk::decompress(self.body, self.length).ok();
         content.filter(|content| content.len() == self.length).ok_or("a section cannot be decompressed")
+    }
+
+    /// How many markers it may list. Each takes far more memory than its shortest encoding.
+    pub fn most_entries(&self) -> usize {
+        FREE_ENTRIES + self.body.len()
     }
 
     pub fn value<T: DeserializeOwned>(&self, kind: Kind) -> Parsed<T> {
@@ -111,4 +123,13 @@ impl<'a> Section<'a> {
     }
 }
 
+/// Takes a list off the front of a section's content, unless it has more than `most` entries.
+pub(crate) fn take_list<T: DeserializeOwned>(content: &mut &[u8], most: usize) -> Parsed<Vec<T>> {
+    require(postcard::from_bytes::<usize>(content).or(Err(MALFORMED))? <= most, TOO_LONG)?;
+    let list;
+    (list, *content) = postcard::take_from_bytes(content).or(Err(MALFORMED))?;
+    Ok(list)
+}
+
+const TOO_LONG: &str = "a section is longer than the format allows";
 pub(crate) const MALFORMED: &str = "a section's content is malformed";

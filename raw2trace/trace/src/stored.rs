@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Parsed, require};
-use crate::section::{Kind, Offset};
+use crate::section::{Kind, MALFORMED, Offset, Section, take_list};
 use crate::{
     Address, BlockCount, BlockId, ChunkInfo, Encoding, EncodingId, Flow, Group, Info, Instruction, Marker,
     MarkerKind, Mode, Module, ModuleId, Thread, Time,
@@ -18,6 +18,16 @@ pub(crate) struct Index {
     pub chunks: Vec<ChunkInfo>,
     pub groups: Vec<Group>,
     pub modules: Vec<Module>,
+}
+
+impl Index {
+    pub fn read(section: &Section) -> Parsed<Self> {
+        let content = section.content(Kind::INDEX)?;
+        let (info, mut rest) = postcard::take_from_bytes(&content).or(Err(MALFORMED))?;
+        let threads = take_list(&mut rest, ptrec_raw::MOST_THREADS)?;
+        let (chunks, groups, modules) = postcard::from_bytes(rest).or(Err(MALFORMED))?;
+        Ok(Self { info, threads, chunks, groups, modules })
+    }
 }
 
 /// The tables of code, with like values together so that they compress.
@@ -102,7 +112,7 @@ impl Code {
 }
 
 /// A chunk's markers. Positions and times are relative to the marker before, or to the chunk's start.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Serialize)]
 pub(crate) struct Markers {
     pub positions: Vec<u64>,
     pub times: Vec<u64>,
@@ -110,6 +120,16 @@ pub(crate) struct Markers {
 }
 
 impl Markers {
+    pub fn read(section: &Section) -> Parsed<Self> {
+        let (content, most) = (section.content(Kind::MARKERS)?, section.most_entries());
+        let rest = &mut content.as_slice();
+        Ok(Self {
+            positions: take_list(rest, most)?,
+            times: take_list(rest, most)?,
+            kinds: take_list(rest, most)?,
+        })
+    }
+
     pub fn resolve(self, chunk: &ChunkInfo) -> Parsed<Vec<Marker>> {
         const OUTSIDE: &str = "a marker lies outside its chunk";
         require(self.positions.len() == self.kinds.len() && self.times.len() == self.kinds.len(), OUTSIDE)?;

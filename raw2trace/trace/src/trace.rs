@@ -42,7 +42,7 @@ impl Trace {
         let of_kind = |kind| directory.iter().filter(move |entry| entry.0 == kind).map(|entry| entry.1);
         let only = |kind| Section::at(&file, of_kind(kind).next().ok_or("a section is missing")?);
 
-        let mut index: Index = only(Kind::INDEX).and_then(|it| it.value(Kind::INDEX)).map_err(damaged)?;
+        let mut index = only(Kind::INDEX).and_then(|it| Index::read(&it)).map_err(damaged)?;
         let symbols: Vec<Offset> = of_kind(Kind::SYMBOLS).collect();
         complete(&mut index, symbols.len()).map_err(damaged)?;
         let code: stored::Code = only(Kind::CODE).and_then(|it| it.value(Kind::CODE)).map_err(damaged)?;
@@ -152,7 +152,7 @@ impl Trace {
 
     /// A chunk's markers alone, which is much quicker than [`Self::read`].
     pub fn markers(&self, chunk: &ChunkInfo) -> Result<Vec<Marker>> {
-        self.parse(chunk.markers, |it| it.value::<stored::Markers>(Kind::MARKERS)?.resolve(chunk))
+        self.parse(chunk.markers, |it| stored::Markers::read(&it)?.resolve(chunk))
     }
 
     /// Decompresses a chunk.

@@ -19,6 +19,8 @@ pub enum Error {
     InUse(PathBuf),
     #[error("{} has recording format {version}, which is newer than this ptrec; upgrade ptrec", path.display())]
     NewerFormat { path: PathBuf, version: u32 },
+    #[error("{} has more than the {} threads that a recording may have; record a shorter window", .0.display(), crate::MOST_THREADS)]
+    TooManyThreads(PathBuf),
     #[error("{} is damaged: {what}", path.display())]
     Damaged { path: PathBuf, what: &'static str },
 }

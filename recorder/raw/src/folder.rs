@@ -20,8 +20,8 @@ pub(crate) const LOG: &str = "recording";
 pub(crate) const STREAMS: &str = "threads";
 pub(crate) const IMAGES: &str = "code";
 
-pub(crate) fn stream_path(folder: &Path, id: StreamId) -> PathBuf {
-    folder.join(STREAMS).join(format!("{id}.raw"))
+pub(crate) fn stream_name(id: StreamId) -> String {
+    format!("{id}.raw")
 }
 
 pub(crate) fn image_path(folder: &Path, id: ImageId) -> PathBuf {

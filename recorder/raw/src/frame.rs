@@ -21,7 +21,7 @@ thread_local! {
 }
 
 /// Compresses `content` into a whole frame. Its first `table_length` bytes are a table, and the rest are packets.
-pub(crate) fn encode(content: &[u8], table_length: usize) -> io::Result<Vec<u8>> {
+pub(crate) fn encode(content: &[u8], table_length: usize, entries: usize) -> io::Result<Vec<u8>> {
     if content.len() > MAX_CONTENT {
         return Err(io::Error::other("a frame is longer than the format allows"));
     }
@@ -29,7 +29,7 @@ pub(crate) fn encode(content: &[u8], table_length: usize) -> io::Result<Vec<u8>>
         compressor.set_compression_level(LEVEL)?;
         compressor.compress(content)
     })?;
-    pad_for_expansion(&mut body, table_length);
+    pad_for_expansion(&mut body, table_length.max(LARGEST_EXPANSION * entries));
     let mut frame = Vec::with_capacity(HEADER_LENGTH + body.len());
     frame.extend(MAGIC);
     frame.extend((body.len() as u32).to_le_bytes());
@@ -68,6 +68,11 @@ impl Frame {
     /// How long the table at its start may be.
     pub fn longest_table(&self) -> usize {
         LARGEST_EXPANSION * self.body.len()
+    }
+
+    /// How many records or events that may list. Each takes far more memory than its shortest encoding.
+    pub fn most_entries(&self) -> usize {
+        self.body.len()
     }
 
     pub fn content(&self) -> Option<Vec<u8>> {

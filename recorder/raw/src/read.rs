@@ -1,14 +1,18 @@
 //! Reading a recording, which may be damaged, cut short or a stranger's.
 
-use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read};
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind, Read, Take};
 use std::path::{Path, PathBuf};
 
 use crate::error::AtPath;
-use crate::folder::{self, FORMAT_VERSION, LOG, MAGIC};
+use crate::folder::{self, FORMAT_VERSION, LOG, MAGIC, STREAMS};
 use crate::frame::{Frame, Frames, Next};
 use crate::{Error, Event, Header, ImageId, Record, Result, StreamId, StreamOffset};
 
+/// A conversion holds the state of every thread.
+pub const MOST_THREADS: usize = 1_000_000;
 /// A copied file is read into memory whole.
 const LARGEST_IMAGE: u64 = 8 << 30;
 
@@ -18,6 +22,8 @@ pub struct Recording {
     folder: PathBuf,
     /// Its lock keeps ptrec from moving the folder meanwhile.
     _log: File,
+    /// If ptrec is still recording, how long each stream was before the log was read. The log describes no more.
+    lengths: Option<HashMap<OsString, u64>>,
     /// How it was made.
     pub header: Header,
     /// Its log.
@@ -37,8 +43,8 @@ impl Recording {
         let path = folder.join(LOG);
         let damaged = || Error::Damaged { path: path.clone(), what: "its header cannot be read" };
         let mut log = open_inside(&path).at(&path)?;
-        // It fails while ptrec still records, and then what is there so far is read.
-        log.try_lock_shared().ok();
+        let is_growing = matches!(log.try_lock_shared(), Err(TryLockError::WouldBlock));
+        let lengths = is_growing.then(|| file_lengths(&folder.join(STREAMS)));
         let mut start = [0; MAGIC.len() + 4];
         log.read_exact(&mut start).map_err(|_| damaged())?;
         let [.., a, b, c, d] = start;
@@ -48,15 +54,23 @@ impl Recording {
         }
 
         let mut frames = Frames::new(&log);
-        let header = frames.next().at(&path)?.and_then(parse).ok_or_else(damaged)?;
-        let (mut records, mut damage) = (Vec::new(), None);
+        let header = frames.next().at(&path)?.and_then(parse_header).ok_or_else(damaged)?;
+        let (mut records, mut damage, mut streams) = (Vec::new(), None, 0);
         while let Some(next) = frames.next().at(&path)? {
-            match parse::<Vec<Record>>(next) {
-                Some(more) => records.extend(more),
-                None => damage = damage.or(Some(records.len())),
+            let Some(more) = parse_records(next) else {
+                damage = damage.or(Some(records.len()));
+                continue;
+            };
+            streams += more
+                .iter()
+                .filter(|it| matches!(it, Record::Stream { .. } | Record::CpuStream { .. }))
+                .count();
+            if streams > MOST_THREADS {
+                return Err(Error::TooManyThreads(folder));
             }
+            records.extend(more);
         }
-        Ok(Self { folder, _log: log, header, records, damage })
+        Ok(Self { folder, _log: log, lengths, header, records, damage })
     }
 
     /// Where a copied file is.
@@ -83,11 +97,15 @@ impl Recording {
 
     /// Opens a stream. One whose file was never written is empty.
     pub fn stream(&self, id: StreamId) -> Result<StreamFile> {
-        let path = folder::stream_path(&self.folder, id);
+        let name = OsString::from(folder::stream_name(id));
+        let path = self.folder.join(STREAMS).join(&name);
         let (frames, stored_length) = match open_inside(&path) {
             Ok(file) => {
-                let length = file.metadata().at(&path)?.len();
-                (Some(Frames::new(file)), length)
+                let length = match &self.lengths {
+                    Some(lengths) => lengths.get(&name).copied().unwrap_or(0),
+                    None => file.metadata().at(&path)?.len(),
+                };
+                (Some(Frames::new(file.take(length))), length)
             }
             Err(error) if error.kind() == ErrorKind::NotFound => (None, 0),
             Err(error) => return Err(error).at(&path),
@@ -96,13 +114,29 @@ impl Recording {
     }
 }
 
-fn parse<T: serde::de::DeserializeOwned>(next: Next) -> Option<T> {
+fn file_lengths(folder: &Path) -> HashMap<OsString, u64> {
+    let files = fs::read_dir(folder).into_iter().flatten().flatten();
+    files.filter_map(|file| Some((file.file_name(), file.metadata().ok()?.len()))).collect()
+}
+
+/// The content of a frame of the log, and how many records it may list.
+fn table(next: Next) -> Option<(Vec<u8>, usize)> {
     match next {
         Next::Frame(frame) if frame.content_length <= frame.longest_table() => {
-            postcard::from_bytes(&frame.content()?).ok()
+            Some((frame.content()?, frame.most_entries()))
         }
         _ => None,
     }
+}
+
+fn parse_header(next: Next) -> Option<Header> {
+    postcard::from_bytes(&table(next)?.0).ok()
+}
+
+fn parse_records(next: Next) -> Option<Vec<Record>> {
+    let (content, most) = table(next)?;
+    postcard::from_bytes::<usize>(&content).ok().filter(|&records| records <= most)?;
+    postcard::from_bytes(&content).ok()
 }
 
 /// Opens a plain file below a resolved folder. Links could lead outside it, and pipes could block forever.
@@ -118,7 +152,7 @@ fn open_inside(path: &Path) -> io::Result<File> {
 /// One thread's stream, read in order.
 pub struct StreamFile {
     path: PathBuf,
-    frames: Option<Frames<File>>,
+    frames: Option<Frames<Take<File>>>,
     /// The size of the file, for progress bars.
     pub stored_length: u64,
 }
@@ -158,6 +192,10 @@ impl StoredSlice {
     pub fn unpack(&self) -> Option<Slice> {
         let mut content = self.0.content()?;
         let table = &content[..content.len().min(self.0.longest_table())];
+        let (_, events): (StreamOffset, usize) = postcard::from_bytes(table).ok()?;
+        if events > self.0.most_entries() {
+            return None;
+        }
         let ((offset, events), rest) = postcard::take_from_bytes(table).ok()?;
         content.drain(..table.len() - rest.len());
         Some(Slice { offset, packets: content, events })

@@ -1,21 +1,24 @@
 //! Writing a recording. Files only grow, by whole frames, so any prefix can be read.
 
-use std::fs::{DirBuilder, File};
+use std::fs::File;
 use std::io::{self, BufRead, ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use serde::Serialize;
-use tempfile::NamedTempFile;
 
 use crate::error::AtPath;
 use crate::folder::{self, FORMAT_VERSION, IMAGES, LOG, MAGIC, STREAMS};
-use crate::{Event, Header, ImageId, Record, Result, StreamId, StreamOffset, frame};
+use crate::{Error, Event, Header, ImageId, PrivateFolder, Record, Result, StreamId, StreamOffset, frame};
 
 /// Writes a recording's log and its copies of code.
 pub struct RecordingWriter {
-    folder: PathBuf,
     log: File,
+    log_path: PathBuf,
+    streams: Arc<PrivateFolder>,
+    images: PrivateFolder,
+    copies: AtomicU64,
 }
 
 impl RecordingWriter {
@@ -27,89 +30,93 @@ impl RecordingWriter {
     /// Makes an empty folder to record into, and gives its path. An earlier recording there moves to `folder.old`.
     pub fn make_folder(folder: &Path) -> Result<PathBuf> {
         let folder = folder::make_room(folder)?;
-        DirBuilder::new().recursive(true).mode(0o700).create(&folder).at(&folder)?;
-        Ok(folder)
+        PrivateFolder::make(&folder).map(|_| folder)
     }
 
     /// Starts a recording in `folder`. An earlier recording there moves to `folder.old`.
-    pub fn create(folder: &Path, header: &Header) -> Result<Self> {
-        let folder = Self::make_folder(folder)?;
-        let path = folder.join(LOG);
-        let mut log = create_private(&path).at(&path)?;
+    pub fn create(path: &Path, header: &Header) -> Result<Self> {
+        let folder = PrivateFolder::make(&folder::make_room(path)?)?;
+        let (mut log, log_path) = match folder.create(LOG) {
+            Err(Error::Io { cause, .. }) if cause.kind() == ErrorKind::AlreadyExists => {
+                return Err(Error::InUse(path.to_owned()));
+            }
+            log => (log?, folder.path(LOG)),
+        };
         // The lock keeps another ptrec from moving this folder. Some file systems have no locks.
         log.try_lock().ok();
-        let start =
-            [MAGIC.as_slice(), &FORMAT_VERSION.to_le_bytes(), &encode(header, &[]).at(&path)?].concat();
-        log.write_all(&start).at(&path)?;
-        for name in [STREAMS, IMAGES] {
-            DirBuilder::new().mode(0o700).create(folder.join(name)).at(&folder)?;
-        }
-        Ok(Self { folder, log })
+        let written = encode(header, 0, &[]).and_then(|header| {
+            log.write_all(&[MAGIC.as_slice(), &FORMAT_VERSION.to_le_bytes(), &header].concat())
+        });
+        // Half a header would make the folder look like somebody else's.
+        written.inspect_err(|_| folder.remove(LOG)).at(&log_path)?;
+        let (streams, images) = (folder.subfolder(STREAMS)?.into(), folder.subfolder(IMAGES)?);
+        Ok(Self { log, log_path, streams, images, copies: AtomicU64::new(0) })
     }
 
     /// Appends records to the log, and gives the bytes that they took.
     pub fn append(&self, records: &[Record]) -> Result<u64> {
-        let written = encode(&records, &[]).and_then(|frame| write_frame(&self.log, &frame));
-        written.at(&self.folder.join(LOG))
+        let written = encode(&records, records.len(), &[]).and_then(|frame| write_frame(&self.log, &frame));
+        written.at(&self.log_path)
     }
 
     /// Keeps a copy of a file's content. Gives its id, the copy, and whether the recording lacked it before.
-    pub fn add_image(&self, mut content: impl BufRead) -> Result<(ImageId, File, bool)> {
-        let images = self.folder.join(IMAGES);
-        let mut copy = NamedTempFile::new_in(&images).at(&images)?;
-        let mut hasher = blake3::Hasher::new();
-        loop {
-            let bytes = content.fill_buf().at(&images)?;
-            let length = bytes.len();
-            if length == 0 {
-                break;
-            }
-            hasher.update(bytes);
-            copy.as_file_mut().write_all(bytes).at(&images)?;
-            content.consume(length);
-        }
-        let id = ImageId::from_hash(&hasher.finalize());
-        let path = folder::image_path(&self.folder, id);
-        match copy.persist_noclobber(&path) {
-            Ok(file) => Ok((id, file, true)),
-            Err(failed) if failed.error.kind() == ErrorKind::AlreadyExists => {
-                Ok((id, File::open(&path).at(&path)?, false))
-            }
-            Err(failed) => Err(failed.error).at(&path),
-        }
+    pub fn add_image(&self, content: impl BufRead) -> Result<(ImageId, File, bool)> {
+        let partial = format!("{}.partial", self.copies.fetch_add(1, Relaxed));
+        let file = self.images.create(&partial)?;
+        let id = copy(content, &file).inspect_err(|_| self.images.remove(&partial));
+        let id = id.at(&self.images.path(""))?;
+        let is_new = self.images.rename_or_remove(&partial, &id.to_string())?;
+        Ok((id, if is_new { file } else { self.images.append(&id.to_string())? }, is_new))
     }
 
     /// A writer for a stream. The log must announce it with [`Record::Stream`].
     pub fn stream(&self, id: StreamId) -> StreamWriter {
-        StreamWriter { path: folder::stream_path(&self.folder, id), length: StreamOffset(0) }
+        StreamWriter {
+            folder: Arc::clone(&self.streams),
+            name: folder::stream_name(id),
+            length: StreamOffset(0),
+        }
     }
 }
 
 /// Writes one thread's packets and events. It holds no descriptor, so threads need not be few.
 pub struct StreamWriter {
-    path: PathBuf,
+    folder: Arc<PrivateFolder>,
+    name: String,
     length: StreamOffset,
 }
 
 impl StreamWriter {
     /// Appends the next packets with their events, and gives the bytes that they took.
     pub fn append(&mut self, packets: &[u8], events: &[Event]) -> Result<u64> {
-        let frame = encode(&(self.length, events), packets).at(&self.path)?;
-        let file = File::options().append(true).create(true).mode(0o600).open(&self.path).at(&self.path)?;
+        let (frame, file) =
+            (encode(&(self.length, events), events.len(), packets), self.folder.append(&self.name)?);
         self.length.0 += packets.len() as u64;
-        write_frame(&file, &frame).at(&self.path)
+        frame.and_then(|frame| write_frame(&file, &frame)).at(&self.folder.path(&self.name))
     }
 }
 
-/// Recordings hold code, syscall arguments and kernel addresses, so only their owner may read them.
-fn create_private(path: &Path) -> io::Result<File> {
-    File::options().append(true).create_new(true).mode(0o600).open(path)
+fn copy(mut content: impl BufRead, mut file: &File) -> io::Result<ImageId> {
+    let mut hasher = blake3::Hasher::new();
+    loop {
+        let length = match content.fill_buf() {
+            Ok([]) => return Ok(ImageId::from_hash(&hasher.finalize())),
+            Ok(bytes) => {
+                hasher.update(bytes);
+                file.write_all(bytes)?;
+                bytes.len()
+            }
+            Err(error) if error.kind() == ErrorKind::Interrupted => 0,
+            Err(error) => return Err(error),
+        };
+        content.consume(length);
+    }
 }
 
-fn encode(value: &impl Serialize, tail: &[u8]) -> io::Result<Vec<u8>> {
+fn encode(value: &impl Serialize, entries: usize, tail: &[u8]) -> io::Result<Vec<u8>> {
     let mut content = postcard::to_stdvec(value).map_err(io::Error::other)?;
     content.extend(tail);
-    frame::encode(&content, content.len() - tail.len())
+    frame::encode(&content, content.len() - tail.len(), entries)
 }
 
 fn write_frame(mut file: &File, frame: &[u8]) -> io::Result<u64> {

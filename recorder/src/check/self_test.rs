@@ -70,8 +70,10 @@ fn trace(folder: &Path, program: &str, label: &str, arguments: &[OsString]) -> R
     let run = |tool: &str, first: &[OsString], rest: &[&str]| {
         let ptrec = std::env::current_exe()?;
         let path = if tool == "ptrec" { ptrec } else { ptrec.with_file_name(tool) };
-        let output =
-            Command::new(&path).args(first).args(rest).current_dir(folder).stdin(Stdio::null()).output();
+        let mut command = Command::new(&path);
+        // The programs are in a folder that only we can enter.
+        command.args(first).args(rest).current_dir(folder).env_remove("SUDO_UID");
+        let output = command.stdin(Stdio::null()).output();
         let output = output.with_context(|| format!("cannot run {}", path.display()))?;
         ensure!(
             output.status.success(),

@@ -111,13 +111,16 @@ impl Launch {
             return Ok(Self { pid, program: command.first().cloned().unwrap_or_default(), go, failure });
         }
         drop(go);
-        // SAFETY: `pointers` is a null-terminated list of live C strings.
+        // SAFETY: `pointers` is a null-terminated list of live C strings, and no other thread reads the environment.
         unsafe {
             if wait.read_exact(&mut [0]).is_ok() {
                 if !randomise {
                     libc::personality((libc::personality(u32::MAX.into()) | libc::ADDR_NO_RANDOMIZE) as u64);
                 }
                 inheritance.restore();
+                for (name, value) in user.iter().flat_map(|user| &user.variables) {
+                    std::env::set_var(name, value);
+                }
                 if user.is_none_or(|user| user.assume().is_ok()) {
                     libc::execvp(pointers[0], pointers.as_ptr());
                 }

@@ -13,7 +13,7 @@ const ERESTARTNOHAND: i64 = 514;
 const ERESTART_RESTARTBLOCK: i64 = 516;
 
 /// Syscalls that any wake-up fails with EINTR before they have done anything.
-const FAIL_ON_WAKE_UP: [i64; 22] = {
+const FAIL_ON_WAKE_UP: [i64; 23] = {
     use libc::*;
     [
         SYS_epoll_wait,
@@ -26,6 +26,7 @@ const FAIL_ON_WAKE_UP: [i64; 22] = {
         SYS_io_uring_enter,
         SYS_accept,
         SYS_accept4,
+        SYS_connect,
         SYS_recvfrom,
         SYS_recvmsg,
         SYS_recvmmsg,

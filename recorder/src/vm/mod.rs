@@ -176,12 +176,12 @@ fn job(
     work_folder: &Path,
     output_folder: Option<&Path>,
 ) -> Result<Job> {
+    let user = options.run_as.clone().map_or_else(User::current, Ok)?;
     let (program, arguments) = if options.vm.vm_unrecorded {
         (Program::Other(options.command[0].clone()), options.command[1..].to_vec())
     } else {
         // The recorder needs to be the guest's root, and the command is to be the user's.
-        let added =
-            [format!("--vm-inside={}", machine.qemu.version), format!("--run-as={}", User::current()?)];
+        let added = [format!("--vm-inside={}", machine.qemu.version), format!("--run-as={user}")];
         (Program::Ptrec, added.map(OsString::from).into_iter().chain(std::env::args_os().skip(1)).collect())
     };
     let mut random_seed = [0; 32];
@@ -191,7 +191,7 @@ fn job(
     Ok(Job {
         program,
         arguments,
-        environment: std::env::vars_os().collect(),
+        environment: std::env::vars_os().chain(user.variables).collect(),
         work_folder: work_folder.into(),
         output_folder: output_folder.map(Into::into),
         umask: umask.unwrap_or(0o022),

@@ -6,6 +6,8 @@ use iced_x86::Mnemonic;
 use crate::code::UNKNOWN;
 use crate::select::Pattern;
 
+const LONGEST_TEXT: usize = 4096;
+
 /// One bit for each step.
 pub(super) type StepSet = u64;
 
@@ -19,6 +21,7 @@ pub(super) struct Sequence(Vec<Step>);
 
 impl Sequence {
     pub fn parse(text: &str, within: u64) -> Result<Self> {
+        ensure!(text.len() <= LONGEST_TEXT, "a pattern can have at most {LONGEST_TEXT} bytes");
         let known: Vec<String> = Mnemonic::values()
             .map(|it| format!("{it:?}").to_lowercase())
             .chain([UNKNOWN.to_owned()])

@@ -177,5 +177,5 @@ fn encode_markers(markers: Vec<Marker>, chunk: &ChunkInfo) -> io::Result<Vec<u8>
         stored.kinds.push(marker.kind);
         (position, time) = (marker.position, marker.time);
     }
-    section::encode(Kind::MARKERS, &[&serialize(&stored)?], LEVEL)
+    section::encode_list(Kind::MARKERS, &[&serialize(&stored)?], LEVEL, stored.kinds.len())
 }
