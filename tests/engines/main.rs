@@ -12,10 +12,10 @@ mod support;
 mod threads;
 mod windows;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde_json::Value;
-use support::{Outcome, Scratch, assert_same_addresses, binary};
+use support::{Outcome, Scratch, assert_same_addresses, binary, send_signal, tracer_of, wait_until};
 
 const SOFT: [&str; 2] = ["--engine", "soft"];
 const STATIC: [&str; 2] = ["-O1", "-static"];
@@ -117,24 +117,4 @@ fn address_of(scratch: &Scratch, program: &str, symbol: &str) -> u64 {
     let symbols = scratch.run("nm", &[program]).success().text();
     let line = symbols.lines().find(|line| line.ends_with(&format!(" {symbol}"))).unwrap();
     u64::from_str_radix(&line[..16], 16).unwrap()
-}
-
-#[track_caller]
-fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
-    let started = Instant::now();
-    while !holds() {
-        assert!(started.elapsed() < support::TIME_LIMIT / 3, "waited in vain until {what}");
-        std::thread::sleep(Duration::from_millis(5));
-    }
-}
-
-fn send_signal(process: i32, signal: i32) {
-    // SAFETY: `kill` touches no memory.
-    assert_eq!(unsafe { libc::kill(process, signal) }, 0);
-}
-
-/// The process that traces this one, or 0.
-fn tracer_of(process: u32) -> i32 {
-    let status = std::fs::read_to_string(format!("/proc/{process}/status")).unwrap();
-    status.lines().find_map(|line| line.strip_prefix("TracerPid:")).unwrap().trim().parse().unwrap()
 }

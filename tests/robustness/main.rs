@@ -10,7 +10,13 @@ mod execution;
 #[path = "../converter/graph.rs"]
 mod graph;
 
+mod damage;
+mod faults;
+mod foreign;
+mod limits;
 mod mutation;
+mod ownership;
+mod paths;
 mod perf_file;
 mod seeds;
 mod targets;
@@ -30,4 +36,28 @@ fn limited(scratch: &Scratch, limits: &[&str], line: &[&str]) -> Command {
 #[track_caller]
 fn capped(scratch: &Scratch, line: &[&str]) -> Outcome {
     support::run(limited(scratch, &["--data=536870912", "--cpu=20"], line).env("RAYON_NUM_THREADS", "2"))
+}
+
+const SOFT: &[&str] = &["--engine", "soft"];
+
+/// A folder with the program `sampler`, and its converted recording `out`.
+fn sampled() -> Scratch {
+    let scratch = Scratch::new();
+    scratch.trace("out", SOFT, &[&scratch.compile("converter/sampler.S", &[])]).success();
+    scratch
+}
+
+#[track_caller]
+fn read(scratch: &Scratch, name: &str) -> Vec<u8> {
+    std::fs::read(scratch.path(name)).unwrap()
+}
+
+/// The names in a folder, sorted.
+#[track_caller]
+fn names_in(scratch: &Scratch, folder: &str) -> Vec<String> {
+    let entries = std::fs::read_dir(scratch.path(folder)).unwrap();
+    let mut names: Vec<_> =
+        entries.map(|it| it.unwrap().file_name().to_string_lossy().into_owned()).collect();
+    names.sort();
+    names
 }

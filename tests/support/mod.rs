@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::mpsc;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -41,6 +41,11 @@ pub fn skip(reason: &str) {
     let line = format!("SKIPPED {}: {reason}\n", thread::current().name().unwrap_or("a test"));
     // The test runner captures `eprintln!`, but not this.
     std::io::stderr().write_all(line.as_bytes()).unwrap();
+}
+
+/// Whether tests of generated files are to write them anew.
+pub fn regenerates() -> bool {
+    std::env::var_os("REGENERATE").is_some()
 }
 
 /// What a command did.
@@ -124,6 +129,26 @@ pub fn run_within(command: &mut Command, limit: Duration) -> Outcome {
     Outcome { command: format!("{command:?}"), status, stdout, stderr }
 }
 
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !holds() {
+        assert!(started.elapsed() < TIME_LIMIT / 3, "waited in vain until {what}");
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+pub fn send_signal(process: i32, signal: i32) {
+    // SAFETY: `kill` touches no memory.
+    assert_eq!(unsafe { libc::kill(process, signal) }, 0);
+}
+
+/// The process that traces this one, or 0.
+pub fn tracer_of(process: u32) -> i32 {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap();
+    status.lines().find_map(|line| line.strip_prefix("TracerPid:")).unwrap().trim().parse().unwrap()
+}
+
 /// A folder in which a test's commands run. It is removed afterwards, unless the test fails.
 pub struct Scratch(TempDir);
 
@@ -140,7 +165,8 @@ impl Scratch {
     /// A command that runs in the folder, with no input.
     pub fn command(&self, program: impl AsRef<Path>, arguments: &[&str]) -> Command {
         let mut command = Command::new(program.as_ref());
-        command.args(arguments).current_dir(self.0.path()).stdin(Stdio::null());
+        // Under `sudo make test`, ptrec would run programs as a user who cannot enter the folder.
+        command.args(arguments).current_dir(self.0.path()).stdin(Stdio::null()).env_remove("SUDO_UID");
         command
     }
 

@@ -2,6 +2,8 @@
 #include "../common.h"
 
 #include <sys/epoll.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 
 static int ends[2];
 
@@ -46,6 +48,17 @@ int main(void) {
     epoll_ctl(poller, EPOLL_CTL_ADD, ends[0], &event);
     child = send_later(SIGWINCH);
     CHECK(epoll_wait(poller, &event, 1, -1) == 1 && status_of(child) == 0);
+
+    // A connection that has a timeout waits behind another.
+    struct sockaddr_un address = {AF_UNIX};
+    socklen_t length = sizeof address;
+    int listener = socket(AF_UNIX, SOCK_STREAM, 0), second = socket(AF_UNIX, SOCK_STREAM, 0);
+    CHECK(bind(listener, (void *)&address, sizeof(sa_family_t)) == 0 && listen(listener, 0) == 0);
+    CHECK(getsockname(listener, (void *)&address, &length) == 0);
+    CHECK(connect(socket(AF_UNIX, SOCK_STREAM, 0), (void *)&address, length) == 0);
+    setsockopt(second, SOL_SOCKET, SO_SNDTIMEO, &(struct timeval){0, 400000}, sizeof(struct timeval));
+    child = send_later(SIGWINCH);
+    CHECK(connect(second, (void *)&address, length) == -1 && errno == EAGAIN && status_of(child) == 0);
 
     sigaddset(&blocked, SIGUSR1);
     sigprocmask(SIG_BLOCK, &blocked, NULL);
