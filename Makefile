@@ -6,16 +6,28 @@ VENV := $(TARGET)/venv
 ECOSYSTEM := $(TARGET)/ecosystem
 export PATH := $(TARGET)/release:$(PATH)
 
-.PHONY: build test test-ecosystem demo demo-kernel bench lint
+.PHONY: build dist test test-install test-ecosystem demo demo-kernel bench lint
 
 build:
 	@scripts/install-packages build
 	cargo build --workspace --release --locked
 
+# A tarball and a .deb, in target/dist.
+dist: build
+	@scripts/install-packages dist
+	cargo build --workspace --locked --example manuals
+	packaging/dist "$(TARGET)"
+
 test:
 	@scripts/install-packages build test
 	@scripts/install-packages guest && scripts/fetch-guest-kernel || echo "The guest's tests cannot run." >&2
 	cargo test --workspace --locked
+
+# All builds share one folder, so that the libraries are compiled for release only once.
+test-install: dist
+	@scripts/install-packages guest && scripts/fetch-guest-kernel || echo "The vm engine cannot be tested." >&2
+	cargo package --workspace --locked --allow-dirty --no-verify
+	packaging/test-install "$(TARGET)"
 
 # Checks the exports with the tools that read them. DRRUN and CHAMPSIM may name builds of those two.
 test-ecosystem: $(ECOSYSTEM)/installed
