@@ -129,3 +129,13 @@ fn the_mode_in_a_psb_holds_even_if_it_follows_the_address() {
         assert_eq!(scratch.addresses(&["trace"]), [0x1000, 0x1001]);
     }
 }
+
+#[test]
+fn no_decoder_runs_on_past_a_return_from_an_event() {
+    let (scratch, packets) = (Scratch::new(), packets(|encoder| encoder.packet(TIP, Some(0x1000))));
+    let nop_nop_eretu_jmp_rax = [(0x1000, b"\x90\x90\xf3\x0f\x01\xca\xff\xe0".to_vec())];
+    for decoder in DECODERS {
+        convert(&scratch, &packets, &nop_nop_eretu_jmp_rax, &[FLAG, "--decoder", decoder]).success();
+        assert!(!scratch.addresses(&["trace"]).contains(&0x1006), "{decoder}");
+    }
+}

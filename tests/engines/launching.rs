@@ -104,7 +104,7 @@ fn the_command_survives_the_death_of_ptrec() {
     input.write_all(b"alive\n").unwrap();
     assert_eq!(output.next().unwrap().unwrap(), "alive");
     ptrec.wait_with_output().unwrap();
-    convert_whole(&scratch, "out");
+    assert_eq!(convert(&scratch, "out")["gaps"], 1);
 }
 
 /// Its recording would take well over 10 MB.

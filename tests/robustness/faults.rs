@@ -19,13 +19,13 @@ fn wandered() -> (Scratch, Vec<u64>) {
 /// Asserts that a recording converts to the start of the whole run and then a gap. Gives its length.
 #[track_caller]
 fn assert_true_prefix(scratch: &Scratch, folder: &str, whole: &[u64]) -> usize {
-    scratch.raw2trace(&[folder]).success().says("warning: 1 gap");
-    assert_eq!(scratch.json(&["check", folder])["gaps"], 1);
+    scratch.raw2trace(&[folder]).success().says("recording cut short");
+    scratch.ptreport(&["check", folder]).success();
     let addresses = scratch.addresses(&[folder]);
     assert_same_addresses(&addresses, &whole[..addresses.len()]);
     let trace = ptrec_trace::Trace::open(scratch.path(folder)).unwrap();
-    let markers = trace.markers(trace.chunks().last().unwrap()).unwrap();
-    let gap = markers.iter().find(|marker| matches!(marker.kind, ptrec_trace::MarkerKind::Gap(_)));
+    let mut markers = trace.chunks().iter().flat_map(|chunk| trace.markers(chunk).unwrap());
+    let gap = markers.find(|marker| matches!(marker.kind, ptrec_trace::MarkerKind::Gap(_)));
     assert_eq!(gap.unwrap().position, addresses.len() as u64);
     addresses.len()
 }
@@ -88,7 +88,7 @@ fn a_full_disk_leaves_a_true_prefix_and_the_earlier_trace() {
     let (scratch, whole) = wandered();
     fs::create_dir(scratch.path("disk")).unwrap();
     let on_small_disk = |script: &str| {
-        let script = format!("mount -t tmpfs -o size=64k tmpfs disk && {script}");
+        let script = format!("mount -t tmpfs -o size=256k tmpfs disk && {script}");
         run(scratch
             .command("unshare", &["-rm", "sh", "-c", &script])
             .args(["ptrec", "raw2trace"].map(binary)))
@@ -98,7 +98,7 @@ fn a_full_disk_leaves_a_true_prefix_and_the_earlier_trace() {
     }
     let recorded = on_small_disk("$0 --engine soft -o disk/out -- ./wanderer; echo $?; cp -r disk/out .");
     assert_eq!(recorded.says("No space left").text(), "half\ndone\n125\n");
-    assert_true_prefix(&scratch, "out", &whole);
+    assert!(assert_true_prefix(&scratch, "out", &whole) > 0);
 
     let converted =
         on_small_disk("echo PTRECITR >disk/trace; $1 whole -o disk/trace; echo $?; ls -A disk; cat disk/*");

@@ -29,7 +29,9 @@ fn too_many_threads() {
     let stream =
         Record::Stream { id: StreamId(0), pid: Pid(1), tid: Tid(1), name: Vec::new(), time: Ticks(0) };
     let thousand = vec![stream; 1000];
-    (0..=MOST_THREADS / 1000).for_each(|_| drop(writer.append(&thousand).unwrap()));
+    for _ in 0..=MOST_THREADS / 1000 {
+        writer.append(&thousand).unwrap();
+    }
     capped(&scratch, &["raw2trace", "out"]).exits_with(1).says("more than the 1000000 threads");
 }
 
@@ -114,7 +116,8 @@ fn too_many_threads_in_a_trace() {
 #[test]
 fn perf_data_that_expands_too_much() {
     let scratch = Scratch::new();
-    let bomb = record(81, 0, &zeros(64 << 20)).repeat(100);
+    let bomb =
+        record(81, 0, &zstd::bulk::compress(&record(68, 0, &[]).repeat(8 << 20), 1).unwrap()).repeat(100);
     scratch.write("perf.data", [PerfFile::new(PSB, false).piped(), bomb].concat());
     capped(&scratch, &["raw2trace", "perf.data", "-o", "trace"]).exits_with(1).says("expand");
     assert!(fs::metadata(scratch.path("trace")).is_err());

@@ -32,10 +32,10 @@ pub fn open(folder: &Path) -> anyhow::Result<Source> {
             "the recording's log is damaged, so threads may be missing, and code that it described is a gap",
         );
     }
-    let mut images = Images { recording: Arc::new(recording), opened: FxHashMap::default() };
+    let is_whole = records.iter().any(|record| matches!(record, Record::End { .. }));
+    let mut images = Images { recording: Arc::new(recording), opened: FxHashMap::default(), is_whole };
     let mut spaces = BTreeMap::<SpaceId, SpaceDraft>::new();
-    let (mut readings, mut events, mut beginnings, mut is_whole) =
-        (Vec::new(), Vec::new(), Vec::new(), false);
+    let (mut readings, mut events, mut beginnings) = (Vec::new(), Vec::new(), Vec::new());
     for (index, record) in records.into_iter().enumerate() {
         if images.recording.damage == Some(index) {
             spaces.values_mut().for_each(distrust_later_views);
@@ -76,7 +76,7 @@ pub fn open(folder: &Path) -> anyhow::Result<Source> {
             }
             Record::Tracepoint { name, format } => source.info.tracepoints.push((name, format)),
             Record::AddressFilter { path, offsets } => source.address_filters.push((path, offsets)),
-            Record::End { status } => (source.info.status, is_whole) = (status, true),
+            Record::End { status } => source.info.status = status,
         }
     }
     if !is_whole && source.hardware.is_none() {
@@ -135,6 +135,7 @@ fn distrust_later_views(space: &mut SpaceDraft) {
 struct Images {
     recording: Arc<Recording>,
     opened: FxHashMap<ImageId, Arc<Image>>,
+    is_whole: bool,
 }
 
 impl Images {
@@ -152,8 +153,8 @@ impl Images {
     }
 
     fn stream(&self, id: StreamId, owner: Owner) -> anyhow::Result<Stream> {
-        let recording = Arc::clone(&self.recording);
-        Ok(Stream::new(owner, recording.stream(id)?.stored_length, move || parts(&recording, id)))
+        let (recording, is_whole) = (Arc::clone(&self.recording), self.is_whole);
+        Ok(Stream::new(owner, recording.stream(id)?.stored_length, move || parts(&recording, id, is_whole)))
     }
 
     fn open(&mut self, id: ImageId) -> Arc<Image> {
@@ -163,8 +164,15 @@ impl Images {
     }
 }
 
-fn parts(recording: &Recording, id: StreamId) -> anyhow::Result<Parts> {
-    Ok(Box::new(recording.stream(id)?.map(|item| {
+fn parts(recording: &Recording, id: StreamId, is_whole: bool) -> anyhow::Result<Parts> {
+    let mut items = recording.stream(id)?.peekable();
+    // A recorder that was stopped may have written half a frame, which is no damage.
+    let items = std::iter::from_fn(move || {
+        items
+            .next()
+            .filter(|item| is_whole || !matches!(item, Ok(StreamItem::Damage)) || items.peek().is_some())
+    });
+    Ok(Box::new(items.map(|item| {
         Ok(match item? {
             StreamItem::Slice(stored) => Part { slice: stored.unpack(), weight: stored.stored_length() },
             StreamItem::Damage => Part { slice: None, weight: 0 },

@@ -101,6 +101,8 @@ pub enum GapCause {
     BufferFull,
     /// This CPU cannot trace while it runs virtual machines.
     Virtualization,
+    /// ptrec was killed.
+    CutShort,
 }
 
 /// The state of a thread that a signal killed.

@@ -55,7 +55,7 @@ pub fn run(
         }
         if root.is_over()? || left.is_zero() || output.failure().is_some() || attached.is_some_and(has_ended)
         {
-            break None;
+            break root.closing_gap();
         }
         bell.wait(left.min(POLL_INTERVAL));
     };

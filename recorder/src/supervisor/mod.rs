@@ -149,7 +149,7 @@ impl<'a> Supervisor<'a> {
             || self.output.failure().is_some()
             || self.window.time_left() == Some(Duration::ZERO)
         {
-            self.enter(Phase::Closed(None));
+            self.enter(Phase::Closed(self.root.closing_gap()));
         }
     }
 

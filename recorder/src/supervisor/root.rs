@@ -3,7 +3,7 @@
 use std::sync::mpsc::Receiver;
 
 use anyhow::Result;
-use ptrec_raw::{Pid, Tid};
+use ptrec_raw::{GapCause, Pid, Tid};
 
 use super::{GRACE, Target};
 use crate::front::Notice;
@@ -59,6 +59,11 @@ impl Root {
             }
         }
         asked
+    }
+
+    /// The gap that an end leaves now. One that the user asked for leaves none.
+    pub fn closing_gap(&self) -> Option<GapCause> {
+        self.front_died.then_some(GapCause::CutShort)
     }
 
     /// Where no thread is traced: whether the command has ended, or the recording is asked to.

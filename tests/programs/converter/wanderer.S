@@ -21,7 +21,7 @@ wander:
     add ebx, 12345
     js 2f
     nop
-2:  test ebx, 7 << 20
+2:  test ebx, 1 << 20
     jnz 3f
     mov eax, 3                  // close(a number that does not compress, and is not open)
     mov edi, ebx

@@ -5,7 +5,7 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
-static int ends[2];
+static int ends[2], listener;
 
 static void feed(int signal, siginfo_t *info, void *context) { CHECK(write(ends[1], "x", 1) == 1); }
 
@@ -23,6 +23,7 @@ static pid_t send_later(int signal) {
     kill(parent, signal);
     usleep(50000);
     if (signal == SIGWINCH) feed(0, NULL, NULL);
+    if (signal == SIGURG) accept(listener, NULL, NULL);
     _exit(0);
 }
 
@@ -52,13 +53,14 @@ int main(void) {
     // A connection that has a timeout waits behind another.
     struct sockaddr_un address = {AF_UNIX};
     socklen_t length = sizeof address;
-    int listener = socket(AF_UNIX, SOCK_STREAM, 0), second = socket(AF_UNIX, SOCK_STREAM, 0);
+    int second = socket(AF_UNIX, SOCK_STREAM, 0);
+    listener = socket(AF_UNIX, SOCK_STREAM, 0);
     CHECK(bind(listener, (void *)&address, sizeof(sa_family_t)) == 0 && listen(listener, 0) == 0);
     CHECK(getsockname(listener, (void *)&address, &length) == 0);
     CHECK(connect(socket(AF_UNIX, SOCK_STREAM, 0), (void *)&address, length) == 0);
-    setsockopt(second, SOL_SOCKET, SO_SNDTIMEO, &(struct timeval){0, 400000}, sizeof(struct timeval));
-    child = send_later(SIGWINCH);
-    CHECK(connect(second, (void *)&address, length) == -1 && errno == EAGAIN && status_of(child) == 0);
+    setsockopt(second, SOL_SOCKET, SO_SNDTIMEO, &(struct timeval){100}, sizeof(struct timeval));
+    child = send_later(SIGURG);
+    CHECK(connect(second, (void *)&address, length) == 0 && status_of(child) == 0);
 
     sigaddset(&blocked, SIGUSR1);
     sigprocmask(SIG_BLOCK, &blocked, NULL);

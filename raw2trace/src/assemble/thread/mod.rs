@@ -225,6 +225,7 @@ impl<'s> ThreadState<'s> {
             Recorded::Unsupported(reason) => GapCause::Unsupported(reason),
             Recorded::Killed => GapCause::Killed,
             Recorded::SizeLimit => GapCause::SizeLimit,
+            Recorded::CutShort => GapCause::CutShort,
             Recorded::BufferFull => GapCause::BufferFull,
             Recorded::Virtualization => {
                 GapCause::Unsupported("this CPU cannot trace while it runs virtual machines".to_owned())

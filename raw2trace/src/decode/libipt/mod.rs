@@ -280,7 +280,8 @@ impl Driver<'_, '_, '_> {
                         return Err(GapCause::Mismatch);
                     }
                     let node = self.follower.node()?;
-                    if has_rex2(&self.follower.code.block(node.block).encodings[0]) {
+                    let block = self.follower.code.block(node.block);
+                    if has_rex2(&block.encodings[0]) || is_fred_return(block.last()) {
                         return Err(GapCause::InvalidInstruction);
                     }
                     (node, 0)
@@ -360,6 +361,11 @@ impl Driver<'_, '_, '_> {
 /// libipt takes that prefix for an instruction, and loses step.
 fn has_rex2(encoding: &Encoding) -> bool {
     encoding.unknown && rex2_position(encoding.bytes(), encoding.mode).is_some()
+}
+
+/// libipt takes `erets` and `eretu` for `clac`, and runs on past them.
+fn is_fred_return(encoding: &Encoding) -> bool {
+    encoding.flow == Flow::FarReturn && encoding.bytes().ends_with(&[0x0f, 0x01, 0xca])
 }
 
 fn needs_packet(node: &Node) -> bool {
