@@ -24,7 +24,7 @@ use crate::machine::Clock;
 use crate::snapshot::Ring;
 
 const RECORDS_PER_FRAME: usize = 1024;
-const EVENTS_PER_FRAME: usize = 16 << 10;
+const EVENTS_PER_FRAME: usize = 64 << 10;
 const PACKETS_PER_FRAME: usize = 4 << 20;
 /// Under `--snapshot`, this many threads that have ended wait for the next one. Earlier ones are forgotten.
 const ENDED_THREADS: usize = 64;

@@ -8,6 +8,7 @@ use ptrec_raw::{Event, EventKind, GapCause, SpaceId, StreamOffset, Ticks, View};
 
 use super::{Parts, Source};
 use crate::decode::PacketClock;
+use crate::memory::NOWHERE;
 
 /// A piece becomes a chunk. Longer ones compress better, and shorter ones are quicker to seek in.
 const PIECE_LENGTH: usize = 1 << 20;
@@ -150,8 +151,7 @@ struct Cutter {
     losses: VecDeque<StreamOffset>,
     loose: Vec<Event>,
     weight: u64,
-    /// A software engine stops at a packet's end, and does so at every call out of the code that it records.
-    cuts_at_filters: bool,
+    is_hardware: bool,
 }
 
 impl Cutter {
@@ -173,7 +173,7 @@ impl Cutter {
             losses,
             loose,
             weight: 0,
-            cuts_at_filters: source.hardware.is_some(),
+            is_hardware: source.hardware.is_some(),
         })
     }
 
@@ -201,6 +201,10 @@ impl Cutter {
                 .as_ref()
                 .is_some_and(|slice| slice.offset.0 == self.offset.0.wrapping_add(length as u64));
             let before = (!follows).then(|| self.cut(length, length, PieceEnd::Damaged));
+            if !follows && !self.is_hardware {
+                // What was lost may have named another view.
+                self.view = (NOWHERE, View(0));
+            }
             if let Some(slice) = part.slice {
                 if !follows {
                     self.offset = slice.offset;
@@ -220,8 +224,9 @@ impl Cutter {
 
     fn add(&mut self, event: Event) {
         let Some(anchor) = event.anchor else { return self.loose.push(event) };
+        // A software engine's filter stops at a packet's end, and does so at every call out of the recorded code.
         if matches!(event.kind, EventKind::Gap { cause: GapCause::BufferFull | GapCause::Virtualization, .. })
-            || (self.cuts_at_filters && event.kind == EventKind::Filtered)
+            || (self.is_hardware && event.kind == EventKind::Filtered)
         {
             self.losses.push_back(anchor);
         }
