@@ -25,10 +25,12 @@ pub enum Notice {
     Died,
 }
 
+type Session<'a> = Box<dyn FnOnce(&Inheritance, PipeReader) -> Result<u8> + 'a>;
+
 /// Records as the options say, and returns ptrec's exit status.
 pub fn run(options: &Options) -> Result<u8> {
     RecordingWriter::check_folder(&options.output)?;
-    let session: Box<dyn FnOnce(&Inheritance, PipeReader) -> Result<u8>> = if observer::works_alone(options) {
+    let session: Session = if observer::works_alone(options) {
         let (plan, header) = observer::Plan::alone(options)?;
         Box::new(move |inheritance, front| observer::run(options, plan, &header, inheritance, front))
     } else {

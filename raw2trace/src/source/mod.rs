@@ -18,6 +18,8 @@ pub use tasks::{Task, TaskId, Turn};
 
 use crate::memory::{KernelSymbols, Memory};
 
+type NamedCode = (Range<Address>, Vec<u8>);
+
 /// Streams of packets, and all that is needed to decode them.
 #[derive(Default)]
 pub struct Source {
@@ -31,7 +33,7 @@ pub struct Source {
     /// The symbols of each guest's kernel.
     pub guests: Vec<KernelSymbols>,
     /// Names of generated code, in the order in which they were given.
-    pub names: FxHashMap<SpaceId, Vec<(Range<Address>, Vec<u8>)>>,
+    pub names: FxHashMap<SpaceId, Vec<NamedCode>>,
     pub clock: Clock,
     pub cpu: Option<CpuModel>,
     /// `None` if one of our software engines wrote the packets. Those anchor every event, count their loops and

@@ -102,13 +102,9 @@ impl Tracee {
     fn await_report(self) -> io::Result<()> {
         let mut report = std::mem::MaybeUninit::<libc::siginfo_t>::uninit();
         let flags = libc::WEXITED | libc::WNOWAIT | libc::__WALL;
+        let id = self.0.0.cast_unsigned();
         // SAFETY: `waitid` writes only the report.
-        retry(|| {
-            checked(unsafe {
-                libc::waitid(libc::P_PID, self.0.0.cast_unsigned(), report.as_mut_ptr(), flags)
-            })
-        })
-        .map(drop)
+        retry(|| checked(unsafe { libc::waitid(libc::P_PID, id, report.as_mut_ptr(), flags) })).map(drop)
     }
 
     fn describe(self, status: i32) -> io::Result<Stop> {

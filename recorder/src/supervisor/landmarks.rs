@@ -51,10 +51,12 @@ impl Place {
     }
 }
 
+type InodeAndPath = (u64, Vec<u8>);
+
 pub struct Finder {
     pub places: Vec<(Place, Landmark)>,
     /// File offsets, by inode and path.
-    searched: FxHashMap<(u64, Vec<u8>), Vec<(u64, Landmark)>>,
+    searched: FxHashMap<InodeAndPath, Vec<(u64, Landmark)>>,
     /// Names close to those that have not been found.
     similar: BTreeSet<String>,
 }

@@ -187,10 +187,11 @@ impl<'a> Supervisor<'a> {
         let awaits_trap = self.followed(tid).space.borrow().breakpoints.awaits_trap(thread, &stop)?;
         match stop {
             Stop::Spawned(child) => self.on_spawn(thread, child)?,
-            Stop::Signal(info) if !verdict.own_trap => {
-                if !self.followed(tid).space.borrow().breakpoints.undo_trap(thread, &info)? {
-                    return self.deliver(thread, info);
-                }
+            Stop::Signal(info)
+                if !verdict.own_trap
+                    && !self.followed(tid).space.borrow().breakpoints.undo_trap(thread, &info)? =>
+            {
+                return self.deliver(thread, info);
             }
             Stop::Interrupted | Stop::JobControl if !verdict.unfinished => {
                 self.after_interruption(thread, &stop)?
