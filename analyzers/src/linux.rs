@@ -1,99 +1,17 @@
-//! Linux's names for syscalls, errors and signals.
+//! What reports know about Linux's syscalls and signals.
 
 use std::borrow::Cow;
 
-use ptrec_trace::{Abi, Syscall};
-use syscalls::{Errno, x86, x86_64};
-
-const LAST_ERRNO: i64 = 4095;
-
-const SIGNALS: [&str; 31] = [
-    "SIGHUP",
-    "SIGINT",
-    "SIGQUIT",
-    "SIGILL",
-    "SIGTRAP",
-    "SIGABRT",
-    "SIGBUS",
-    "SIGFPE",
-    "SIGKILL",
-    "SIGUSR1",
-    "SIGSEGV",
-    "SIGUSR2",
-    "SIGPIPE",
-    "SIGALRM",
-    "SIGTERM",
-    "SIGSTKFLT",
-    "SIGCHLD",
-    "SIGCONT",
-    "SIGSTOP",
-    "SIGTSTP",
-    "SIGTTIN",
-    "SIGTTOU",
-    "SIGURG",
-    "SIGXCPU",
-    "SIGXFSZ",
-    "SIGVTALRM",
-    "SIGPROF",
-    "SIGWINCH",
-    "SIGIO",
-    "SIGPWR",
-    "SIGSYS",
-];
+pub(crate) use ptrec_events::linux::{
+    error_name, is_error, result_text, signal_name, signals, syscalls, value_text,
+};
+use ptrec_trace::Syscall;
 
 /// A syscall's name, or `syscall_N` if it has none.
 pub(crate) fn call_name(call: Syscall) -> Cow<'static, str> {
     let Some(number) = call.number else { return "unknown".into() };
-    let name = match call.abi {
-        Abi::X86_64 => x86_64::Sysno::new(number as usize).map(|syscall| syscall.name()),
-        Abi::I386 => x86::Sysno::new(number as usize).map(|syscall| syscall.name()),
-    };
+    let name = ptrec_events::linux::syscall_name(call.abi, number);
     name.map_or_else(|| format!("syscall_{number}").into(), Cow::from)
-}
-
-/// Every syscall with a name.
-pub(crate) fn syscalls() -> impl Iterator<Item = (Abi, u32, &'static str)> {
-    let native = x86_64::Sysno::iter().map(|syscall| (Abi::X86_64, syscall.id() as u32, syscall.name()));
-    native.chain(x86::Sysno::iter().map(|syscall| (Abi::I386, syscall.id() as u32, syscall.name())))
-}
-
-pub(crate) fn is_error(result: i64) -> bool {
-    (-LAST_ERRNO..0).contains(&result)
-}
-
-/// The name of the error that a syscall's result stands for.
-pub(crate) fn error_name(result: i64) -> Option<&'static str> {
-    is_error(result).then(|| Errno::new(-result as i32).name())?
-}
-
-/// Every error's name, with the result that stands for it.
-pub(crate) fn errors() -> impl Iterator<Item = (&'static str, i64)> {
-    let aliases = [("EWOULDBLOCK", -11), ("ENOTSUP", -95)];
-    (-LAST_ERRNO..0).filter_map(|result| Some((error_name(result)?, result))).chain(aliases)
-}
-
-/// A syscall's result as people read it: an error by name, and what may be an address in hex.
-pub(crate) fn result_text(result: i64) -> String {
-    match error_name(result) {
-        Some(name) => format!("-{name}"),
-        None => value_text(result.cast_unsigned()),
-    }
-}
-
-/// A syscall's argument: small numbers in decimal, others in hex.
-pub(crate) fn value_text(value: u64) -> String {
-    let narrowed = u32::try_from(value).map_or(value.cast_signed(), |low| low.cast_signed().into());
-    if (-LAST_ERRNO..1 << 20).contains(&narrowed) { narrowed.to_string() } else { format!("{value:#x}") }
-}
-
-pub(crate) fn signal_name(number: u8) -> Cow<'static, str> {
-    let name = SIGNALS.get(usize::from(number).wrapping_sub(1));
-    name.map_or_else(|| format!("SIG{number}").into(), |&name| name.into())
-}
-
-/// Every signal's name and number.
-pub(crate) fn signals() -> impl Iterator<Item = (Cow<'static, str>, u8)> {
-    (1..=64).map(|number| (signal_name(number), number))
 }
 
 /// What a fatal signal's `si_code` says.

@@ -53,8 +53,12 @@ pub fn file_size(bytes: u64) -> impl Display {
 /// Up to five of the `known` names that a user who typed `wanted` may have meant, nearest first.
 pub fn nearest_names<'a>(wanted: &str, known: impl IntoIterator<Item = &'a str>) -> Vec<&'a str> {
     let wanted = wanted.to_lowercase();
+    // In a short name, one slip makes the two look less alike than strangers.
+    let score = |name: &str| {
+        strsim::jaro_winkler(&wanted, name) + f64::from(strsim::osa_distance(&wanted, name) <= 1)
+    };
     let mut scored: Vec<(f64, &str)> =
-        known.into_iter().map(|name| (strsim::jaro_winkler(&wanted, &name.to_lowercase()), name)).collect();
+        known.into_iter().map(|name| (score(&name.to_lowercase()), name)).collect();
     scored.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(b.1)));
     scored.dedup_by_key(|(_, name)| *name);
     scored.into_iter().take(5).map(|(_, name)| name).collect()

@@ -35,7 +35,8 @@ pub fn run(options: &Options) -> Result<u8> {
         Box::new(move |inheritance, front| observer::run(options, plan, &header, inheritance, front))
     } else {
         let choice = engine::choose(options)?;
-        Box::new(move |inheritance, front| session::run(options, choice, inheritance, front))
+        let plan = observer::Plan::beside(options, &choice.header)?;
+        Box::new(move |inheritance, front| session::run(options, choice, plan, inheritance, front))
     };
     let awaited = SignalSet::of(&[RELAYED.as_slice(), &[libc::SIGCHLD]].concat());
     let inheritance = Inheritance::capture(&awaited);

@@ -9,14 +9,20 @@ use ptrec_raw::{Pid, Record};
 
 use crate::engine::Choice;
 use crate::linux::{self, Bell, Inheritance};
-use crate::observer::Tally;
+use crate::observer::{Observer, Plan, Scope, Tally};
 use crate::options::Options;
 use crate::output::Output;
 use crate::supervisor::{Root, Supervisor, Target};
 use crate::{FAILED, front, say};
 
 /// Records, waits for the command, and returns ptrec's exit status.
-pub fn run(options: &Options, choice: Choice, inheritance: &Inheritance, front: PipeReader) -> Result<u8> {
+pub fn run(
+    options: &Options,
+    choice: Choice,
+    tracepoints: Option<Plan>,
+    inheritance: &Inheritance,
+    front: PipeReader,
+) -> Result<u8> {
     if options.handshake {
         std::io::stdin().read_line(&mut String::new())?;
     }
@@ -32,6 +38,8 @@ pub fn run(options: &Options, choice: Choice, inheritance: &Inheritance, front: 
 
     let output = Output::create(&options.output, &choice.header)?;
     options.snapshot.map(|size| output.snapshot_size.set(size));
+    let observer =
+        tracepoints.map(|plan| Observer::start(plan, Scope::Running(target.pid), &output)).transpose()?;
     let mut engine = (choice.start)(Arc::clone(&output), Arc::clone(&bell))?;
     let mut supervisor = Supervisor::new(options, engine.as_mut(), &output, &bell, &mut root);
     supervisor.adopt(&target);
@@ -40,7 +48,8 @@ pub fn run(options: &Options, choice: Choice, inheritance: &Inheritance, front: 
     }
     inheritance.close_descriptors();
     let complete = supervisor.run()?;
-    let warnings = engine.finish();
+    let mut tally = observer.map(|observer| observer.finish(None)).unwrap_or_default();
+    tally.warnings.extend(engine.finish());
     output.begin_snapshot();
     output.record(Record::End { status: root.status.map(i32::from) });
     output.flush();
@@ -49,12 +58,12 @@ pub fn run(options: &Options, choice: Choice, inheritance: &Inheritance, front: 
     }
     root.wait(&bell)?;
 
-    warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
+    tally.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
     say(last_line(
         options,
         &choice.header.engine,
         &output,
-        &Tally { threads: output.streams().into(), ..Tally::default() },
+        &Tally { threads: output.streams().into(), ..tally },
     ));
     let failed = !complete || output.failure().is_some();
     Ok(if failed { FAILED } else { root.status.filter(|_| options.pid.is_none()).unwrap_or(0) })

@@ -12,6 +12,7 @@ mod permissions;
 #[path = "../support/mod.rs"]
 mod support;
 mod threads;
+mod tracepoints;
 mod windows;
 
 use ptrec_trace::{Entry, GapCause, MarkerKind, Trace};

@@ -91,7 +91,7 @@ fn write_hardware_recording(folder: &Path, seed: u64) {
             records.push(task(2, 7, TaskEventKind::Map(address, source)));
         }
     }
-    let hit = Box::new(TracepointHit { cpu: 0, data: vec![1; 16], stack: Vec::new() });
+    let hit = Box::new(TracepointHit { cpu: 0, data: vec![1; 16], stack: Vec::new(), symbols: Vec::new() });
     let format = "name: e\nID: 257\nformat:\n\tfield:int x;\toffset:8;\tsize:4;\tsigned:1;\n\nprint fmt: \"%d\", REC->x\n";
     records.extend([
         Record::Tracepoint { name: "s:e".into(), format: format.into() },

@@ -60,6 +60,12 @@ impl Guest {
     /// `ptrec` is in their `PATH`, and `as_user COMMAND...` runs a command without privilege.
     #[track_caller]
     pub fn shell<const N: usize>(&self, commands: [&str; N]) -> [Outcome; N] {
+        self.shell_with(&[], commands)
+    }
+
+    /// As [`Self::shell`], with options for the engine.
+    #[track_caller]
+    pub fn shell_with<const N: usize>(&self, options: &[&str], commands: [&str; N]) -> [Outcome; N] {
         // Shared files belong to whoever runs QEMU, so only root can give them to another user.
         let user =
             Some(fs::metadata(self.path(".")).unwrap().uid()).filter(|&uid| uid != 0).unwrap_or(NOBODY);
@@ -70,7 +76,7 @@ impl Guest {
         for (index, command) in commands.iter().enumerate() {
             script += &format!("(\n{command}\n) >{index}.out 2>{index}.err; echo $? >{index}.status\n");
         }
-        self.vm(&["--vm-unrecorded", "--", "/bin/bash", "-c", &script]).success();
+        self.vm(&[options, &["--vm-unrecorded", "--", "/bin/bash", "-c", &script]].concat()).success();
         std::array::from_fn(|index| {
             let read = |kind| fs::read(self.path(&format!("{index}.{kind}"))).unwrap();
             let text = |kind| String::from_utf8_lossy(&read(kind)).into_owned();

@@ -6,9 +6,11 @@ mod disassemble;
 pub(crate) mod features;
 mod functions;
 mod image;
+mod tracepoints;
 
 pub use decode::opcode;
 pub(crate) use decode::{UNKNOWN, category, decode, form};
 pub(crate) use disassemble::{Disassembler, Syntax};
 pub use functions::{Function, FunctionId, Functions};
 pub(crate) use image::{Image, demangle};
+pub(crate) use tracepoints::Tracepoints;

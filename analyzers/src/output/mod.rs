@@ -127,7 +127,7 @@ pub(crate) fn csv_field(value: &Value) -> String {
         Value::String(text) => printable(text).into_owned(),
         Value::Array(items) => items.iter().map(csv_field).collect::<Vec<_>>().join("; "),
         Value::Null => String::new(),
-        other => other.to_string(),
+        other => printable(&other.to_string()).into_owned(),
     }
 }
 

@@ -16,6 +16,7 @@ use options::SegmentKind;
 pub use options::Selectors;
 pub(crate) use options::Space;
 
+use crate::code::Tracepoints;
 use crate::{FunctionId, Functions, Place};
 
 /// The part of a trace that some [`Selectors`] choose.
@@ -23,6 +24,7 @@ pub struct Selection<'t> {
     trace: &'t Trace,
     debug_folders: Vec<PathBuf>,
     functions: Arc<OnceLock<Functions<'t>>>,
+    tracepoints: OnceLock<Tracepoints>,
     /// The instruction numbers chosen in each thread.
     windows: Vec<Option<Range<u64>>>,
     pub(crate) context: ContextFilter,
@@ -120,6 +122,10 @@ impl<'t> Selection<'t> {
         Ok(self.functions.get_or_init(|| functions))
     }
 
+    pub(crate) fn tracepoints(&self) -> &Tracepoints {
+        self.tracepoints.get_or_init(|| Tracepoints::of_trace(self.trace))
+    }
+
     /// The selected threads, in the order in which they began.
     pub fn threads(&self) -> impl Iterator<Item = &'t Thread> {
         self.trace.threads().iter().filter(|thread| self.windows[thread.id.index()].is_some())
@@ -163,6 +169,7 @@ impl<'t> Selection<'t> {
             trace,
             debug_folders: debug_folders.to_vec(),
             functions: Arc::default(),
+            tracepoints: OnceLock::new(),
             windows,
             context: ContextFilter::default(),
             space: Space::All,

@@ -199,7 +199,7 @@ impl Analyzer for Lister<'_, '_> {
         };
         self.entries += 1;
         if self.list.is_some() {
-            let what = kind(describe(self.selection.trace(), marker, place, |_| None).0);
+            let what = kind(describe(self.selection, marker, place, |_| None).0);
             let depth = self.depth_below(self.stack.len());
             self.waiting
                 .push_back((CallEntry { number: marker.position, time: marker.time, depth, what }, true));

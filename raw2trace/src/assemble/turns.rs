@@ -57,6 +57,8 @@ struct Progress {
     turn: Option<usize>,
     time: Ticks,
     tracing: Tracing,
+    /// A guest's kernel may have its own switch of threads at the very address of the host's.
+    is_in_guest: bool,
 }
 
 pub struct Splitter<'s> {
@@ -176,7 +178,7 @@ impl Cutter<'_> {
             notes.into_iter().map(|note| (note.pass, Some(note.kind))).chain([(passes.len(), None)])
         {
             for pass in std::mem::replace(&mut done, until)..until {
-                if switches[path.passes[pass].index()] {
+                if switches[path.passes[pass].index()] && !self.progress.is_in_guest {
                     self.switch_threads(switch);
                 }
                 self.part.passes.push(passes[pass]);
@@ -203,6 +205,7 @@ impl Cutter<'_> {
         let mut follows_time = !is_on;
         match &note {
             NoteKind::Time(ticks) => self.progress.time = *ticks,
+            NoteKind::Machine(machine) => self.progress.is_in_guest = machine.index() > 0,
             NoteKind::Enable(_) => tracing = Some(Tracing::On),
             NoteKind::Far { to: None, .. } | NoteKind::Interrupt { to: None, .. } | NoteKind::Disable => {
                 tracing = Some(Tracing::Off)

@@ -75,11 +75,13 @@ impl<'s> Prober<'s> {
         arrivals
     }
 
-    /// Whether a space's code fits the packets after an arrival in the segment that is being visited.
-    pub fn explains(&mut self, space: SpaceId, arrival: &Arrival) -> bool {
+    /// If a space's code fits the packets after an arrival in the segment that is being visited: how many TIPs
+    /// come just where it needs one. Outcomes prove little, because any conditional branch takes either.
+    pub fn explains(&mut self, space: SpaceId, arrival: &Arrival) -> Option<u32> {
         let views = self.code.source.memory.views_during(space, Ticks(0), Ticks(u64::MAX));
         self.code.enter(Scope { spaces: [space; 2], views: [views; 2] });
-        let (mut place, mut cursor, mut returns) = (arrival.place, arrival.cursor, Vec::new());
+        let (mut place, mut cursor, mut returns, mut evidence) =
+            (arrival.place, arrival.cursor, Vec::new(), 0);
         for block in 0..TRIED_BLOCKS {
             let Some(&target) = self.tokens.targets.get(cursor.target as usize) else { break };
             let outcome = (cursor.outcome < target.outcome)
@@ -87,7 +89,7 @@ impl<'s> Prober<'s> {
             let node = match self.code.node(place) {
                 Ok(node) => node,
                 // Generated code that was not kept may lie on the way.
-                Err(cause) => return cause == GapCause::UncertainCode && block > 0,
+                Err(cause) => return (cause == GapCause::UncertainCode && block > 0).then_some(evidence),
             };
             if outcome.is_none() && target.place == Place::NONE {
                 break;
@@ -97,31 +99,29 @@ impl<'s> Prober<'s> {
             place = match (node.flow, outcome) {
                 (Flow::Next, _) => node.next,
                 (Flow::Jump | Flow::Call, _) => node.target,
-                (Flow::Conditional, None) | (Flow::Return, Some(false)) => return false,
-                (Flow::Conditional | Flow::Return, Some(taken)) => {
+                (Flow::Conditional, None) | (Flow::Return, Some(false)) => return None,
+                (Flow::Conditional, Some(taken)) => {
                     cursor.outcome += 1;
-                    match (node.flow, popped) {
-                        (Flow::Conditional, _) => {
-                            if taken {
-                                node.target
-                            } else {
-                                node.next
-                            }
-                        }
-                        (_, Some(place)) => place,
-                        (_, None) => break,
-                    }
+                    if taken { node.target } else { node.next }
+                }
+                (Flow::Return, Some(true)) => {
+                    cursor.outcome += 1;
+                    let Some(place) = popped else { break };
+                    place
                 }
                 // A far branch's TIP is never deferred.
-                (flow, _) if super::follower::is_far(flow) => return outcome.is_none(),
+                (flow, _) if super::follower::is_far(flow) => {
+                    return outcome.is_none().then_some(evidence + 1);
+                }
                 _ if target.place == Place::NONE => break,
-                _ if self.code.places.address(target.place).is_kernel() != arrival.is_kernel => return false,
+                _ if self.code.places.address(target.place).is_kernel() != arrival.is_kernel => return None,
                 _ => {
                     cursor.target += 1;
+                    evidence += u32::from(outcome.is_none());
                     target.place
                 }
             };
         }
-        true
+        Some(evidence)
     }
 }

@@ -18,8 +18,8 @@ pub enum Entry {
 const RECORDER_FUNCTIONS: &[&str] = &[
     "__traceiter_sys_enter",
     "__traceiter_sys_exit",
-    "perf_trace_sys_enter",
-    "perf_trace_sys_exit",
+    "perf_syscall_enter",
+    "perf_syscall_exit",
     "ptrace_notify",
     "ptrace_stop",
     "__perf_event_task_sched_in",
@@ -30,6 +30,9 @@ const RECORDER_FUNCTIONS: &[&str] = &[
     "perf_event_mmap_event",
     "pt_event_stop",
 ];
+
+/// Each tracepoint's handler is named so.
+const TRACEPOINT_HANDLERS: &str = "perf_trace_";
 
 /// The lines of `/proc/kallsyms` that name code.
 #[derive(Default)]
@@ -58,7 +61,9 @@ impl KernelSymbols {
             };
             parsed.entries.extend(entry_of(name).map(|entry| (address, entry)));
             let function = name.split('.').next().filter(|_| !name.contains(".cold"));
-            if function.is_some_and(|function| RECORDER_FUNCTIONS.contains(&function)) {
+            if function
+                .is_some_and(|it| RECORDER_FUNCTIONS.contains(&it) || it.starts_with(TRACEPOINT_HANDLERS))
+            {
                 parsed.recorder.insert(address);
             }
             parsed.switch = parsed.switch.or((name == "__switch_to").then_some(address));

@@ -114,12 +114,16 @@ fn give_to_threads(
     let by_tid: BTreeMap<_, _> =
         (0..tasks.len()).map(|task| ((tasks[task].tid, beginnings[task]), task)).collect();
     events.sort_by_key(|event| event.time);
-    for TaskEvent { time, tid, kind, .. } in events {
+    let opened = beginnings.iter().min().copied().unwrap_or_default();
+    for TaskEvent { time, tid, kind, .. } in events.into_iter().filter(|event| event.time >= opened) {
+        // A new thread is in the kernel for a while before its stream begins.
         let later = by_tid.range((tid, time)..=(tid, Ticks(u64::MAX))).next().filter(|_| !begins_late);
         let task = by_tid.range((tid, Ticks(0))..=(tid, time)).next_back().or(later).map(|(_, task)| *task);
         let (task, kind) = match (task, kind) {
             (Some(task), TaskEventKind::Thread(kind @ EventKind::Tracepoint(_))) => (task, kind),
-            (task, TaskEventKind::Lost) => (task.unwrap_or(0), EventKind::EventsLost),
+            (task, TaskEventKind::Lost | TaskEventKind::Thread(EventKind::EventsLost)) => {
+                (task.unwrap_or(0), EventKind::EventsLost)
+            }
             _ => continue,
         };
         tasks[task].timed.push(Event { anchor: None, time, kind });

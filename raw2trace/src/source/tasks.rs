@@ -97,6 +97,8 @@ struct Builder {
     /// For each task, a turn for each address space that it has had.
     lives: Vec<Vec<Turn>>,
     exited: FxHashMap<TaskId, Ticks>,
+    /// The latest names of those that have changed theirs.
+    renamed: FxHashMap<TaskId, Vec<u8>>,
     left_out: FxHashSet<Pid>,
     spaces: Vec<Space>,
     by_pid: FxHashMap<Pid, SpaceId>,
@@ -191,6 +193,10 @@ impl Builder {
                     }
                     EventKind::Exit => _ = self.exited.insert(id, time),
                     EventKind::Name(name) if time == Ticks(0) => task.name = name,
+                    EventKind::Name(ref name) => {
+                        self.renamed.insert(id, name.clone());
+                        task.timed.push(event(kind));
+                    }
                     EventKind::Syscall { .. } | EventKind::SyscallResult(_) => task.loose.push(event(kind)),
                     _ => task.timed.push(event(kind)),
                 }
@@ -241,13 +247,8 @@ impl Builder {
     }
 
     fn fork(&mut self, pid: Pid, tid: Tid, parent: Pid, parent_thread: Tid) {
-        let parent_task = self.by_tid.get(&(parent_thread, 0)).map(|id| &self.tasks[id.0]);
-        let name = parent_task.map(|task| {
-            let mut renamed = task.timed.iter().rev().take(64);
-            let latest =
-                renamed.find_map(|it| if let EventKind::Name(name) = &it.kind { Some(name) } else { None });
-            latest.unwrap_or(&task.name).clone()
-        });
+        let parent_task = self.by_tid.get(&(parent_thread, 0));
+        let name = parent_task.map(|id| self.renamed.get(id).unwrap_or(&self.tasks[id.0].name).clone());
         if pid != parent && pid.0 == tid.0 {
             let copy = self.by_pid.get(&parent).map(|space| self.spaces[space.0 as usize].copy());
             self.new_space(pid, copy.unwrap_or_default());
@@ -275,6 +276,7 @@ impl Builder {
         if before.task == task && before.ended.is_none() {
             self.cpus.entry(cpu).or_default().push(Turn { from: time, space, ..before });
         }
+        self.renamed.insert(task, name.clone());
         let timed = &mut self.tasks[task.0].timed;
         self.unnamed.insert(pid, (task, timed.len()));
         let kinds = [EventKind::Exec { path: name.clone() }, EventKind::Name(name)];

@@ -73,6 +73,8 @@ pub enum MarkerKind {
     Gap(Gap),
     /// The snapshot of this number, counted from 1, ends here.
     Snapshot(u32),
+    /// In a guest, other user code goes on than had left: another of its threads, a signal's handler or a new program.
+    GuestSwitch,
 }
 
 /// Which syscall was made.

@@ -66,6 +66,8 @@ pub struct TracepointHit {
     pub data: Vec<u8>,
     /// The calls under way, innermost first, if they were sampled.
     pub stack: Vec<StackFrame>,
+    /// Names for the addresses of kernel code that its fields hold.
+    pub symbols: Vec<(Address, String)>,
 }
 
 /// A call in a sampled stack.

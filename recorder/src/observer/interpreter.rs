@@ -1,6 +1,7 @@
 //! Turns the records of all CPUs, in order of time, into the recording.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
@@ -10,6 +11,7 @@ use rustc_hash::FxHashSet;
 
 use super::processes::{self, Copier};
 use super::rings::{Round, Topic};
+use super::tracepoints::{Hits, Live};
 use super::{Plan, Scope, Tally};
 use crate::linux::{Region, procfs};
 use crate::output::Output;
@@ -34,6 +36,8 @@ pub struct Interpreter {
     plan: Plan,
     output: Arc<Output>,
     copier: Option<Copier>,
+    hits: Hits,
+    live: Option<Live>,
     kernel: Option<KernelCode>,
     kernel_news: Vec<(Ticks, KernelNews)>,
     writer: Sender<Slice>,
@@ -52,11 +56,19 @@ impl Interpreter {
         kernel: Option<KernelCode>,
         writer: Sender<Slice>,
         backlog: Backlog,
-    ) -> Self {
+    ) -> std::io::Result<Self> {
         plan.left_out.insert(Pid(our_tid().0));
+        for chosen in &plan.tracepoints {
+            output.record(Record::Tracepoint {
+                name: chosen.tracepoint.name.clone(),
+                format: chosen.format.clone(),
+            });
+        }
         let copier = plan.keeps_user_code.then(|| Copier::new(Arc::clone(&output)));
         let (kernel_news, held, in_syscall, threads, losses, saw_unknown_code) = Default::default();
-        Self {
+        Ok(Self {
+            hits: Hits::new(&plan.tracepoints, plan.stacks),
+            live: plan.is_live.then(Live::new).transpose()?,
             plan,
             output,
             copier,
@@ -69,7 +81,7 @@ impl Interpreter {
             threads,
             losses,
             saw_unknown_code,
-        }
+        })
     }
 
     /// Records what was so before the kernel's reports began.
@@ -100,11 +112,13 @@ impl Interpreter {
         self.output.flush();
     }
 
-    pub fn run(mut self, rounds: Receiver<Round>) -> Tally {
+    /// Sets `is_unwanted` when the reader of live events has gone.
+    pub fn run(mut self, rounds: Receiver<Round>, is_unwanted: &AtomicBool) -> Tally {
         let mut flushed = Instant::now();
         for round in rounds {
             let is_last = round.is_last;
             self.take(round);
+            is_unwanted.store(self.live.as_mut().is_some_and(|live| !live.flush()), Relaxed);
             if is_last {
                 break;
             }
@@ -116,7 +130,7 @@ impl Interpreter {
         let warnings = [
             (
                 self.losses > 0,
-                "the kernel's records came faster than they could be kept, so the trace has gaps; record fewer events, or raise `ulimit -l`",
+                "the kernel's records came faster than they could be kept, so the trace has gaps; record fewer events, or raise --buffer-size and `ulimit -l`",
             ),
             (
                 self.saw_unknown_code && self.plan.pt.is_some(),
@@ -165,8 +179,11 @@ impl Interpreter {
         }
     }
 
-    fn parse<'a>(&self, _topic: Topic, framed: Framed<'a>) -> Option<(Stamp, Body<'a>)> {
-        record::parse(framed)
+    fn parse<'a>(&self, topic: Topic, framed: Framed<'a>) -> Option<(Stamp, Body<'a>)> {
+        match topic {
+            Topic::Tracepoints { .. } => self.plan.stacks.layout().parse(framed),
+            Topic::Tasks { .. } | Topic::KernelCode => record::parse(framed),
+        }
     }
 
     fn interpret(&mut self, round: &Round, topic: Topic, stamp: Stamp, body: &Body) {
@@ -179,8 +196,12 @@ impl Interpreter {
                 Stamp { pid: mapping.pid, tid: mapping.tid, ..stamp },
                 &record::region(mapping),
             ),
+            Body::Sample(sample) if matches!(topic, Topic::Tracepoints { .. }) => {
+                self.tracepoint(round, stamp, sample)
+            }
             Body::Sample(sample) => self.syscall(time, stamp, sample, is_traced),
             _ => {
+                self.hits.follow(body);
                 self.kernel_news.extend(KernelNews::of(body).map(|news| (time, news)));
                 if let Some(TaskEvent { pid, tid, kind, .. }) = TaskEvent::of_record(time, stamp, body) {
                     if is_traced && self.plan.cpus.contains(&stamp.cpu) && !self.plan.left_out.contains(&pid)
@@ -194,16 +215,31 @@ impl Interpreter {
     }
 
     fn task(&mut self, time: Ticks, Stamp { pid, tid, cpu, .. }: Stamp, kind: TaskEventKind) {
-        if self.plan.records_tasks {
+        self.live.iter_mut().for_each(|live| live.follow(tid, &kind));
+        let is_about_tracepoints =
+            matches!(kind, TaskEventKind::Thread(EventKind::Tracepoint(_) | EventKind::EventsLost));
+        if self.plan.records_tasks || is_about_tracepoints {
             self.output.record(Record::Task(TaskEvent { time, cpu, pid, tid, kind }));
         }
     }
 
     fn mapped(&mut self, time: Ticks, stamp: Stamp, region: &Region) {
+        self.hits.mapped(stamp.pid, region);
         if let Some(code) = self.copier.as_ref().map(|copier| copier.code(stamp.tid, region)) {
             self.saw_unknown_code |= matches!(code, CodeSource::Unknown { .. });
             self.task(time, stamp, TaskEventKind::Map(region.range.start, code));
         }
+    }
+
+    fn tracepoint(&mut self, round: &Round, stamp: Stamp, sample: &Sample) {
+        if self.plan.left_out.contains(&stamp.pid) {
+            return;
+        }
+        let Some((tracepoint, hit)) = self.hits.read(stamp, sample) else { return };
+        self.live.iter_mut().for_each(|live| live.print(round.traced.start, stamp, tracepoint, &hit));
+        self.threads.insert(stamp.tid);
+        let kind = TaskEventKind::Thread(EventKind::Tracepoint(Box::new(hit)));
+        self.task(round.clock.ticks(Nanos(stamp.time)), stamp, kind);
     }
 
     fn syscall(&mut self, time: Ticks, stamp: Stamp, sample: &Sample, is_traced: bool) {
@@ -230,6 +266,13 @@ impl Interpreter {
     fn lost(&mut self, time: Ticks, topic: Topic) {
         match topic {
             Topic::KernelCode => self.kernel_news.push((time, KernelNews::Missed)),
+            Topic::Tracepoints { cpu } => {
+                self.losses += 1;
+                self.live.iter_mut().for_each(Live::print_loss);
+                // Nothing says whose they were.
+                let nobody = Stamp { pid: Pid(-1), tid: Tid(-1), cpu, ..Stamp::default() };
+                self.task(time, nobody, TaskEventKind::Thread(EventKind::EventsLost));
+            }
             Topic::Tasks { cpu } => {
                 self.losses += 1;
                 self.in_syscall.clear();

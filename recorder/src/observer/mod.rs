@@ -10,6 +10,7 @@ mod plan;
 mod processes;
 mod rings;
 mod session;
+mod tracepoints;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, mpsc};
@@ -64,6 +65,7 @@ struct Shared {
     rings: Mutex<Rings>,
     waker: Waker,
     ended: AtomicBool,
+    is_unwanted: AtomicBool,
 }
 
 impl Observer {
@@ -79,19 +81,26 @@ impl Observer {
         });
         let (waker, backlog) = (Waker::new()?, rings.backlog.clone());
         rings.wake(&waker)?;
-        let shared = Arc::new(Shared { rings: Mutex::new(rings), waker, ended: AtomicBool::new(false) });
-        let for_drainer = Arc::clone(&shared);
+        let (ended, is_unwanted) = Default::default();
+        let shared = Arc::new(Shared { rings: Mutex::new(rings), waker, ended, is_unwanted });
+        let (for_drainer, for_interpreter) = (Arc::clone(&shared), Arc::clone(&shared));
         let drainer = spawn_worker("drainer", move || for_drainer.keep_draining());
 
         let kernel = memory.map(|memory| KernelCode::copy(memory, Arc::clone(output)));
         let kernel = kernel.transpose().context("cannot copy the kernel's code")?;
         let (slices, writer) = writer::start(backlog.clone());
-        let mut interpreter = Interpreter::new(plan, Arc::clone(output), kernel, slices, backlog);
+        let mut interpreter = Interpreter::new(plan, Arc::clone(output), kernel, slices, backlog)?;
         // The kernel's reports have begun, so nothing falls between them and this.
         interpreter.describe_running(scope);
-        let interpreter = spawn_worker("interpreter", move || interpreter.run(rounds));
+        let interpreter =
+            spawn_worker("interpreter", move || interpreter.run(rounds, &for_interpreter.is_unwanted));
         lock(&shared.rings).begin().context("cannot start tracing")?;
         Ok(Self { shared, drainer, interpreter, writer })
+    }
+
+    /// Whether the reader of `--live` has gone.
+    pub fn is_unwanted(&self) -> bool {
+        self.shared.is_unwanted.load(Relaxed)
     }
 
     /// Ends the recording: on purpose, or else leaving gaps with this cause.

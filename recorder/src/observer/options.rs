@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use clap::Args;
+use clap::error::ErrorKind;
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 
 /// Linux's own limit.
 const MOST_CPUS: u32 = 8192;
@@ -21,11 +22,76 @@ pub struct ObserverOptions {
     /// Leave these processes out of -a or --cpu
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_pid)]
     pub(super) filter_pids: Vec<i32>,
+
+    #[command(flatten)]
+    pub(super) events: EventRequests,
+
+    /// Print tracepoints as they arrive, and record no instructions
+    #[arg(long, requires = "event")]
+    pub(super) live: bool,
+
+    /// Sample each tracepoint's kernel and user stack
+    #[arg(long, requires = "event")]
+    pub(super) stacks: bool,
 }
 
 impl ObserverOptions {
     pub fn is_whole_machine(&self) -> bool {
         self.all_cpus || self.cpu.is_some()
+    }
+}
+
+/// An `-e`, with the filters that follow it.
+#[derive(Clone, Debug)]
+pub struct EventRequest {
+    pub names: String,
+    pub filters: Vec<String>,
+}
+
+/// Only the order of the arguments says which filter is whose, so these are not derived.
+#[derive(Clone, Debug)]
+pub struct EventRequests(pub Vec<EventRequest>);
+
+impl Args for EventRequests {
+    fn augment_args(command: Command) -> Command {
+        let repeated = |name| Arg::new(name).long(name).action(ArgAction::Append);
+        let event =
+            repeated("event").short('e').value_name("EVENT").conflicts_with_all(["check", "self_test"]);
+        let filter = repeated("filter").value_name("EXPR");
+        command
+            .arg(
+                event.help(
+                    "Record these kernel tracepoints too, such as 'msr:*' or sched_switch,sched_wakeup",
+                ),
+            )
+            .arg(filter.help("Of the -e before, only events for which this holds, such as 'msr != FS_BASE'"))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for EventRequests {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let given = |name| {
+            let values = matches.get_many::<String>(name).into_iter().flatten().cloned();
+            matches.indices_of(name).into_iter().flatten().zip(values)
+        };
+        let (places, mut requests): (Vec<_>, Vec<_>) =
+            given("event").map(|(place, names)| (place, EventRequest { names, filters: Vec::new() })).unzip();
+        for (place, filter) in given("filter") {
+            let Some(owner) = requests[..places.partition_point(|&event| event < place)].last_mut() else {
+                let message = "--filter belongs to the -e before it; write -e EVENT --filter EXPR";
+                return Err(clap::Error::raw(ErrorKind::MissingRequiredArgument, message));
+            };
+            owner.filters.push(filter);
+        }
+        Ok(Self(requests))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|requests| *self = requests)
     }
 }
 

@@ -7,6 +7,7 @@ use perf_event::events::Software;
 use ptrec_raw::{Header, Pid};
 
 use super::options::parse_cpus;
+use super::tracepoints::{self, Chosen, Stacks};
 use crate::options::{EngineName, Options};
 use crate::pt::access::{self, KernelAccess};
 use crate::pt::perf::events::Subject;
@@ -24,12 +25,18 @@ pub struct Plan {
     pub records_tasks: bool,
     pub keeps_user_code: bool,
     pub keeps_kernel_code: bool,
+    pub tracepoints: Vec<Chosen>,
+    pub stacks: Stacks,
+    pub is_live: bool,
+    /// What `--buffer-size` says.
+    pub ring_bytes: Option<u64>,
 }
 
 /// Whether the options ask for a recording in which no engine follows threads.
 pub fn works_alone(options: &Options) -> bool {
     options.observer.is_whole_machine()
         || options.engine == EngineName::None
+        || options.observer.live
         || !options.observer.filter_pids.is_empty()
 }
 
@@ -37,13 +44,21 @@ impl Plan {
     /// The plan for a recording that the observer makes alone.
     pub fn alone(options: &Options) -> Result<(Self, Header)> {
         refuse_what_needs_a_supervisor(options)?;
-        let mut plan = Self { records_tasks: true, keeps_user_code: true, ..Self::new(options)? };
+        let is_live = options.observer.live;
+        ensure!(
+            !is_live || matches!(options.engine, EngineName::Auto | EngineName::None | EngineName::Vm),
+            "--live records no instructions, so it cannot go with --engine {}",
+            options.engine.as_str()
+        );
+        let mut plan =
+            Self { records_tasks: true, keeps_user_code: !is_live, is_live, ..Self::new(options)? };
         if options.observer.is_whole_machine() {
             let probe =
                 Subject::Cpu(plan.cpus.first().copied().unwrap_or(0)).builder(Software::DUMMY).build();
             probe.map_err(|error| Obstacle::from_open(&error, 0)).context("cannot watch whole CPUs")?;
         }
         let unit = match options.engine {
+            _ if is_live => None,
             EngineName::None => None,
             EngineName::Soft | EngineName::Step => bail!(
                 "the {} engine follows one program, not whole CPUs; use --engine pt, vm or none",
@@ -67,6 +82,24 @@ impl Plan {
         Ok((Self { keeps_kernel_code: pt.tracing.kernel, pt: Some(pt), ..plan }, header))
     }
 
+    /// The plan for recording tracepoints beside an engine, if any are wanted.
+    pub fn beside(options: &Options, engine: &Header) -> Result<Option<Self>> {
+        if options.observer.events.0.is_empty() {
+            return Ok(None);
+        }
+        let mut plan = Self::new(options)?;
+        // A software engine's threads have registers of its own. Their calls are in the trace.
+        if engine.hardware.is_none() && plan.stacks == Stacks::Both {
+            plan.stacks = Stacks::Kernel;
+        }
+        Ok(Some(plan))
+    }
+
+    /// Whether the kernel's reports of threads and their mappings are needed.
+    pub fn follows_tasks(&self) -> bool {
+        self.records_tasks || self.stacks == Stacks::Both
+    }
+
     fn new(options: &Options) -> Result<Self> {
         let wishes = &options.observer;
         ensure!(
@@ -84,7 +117,10 @@ impl Plan {
         let ours =
             [std::process::id().cast_signed()].into_iter().chain(options.vm.vm_inside.as_ref().map(|_| 1));
         let left_out = ours.chain(wishes.filter_pids.iter().copied()).map(Pid).collect();
-        Ok(Self { online_cpus, cpus, left_out, ..Self::default() })
+        let tracepoints = tracepoints::choose(&wishes.events.0)?;
+        let (stacks, ring_bytes) =
+            (if wishes.stacks { Stacks::Both } else { Stacks::None }, options.pt.buffer_size);
+        Ok(Self { online_cpus, cpus, left_out, tracepoints, stacks, ring_bytes, ..Self::default() })
     }
 }
 

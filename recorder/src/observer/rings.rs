@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 
-use anyhow::Result;
-use perf_event::events::Software;
+use anyhow::{Context, Result};
+use perf_event::events::{Software, Tracepoint};
 use perf_event::{Builder, Counter};
 use ptrec_cli::file_size;
 use ptrec_raw::perf::Stamp;
@@ -25,13 +25,14 @@ use crate::pt::source::{Events, Findings, Source};
 use crate::pt::writer::{Backlog, Slice};
 
 const SMALLEST_RING: u64 = 64 << 10;
-/// Covers a path, and a sample with a stack.
-const LONGEST_RECORD: u64 = 20 << 10;
+/// Covers a path, and a patch of the kernel.
+const LONGEST_RECORD: u64 = 8 << 10;
 
 /// What a ring's records are about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Topic {
     Tasks { cpu: u32 },
+    Tracepoints { cpu: u32 },
     KernelCode,
 }
 
@@ -41,6 +42,7 @@ struct Ring {
     records: RecordRing,
     /// The events that write here.
     members: Vec<Counter>,
+    longest_record: u64,
     /// The kernel reports a loss only with the next record that fits.
     may_owe_a_loss: bool,
 }
@@ -61,6 +63,7 @@ pub struct Round {
 }
 
 pub struct Rings {
+    scope: Scope,
     clock: Clock,
     rings: Vec<Ring>,
     units: Vec<Source>,
@@ -74,11 +77,10 @@ impl Rings {
     /// Threads' lives are reported from now on. The rest waits for [`Self::begin`].
     pub fn open(plan: &Plan, scope: Scope, output: &Arc<Output>, interpreter: Sender<Round>) -> Result<Self> {
         let (mut clock, mut rings, mut units) = (Clock::new(), Vec::new(), Vec::new());
-        let budget = Budget::new(plan.pt.as_ref().and_then(|pt| pt.ring_bytes));
-        let sizes = budget.sizes_for_cpus(plan.online_cpus.len());
+        let sizes = Budget::new(plan.ring_bytes).sizes_for_cpus(plan.online_cpus.len());
         let opener = Opener::new(scope);
-        for &cpu in &plan.online_cpus {
-            let mut ring = Ring::open(Topic::Tasks { cpu }, cpu, sizes)?;
+        for &cpu in plan.online_cpus.iter().filter(|_| plan.follows_tasks()) {
+            let mut ring = Ring::open(Topic::Tasks { cpu }, cpu, sizes.records)?;
             ring.members = opener.open(&ring, cpu, Software::DUMMY, |event| {
                 event.mmap(true).mmap2(true).comm(true).comm_exec(true).task(true);
                 event.context_switch(plan.pt.is_some());
@@ -94,8 +96,12 @@ impl Rings {
             }
             rings.push(ring);
         }
+        for &cpu in plan.cpus.iter().filter(|_| !plan.tracepoints.is_empty()) {
+            rings.push(Ring::of_tracepoints(plan, &opener, cpu, sizes.packets)?);
+        }
         let (findings, backlog) = Default::default();
         Ok(Self {
+            scope,
             clock,
             rings,
             units,
@@ -119,11 +125,18 @@ impl Rings {
     pub fn begin(&mut self) -> io::Result<()> {
         self.units.iter_mut().try_for_each(|unit| unit.events.pt.enable())?;
         self.traced.start = self.clock.advance();
-        Ok(())
+        let waits_for_exec = matches!(self.scope, Scope::Launched(_));
+        self.tracepoints().filter(|_| !waits_for_exec).try_for_each(Counter::enable)
+    }
+
+    fn tracepoints(&mut self) -> impl Iterator<Item = &mut Counter> {
+        let rings = self.rings.iter_mut().filter(|ring| matches!(ring.topic, Topic::Tracepoints { .. }));
+        rings.flat_map(|ring| &mut ring.members)
     }
 
     /// Threads' lives and the kernel's code are still followed.
     pub fn stop(&mut self) {
+        self.tracepoints().for_each(|event| drop(event.disable()));
         self.traced.end = self.clock.advance();
         self.units.iter_mut().for_each(|unit| drop(unit.events.pt.disable()));
     }
@@ -168,7 +181,7 @@ impl Rings {
     fn pass_on(&mut self, complete_until: Nanos, is_last: bool) {
         let (mut records, mut overflowed) = (Vec::new(), Vec::new());
         for ring in &mut self.rings {
-            let (bytes, was_full) = ring.records.take_with_longest(LONGEST_RECORD);
+            let (bytes, was_full) = ring.records.take_with_longest(ring.longest_record);
             if !bytes.is_empty() {
                 ring.may_owe_a_loss = was_full;
                 self.backlog.add_bytes(bytes.len());
@@ -192,12 +205,36 @@ impl Rings {
 
 impl Ring {
     fn new(topic: Topic, owner: Counter, records: RecordRing) -> Self {
-        Self { topic, owner, records, members: Vec::new(), may_owe_a_loss: false }
+        Self {
+            topic,
+            owner,
+            records,
+            members: Vec::new(),
+            longest_record: LONGEST_RECORD,
+            may_owe_a_loss: false,
+        }
+    }
+
+    fn of_tracepoints(plan: &Plan, opener: &Opener, cpu: u32, size: u64) -> Result<Self> {
+        let mut ring = Self::open(Topic::Tracepoints { cpu }, cpu, size)?;
+        ring.longest_record = plan.stacks.longest_sample();
+        for chosen in &plan.tracepoints {
+            let (name, filter) = (&chosen.tracepoint.name, chosen.filter.as_deref().unwrap_or_default());
+            let event = Tracepoint::with_id(chosen.tracepoint.id.into());
+            let events = opener.open(&ring, cpu, event, |event| plan.stacks.set_up(event.enabled(false)));
+            for event in events.with_context(|| format!("cannot record {name}"))? {
+                chosen
+                    .apply_filter(&event)
+                    .with_context(|| format!("the kernel refuses the filter {filter} for {name}"))?;
+                ring.members.push(event);
+            }
+        }
+        Ok(ring)
     }
 
     /// The ring belongs to an idle event of our own, so that it outlives every thread that writes to it.
-    fn open(topic: Topic, cpu: u32, sizes: RingSizes) -> Result<Self, Obstacle> {
-        let mut size = sizes.records.max(SMALLEST_RING);
+    fn open(topic: Topic, cpu: u32, size: u64) -> Result<Self, Obstacle> {
+        let mut size = size.max(SMALLEST_RING);
         loop {
             let mut owner = builder(Software::DUMMY);
             owner.one_cpu(cpu as usize).enabled(false).wakeup_watermark(size as usize / 4);

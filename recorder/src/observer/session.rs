@@ -53,8 +53,8 @@ pub fn run(
             say("the recording has reached --max-size, and ends");
             break Some(GapCause::SizeLimit);
         }
-        if root.is_over()? || left.is_zero() || output.failure().is_some() || attached.is_some_and(has_ended)
-        {
+        let is_pointless = output.failure().is_some() || observer.is_unwanted();
+        if root.is_over()? || left.is_zero() || is_pointless || attached.is_some_and(has_ended) {
             break root.closing_gap();
         }
         bell.wait(left.min(POLL_INTERVAL));

@@ -65,7 +65,7 @@ pub struct PtOptions {
 
     /// The size of each thread's or CPU's ring, rounded up to a power of two [default: by the limit on locked memory]
     #[arg(long, value_name = "SIZE", value_parser = parse_ring_size)]
-    buffer_size: Option<u64>,
+    pub buffer_size: Option<u64>,
 
     /// Whether the CPU compresses returns [default: only without kernel code]
     #[arg(long, hide = true)]

@@ -61,6 +61,10 @@ pub struct VmOptions {
     #[arg(long, hide = true, value_name = "DIR")]
     vm_address_log: Option<PathBuf>,
 
+    /// Have QEMU's JSON monitor listen on this socket
+    #[arg(long, hide = true, value_name = "FILE")]
+    vm_monitor: Option<PathBuf>,
+
     /// Use a QEMU of any version without testing it first
     #[arg(long, hide = true)]
     vm_trust_qemu: bool,
@@ -140,6 +144,7 @@ pub fn run(options: &Options) -> Result<u8> {
         work_folder: Some(&work_folder),
         output_folder: output_folder.as_deref(),
         address_log: address_log.as_deref(),
+        monitor: options.vm.vm_monitor.as_deref(),
     };
     let job = job(options, &machine, &work_folder, output_folder.as_deref())?;
     let state = File::open(qemu::path_of(&saved.state))?;

@@ -65,6 +65,7 @@ pub struct Access<'a> {
     pub work_folder: Option<&'a Path>,
     pub output_folder: Option<&'a Path>,
     pub address_log: Option<&'a Path>,
+    pub monitor: Option<&'a Path>,
 }
 
 /// A running QEMU. It ends when this is dropped, or when ptrec dies.
@@ -101,6 +102,10 @@ impl Machine {
         command.arg("-plugin").arg(plugin_option).arg("-serial").arg(option("file:", &path_of(&console)));
         command.args(["-chardev", &format!("socket,id=port,fd={}", guest_port.as_raw_fd())]);
         command.args(["-device", "virtio-serial-pci,max_ports=2", "-device", "virtserialport,chardev=port"]);
+        if let Some(socket) = access.monitor {
+            command.arg("-chardev").arg(option("socket,id=monitor,server=on,wait=off,path=", socket));
+            command.args(["-mon", "monitor,mode=control"]);
+        }
         let shares =
             [(ROOT_SHARE, None), (WORK_SHARE, access.work_folder), (OUTPUT_SHARE, access.output_folder)];
         for (tag, writable) in shares {

@@ -134,6 +134,7 @@ impl Flow {
             MarkerKind::Gap(_)
             | MarkerKind::Filtered
             | MarkerKind::Machine(_)
+            | MarkerKind::GuestSwitch
             | MarkerKind::Transaction(Transaction::Abort) => {
                 *self = Self { depth: self.depth, ..Self::default() };
             }

@@ -1,35 +1,37 @@
-//! Syscalls and signals, in order.
+//! Syscalls, signals and tracepoints, in order.
 
-mod filter;
+mod choice;
 
+use std::borrow::Cow;
 use std::io::Write;
 
 use anyhow::Result;
 use clap::Args;
-use ptrec_cli::printable;
+use ptrec_events::line;
 use ptrec_trace::{Marker, MarkerKind, Segment, Thread, Time};
 use serde_json::{Value, json};
 
 use super::view::markers::{call_text, describe};
-use crate::linux::{self, call_name, error_name, is_error, result_text, signal_name};
+use crate::linux::{call_name, error_name, result_text, signal_name};
 use crate::output::{Format, Report, begin_records, duration, write_record};
-use crate::select::Pattern;
 use crate::time::{Clock, Cost, Stopwatch, origin};
 use crate::walk::{Order, Sink};
 use crate::{Analyzer, FunctionId, Functions, Needs, Place, Selection};
-use filter::{Field, Filter};
+use choice::Choice;
 
-const COLUMNS: [&str; 12] =
-    ["time", "pid", "tid", "n", "kind", "name", "number", "args", "ret", "errno", "text", "stack"];
+const COLUMNS: [&str; 15] = [
+    "time", "pid", "tid", "n", "kind", "name", "number", "args", "ret", "errno", "text", "stack", "comm",
+    "cpu", "fields",
+];
 
 #[derive(Args)]
 #[group(skip)]
 pub struct Options {
-    /// Only these syscalls or signals, such as 'open*,read,SIG*'
+    /// Only these syscalls, signals or tracepoints, such as 'open*,SIG*,msr:*'
     #[arg(short, long, value_name = "NAMES", value_delimiter = ',')]
     event: Vec<String>,
     /// Only events for which this holds, such as 'ret == ENOENT && arg0 != 3'.
-    /// The fields are name, ret, errno, arg0 to arg5, signal, pid, tid and duration
+    /// The fields are name, ret, errno, arg0 to arg5, duration, signal, pid, tid, cpu, comm, and a tracepoint's own
     #[arg(long, value_name = "EXPR")]
     filter: Option<String>,
     /// Show each event's call stack
@@ -43,8 +45,7 @@ pub struct Options {
 /// What the threads share.
 struct Settings<'a, 't> {
     selection: &'a Selection<'t>,
-    names: Vec<Pattern>,
-    filter: Option<Filter>,
+    choice: Choice<'a>,
     /// Present if stacks are wanted.
     functions: Option<&'a Functions<'t>>,
     format: Format,
@@ -54,16 +55,9 @@ struct Settings<'a, 't> {
 }
 
 pub fn print(selection: &Selection, options: &Options, format: Format) -> Result<Report> {
-    let names: Vec<Pattern> = options.event.iter().map(|name| Pattern::in_any_case(name)).collect();
-    let known: Vec<_> =
-        linux::syscalls().map(|it| it.2.into()).chain(linux::signals().map(|it| it.0)).collect();
-    if let Some(pattern) = names.iter().find(|pattern| !known.iter().any(|name| pattern.matches(name))) {
-        return Err(pattern.unknown("syscall or signal", known.iter().map(|name| &**name)));
-    }
     let settings = Settings {
         selection,
-        names,
-        filter: options.filter.as_deref().map(Filter::parse).transpose()?,
+        choice: Choice::new(selection.tracepoints(), &options.event, options.filter.as_deref())?,
         functions: options.stacks.then(|| selection.functions()).transpose()?,
         format,
         columns: [&COLUMNS[..], &Clock::KEYS].concat(),
@@ -88,12 +82,40 @@ pub fn print(selection: &Selection, options: &Options, format: Format) -> Result
 
 struct Event {
     marker: Marker,
-    /// What a marker other than a syscall says.
+    comm: String,
+    cpu: Option<u32>,
+    /// What a signal or a gap says.
     text: String,
     stack: Vec<FunctionId>,
     start: Cost,
     result: Option<i64>,
     time: Option<Cost>,
+}
+
+impl Event {
+    fn signal(&self) -> Option<u8> {
+        match &self.marker.kind {
+            MarkerKind::Signal { number, .. } => Some(*number),
+            MarkerKind::FatalSignal(fatal) => Some(fatal.number),
+            _ => None,
+        }
+    }
+
+    /// Functions and modules, innermost first. The trace supplies the side that was not sampled.
+    fn calls<'a>(&'a self, functions: &'a Functions) -> Vec<(Cow<'a, str>, &'a str)> {
+        let traced = |is_kernel| {
+            let calls =
+                self.stack.iter().map(|&id| functions.get(id)).filter(move |it| it.is_kernel == is_kernel);
+            calls.map(|function| (Cow::from(&*function.name), &*function.module))
+        };
+        let MarkerKind::Tracepoint(hit) = &self.marker.kind else { return traced(false).collect() };
+        let side = |is_kernel| {
+            let sampled = hit.stack.iter().filter(|frame| frame.address.is_kernel() == is_kernel);
+            let sampled: Vec<_> = sampled.map(line::names).collect();
+            if sampled.is_empty() { traced(is_kernel).collect() } else { sampled }
+        };
+        [side(true), side(false)].concat()
+    }
 }
 
 struct Lister<'a, 't, 'o> {
@@ -118,17 +140,18 @@ impl Analyzer for Lister<'_, '_, '_> {
                 return self.flush();
             }
             (MarkerKind::Syscall { .. }, _) => self.flush().map(|()| String::new())?,
+            (MarkerKind::Tracepoint(_), _) => String::new(),
             (MarkerKind::Signal { .. } | MarkerKind::FatalSignal(_) | MarkerKind::Gap(_), _) => {
-                describe(self.settings.selection.trace(), marker, place, |_| None).0
+                describe(self.settings.selection, marker, place, |_| None).0
             }
             _ => return Ok(()),
         };
-        let is_kernel = |id: &FunctionId| self.settings.functions.is_some_and(|all| all.get(*id).is_kernel);
-        let stack = place.stack().into_iter().filter(|id| !is_kernel(id)).collect();
         self.waiting.push(Event {
             marker: marker.clone(),
+            comm: place.name.clone(),
+            cpu: if let MarkerKind::Tracepoint(hit) = &marker.kind { Some(hit.cpu) } else { place.cpu },
             text,
-            stack,
+            stack: place.stack(),
             start: self.stopwatch.reading,
             result: None,
             time: None,
@@ -146,72 +169,53 @@ impl Lister<'_, '_, '_> {
         std::mem::take(&mut self.waiting).iter().try_for_each(|event| self.write(event))
     }
 
-    fn value_of(&self, event: &Event, field: Field) -> Option<i64> {
-        match (field, &event.marker.kind) {
-            (Field::Pid, _) => Some(self.thread.pid.0.into()),
-            (Field::Tid, _) => Some(self.thread.tid.0.into()),
-            (Field::Result, _) => event.result,
-            (Field::Errno, _) => event.result.map(|result| if is_error(result) { -result } else { 0 }),
-            (Field::Duration, _) => event.time.map(|time| time.elapsed.cast_signed()),
-            (Field::Number, MarkerKind::Syscall { call, .. }) => call.number.map(i64::from),
-            (Field::Argument(index), MarkerKind::Syscall { arguments, .. }) => {
-                arguments.map(|all| all[index].cast_signed())
-            }
-            (Field::Signal, MarkerKind::Signal { number, .. }) => Some((*number).into()),
-            (Field::Signal, MarkerKind::FatalSignal(fatal)) => Some(fatal.number.into()),
-            _ => None,
-        }
-    }
-
     fn write(&mut self, event: &Event) -> Result<()> {
-        let Settings { names, filter, functions, format, columns, clock, origin, .. } = self.settings;
-        let (kind, name, number) = match &event.marker.kind {
-            MarkerKind::Syscall { call, .. } => ("syscall", call_name(*call), call.number),
-            MarkerKind::Signal { number, .. } => ("signal", signal_name(*number), Some((*number).into())),
-            MarkerKind::FatalSignal(fatal) => {
-                ("fatal-signal", signal_name(fatal.number), Some(fatal.number.into()))
-            }
-            _ => ("gap", "gap".into(), None),
-        };
-        let is_wanted = (names.is_empty() || names.iter().any(|pattern| pattern.matches(&name)))
-            && filter.as_ref().is_none_or(|filter| filter.accepts(&|field| self.value_of(event, field)));
-        if !is_wanted && kind != "gap" {
+        let Settings { selection, choice, functions, format, columns, clock, origin } = self.settings;
+        if !choice.wants(self.thread, event) {
             return Ok(());
         }
-        let (text, arguments) = match event.marker.kind {
-            MarkerKind::Syscall { call, arguments, .. } => (
-                format!(
-                    "{} = {}",
-                    call_text(call, arguments),
-                    event.result.map_or("?".to_owned(), result_text)
-                ),
-                arguments,
-            ),
+        let (tracepoints, marker) = (selection.tracepoints(), &event.marker);
+        let (text, arguments) = match &marker.kind {
+            &MarkerKind::Syscall { call, arguments, .. } => {
+                let result = event.result.map_or("?".to_owned(), result_text);
+                (format!("{} = {result}", call_text(call, arguments)), arguments)
+            }
+            MarkerKind::Tracepoint(hit) => (tracepoints.text(hit), None),
             _ => (event.text.clone(), None),
         };
-        let (time, tid) = (event.marker.time.0.saturating_sub(origin.0), self.thread.tid);
-        let stack = functions.map(|all| event.stack.iter().map(|&id| all.get(id)));
-        let out = self.sink.at(event.marker.time)?;
+        let (time, tid) = (marker.time.0.saturating_sub(origin.0), self.thread.tid);
+        let stack = functions.map(|functions| event.calls(functions));
+        let out = self.sink.at(marker.time)?;
         if *format == Format::Text {
             let spent = event.time.filter(|_| clock.exists());
             let spent = spent.map_or(String::new(), |time| {
                 format!("  <{}{}>", duration(time.elapsed), Clock::waits(time))
             });
-            writeln!(out, "{:>11.6}  {tid}  {}{spent}", time as f64 / 1e9, printable(&text))?;
-            for function in stack.into_iter().flatten() {
-                writeln!(out, "{:16}{} ({})", "", printable(&function.name), printable(&function.module))?;
+            writeln!(out, "{}{spent}", line::event(time, tid, &event.comm, &text))?;
+            for (function, module) in stack.into_iter().flatten() {
+                writeln!(out, "{}", line::call(&function, module))?;
             }
             return Ok(());
         }
+        let (kind, name, number) = match (&marker.kind, event.signal()) {
+            (MarkerKind::Syscall { call, .. }, _) => ("syscall", call_name(*call), call.number),
+            (MarkerKind::Tracepoint(hit), _) => ("tracepoint", tracepoints.name(hit).into(), None),
+            (MarkerKind::FatalSignal(_), Some(it)) => ("fatal-signal", signal_name(it), Some(it.into())),
+            (_, Some(it)) => ("signal", signal_name(it), Some(it.into())),
+            (_, None) => ("gap", "gap".into(), None),
+        };
         let mut record = json!({
-            "time": time, "pid": self.thread.pid.0, "tid": tid.0, "n": event.marker.position, "kind": kind, "name": name,
+            "time": time, "pid": self.thread.pid.0, "tid": tid.0, "n": marker.position, "kind": kind, "name": name,
             "number": number, "args": arguments.map(|all| all.map(u64::cast_signed)), "ret": event.result,
-            "errno": event.result.and_then(error_name), "text": text,
+            "errno": event.result.and_then(error_name), "text": text, "comm": event.comm, "cpu": event.cpu,
         });
+        if let MarkerKind::Tracepoint(hit) = &marker.kind {
+            (record["fields"], record["values"]) = tracepoints.fields(hit);
+        }
         let times = event.time.map(|time| clock.cells(time)).unwrap_or_default();
         Clock::KEYS.into_iter().zip(times).for_each(|(key, value)| record[key] = value);
         if let Some(stack) = stack {
-            record["stack"] = stack.map(|function| Value::from(&*function.name)).collect();
+            record["stack"] = stack.into_iter().map(|(function, _)| Value::from(function)).collect();
         }
         Ok(write_record(out, *format, columns, &record)?)
     }

@@ -1,17 +1,17 @@
 //! Markers, for people and for programs.
 
-use ptrec_trace::{Address, FatalSignal, Marker, MarkerKind, Mode, Segment, Syscall, Trace};
+use ptrec_trace::{Address, FatalSignal, Marker, MarkerKind, Mode, Segment, Syscall};
 use serde_json::{Value, json};
 
-use crate::Place;
 use crate::code::{Disassembler, Syntax};
 use crate::linux::{argument_count, call_name, result_text, signal_name, value_text};
 use crate::reports::text;
 use crate::select::machine_name;
+use crate::{Place, Selection};
 
 /// A phrase, and a JSON object whose `marker` is the kind.
 pub fn describe(
-    trace: &Trace,
+    selection: &Selection,
     marker: &Marker,
     place: &Place,
     symbol: impl Fn(Address) -> Option<String>,
@@ -75,14 +75,18 @@ pub fn describe(
         }
         MarkerKind::SwitchIn => ("runs again".to_owned(), json!({"marker": "switch-in"})),
         MarkerKind::Tracepoint(hit) => {
-            ("tracepoint".to_owned(), json!({"marker": "tracepoint", "data": hex::encode(&hit.data)}))
+            let (all, (fields, values)) = (selection.tracepoints(), selection.tracepoints().fields(hit));
+            (
+                all.text(hit),
+                json!({"marker": "tracepoint", "name": all.name(hit), "fields": fields, "values": values}),
+            )
         }
         MarkerKind::Snapshot(number) => {
             (format!("snapshot {number} ends"), json!({"marker": "snapshot", "snapshot": number}))
         }
         MarkerKind::Transaction(step) => plain(&format!("transaction-{step:?}").to_lowercase()),
         MarkerKind::Machine(machine) => {
-            let name = machine_name(trace, *machine);
+            let name = machine_name(selection.trace(), *machine);
             (format!("machine {name}"), json!({"marker": "machine", "machine": name}))
         }
         MarkerKind::PtWrite(value) => {
@@ -99,6 +103,7 @@ pub fn describe(
             ),
             json!({"marker": "gap", "cause": gap.cause.to_string(), "address": gap.address.map(|it| it.to_string())}),
         ),
+        MarkerKind::GuestSwitch => plain("guest-switch"),
         MarkerKind::Time => plain("time"),
         _ => plain("unknown-marker"),
     }

@@ -193,7 +193,7 @@ impl Analyzer for Printer<'_, '_, '_> {
             return Ok(());
         }
         let symbol = |address| functions.and_then(|all| all.target_symbol(self.last_module, address));
-        let (text, details) = markers::describe(self.selection.trace(), marker, place, symbol);
+        let (text, details) = markers::describe(self.selection, marker, place, symbol);
         if layout.is_text() {
             self.refresh(place);
             layout.write_marker(self.sink.at(place.time)?, &self.place_texts.1, &printable(&text));

@@ -54,6 +54,7 @@ impl ThreadState<'_> {
             return;
         }
         match call.map(|call| (call.abi, call.number)) {
+            _ if !self.is_in_host() => self.mark(MarkerKind::GuestSwitch),
             // `sigreturn` may lead anywhere, and so may a syscall that could be one.
             Some((_, None) | (Abi::X86_64, Some(15)) | (Abi::I386, Some(119 | 173))) => {}
             Some((Abi::X86_64, Some(59 | 322)) | (Abi::I386, Some(11 | 358))) => {

@@ -194,7 +194,13 @@ impl<'s> ThreadState<'s> {
                 self.skip();
             }
             EventKind::Snapshot(number) => self.mark(MarkerKind::Snapshot(number)),
-            EventKind::Tracepoint(hit) => self.mark(MarkerKind::Tracepoint(hit)),
+            EventKind::Tracepoint(hit) => {
+                // Without packets, nothing else says where the thread is.
+                if self.source.streams.is_empty() && self.context.cpu.replace(hit.cpu) != Some(hit.cpu) {
+                    self.mark(MarkerKind::Cpu(hit.cpu));
+                }
+                self.mark(MarkerKind::Tracepoint(hit));
+            }
             EventKind::Name(name) => {
                 self.context.name.clone_from(&name);
                 self.mark(MarkerKind::Name(name));

@@ -16,6 +16,9 @@ use crate::source::{Pieces, Source};
 /// With page-table isolation, a process has two tables that differ in this bit.
 const ISOLATED: u64 = 1 << 12;
 
+/// A process that was not supplied may run a few blocks that another one's code happens to explain.
+const LEAST_EVIDENCE: u32 = 4;
+
 /// Every page table that a guest used.
 pub fn page_tables(source: &Source) -> Result<Vec<u64>> {
     let (mut tables, mut prober) = (BTreeSet::new(), Prober::new(source));
@@ -34,8 +37,8 @@ struct Era(usize);
 
 #[derive(Default)]
 struct Eras {
-    /// For each era, the candidates that explain all of it so far.
-    candidates: Vec<Vec<Candidate>>,
+    /// For each era, the candidates that explain all of it so far, and the evidence for each.
+    candidates: Vec<Vec<(Candidate, u32)>>,
     current: FxHashMap<(u64, Option<u64>), Era>,
 }
 
@@ -45,16 +48,20 @@ impl Eras {
         &mut self,
         key: (u64, Option<u64>),
         all: impl Iterator<Item = Candidate>,
-        mut explains: impl FnMut(&Candidate) -> bool,
+        mut explains: impl FnMut(Candidate) -> Option<u32>,
     ) -> Option<Era> {
+        let mut weigh = |(candidate, evidence): (Candidate, u32)| {
+            Some((candidate, evidence.saturating_add(explains(candidate)?)))
+        };
         if let Some(&era) = self.current.get(&key) {
-            let left: Vec<_> = self.candidates[era.0].iter().copied().filter(&mut explains).collect();
+            let left: Vec<_> = self.candidates[era.0].iter().copied().filter_map(&mut weigh).collect();
             if !left.is_empty() {
                 self.candidates[era.0] = left;
                 return Some(era);
             }
         }
-        let (era, left) = (Era(self.candidates.len()), all.filter(explains).collect::<Vec<_>>());
+        let (era, left) =
+            (Era(self.candidates.len()), all.filter_map(|it| weigh((it, 0))).collect::<Vec<_>>());
         (!left.is_empty()).then(|| {
             self.candidates.push(left);
             self.current.insert(key, era);
@@ -62,9 +69,9 @@ impl Eras {
         })
     }
 
-    /// What an era stood for, unless that is ambiguous.
+    /// What an era stood for, unless that is in doubt.
     fn answer(&self, era: Option<Era>) -> Option<Candidate> {
-        if let [only] = self.candidates[era?.0][..] { Some(only) } else { None }
+        if let [(only, LEAST_EVIDENCE..)] = self.candidates[era?.0][..] { Some(only) } else { None }
     }
 }
 
@@ -76,7 +83,7 @@ pub fn survey(source: &Source, guests: &[Guest], in_vmm: Option<MachineId>) -> R
         let piece = piece?;
         prober.visit(&piece, |prober, segment, arrival: Arrival| {
             let era = arrival.guest.map(|context| {
-                let explains = |&(_, space): &Candidate| prober.explains(space, &arrival);
+                let explains = |(_, space): Candidate| prober.explains(space, &arrival);
                 if arrival.is_kernel {
                     return eras.place(
                         (context.vmcs, None),

@@ -18,7 +18,7 @@ use super::clock::Clock;
 use super::writer::Slice;
 use crate::linux::{Region, spawn_worker};
 use crate::output::Output;
-pub use kcore::KernelMemory;
+pub use kcore::{KernelMemory, Symbols};
 pub use kernel::{KernelCode, KernelNews};
 pub use user::{Inspector, UserCode};
 

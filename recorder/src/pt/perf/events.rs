@@ -87,6 +87,13 @@ pub fn open_kernel_dummy() -> io::Result<Counter> {
     builder(Software::DUMMY).include_kernel().build()
 }
 
+pub fn read_tracefs(file: &str) -> io::Result<String> {
+    let read = |tracefs| std::fs::read(format!("{tracefs}/{file}"));
+    let bytes =
+        read("/sys/kernel/tracing").or_else(|error| read("/sys/kernel/debug/tracing").or(Err(error)))?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
 /// The tracepoints at the entry and exit of every syscall.
 #[derive(Clone, Copy, Debug)]
 pub struct SyscallTracepoints {
@@ -97,10 +104,7 @@ pub struct SyscallTracepoints {
 impl SyscallTracepoints {
     pub fn find() -> io::Result<Self> {
         let id = |name: &str| {
-            let read = |tracefs| std::fs::read_to_string(format!("{tracefs}/events/raw_syscalls/{name}/id"));
-            let text = read("/sys/kernel/tracing")
-                .or_else(|error| read("/sys/kernel/debug/tracing").or(Err(error)))?;
-            text.trim().parse().map_err(io::Error::other)
+            read_tracefs(&format!("events/raw_syscalls/{name}/id"))?.trim().parse().map_err(io::Error::other)
         };
         Ok(Self { entry: id("sys_enter")?, exit: id("sys_exit")? })
     }

@@ -1,0 +1,269 @@
+//! The language of `--filter`, such as `ret == ENOENT && arg0 != 3`.
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::condition::{Condition, Operator};
+use crate::{Field, Meaning, Value, unknown};
+
+const DEEPEST_NESTING: usize = 64;
+
+/// Longer symbols come first, so that each is read whole.
+const SYMBOLS: [&str; 14] = ["&&", "||", "==", "!=", "<=", ">=", "<", ">", "=", "&", "~", "!", "(", ")"];
+const QUOTES: [char; 2] = ['"', '\''];
+
+/// A filter as it was typed. What its names mean depends on the event.
+#[derive(Clone, Debug)]
+pub struct Filter {
+    shape: Shape,
+    comparisons: Vec<Comparison>,
+}
+
+#[derive(Clone, Debug)]
+enum Shape {
+    Any(Vec<Shape>),
+    All(Vec<Shape>),
+    Not(Box<Shape>),
+    Comparison(usize),
+}
+
+#[derive(Clone, Debug)]
+struct Comparison {
+    field: String,
+    operator: Operator,
+    value: String,
+}
+
+impl Filter {
+    /// Checks the syntax.
+    pub fn parse(text: &str) -> Result<Self> {
+        let mut parser = Parser { rest: text, comparisons: Vec::new() };
+        let shape = parser.any(0)?;
+        match parser.next() {
+            None => Ok(Self { shape, comparisons: parser.comparisons }),
+            Some(token) => bail!("expected && or ||, and found '{token}'"),
+        }
+    }
+
+    /// The condition for each kind of event, given its fields. Of two fields with one name, the first counts.
+    ///
+    /// A comparison is false for a kind that lacks its field or value, and is an error if all kinds do.
+    pub fn bind(&self, kinds: &[Vec<Field>]) -> Result<Vec<Condition>> {
+        let tests = self.comparisons.iter().map(|comparison| comparison.bind_all(kinds));
+        let tests = tests.collect::<Result<Vec<_>>>()?;
+        Ok((0..kinds.len()).map(|kind| self.shape.fill(&|index| tests[index][kind].clone())).collect())
+    }
+}
+
+impl Shape {
+    fn fill(&self, test: &impl Fn(usize) -> Condition) -> Condition {
+        match self {
+            Self::Any(parts) => Condition::any(parts.iter().map(|part| part.fill(test))),
+            Self::All(parts) => Condition::all(parts.iter().map(|part| part.fill(test))),
+            Self::Not(part) => !part.fill(test),
+            Self::Comparison(index) => test(*index),
+        }
+    }
+}
+
+impl Comparison {
+    fn bind_all(&self, kinds: &[Vec<Field>]) -> Result<Vec<Condition>> {
+        let is_meant = |field: &&Field| field.name.eq_ignore_ascii_case(&self.field);
+        let fields: Vec<_> = kinds.iter().map(|fields| fields.iter().find(is_meant)).collect();
+        let bind = |field: &Field| {
+            // A plain number borrows the names of its namesakes, so that a name selects what its value would.
+            let namesakes = fields
+                .iter()
+                .flatten()
+                .filter(|it| field.meaning == Meaning::Number && it.meaning != Meaning::Number);
+            let meanings = [&field.meaning].into_iter().chain(namesakes.map(|it| &it.meaning));
+            let tries =
+                meanings.map(|meaning| self.bind(&Field { meaning: meaning.clone(), ..field.clone() }));
+            tries.reduce(Result::or).unwrap_or(Ok(Condition::NEVER))
+        };
+        let tests: Vec<_> = fields.iter().map(|field| field.map(bind)).collect();
+        if tests.iter().flatten().any(Result::is_ok) {
+            return Ok(tests
+                .into_iter()
+                .map(|test| test.and_then(Result::ok).unwrap_or(Condition::NEVER))
+                .collect());
+        }
+        let error = tests.into_iter().flatten().find_map(Result::err);
+        Err(error
+            .unwrap_or_else(|| unknown("field", &self.field, kinds.iter().flatten().map(|it| &*it.name))))
+    }
+
+    fn bind(&self, field: &Field) -> Result<Condition> {
+        use Operator::{Equal, Matches, NotEqual};
+        let (name, operator) = (&field.name, self.operator);
+        let test = |value| Condition::compare(name, operator, value);
+        ensure!(field.meaning != Meaning::Array, "{name} is an array, which cannot be compared");
+        if field.meaning == Meaning::Text {
+            ensure!(
+                matches!(operator, Equal | NotEqual | Matches),
+                "{name} is text, so it takes ==, != or ~"
+            );
+            return Ok(test(Value::Text(self.value.clone())));
+        }
+        ensure!(operator != Matches, "{name} is a number, and ~ is for text");
+        let number = field.constant(&self.value)?;
+        let whole = test(Value::Number(field.number(number as u64)));
+        // An `int` argument may fill only half of its register.
+        let is_short = field.meaning == Meaning::Argument && (i32::MIN.into()..0).contains(&number);
+        let both = [whole.clone(), test(Value::Number((number as u32).into()))];
+        Ok(match operator {
+            Equal if is_short => Condition::any(both),
+            NotEqual if is_short => Condition::all(both),
+            _ => whole,
+        })
+    }
+}
+
+struct Parser<'a> {
+    rest: &'a str,
+    comparisons: Vec<Comparison>,
+}
+
+impl<'a> Parser<'a> {
+    fn next(&mut self) -> Option<&'a str> {
+        let text = self.rest.trim_start();
+        let symbol_at = |index: usize| SYMBOLS.iter().find(|symbol| text[index..].starts_with(**symbol));
+        let ends_word = |&(index, c): &(usize, char)| c.is_whitespace() || symbol_at(index).is_some();
+        let length = match text.chars().next()? {
+            quote if QUOTES.contains(&quote) => text[1..].find(quote).map(|inside| inside + 2),
+            _ => symbol_at(0)
+                .map(|symbol| symbol.len())
+                .or_else(|| Some(text.char_indices().find(ends_word)?.0)),
+        };
+        let (token, rest) = text.split_at(length.unwrap_or(text.len()));
+        self.rest = rest;
+        Some(token)
+    }
+
+    fn take(&mut self, spellings: &[&str]) -> bool {
+        let before = self.rest;
+        let is_next =
+            self.next().is_some_and(|token| spellings.iter().any(|it| it.eq_ignore_ascii_case(token)));
+        if !is_next {
+            self.rest = before;
+        }
+        is_next
+    }
+
+    fn any(&mut self, depth: usize) -> Result<Shape> {
+        let mut alternatives = Vec::new();
+        while alternatives.is_empty() || self.take(&["||", "or"]) {
+            let mut conditions = vec![self.condition(depth)?];
+            while self.take(&["&&", "and"]) {
+                conditions.push(self.condition(depth)?);
+            }
+            alternatives.push(Shape::All(conditions));
+        }
+        Ok(Shape::Any(alternatives))
+    }
+
+    fn condition(&mut self, depth: usize) -> Result<Shape> {
+        ensure!(depth <= DEEPEST_NESTING, "it is nested more than {DEEPEST_NESTING} deep");
+        if self.take(&["!", "not"]) {
+            return Ok(Shape::Not(Box::new(self.condition(depth + 1)?)));
+        }
+        if self.take(&["("]) {
+            let inner = self.any(depth + 1)?;
+            ensure!(self.take(&[")"]), "a ) is missing");
+            return Ok(inner);
+        }
+        let field = self.next().context("it ends where a field should follow, as in 'ret == ENOENT'")?;
+        let operator = self.next().and_then(Operator::spelled);
+        let operator =
+            operator.with_context(|| format!("expected one of == != < <= > >= & ~ after {field}"))?;
+        let value = self.next().filter(|value| !SYMBOLS.contains(value));
+        let value = value.with_context(|| format!("a value for {field} is missing"))?;
+        let value = match value.chars().next().filter(|first| QUOTES.contains(first)) {
+            Some(quote) => {
+                value[1..].strip_suffix(quote).with_context(|| format!("a closing {quote} is missing"))?
+            }
+            None if value.contains(QUOTES) => bail!("{value} has a stray quote"),
+            None => value,
+        };
+        self.comparisons.push(Comparison { field: field.to_owned(), operator, value: value.to_owned() });
+        Ok(Shape::Comparison(self.comparisons.len() - 1))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn event() -> [(Field, Option<Value>); 9] {
+        [
+            ("name", Meaning::Syscall, Some(Value::Number(257))),
+            ("ret", Meaning::Result, Some(Value::Number(-2))),
+            ("errno", Meaning::Errno, Some(Value::Number(2))),
+            ("arg0", Meaning::Argument, Some(Value::Number(0xffff_ff9c))),
+            ("arg2", Meaning::Argument, Some(Value::Number(0x8_0000))),
+            ("duration", Meaning::Duration, Some(Value::Number(1500))),
+            ("comm", Meaning::Text, Some(Value::Text("a (b)".into()))),
+            ("signal", Meaning::Signal, None),
+            ("msr", Meaning::Msr, None),
+        ]
+        .map(|(name, meaning, value)| (Field::new(name, meaning), value))
+    }
+
+    fn bound(filter: &str) -> Result<Condition> {
+        Ok(Filter::parse(filter)?.bind(&[event().map(|it| it.0).to_vec()])?.remove(0))
+    }
+
+    #[test]
+    fn names_numbers_and_precedence() {
+        let value_of = |name: &str| event().into_iter().find(|it| it.0.name == name)?.1;
+        for filter in [
+            "ret == ENOENT && arg0 != 3",
+            "RET=-enoent",
+            "errno == ENOENT and name == \"openat\"",
+            "arg0==AT_FDCWD&&arg2&O_CLOEXEC",
+            "ret > 0 && ret < 0 || arg2 == 0x80000",
+            "!(ret >= 0 || duration < 1.5us)",
+            "comm == 'a (b)' && comm ~ a*",
+        ] {
+            assert!(bound(filter).unwrap().holds(&value_of), "{filter}");
+        }
+        for filter in
+            ["ret > 0 && (ret < 0 || arg2 == 0x80000)", "signal != INT", "arg2 & O_CREAT", "arg0 != -100"]
+        {
+            assert!(!bound(filter).unwrap().holds(&value_of), "{filter}");
+        }
+    }
+
+    #[test]
+    fn the_kernel_gets_numbers_and_only_the_fields_that_an_event_has() {
+        let condition = bound("msr != fs_base and not (msr == MSR_IA32_TSC_DEADLINE or comm ~ ba*)").unwrap();
+        assert_eq!(condition.to_string(), r#"(msr != 3221225728 && !((msr == 1760 || comm ~ "ba*")))"#);
+        let kinds = [vec![Field::new("a", Meaning::Number)], vec![Field::new("b", Meaning::Number)], vec![]];
+        let bound = Filter::parse("a == 1 && !(b == 2) || b > 5").unwrap().bind(&kinds).unwrap();
+        assert_eq!([bound[0].to_string(), bound[1].to_string()], ["a == 1", "b > 5"]);
+        assert_eq!(bound[2], Condition::NEVER);
+    }
+
+    #[test]
+    fn a_name_also_serves_a_plain_field_of_the_same_name() {
+        let kinds = [Meaning::Number, Meaning::Msr].map(|meaning| vec![Field::new("msr", meaning)]);
+        let bind = |filter| Filter::parse(filter).unwrap().bind(&kinds);
+        assert_eq!(bind("msr != TSC").unwrap()[0].to_string(), "msr != 16");
+        assert!(bind("msr != FS_BSE").unwrap_err().to_string().contains("FS_BASE"));
+    }
+
+    #[test]
+    fn mistakes_are_named() {
+        for (filter, message) in [
+            ("ret == ENOENTT", "ENOENT,"),
+            ("rett == 1", "ret,"),
+            ("msr == FS_BSE", "FS_BASE,"),
+            ("(ret == 1", "missing"),
+            ("comm == \"", "closing"),
+            ("comm < 1", "is text"),
+            ("ret == 1 arg0", "expected &&"),
+            (&"(".repeat(100_000), "nested"),
+        ] {
+            assert!(format!("{:#}", bound(filter).unwrap_err()).contains(message), "{message}");
+        }
+    }
+}

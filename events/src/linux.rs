@@ -1,0 +1,122 @@
+//! Linux's names for syscalls, errors and signals.
+
+use std::borrow::Cow;
+
+use ptrec_raw::Abi;
+use syscalls::{Errno, x86, x86_64};
+
+const LAST_ERRNO: i64 = 4095;
+
+const SIGNALS: [&str; 31] = [
+    "SIGHUP",
+    "SIGINT",
+    "SIGQUIT",
+    "SIGILL",
+    "SIGTRAP",
+    "SIGABRT",
+    "SIGBUS",
+    "SIGFPE",
+    "SIGKILL",
+    "SIGUSR1",
+    "SIGSEGV",
+    "SIGUSR2",
+    "SIGPIPE",
+    "SIGALRM",
+    "SIGTERM",
+    "SIGSTKFLT",
+    "SIGCHLD",
+    "SIGCONT",
+    "SIGSTOP",
+    "SIGTSTP",
+    "SIGTTIN",
+    "SIGTTOU",
+    "SIGURG",
+    "SIGXCPU",
+    "SIGXFSZ",
+    "SIGVTALRM",
+    "SIGPROF",
+    "SIGWINCH",
+    "SIGIO",
+    "SIGPWR",
+    "SIGSYS",
+];
+
+/// Common values of syscalls' arguments.
+pub(crate) const CONSTANTS: [(&str, i64); 21] = [
+    ("AT_FDCWD", -100),
+    ("O_RDONLY", 0),
+    ("O_WRONLY", 1),
+    ("O_RDWR", 2),
+    ("O_CREAT", 0x40),
+    ("O_EXCL", 0x80),
+    ("O_TRUNC", 0x200),
+    ("O_APPEND", 0x400),
+    ("O_NONBLOCK", 0x800),
+    ("O_DIRECTORY", 0x1_0000),
+    ("O_CLOEXEC", 0x8_0000),
+    ("PROT_NONE", 0),
+    ("PROT_READ", 1),
+    ("PROT_WRITE", 2),
+    ("PROT_EXEC", 4),
+    ("MAP_SHARED", 1),
+    ("MAP_PRIVATE", 2),
+    ("MAP_FIXED", 0x10),
+    ("MAP_ANONYMOUS", 0x20),
+    ("CLONE_VM", 0x100),
+    ("CLONE_THREAD", 0x1_0000),
+];
+
+/// A syscall's name, if it has one.
+pub fn syscall_name(abi: Abi, number: u32) -> Option<&'static str> {
+    match abi {
+        Abi::X86_64 => x86_64::Sysno::new(number as usize).map(|syscall| syscall.name()),
+        Abi::I386 => x86::Sysno::new(number as usize).map(|syscall| syscall.name()),
+    }
+}
+
+/// Every syscall with a name.
+pub fn syscalls() -> impl Iterator<Item = (Abi, u32, &'static str)> {
+    let native = x86_64::Sysno::iter().map(|syscall| (Abi::X86_64, syscall.id() as u32, syscall.name()));
+    native.chain(x86::Sysno::iter().map(|syscall| (Abi::I386, syscall.id() as u32, syscall.name())))
+}
+
+/// Whether a syscall's result is an error.
+pub fn is_error(result: i64) -> bool {
+    (-LAST_ERRNO..0).contains(&result)
+}
+
+/// The name of the error that a syscall's result stands for.
+pub fn error_name(result: i64) -> Option<&'static str> {
+    is_error(result).then(|| Errno::new(-result as i32).name())?
+}
+
+/// Every error's name, with the result that stands for it.
+pub fn errors() -> impl Iterator<Item = (&'static str, i64)> {
+    let aliases = [("EWOULDBLOCK", -11), ("ENOTSUP", -95)];
+    (-LAST_ERRNO..0).filter_map(|result| Some((error_name(result)?, result))).chain(aliases)
+}
+
+/// A syscall's result as people read it: an error by name, and what may be an address in hex.
+pub fn result_text(result: i64) -> String {
+    match error_name(result) {
+        Some(name) => format!("-{name}"),
+        None => value_text(result.cast_unsigned()),
+    }
+}
+
+/// A syscall's argument: small numbers in decimal, others in hex.
+pub fn value_text(value: u64) -> String {
+    let narrowed = u32::try_from(value).map_or(value.cast_signed(), |low| low.cast_signed().into());
+    if (-LAST_ERRNO..1 << 20).contains(&narrowed) { narrowed.to_string() } else { format!("{value:#x}") }
+}
+
+/// `SIGINT`, or `SIG40` for one without a name.
+pub fn signal_name(number: u8) -> Cow<'static, str> {
+    let name = SIGNALS.get(usize::from(number).wrapping_sub(1));
+    name.map_or_else(|| format!("SIG{number}").into(), |&name| name.into())
+}
+
+/// Every signal's name and number.
+pub fn signals() -> impl Iterator<Item = (Cow<'static, str>, u8)> {
+    (1..=64).map(|number| (signal_name(number), number))
+}
