@@ -53,7 +53,9 @@ pub fn convert<W: Write + Send>(source: &Source, settings: Settings, output: W) 
     let modules =
         pool.install(|| crate::modules::write(&mut writer, source, &modules, &code)).context(CANNOT_WRITE)?;
     let mut info = source.info.clone();
-    info.facts.extend(totals.describe_guests().map(|text| ("guest-cpu".to_owned(), text)));
+    info.facts.extend(
+        totals.describe_guests().zip(1..).map(|(text, number)| (format!("guest-cpu-{number}"), text)),
+    );
     writer
         .finish(info, threads, modules, &code)
         .and_then(|mut output| output.flush())

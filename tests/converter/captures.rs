@@ -47,6 +47,29 @@ fn a_bare_snapshot_of_a_kvm_host() {
 }
 
 #[test]
+fn its_virtual_cpus_and_address_spaces_are_listed() {
+    let Some(file) = capture("kvm-host.pt") else { return };
+    let scratch = Scratch::new();
+    scratch.raw2trace(&["--pt", &file, "-o", "trace", "--ignore-decode-failures"]).success();
+    let facts = scratch.json(&["summary", "trace"])["facts"].take();
+    let listed: Vec<_> = facts.as_object().unwrap().values().map(|text| text.as_str().unwrap()).collect();
+
+    let (mut vmcs, mut seen) = ("", std::collections::BTreeSet::new());
+    let packets = scratch.raw2trace(&["--pt", &file, "--packets"]).success().text();
+    for line in packets.lines() {
+        match line.split_whitespace().collect::<Vec<_>>()[..] {
+            [_, "vmcs", address] => vmcs = address,
+            [_, "pip", table, "non-root"] => {
+                _ = seen.insert(format!("VMCS {vmcs}; address spaces: 1 (CR3 {table})"))
+            }
+            _ => {}
+        }
+    }
+    assert_eq!((listed.len(), seen.len()), (4, 4));
+    assert!(listed.iter().all(|text| seen.contains(*text)), "{listed:?}");
+}
+
+#[test]
 fn perf_data_from_a_file() {
     let Some(file) = capture("echo.perf.data") else { return };
     let counts = json!({"psb": 10, "tnt": 69516, "tip": 12039, "fup": 149, "pip": 441, "tsc": 24, "pge": 10, "pgd": 10, "mtc": 2802});

@@ -7,7 +7,7 @@ use crate::support::guest::Guest;
 
 const MSRS: &str = "-e 'msr:*' --filter 'msr != FS_BASE && msr != IA32_TSC_DEADLINE'";
 const READS: &str = "-e READ_MSR --filter 'msr == efer or msr == MSR_LSTAR'";
-const FAILED_OPENS: &str = "-e raw_syscalls:sys_exit --filter 'id == openat' --filter 'ret == ENOENT'";
+const FAILED_OPENS: &str = "-e raw_syscalls:sys_exit --filter 'id == openat' --filter 'ret == ENOTDIR'";
 
 const LOAD_DRIVER: &str = "./loads_module {,${XDG_CACHE_HOME:-~/.cache}/ptrec/kernel}/lib/modules/$(uname -r)/kernel/arch/x86/kernel/msr.ko*";
 
@@ -32,7 +32,7 @@ fn assert_has_the_programs_events(guest: &Guest, recording: &str) {
     assert_eq!(reads[1]["fields"]["val"], "entry_SYSCALL_64");
     let failures = events(guest, recording, &["-e", "raw_syscalls:*", "--comm", "reads_msrs"]);
     let [failure] = &failures[..] else { panic!("{recording}: {failures:?}") };
-    assert_eq!(failure["fields"], json!({"id": "openat", "ret": "-ENOENT"}));
+    assert_eq!(failure["fields"], json!({"id": "openat", "ret": "-ENOTDIR"}));
     assert_ne!(failure["pid"], reads[0]["pid"], "the child's events are its own");
 }
 
@@ -49,9 +49,8 @@ fn a_symbolic_filter_gives_what_perf_gives_with_numbers() {
     let Some(guest) = with_programs() else { return };
     let perf = "perf record -q -N -B --no-bpf-event --synth no -o perf.data \
         -e 'msr:*' --filter 'msr != 0xc0000100 && msr != 0x6e0'";
-    // Under the pt engine, Linux's driver adds reads and writes of its own at each context switch.
     let [loaded, both] = guest
-        .shell([LOAD_DRIVER, &format!("taskset -c 0 {perf} -- ptrec --no-kernel {MSRS} -- ./reads_msrs")]);
+        .shell([LOAD_DRIVER, &format!("taskset -c 0 {perf} -- ptrec --engine none {MSRS} -- ./reads_msrs")]);
     loaded.success();
     both.success().says("nothing lost");
     convert(&guest, "out");
@@ -66,19 +65,8 @@ fn a_symbolic_filter_gives_what_perf_gives_with_numbers() {
     );
     let script = script.success().text();
     let perfs = script.lines().map(|line| line.split_whitespace().skip(1).collect::<Vec<_>>().join(" "));
-    // perf also sees the program before ptrec's events are open and after they are closed.
-    let while_reading = |all: Vec<String>| {
-        let is_the_programs = |line: &String| line.contains("read_msr: c000008");
-        all[all.iter().position(is_the_programs).unwrap()..=all.iter().rposition(is_the_programs).unwrap()]
-            .to_vec()
-    };
-    let (ours, perfs): (Vec<_>, Vec<_>) = (ours.iter().map(in_hex).collect(), perfs.collect());
-    assert!(
-        ours.iter().any(|line| line.contains("write_msr"))
-            && !ours.iter().any(|line| line.contains(": c0000100"))
-    );
-    assert!(while_reading(ours.clone()).len() >= 100);
-    assert_eq!(while_reading(ours), while_reading(perfs));
+    assert_eq!(ours.len(), 100, "the reads of FS_BASE are left out");
+    assert_eq!(ours.iter().map(in_hex).collect::<Vec<_>>(), perfs.collect::<Vec<_>>());
 }
 
 #[test]

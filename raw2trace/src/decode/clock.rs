@@ -1,6 +1,6 @@
 //! Follows the timing packets.
 
-use ptrec_raw::packet::Packet;
+use ptrec_raw::packet::{Packet, PacketReader, find_psb};
 use ptrec_raw::{Hardware, Ticks};
 
 const TSC_BITS: u32 = 56;
@@ -80,6 +80,33 @@ impl PacketClock {
         };
         (self.exact, self.cycles) = (Some(exact), 0);
         Some(Ticks(exact))
+    }
+
+    /// Follows all these packets, except for a guest's time stamps, which include its own offset.
+    pub fn follow_host(&mut self, bytes: &[u8]) {
+        let mut reader = PacketReader::new(bytes, find_psb(bytes).unwrap_or(bytes.len()));
+        let (mut before_header, mut is_in_guest) = (None, false);
+        while let Ok(packet) = reader.read() {
+            match packet {
+                Packet::Psb => before_header = Some(self.clone()),
+                Packet::PsbEnd => {
+                    before_header.take().filter(|_| is_in_guest).into_iter().for_each(|it| *self = it)
+                }
+                Packet::Pip { non_root, .. } => is_in_guest = non_root,
+                Packet::Tsc(_) | Packet::Tma { .. } if is_in_guest && before_header.is_none() => {}
+                _ => _ = self.follow(packet),
+            }
+        }
+    }
+
+    pub fn now(&self) -> Option<Ticks> {
+        self.estimate().or(self.exact).map(Ticks)
+    }
+
+    /// Leaves a clock with the same settings that has seen no packet.
+    pub fn take(&mut self) -> Self {
+        let unset = Self { core_ratio: 0, exact: None, cycles: 0, crystal: None, ..*self };
+        std::mem::replace(self, unset)
     }
 
     fn estimate(&self) -> Option<u64> {

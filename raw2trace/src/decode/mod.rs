@@ -103,7 +103,7 @@ impl<'s> Decoder<'s> {
         self.path.passes.reserve(piece.length + piece.length / 2);
         let parts = (&mut self.code, &mut self.path, &mut self.tokens);
         let mut follower = Follower::new(parts, piece);
-        let mut clock = PacketClock::new(source.hardware.as_ref(), source.clock.start());
+        let mut clock = piece.clock.clone();
         follower.tokens.marks.clear();
         let mut start = find_psb(bytes).unwrap_or(bytes.len());
         while start < piece.length {

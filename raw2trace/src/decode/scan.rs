@@ -357,6 +357,13 @@ impl Scanner<'_> {
         if guest.is_some() && self.state.in_header {
             self.tokens.marks.clear();
             self.clock.clone_from(&self.clock_before);
+            // Real CPUs write the FUP before the PIP that says whose address it is.
+            if !self.follows_guests {
+                self.tokens.stops.clear();
+                self.tokens.targets.clear();
+            }
+            self.is_in_guest = Some(true);
+            return self.tokens.marks.push(Mark { progress: 0, offset, kind: MarkKind::Guest(guest) });
         }
         if self.is_in_guest.replace(guest.is_some()) != Some(false) || guest.is_some() {
             self.mark(offset, MarkKind::Guest(guest));

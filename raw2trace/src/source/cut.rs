@@ -25,6 +25,8 @@ pub struct Piece {
     pub stream: usize,
     /// In a scheduled source, the time at its start. No later piece has an earlier one.
     pub time: Ticks,
+    /// The host's clock at its start. It shows a time only if the piece begins in a guest, where packets have none.
+    pub clock: PacketClock,
     /// Where `bytes` begins in the stream.
     pub offset: StreamOffset,
     /// Its packets and then, if it continues, the next piece's PSB+, which says where this one stops.
@@ -80,10 +82,11 @@ impl<'s> Pieces<'s> {
     fn prepare(&mut self, earliest: Ticks, mut cutter: Cutter) -> Result<()> {
         let mut piece = cutter.next()?;
         if self.by_time {
-            let mut clock = PacketClock::new(self.source.hardware.as_ref(), self.source.clock.start());
+            let mut clock = piece.clock.clone();
             let header = find_psb(&piece.bytes).and_then(|start| Header::read(&piece.bytes, start));
             piece.time = header.and_then(|it| clock.follow(it.time?)).unwrap_or_default().max(earliest);
         }
+        piece.time = piece.time.max(piece.clock.now().unwrap_or_default());
         self.ready.insert((piece.time, piece.stream), (piece, cutter));
         Ok(())
     }
@@ -146,6 +149,7 @@ struct Cutter {
     /// No PSB to cut at begins before this place in `bytes`.
     searched: usize,
     view: (SpaceId, View),
+    clock: PacketClock,
     anchored: VecDeque<Event>,
     /// The anchors at which packets were lost.
     losses: VecDeque<StreamOffset>,
@@ -168,6 +172,7 @@ impl Cutter {
             offset,
             bytes,
             searched: 0,
+            clock: PacketClock::new(source.hardware.as_ref(), source.clock.start()),
             view,
             anchored,
             losses,
@@ -244,7 +249,7 @@ impl Cutter {
                 return None;
             };
             let header = Header::read(bytes, start)?;
-            // A piece that began in a guest would not know the host's time.
+            // For a piece that begins in a guest, all packets before must be read to learn the host's time.
             if !header.is_in_guest || start > LONGEST_PIECE / 4 {
                 return Some((start, header.end));
             }
@@ -257,7 +262,11 @@ impl Cutter {
         rest.extend(&self.bytes[length..]);
         let mut bytes = std::mem::replace(&mut self.bytes, rest);
         bytes.truncate(ahead);
-        let (offset, view) = (self.offset, self.view);
+        let (offset, view, clock) = (self.offset, self.view, self.clock.take());
+        if Header::read(&bytes, length).is_some_and(|next| next.is_in_guest) {
+            self.clock = clock.clone();
+            self.clock.follow_host(&bytes[..length]);
+        }
         self.offset.0 = offset.0.wrapping_add(length as u64);
         let is_final = matches!(end, PieceEnd::Last | PieceEnd::Damaged);
         let own =
@@ -273,6 +282,7 @@ impl Cutter {
         Piece {
             stream: self.stream,
             time: Ticks(0),
+            clock,
             offset,
             bytes,
             length,

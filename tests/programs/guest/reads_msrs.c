@@ -21,6 +21,6 @@ int main(int count, char **arguments) {
     int device = open("/dev/cpu/0/msr", O_RDONLY);
     for (int round = 0; round < 50; round++)
         if (read_all(device) != 3) return 2;
-    if (fork() == 0) _exit(open("/absent", O_RDONLY) >= 0);
+    if (fork() == 0) _exit(open("/dev/null/absent", O_RDONLY) >= 0);
     return wait(0) < 0;
 }

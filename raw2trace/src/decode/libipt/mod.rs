@@ -127,8 +127,10 @@ impl Driver<'_, '_, '_> {
             // While the code changes, libipt must read the version for the packet after the pending block's.
             if self.follower.is_changing {
                 let cursor = self.follower.cursor;
-                self.follower.cursor.outcome +=
-                    u32::from(self.pending.is_some_and(|(node, _)| needs_packet(&node)));
+                self.follower.cursor.outcome += u32::from(
+                    self.pending
+                        .is_some_and(|(node, given)| given == self.length(&node) && needs_packet(&node)),
+                );
                 self.follower.narrow_scope();
                 self.follower.cursor = cursor;
             }
