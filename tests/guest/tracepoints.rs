@@ -38,7 +38,7 @@ fn assert_has_the_programs_events(guest: &Guest, recording: &str) {
 
 #[track_caller]
 fn assert_stack_leads_to_main(stack: &[&str]) {
-    let place = |name: &str| stack.iter().position(|function| function.contains(name));
+    let place = |name: &str| stack.iter().position(|function| function.starts_with(name));
     let places = ["msr_read", "do_syscall_64", "pread", "read_one", "read_all"].map(place);
     assert!(places[0].is_some() && places.is_sorted(), "{stack:?}");
     assert_eq!(stack[places[4].unwrap() + 1], "main", "{stack:?}");
