@@ -13,6 +13,7 @@ use crate::{capped, names_in, read, sampled};
 
 const INDEX: u32 = 2;
 const MARKERS: u32 = 4;
+const COUNTS: u32 = 6;
 
 fn zeros(length: usize) -> Vec<u8> {
     zstd::bulk::compress(&vec![0; length], 1).unwrap()
@@ -103,6 +104,14 @@ fn too_many_markers_in_a_chunk() {
     let scratch = sampled();
     with_section(&scratch, MARKERS, &[list_of(0), list_of(0), list_of(30 << 20)].concat());
     capped(&scratch, &["ptreport", "view", "trace"]).exits_with(1).says("longer than the format allows");
+}
+
+#[test]
+fn counts_too_large_to_add() {
+    let scratch = sampled();
+    let counts = (vec![0u32, 1], vec![u64::MAX; 2], vec![0u64; 2]);
+    with_section(&scratch, COUNTS, &postcard::to_stdvec(&counts).unwrap());
+    capped(&scratch, &["ptreport", "opcode-mix", "trace"]).exits_with(1).says("counts contradict");
 }
 
 #[test]

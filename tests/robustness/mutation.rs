@@ -9,6 +9,7 @@ use crate::support::Scratch;
 use crate::targets::{self, Target};
 use crate::{capped, seeds};
 
+/// `MUTANTS` in the environment asks for more.
 const MUTANTS: u64 = 120;
 const EXTREMES: [&[u8]; 6] = [
     b"\0",
@@ -53,7 +54,8 @@ fn survives(name: &str, target: Target, seeds: Vec<Vec<u8>>) {
         seeds.iter().step_by(seeds.len().div_ceil(8)).all(|seed| accepts(target, seed)),
         "a seed is refused"
     );
-    let accepted = (0..MUTANTS).filter(|&number| {
+    let mutants = std::env::var("MUTANTS").map_or(MUTANTS, |count| count.parse().unwrap());
+    let accepted = (0..mutants).filter(|&number| {
         let mut random = Rng::with_seed(number);
         let mut input = seeds[random.usize(..seeds.len())].clone();
         (0..random.u8(1..4)).for_each(|_| mutate(&mut input, &mut random));

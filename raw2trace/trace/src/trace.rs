@@ -147,7 +147,15 @@ impl Trace {
 
     /// How often each block ran in a group, in order of block. Blocks that did not run there are absent.
     pub fn counts(&self, group: &Group) -> Result<Vec<BlockCount>> {
-        self.parse(group.counts, |it| it.value::<stored::Counts>(Kind::COUNTS)?.resolve(self.blocks.len()))
+        self.parse(group.counts, |section| {
+            let counts = section.value::<stored::Counts>(Kind::COUNTS)?.resolve(self.blocks.len())?;
+            // Then readers can add counts without checking.
+            let total = counts.iter().try_fold(0u64, |sum, count| {
+                sum.checked_add(count.executed.checked_mul(self.block(count.block).len() as u64)?)
+            });
+            let expected = self.chunks()[group.chunks.clone()].iter().map(|chunk| chunk.instructions).sum();
+            require(total == Some(expected), "its stored counts contradict its index").map(|()| counts)
+        })
     }
 
     /// A chunk's markers alone, which is much quicker than [`Self::read`].
