@@ -174,10 +174,10 @@ fn customary_meaning(tracepoint: &str, field: &Field) -> Option<Meaning> {
         ("msr:read_msr" | "msr:write_msr", "msr") | ("kvm:kvm_msr", "ecx") => Meaning::Msr,
         ("msr:read_msr" | "msr:write_msr", "val") | ("kvm:kvm_msr", "data") => Meaning::MsrValue,
         ("raw_syscalls:sys_enter" | "raw_syscalls:sys_exit", "id") | (_, "__syscall_nr") => Meaning::Syscall,
+        (_, "sig") => Meaning::Signal,
         (_, name) if tracepoint.starts_with("syscalls:sys_enter_") && !name.starts_with("common_") => {
             Meaning::Argument
         }
-        (_, "sig") => Meaning::Signal,
         (_, "errno") => Meaning::Errno,
         (_, "ret" | "retval" | "err" | "error") if field.is_signed => Meaning::Result,
         (_, "address" | "addr" | "ip") => Meaning::Pointer,
@@ -241,6 +241,12 @@ mod tests {
         let text =
             described("a:b", &fields, print, &[&[2, 0x13, 0xfe, 0xff, 12, 0, 3, 0, 1, 0, 0, 1], b"/x\0"]);
         assert_eq!(text, "a:b state=OFF bits=A|B|0x10 ret=-ENOENT path=/x pair=[1,256]");
+    }
+
+    #[test]
+    fn a_syscalls_signal_is_named() {
+        let text = described("syscalls:sys_enter_kill", &[("int sig", 0, 8, 0)], "", &[&15u64.to_le_bytes()]);
+        assert_eq!(text, "syscalls:sys_enter_kill sig=SIGTERM");
     }
 
     #[test]
