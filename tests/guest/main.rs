@@ -4,11 +4,13 @@
 
 mod exactness;
 mod kernel_code;
+mod kvm;
 mod launching;
 mod machine;
 mod parts;
 mod perf_import;
 mod permissions;
+mod splice;
 #[path = "../support/mod.rs"]
 mod support;
 mod threads;
