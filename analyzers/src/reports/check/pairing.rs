@@ -65,7 +65,7 @@ impl Pairing {
                     "a kernel segment ends that is not the innermost",
                 );
             }
-            MarkerKind::Gap(_) | MarkerKind::Filtered => self.awaited = None,
+            MarkerKind::Gap(_) | MarkerKind::Machine(_) | MarkerKind::Filtered => self.awaited = None,
             _ => {}
         }
     }
