@@ -126,10 +126,11 @@ fn every_mode_of_recording_user_code() {
 fn whole_machines_and_kernel_code() {
     let Some(guest) = Guest::new() else { return };
     guest.compile("guest/family.c", &STATIC);
+    // Switch records pile up while perf copies the kernel, so their rings are large too.
     let commands = [
-        "-e intel_pt//u -a -m,4M -o all.data ./family",
-        "-e intel_pt// --kcore -m,4M -o kernel.data ./family",
-        "-e intel_pt// --kcore -a -m,16M -o machine.data ./family",
+        "-e intel_pt//u -a -m 8M,4M -o all.data ./family",
+        "-e intel_pt// --kcore -m 8M,4M -o kernel.data ./family",
+        "-e intel_pt// --kcore -a -m 8M,16M -o machine.data ./family",
     ];
     let commands = commands.map(|options| format!("{RECORD} {options}"));
     guest.shell(commands.each_ref().map(String::as_str)).into_iter().for_each(|it| drop(it.success()));

@@ -31,11 +31,8 @@ pub fn assert_holds_the_slow_call(scratch: &Scratch, folder: &str) {
     let listing = scratch.ptreport(&["view", "--fields", "symbol,marker", folder]).success().text();
     let (first, _) = listing.split_once("snapshot 1 ends").unwrap();
     let last_call = &first[first.rfind("request\n").or(first.rfind("request ")).unwrap()..];
-    assert!(
-        last_call.contains("slow_path")
-            && last_call.trim_end_matches(['[', ' ', '\n']).lines().last().unwrap().contains("request+"),
-        "{last_call}"
-    );
+    let last_instruction = last_call.lines().rfind(|line| !line.contains('[')).unwrap();
+    assert!(last_call.contains("slow_path") && last_instruction.contains("request+"), "{last_call}");
     assert_eq!(
         listing.matches(" ends]").count() - listing.matches("recording ends]").count(),
         2,
