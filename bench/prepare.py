@@ -14,7 +14,7 @@ COMMANDS = (
 
 SQLITE_LOAD = """
 create table t(id integer primary key, k integer, s text);
-with recursive n(i) as (select 1 union all select i + 1 from n where i < 250000)
+with recursive n(i) as (select 1 union all select i + 1 from n where i < ROWS)
 insert into t select i, i * 7919 % 10007, printf('row %d', i * 31 % 65537) from n;
 create index by_k on t(k);
 select count(*), sum(length(s)) from t where s like '%12%';
@@ -30,7 +30,7 @@ counts = {}
 for word in words:
     counts[word] = counts.get(word, 0) + 1
 ranked = sorted(counts.items(), key=lambda pair: (-pair[1], pair[0]))
-print(fib(29), len(json.loads(json.dumps(ranked))))
+print(fib(DEPTH), len(json.loads(json.dumps(ranked))))
 """
 
 LETTERS_COMMONEST_FIRST = "etaoinshrdlucmfwypvbgkqjxz"
@@ -45,12 +45,12 @@ def invent_word(generator: random.Random) -> str:
     return "".join(generator.choices(LETTERS_COMMONEST_FIRST, weights, k=length))
 
 
-def invent_text() -> str:
+def invent_text(lines: int) -> str:
     """The same text every time. Its words follow Zipf's law, so it compresses much as prose does."""
     generator = random.Random(1)
     vocabulary = [invent_word(generator) for _ in range(VOCABULARY_SIZE)]
     zipf = [1 / (index + 1) for index in range(VOCABULARY_SIZE)]
-    words = generator.choices(vocabulary, zipf, k=LINES * WORDS_A_LINE)
+    words = generator.choices(vocabulary, zipf, k=lines * WORDS_A_LINE)
     starts = range(0, len(words), WORDS_A_LINE)
     return "\n".join(" ".join(words[start : start + WORDS_A_LINE]) for start in starts)
 
@@ -58,10 +58,17 @@ def invent_text() -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the inputs go")
-    folder: Path = parser.parse_args().folder
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, content in {"load.sql": SQLITE_LOAD, "load.py": PYTHON_LOAD, "text": invent_text()}.items():
-        (folder / name).write_text(content)
+    parser.add_argument("--small", action="store_true", help="a tenth of the work, for tests")
+    arguments = parser.parse_args()
+    lines, rows, depth = (LINES // 10, "25000", "24") if arguments.small else (LINES, "250000", "29")
+    files = {
+        "load.sql": SQLITE_LOAD.replace("ROWS", rows),
+        "load.py": PYTHON_LOAD.replace("DEPTH", depth),
+        "text": invent_text(lines),
+    }
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        (arguments.folder / name).write_text(content)
     print(*COMMANDS, sep="\n")
 
 

@@ -20,7 +20,7 @@ fn the_benchmark_workloads() {
         );
         assert!(recorded.success().stdout == native.stdout, "{command} gave other output");
         let total = &convert_whole(&scratch, "out")["instructions"];
-        assert!(total.as_u64() > Some(100_000_000));
+        assert!(total.as_u64() > Some(50_000_000));
         assert_eq!(scratch.json(&["opcode-mix", "out"])["instructions"], *total);
         assert_eq!(calls_of(&scratch, "out", "exit_group"), 1);
     }

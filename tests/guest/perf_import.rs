@@ -38,14 +38,12 @@ fn ours(guest: &Guest) -> (Addresses, Vec<GapCause>) {
 
 #[track_caller]
 fn perfs(guest: &Guest, file: &str) -> Addresses {
-    let script = at_home(guest, "perf", &["script", "-f", "-i", file, "--itrace=i1i", "-F", "tid,ip"]);
+    let script = at_home(guest, "perf", &["script", "-f", "-i", file, "--itrace=i1i", "-F", "tid,event,ip"]);
     let mut addresses = Addresses::new();
-    for line in script.success().text().lines() {
-        let (tid, address) = line.trim().split_once(' ').unwrap();
-        addresses
-            .entry(tid.parse().unwrap())
-            .or_default()
-            .push(u64::from_str_radix(address.trim(), 16).unwrap());
+    for line in script.success().text().lines().filter(|line| line.contains("instructions")) {
+        let words = Vec::from_iter(line.split_whitespace());
+        let address = u64::from_str_radix(words[2], 16).unwrap();
+        addresses.entry(words[0].parse().unwrap()).or_default().push(address);
     }
     addresses
 }
@@ -54,7 +52,9 @@ fn perfs(guest: &Guest, file: &str) -> Addresses {
 #[track_caller]
 fn agrees_with_perf(guest: &Guest, file: &str, options: &[&str]) -> Addresses {
     convert(guest, file, options).success();
-    let ((addresses, gaps), expected) = (ours(guest), perfs(guest, file));
+    let ((mut addresses, gaps), mut expected) = (ours(guest), perfs(guest, file));
+    // perf shows all CPUs' idle threads as one.
+    [&mut addresses, &mut expected].into_iter().flat_map(|it| it.get_mut(&0)).for_each(|idle| idle.sort());
     assert_eq!(gaps, [], "{file}");
     assert_eq!(Vec::from_iter(addresses.keys()), Vec::from_iter(expected.keys()), "{file}");
     addresses.values().zip(expected.values()).for_each(|(ours, perfs)| assert_same_addresses(ours, perfs));
@@ -74,13 +74,14 @@ fn every_mode_of_recording_user_code() {
         "-e intel_pt//u --filter 'filter request @ ./long_run' -o filtered.data ./long_run 3000",
         "-e intel_pt//u -Se -m,8 -o snapshots.data sh -c 'exec ./long_run 30000 signal $PPID'",
         "-e intel_pt//u -Se -o overlapping.data sh -c 'exec ./long_run 3000 signal $PPID'",
+        "-e '{intel_pt//u,cpu-clock/aux-sample-size=4096,period=5000000/u}' -o sampled.data ./long_run 30000",
         "-e cpu-clock -o samples.data ./long_run 3",
     ];
     let commands = commands.map(|options| format!("{RECORD} {options}"));
     guest.shell(commands.each_ref().map(String::as_str)).into_iter().for_each(|it| drop(it.success()));
 
     assert_eq!(agrees_with_perf(&guest, "default.data", &["--verify"]).len(), 5);
-    for file in ["compressed.data", "filtered.data", "snapshots.data", "overlapping.data"] {
+    for file in ["compressed.data", "filtered.data", "snapshots.data", "overlapping.data", "sampled.data"] {
         agrees_with_perf(&guest, file, &[]);
     }
     let piped = agrees_with_perf(&guest, "piped.data", &[]);

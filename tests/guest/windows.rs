@@ -1,5 +1,6 @@
 //! Parts of a run under `pt`, and attaching under Yama.
 
+use crate::support::binary;
 use crate::support::guest::Guest;
 use crate::{convert_whole, syscall_row};
 
@@ -50,13 +51,20 @@ fn under_yama_a_process_must_consent_to_being_attached() {
              ptrec -o {engine} --engine {engine} --duration 3s -p $!; status=$?; kill $! && exit $status'"
         )
     };
-    let [_, refused, pt, soft] = guest.shell([
+    std::fs::copy(binary("examples").join("region"), guest.path("bin/region")).unwrap();
+    let [_, refused, pt, soft, region, forbidden @ ..] = guest.shell([
         "echo 1 >/proc/sys/kernel/yama/ptrace_scope; echo 2 >/proc/sys/kernel/perf_event_paranoid",
         &attach("soft", ""),
         &attach("pt", "consent"),
         &attach("soft", "consent"),
+        "echo 3 >/proc/sys/kernel/perf_event_paranoid; as_user region region",
+        "echo 2 >/proc/sys/kernel/yama/ptrace_scope; as_user region forbidden",
+        "as_user ptrec --check >&2",
     ]);
     refused.exits_with(125).says("ptrace_scope is 1");
+    assert!(region.success().text().contains("soft engine"));
+    convert_whole(&guest, "region");
+    forbidden.into_iter().for_each(|outcome| drop(outcome.says("ptrace_scope is 2")));
     for (outcome, recording) in [(pt, "pt"), (soft, "soft")] {
         outcome.success();
         convert_whole(&guest, recording);

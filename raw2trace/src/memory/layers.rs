@@ -1,6 +1,6 @@
 //! Which of many overlapping pieces of code is on top at an address, in any view.
 
-use std::ops::{Range, RangeInclusive};
+use std::ops::Range;
 
 use ptrec_raw::{Address, View};
 
@@ -90,11 +90,8 @@ impl Layers {
         top
     }
 
-    /// The stretches of addresses, each with the layer that is on top in `view`.
-    pub fn visible(&self, view: View) -> impl Iterator<Item = (RangeInclusive<Address>, usize)> {
-        self.edges.iter().filter_map(move |&start| {
-            let top = self.top(start, view);
-            Some((start..=Address(top.until.0 - 1), top.layer?))
-        })
+    /// The start of each stretch of addresses, with what is on top of it in `view`.
+    pub fn visible(&self, view: View) -> impl Iterator<Item = (Address, Top)> {
+        self.edges.iter().map(move |&start| (start, self.top(start, view)))
     }
 }

@@ -106,6 +106,9 @@ pub struct Stretch<'a> {
     pub bytes: &'a [u8],
     /// The file that holds the bytes, and their offset in it.
     pub file: Option<(&'a Image, u64)>,
+    /// The views that have it.
+    #[cfg_attr(not(feature = "libipt"), expect(dead_code))]
+    pub views: Views,
 }
 
 /// All code of a recording.
@@ -252,24 +255,18 @@ impl Memory {
         Views { first, last: first.max(View(beginnings.partition_point(|it| it.0 <= to) as u32)) }
     }
 
-    /// How many layers a space has, in all views.
-    #[cfg(feature = "libipt")]
-    pub fn layer_count(&self, space: SpaceId) -> usize {
-        self.spaces.get(&space).map_or(0, |space| space.layers.len())
-    }
-
     /// All code of one view, in order of address.
     pub fn stretches(&self, space: SpaceId, view: View) -> impl Iterator<Item = Stretch<'_>> {
         self.spaces.get(&space).into_iter().flat_map(move |space| {
-            space.index.visible(view).filter_map(|(range, layer)| {
-                let (address, layer) = (*range.start(), &space.layers[layer].0);
+            space.index.visible(view).filter_map(|(address, top)| {
+                let layer = &space.layers[top.layer?].0;
                 let file = match &layer.bytes {
                     Bytes::File { image, offset, .. } => {
                         Some((&**image, offset.wrapping_add(address.0 - layer.range.start.0)))
                     }
                     _ => None,
                 };
-                Some(Stretch { address, bytes: layer.read(address, range.end().plus(1)).ok()?, file })
+                Some(Stretch { address, bytes: layer.read(address, top.until).ok()?, file, views: top.views })
             })
         })
     }

@@ -4,8 +4,8 @@ mod ffi;
 
 use std::cell::Cell;
 
-use ptrec_raw::Address;
 use ptrec_raw::packet::{PSB, PacketReader};
+use ptrec_raw::{Address, SpaceId, View};
 use ptrec_trace::{Encoding, Flow, GapCause, Mode, Transaction};
 
 use self::ffi::{BlockDecoder, Found, Halt, SectionId, Sections};
@@ -18,10 +18,11 @@ use super::places::Place;
 use super::scan::{Cursor, StopKind, window};
 use super::walk::Circling;
 use super::{FULL_FUP, TIP_PGD};
+use crate::memory::Views;
 
-/// Mapping files anew for each view of a space with more layers costs more than it gains.
-const MOST_MAPPED_LAYERS: usize = 512;
-/// So does handing the files to the decoder of a shorter segment.
+/// libipt's list of sections takes quadratic time to fill.
+const MOST_SECTIONS: usize = 64;
+/// Handing the sections to the decoder of a shorter segment costs more than it gains.
 const SHORTEST_MAPPED_SEGMENT: usize = 1024;
 /// The length of [`header`].
 const HEADER_LENGTH: usize = 29;
@@ -30,7 +31,7 @@ const HEADER_LENGTH: usize = 29;
 #[derive(Default)]
 pub struct Libipt {
     sections: Sections,
-    mapped: Option<(Scope, Vec<SectionId>)>,
+    mapped: Option<([SpaceId; 2], Vec<SectionId>)>,
 }
 
 impl Libipt {
@@ -52,8 +53,8 @@ impl Libipt {
             && !follower.is_changing
             && !follower.view_changes_before(offset + segment.len());
         let (source, scope) = (follower.code.source, Cell::new(follower.code.scope));
-        if is_steady && self.mapped.as_ref().is_none_or(|mapped| mapped.0 != scope.get()) {
-            self.mapped = Some((scope.get(), self.map(follower)));
+        if is_steady && self.mapped.as_ref().is_none_or(|mapped| mapped.0 != scope.get().spaces) {
+            self.mapped = Some((scope.get().spaces, self.map(follower)));
         }
         let read = |address, buffer: &mut [u8]| {
             let (space, views) = scope.get().at(address);
@@ -95,12 +96,15 @@ impl Libipt {
         }
     }
 
+    /// libipt is much faster on files than through a callback, so it gets the largest that never change.
     fn map(&mut self, follower: &Follower) -> Vec<SectionId> {
-        let (memory, scope) = (&follower.code.source.memory, follower.code.scope);
-        let spaces = scope.spaces.into_iter().zip(scope.views);
-        let small = spaces.filter(|(space, _)| memory.layer_count(*space) <= MOST_MAPPED_LAYERS);
-        let stretches = small.flat_map(|(space, views)| memory.stretches(space, views.first));
-        stretches
+        let (memory, spaces) = (&follower.code.source.memory, follower.code.scope.spaces);
+        let stretches = spaces.into_iter().flat_map(|space| memory.stretches(space, View(0)));
+        let mut constant = Vec::from_iter(stretches.filter(|it| it.views == Views::ALL && it.file.is_some()));
+        constant.sort_by_key(|it| std::cmp::Reverse(it.bytes.len()));
+        constant
+            .iter()
+            .take(MOST_SECTIONS)
             .filter_map(|it| {
                 self.sections.add(it.file?.0.file()?, it.file?.1, it.bytes.len() as u64, it.address)
             })
