@@ -8,6 +8,7 @@ import shlex
 import shutil
 import struct
 import subprocess
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -147,13 +148,15 @@ def sample() -> None:
         converter = Path(os.environ["DRRUN"]).parent.parent / "clients/bin64/drraw2trace"
         times["drmemtrace's converter"] = run(shlex.join([str(converter), "-indir", str(raw)])).seconds
     perf, count = times["perf script, addresses only"], instructions_in(folder)
-    rows = {name: {"M a second": count / time / 1e6, "times perf": perf / time} for name, time in times.items()}
+    rows = {
+        name: {"M a second": count / time / 1e6, "times perf": perf / time} for name, time in times.items()
+    }
     print_table(f"Listing and converting {count / 1e6:.0f} million instructions of gzip", rows)
 
 
 def scaling() -> None:
     run(shlex.join(["gcc", "-O1", str(BENCH / "many.c"), "-o", "many"]))
-    subjects = {
+    subjects: dict[str, Callable[[int], str]] = {
         "run length": lambda factor: "gzip -6 -c" + " text" * factor,
         "threads": lambda factor: f"./many threads {300 * factor}",
         "processes": lambda factor: f"./many processes {100 * factor}",
@@ -167,7 +170,9 @@ def scaling() -> None:
             commands[f"ptrec {factor}"] = f"{RECORD} -o scratch/out -- {command(factor)}"
             commands[f"raw2trace {factor}"] = f"raw2trace {folder} -o scratch/trace"
             if name == "run length":
-                commands[f"view --skip {factor}"] = f"ptreport view --skip {instructions_in(folder) - 20} {folder}"
+                commands[f"view --skip {factor}"] = (
+                    f"ptreport view --skip {instructions_in(folder) - 20} {folder}"
+                )
         times = median_seconds(commands)
         tools = [key.removesuffix(" 10") for key in times if key.endswith(" 10")]
         rows[name] = {tool: times[f"{tool} 10"] / times[f"{tool} 1"] for tool in tools}

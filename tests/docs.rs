@@ -45,7 +45,8 @@ fn the_commands_that_need_intel_pt() {
     for block in blocks("README.md").iter().chain(&guide).filter(|block| needs_guest(block)) {
         for line in block.lines() {
             if line.starts_with("perf record") {
-                guest.shell([&format!("HOME=$PWD {line}")]).map(support::Outcome::success);
+                let [recorded] = guest.shell([&format!("HOME=$PWD {line}")]);
+                recorded.success();
             } else {
                 run(&guest, &format!("HOME=$PWD {line}"));
             }

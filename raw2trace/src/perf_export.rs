@@ -144,7 +144,11 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    fn map(&mut self, (pid, tid): (Pid, Tid), Stretch { address, bytes, file, .. }: Stretch<'a>) -> Result<()> {
+    fn map(
+        &mut self,
+        (pid, tid): (Pid, Tid),
+        Stretch { address, bytes, file, .. }: Stretch<'a>,
+    ) -> Result<()> {
         self.mappings += 1;
         ensure!(
             self.mappings <= MOST_MAPPINGS,

@@ -200,7 +200,8 @@ impl Scratch {
     /// Writes a tenth of the workloads' inputs into the folder, and returns their commands as shell lines.
     #[track_caller]
     pub fn prepare_workloads(&self) -> Vec<String> {
-        let commands = run(self.command("python3", &[]).arg(project_file("bench/prepare.py")).args(["--small", "."]));
+        let commands =
+            run(self.command("python3", &[]).arg(project_file("bench/prepare.py")).args(["--small", "."]));
         commands.success().text().lines().map(str::to_owned).collect()
     }
 

@@ -2,6 +2,7 @@
 //!
 //! With packet layout and IP compression out of the way, the walk needs no parsing in its inner loop.
 
+use std::mem::take;
 use std::ops::Range;
 
 use ptrec_raw::packet::{PSB, Packet, PacketError, PacketReader};
@@ -219,31 +220,31 @@ impl Scanner<'_> {
     /// Takes TNTs and TIPs, which are nearly all packets, until something else comes.
     fn take_branches(&mut self, bytes: &[u8]) {
         let (mut offset, mut bits, mut last_ip) = (self.reader.offset, self.bits, self.last_ip);
-        let (outcomes, targets) = (self.tokens.outcomes.as_mut_slice(), &mut self.tokens.targets);
+        let (outcomes, mut targets) = (self.tokens.outcomes.as_mut_slice(), take(&mut self.tokens.targets));
+        let (places, mode) = (&mut *self.places, self.mode);
         while let Some(word) = bytes.get(offset..offset + 8).and_then(|word| word.first_chunk()) {
             let word = u64::from_le_bytes(*word);
             let header = word as u8;
-            if header & 1 == 0 && header > 2 {
-                let count = header.ilog2() - 1;
-                bits.push(outcomes, u64::from(header >> 1) ^ 1 << count, count);
-                offset += 1;
-            } else if header & 0x9f == 0x0d && header != 0x0d {
-                let length = u32::from(header >> 5) * 2;
-                let spare = 64 - 8 * length;
-                let payload = word >> 8 << spare;
-                let updated = last_ip & u64::MAX << (8 * length) | payload >> spare;
-                last_ip = if length == 6 { (payload as i64 >> 16) as u64 } else { updated };
-                targets
-                    .push(Target { outcome: bits.count, place: self.places.at(Address(last_ip), self.mode) });
-                offset += 1 + length as usize;
-            } else if word as u16 == 0xa302 && word >> 16 != 0 {
-                let count = (word >> 16).ilog2();
-                bits.push(outcomes, word >> 16 ^ 1 << count, count);
-                offset += 8;
-            } else {
-                break;
+            if header & 1 == 0 {
+                let (payload, length) = match header {
+                    4.. => (u64::from(header >> 1), 1),
+                    _ if word as u16 == 0xa302 && word >> 16 != 0 => (word >> 16, 8),
+                    _ => break,
+                };
+                bits.push(outcomes, payload ^ 1 << payload.ilog2(), payload.ilog2());
+                offset += length;
+                continue;
             }
+            // A branch for each length lets the CPU read on before it has this header.
+            (last_ip, offset) = match header {
+                0x2d => (last_ip & !0xffff | word >> 8 & 0xffff, offset + 3),
+                0x4d => (last_ip & !0xffff_ffff | word >> 8 & 0xffff_ffff, offset + 5),
+                0x6d => (((word << 8) as i64 >> 16) as u64, offset + 7),
+                _ => break,
+            };
+            targets.push(Target { outcome: bits.count, place: places.at(Address(last_ip), mode) });
         }
+        self.tokens.targets = targets;
         (self.reader.offset, self.bits, self.last_ip) = (offset, bits, last_ip);
     }
 

@@ -9,7 +9,7 @@ use crate::section::{self, Kind, Offset, serialize};
 use crate::stored::{self, WIDE_SYMBOL};
 use crate::{Address, BlockId, ChunkInfo, Context, Marker, MarkerKind, RunId, Step, ThreadId};
 
-const LEVEL: i32 = 3;
+const LEVEL: i32 = 1;
 
 /// A chunk before compression.
 #[derive(Clone, Debug, Default)]
