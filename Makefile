@@ -32,8 +32,8 @@ test-install: dist
 # Checks the exports with the tools that read them. DRRUN and CHAMPSIM may name builds of those two.
 test-ecosystem: $(ECOSYSTEM)/installed
 	@scripts/install-packages build test
-	PERFETTO_PYTHON=$(ECOSYSTEM)/bin/python INFERNO_FLAMEGRAPH=$(ECOSYSTEM)/bin/inferno-flamegraph \
-		cargo test --workspace --locked --test reports exports::
+	ECOSYSTEM_PYTHON=$(ECOSYSTEM)/bin/python INFERNO_FLAMEGRAPH=$(ECOSYSTEM)/bin/inferno-flamegraph \
+		cargo test --workspace --locked --test reports -- exports:: _export:: names::
 
 demo: build $(WORKLOADS)/text
 	@scripts/install-packages demo

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, Parser};
-use ptrec_cli::{is_closed_pipe, parse_count, report_error, say};
+use ptrec_cli::{is_closed_pipe, parse_count, printable, report_error, say};
 use ptrec_trace::Trace;
 
 use crate::output::{Format, Report};
@@ -98,7 +98,7 @@ impl<O: Args> Request<O> {
         // A gate's verdict stands even if nobody reads the table.
         let printed = if report.is_printed { Ok(()) } else { report.print(self.format) };
         let remarks = selection.notes().into_iter().chain(report.notes).chain(gaps::warning(&trace));
-        remarks.chain(report.failures.iter().cloned()).for_each(|remark| say(NAME, remark));
+        remarks.chain(report.failures.iter().cloned()).for_each(|remark| say(NAME, printable(&remark)));
         if report.failures.is_empty() { printed.map(|()| true) } else { Ok(false) }
     }
 }

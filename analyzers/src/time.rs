@@ -16,9 +16,7 @@ use crate::output::{Column, duration};
 pub(crate) struct Cost {
     pub instructions: u64,
     pub elapsed: u64,
-    /// The part of the elapsed time between a syscall and its result.
-    pub in_syscalls: u64,
-    /// The parts of it spent off the CPU.
+    /// The parts of the elapsed time spent off the CPU.
     pub blocked: u64,
     pub preempted: u64,
 }
@@ -29,7 +27,6 @@ impl Cost {
         Self {
             instructions: operation(self.instructions, other.instructions),
             elapsed: operation(self.elapsed, other.elapsed),
-            in_syscalls: operation(self.in_syscalls, other.in_syscalls),
             blocked: operation(self.blocked, other.blocked),
             preempted: operation(self.preempted, other.preempted),
         }
@@ -61,7 +58,6 @@ impl Sub for Cost {
 pub(crate) struct Stopwatch {
     /// `elapsed` is the time of the latest marker.
     pub reading: Cost,
-    in_syscall: bool,
     /// Whether it was preempted, while it is off the CPU.
     switched_out: Option<bool>,
 }
@@ -72,14 +68,9 @@ impl Stopwatch {
         let passed = marker.time.0.saturating_sub(reading.elapsed);
         reading.instructions = marker.position;
         reading.elapsed += passed;
-        reading.in_syscalls += if self.in_syscall { passed } else { 0 };
         reading.blocked += if self.switched_out == Some(false) { passed } else { 0 };
         reading.preempted += if self.switched_out == Some(true) { passed } else { 0 };
         match marker.kind {
-            MarkerKind::Syscall { .. } => self.in_syscall = true,
-            MarkerKind::SyscallResult { .. }
-            | MarkerKind::SegmentEnd(ptrec_trace::Segment::Syscall(_))
-            | MarkerKind::Gap(_) => self.in_syscall = false,
             MarkerKind::SwitchOut { preempted } => self.switched_out = Some(preempted),
             MarkerKind::SwitchIn => self.switched_out = None,
             _ => {}
@@ -97,6 +88,8 @@ struct Point {
 /// One thread's clock readings.
 pub(crate) struct Timeline {
     points: Vec<Point>,
+    /// The readings at which a snapshot ends and instructions are left out. The time until the next is nobody's.
+    breaks: Vec<Cost>,
     /// The instructions between the two readings last used, the cost at their start, and nanoseconds for each.
     span: (Range<u64>, Cost, f64),
 }
@@ -104,10 +97,18 @@ pub(crate) struct Timeline {
 impl Timeline {
     pub fn read(trace: &Trace, thread: ThreadId) -> Result<Self> {
         let (mut points, mut stopwatch) = (Vec::<Point>::new(), Stopwatch::default());
+        let (mut breaks, mut snapshot_end) = (Vec::new(), None);
         for chunk in trace.chunks_of(thread) {
             for marker in trace.markers(chunk)? {
                 let before = stopwatch.reading.elapsed;
                 stopwatch.advance(&marker);
+                match marker.kind {
+                    MarkerKind::Snapshot(_) => snapshot_end = Some(stopwatch.reading),
+                    MarkerKind::Filtered => {
+                        breaks.extend(snapshot_end.take().filter(|end| end.instructions == marker.position))
+                    }
+                    _ => {}
+                }
                 match points.last_mut() {
                     _ if stopwatch.reading.elapsed == before => {}
                     Some(point) if point.last.instructions == marker.position => {
@@ -117,7 +118,7 @@ impl Timeline {
                 }
             }
         }
-        Ok(Self { points, span: (0..0, Cost::default(), 0.0) })
+        Ok(Self { points, breaks, span: (0..0, Cost::default(), 0.0) })
     }
 
     /// The cost up to the start of an instruction, in which `elapsed` is the time of day.
@@ -146,6 +147,13 @@ impl Timeline {
         };
     }
 
+    /// When these instructions began and ended.
+    pub fn times_of(&mut self, numbers: Range<u64>) -> [u64; 2] {
+        let start = self.at(numbers.start).elapsed;
+        let at_break = self.breaks.iter().find(|it| it.instructions == numbers.end).copied();
+        [start, at_break.unwrap_or_else(|| self.at(numbers.end)).elapsed.max(start)]
+    }
+
     /// The first of a thread's instructions that began at this time or later.
     pub fn number_at(&mut self, time: Time, instructions: u64) -> u64 {
         let (mut low, mut high) = (0, instructions);
@@ -162,12 +170,14 @@ pub(crate) struct Meter {
     pub timeline: Timeline,
     pub total: Cost,
     last_end: Cost,
+    /// None of the timeline's breaks lies ahead before this instruction.
+    next_break: u64,
 }
 
 impl Meter {
     pub fn new(trace: &Trace, thread: ThreadId) -> Result<Self> {
         let mut timeline = Timeline::read(trace, thread)?;
-        Ok(Self { last_end: timeline.at(0), timeline, total: Cost::default() })
+        Ok(Self { last_end: timeline.at(0), timeline, total: Cost::default(), next_break: 0 })
     }
 
     /// Returns the stretch's own cost.
@@ -177,9 +187,22 @@ impl Meter {
         let follows = self.last_end.instructions == numbers.start;
         let start = if follows { self.last_end } else { self.timeline.at(numbers.start) };
         self.last_end = self.timeline.at(numbers.end);
-        let cost = self.last_end - start;
+        let end = if numbers.end < self.next_break { self.last_end } else { self.pass_breaks(start) };
+        let cost = end - start;
         self.total += cost;
         cost
+    }
+
+    /// Where the latest stretch ended, without the time that was left out after it.
+    #[cold]
+    fn pass_breaks(&mut self, start: Cost) -> Cost {
+        let (breaks, number) = (&self.timeline.breaks, self.last_end.instructions);
+        let next = breaks.partition_point(|it| it.instructions <= number);
+        self.next_break = breaks.get(next).map_or(u64::MAX, |it| it.instructions);
+        match breaks[..next].last().filter(|it| it.instructions == number) {
+            Some(&end) => end.combine(start, u64::max),
+            None => self.last_end,
+        }
     }
 }
 

@@ -110,8 +110,11 @@ pub fn value_text(value: u64) -> String {
     if (-LAST_ERRNO..1 << 20).contains(&narrowed) { narrowed.to_string() } else { format!("{value:#x}") }
 }
 
-/// `SIGINT`, or `SIG40` for one without a name.
+/// `SIGINT`, or `SIG40` for one without a name. In a trace, 0 stands for a signal whose number is unknown.
 pub fn signal_name(number: u8) -> Cow<'static, str> {
+    if number == 0 {
+        return "unknown signal".into();
+    }
     let name = SIGNALS.get(usize::from(number).wrapping_sub(1));
     name.map_or_else(|| format!("SIG{number}").into(), |&name| name.into())
 }

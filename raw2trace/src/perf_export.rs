@@ -3,13 +3,14 @@
 //! Without time stamps perf decodes a thread when it exits, against the mappings that it has then. So each stretch of a
 //! stream that has one view of the code becomes a life of its own, with a buffer of its own.
 
-use std::io::Write;
+use std::fs::File;
+use std::io::{BufWriter, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use ptrec_raw::packet::{Packet, PacketReader};
-use ptrec_raw::{Pid, SpaceId, Tid, View};
+use ptrec_raw::{Address, Pid, SpaceId, Tid, View};
 use rustc_hash::FxHashMap;
 
 use crate::extract::{parts, thread_ids};
@@ -21,21 +22,35 @@ const MOST_MAPPINGS: usize = 5_000_000;
 /// Any number will do that no built-in kind of event has.
 const PT_TYPE: u64 = 8;
 const USER: u16 = 2;
+const EVENT_ID: u64 = 1;
+/// The header is followed by the event's id, the event, and the records.
+const HEADER_SIZE: u64 = 104;
+const EVENT_SIZE: u64 = 80;
+const RECORDS_START: u64 = HEADER_SIZE + 8 + EVENT_SIZE;
+const HAS_AUXTRACE_INDEX: u64 = 1 << 18;
+/// How far an instruction can reach past its first byte.
+const OVERHANG: usize = 14;
+// Kinds of record.
+const MMAP: u32 = 1;
+const COMM: u32 = 3;
+const EXIT: u32 = 4;
+const AUXTRACE_INFO: u32 = 70;
+const AUXTRACE: u32 = 71;
 // Bits of the event's `config`.
 const BRANCHES: u64 = 1 | 1 << 13;
 const TSC: u64 = 1 << 10;
 const NO_RETURN_COMPRESSION: u64 = 1 << 11;
 
-/// Writes the chosen threads of a recording in perf's pipe format. Code that is in no file goes to `code`, which must end
+/// Writes the chosen threads of a recording. Code that is in no file goes to `code`, which must end
 /// up at `code_path`. Gives notes for the user.
 pub fn export_perf(
     folder: &Path,
     is_chosen: impl Fn(Tid) -> bool,
-    output: &mut dyn Write,
+    output: &mut BufWriter<File>,
     code: &mut Vec<u8>,
     code_path: &Path,
 ) -> Result<Vec<String>> {
-    let source = recording::open(folder)?;
+    let source = recording::open(folder).context("--to perf needs the recording beside the trace")?;
     let ids = thread_ids(&source, "--to perf")?;
     let mut writer = Writer {
         source: &source,
@@ -43,18 +58,21 @@ pub fn export_perf(
         code,
         code_path,
         stored: FxHashMap::default(),
+        current: Default::default(),
         life: None,
         lives: 0,
         mappings: 0,
     };
     writer.begin()?;
+    let progress = ptrec_cli::progress_bar("Exporting", source.streams.iter().map(|it| it.weight).sum());
     for piece in Pieces::by_stream(&source) {
         let piece = piece?;
+        progress.inc(piece.weight);
         for (view, packets) in parts(&piece).into_iter().filter(|_| is_chosen(ids[piece.stream].1)) {
             writer.add(piece.stream, ids[piece.stream], view, packets)?;
         }
     }
-    writer.end_life()?;
+    writer.finish()?;
     let has_kernel = source.hardware.as_ref().is_some_and(|hardware| hardware.kernel);
     Ok(Vec::from_iter(
         has_kernel
@@ -66,17 +84,18 @@ struct Life {
     stream: usize,
     ids: (Pid, Tid),
     view: (SpaceId, View),
-    packets: Vec<u8>,
     written: u64,
 }
 
 struct Writer<'a> {
     source: &'a Source,
-    output: &'a mut dyn Write,
+    output: &'a mut BufWriter<File>,
     code: &'a mut Vec<u8>,
     code_path: &'a Path,
     /// Where in `code` each stretch of bytes is.
-    stored: FxHashMap<&'a [u8], u64>,
+    stored: FxHashMap<Vec<u8>, u64>,
+    /// The thread that records are about.
+    current: (Pid, Tid),
     life: Option<Life>,
     lives: u32,
     mappings: usize,
@@ -102,23 +121,44 @@ impl<'a> Writer<'a> {
             content.extend(&text[..text.len().min(4095)]);
             content.resize((content.len() + 1).next_multiple_of(8), 0);
         }
+        if matches!(kind, MMAP | COMM | EXIT) {
+            content.extend(pair(self.current.0.0, self.current.1.0).to_le_bytes());
+            content.extend(EVENT_ID.to_le_bytes());
+        }
         let header = u64::from(kind) | u64::from(misc) << 32 | (8 + content.len() as u64) << 48;
         Ok(self.output.write_all(&[&header.to_le_bytes(), content.as_slice()].concat())?)
     }
 
-    fn begin(&mut self) -> Result<()> {
-        self.output.write_all(&[*b"PERFILE2", 16u64.to_le_bytes()].concat())?;
+    fn words(&mut self, words: &[u64]) -> Result<()> {
+        Ok(words.iter().try_for_each(|word| self.output.write_all(&word.to_le_bytes()))?)
+    }
+
+    /// Writes the file's header and its one event. The records that follow take `data_size` bytes.
+    fn header(&mut self, data_size: u64) -> Result<()> {
+        self.words(&[u64::from_le_bytes(*b"PERFILE2"), HEADER_SIZE, EVENT_SIZE])?;
+        self.words(&[HEADER_SIZE + 8, EVENT_SIZE, RECORDS_START, data_size, 0, 0])?;
+        self.words(&[HAS_AUXTRACE_INDEX, 0, 0, 0, EVENT_ID])?;
         let config =
             self.source.hardware.as_ref().map_or(0, |it| it.config & NO_RETURN_COMPRESSION) | BRANCHES;
-        let (address_and_thread, excludes_kernel) = (0b11, 1 << 5);
-        // The first version of `perf_event_attr`, and the event's id.
-        self.record(
-            64,
-            0,
-            &[PT_TYPE | 64 << 32, config, 1, address_and_thread, 0, excludes_kernel, 0, 0, 1],
-            None,
-        )?;
-        self.record(70, 0, &[1, PT_TYPE, 0, 1, 0, 0, TSC, NO_RETURN_COMPRESSION, 0, 0, 0], None)
+        let (address_thread_and_id, excludes_kernel, records_have_ids) = (0b11 | 1 << 16, 1 << 5, 1 << 18);
+        let flags = excludes_kernel | records_have_ids;
+        // The first version of `perf_event_attr`, and where its id is.
+        self.words(&[PT_TYPE | 64 << 32, config, 1, address_thread_and_id, 0, flags, 0, 0, HEADER_SIZE, 8])
+    }
+
+    fn begin(&mut self) -> Result<()> {
+        self.header(0)?;
+        self.record(AUXTRACE_INFO, 0, &[1, PT_TYPE, 0, 1, 0, 0, TSC, NO_RETURN_COMPRESSION, 0, 0, 0], None)
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        self.end_life()?;
+        let end = self.output.stream_position()?;
+        // perf queues the buffers that the index lists, or all if it is empty, before it reads any other record. It
+        // would then decode all lives of a thread at its first exit. So the one entry leads to no buffer.
+        self.words(&[end + 16, 24, 1, RECORDS_START, 0])?;
+        self.output.rewind()?;
+        self.header(end - RECORDS_START)
     }
 
     fn add(
@@ -128,70 +168,80 @@ impl<'a> Writer<'a> {
         view: (SpaceId, View),
         packets: &[u8],
     ) -> Result<()> {
-        if let Some(life) = self.life.as_mut().filter(|life| life.stream == stream && life.view != view) {
+        if self.life.as_ref().is_some_and(|life| life.stream == stream && life.view != view) {
             // The next PSB+ says how far the thread had come. perf has to be told as by an interrupt there.
-            life.packets.extend(interruption_at_psb(packets));
+            self.packets(&interruption_at_psb(packets))?;
         }
         if self.life.as_ref().is_none_or(|life| (life.stream, life.view) != (stream, view)) {
             self.end_life()?;
-            let name = self.source.tasks[stream].name.as_slice();
-            self.record(3, USER, &[pair(pid.0, tid.0)], Some(name))?;
-            self.source.memory.stretches(view.0, view.1).try_for_each(|stretch| self.map(ids, stretch))?;
-            self.life = Some(Life { stream, ids, view, packets: Vec::new(), written: 0 });
+            self.current = ids;
+            let name = String::from_utf8_lossy(&self.source.tasks[stream].name);
+            // perf prints a name as it is.
+            self.record(COMM, USER, &[pair(pid.0, tid.0)], Some(ptrec_cli::printable(&name).as_bytes()))?;
+            let stretches: Vec<Stretch> = self.source.memory.stretches(view.0, view.1).collect();
+            (0..stretches.len())
+                .try_for_each(|index| self.map(&stretches[index], &stretches[index + 1..]))?;
+            self.life = Some(Life { stream, ids, view, written: 0 });
         }
-        self.flush(false)?;
-        self.life.iter_mut().for_each(|life| life.packets.extend(packets));
-        Ok(())
+        self.packets(packets)
     }
 
-    fn map(
-        &mut self,
-        (pid, tid): (Pid, Tid),
-        Stretch { address, bytes, file, .. }: Stretch<'a>,
-    ) -> Result<()> {
+    /// perf reads an instruction from the file that holds its first byte. Where other code follows a stretch, its
+    /// last bytes are therefore copied together with those that follow.
+    fn map(&mut self, stretch: &Stretch, following: &[Stretch]) -> Result<()> {
+        let (mut beyond, mut end) = (Vec::<u8>::new(), stretch.address.plus(stretch.bytes.len() as u64));
+        for next in following {
+            if next.address != end || beyond.len() == OVERHANG {
+                break;
+            }
+            beyond.extend(next.bytes.iter().take(OVERHANG - beyond.len()));
+            end = end.plus(next.bytes.len() as u64);
+        }
+        let mut in_file = 0;
+        if let Some((image, offset)) = stretch.file
+            && let Some(path) = image.file()
+        {
+            let rest = image.content().ok().and_then(|all| all.get(offset as usize + stretch.bytes.len()..));
+            let goes_on = beyond.is_empty() || rest.is_some_and(|rest| rest.starts_with(&beyond));
+            in_file = stretch.bytes.len().saturating_sub(if goes_on { 0 } else { OVERHANG });
+            self.map_file(stretch.address, in_file, path, offset)?;
+        }
+        let copied = &stretch.bytes[in_file..];
+        if copied.is_empty() {
+            return Ok(());
+        }
+        let offset = *self.stored.entry([copied, &beyond].concat()).or_insert_with_key(|bytes| {
+            self.code.extend(bytes);
+            (self.code.len() - bytes.len()) as u64
+        });
+        self.map_file(stretch.address.plus(in_file as u64), copied.len(), self.code_path, offset)
+    }
+
+    fn map_file(&mut self, address: Address, length: usize, path: &Path, offset: u64) -> Result<()> {
         self.mappings += 1;
         ensure!(
             self.mappings <= MOST_MAPPINGS,
             "the code changes too often for perf's format; choose fewer threads with --tid"
         );
-        let (path, offset) = match file.and_then(|(image, offset)| Some((image.file()?, offset))) {
-            Some(found) => found,
-            None => {
-                let offset = self.stored.entry(bytes).or_insert_with(|| {
-                    self.code.extend(bytes);
-                    (self.code.len() - bytes.len()) as u64
-                });
-                (self.code_path, *offset)
-            }
-        };
-        self.record(
-            1,
-            USER,
-            &[pair(pid.0, tid.0), address.0, bytes.len() as u64, offset],
-            Some(path.as_os_str().as_bytes()),
-        )
+        let words = [pair(self.current.0.0, self.current.1.0), address.0, length as u64, offset];
+        if length == 0 { Ok(()) } else { self.record(MMAP, USER, &words, Some(path.as_os_str().as_bytes())) }
     }
 
-    /// perf takes a chunk's padding for packets, so only a life's last chunk may need any.
-    fn flush(&mut self, is_last: bool) -> Result<()> {
-        let Some(mut life) = self.life.take() else { return Ok(()) };
-        let length =
-            if is_last { life.packets.len().next_multiple_of(8) } else { life.packets.len() / 8 * 8 };
-        life.packets.resize(length.max(life.packets.len()), 0);
-        if length > 0 {
-            let owner = [pair(self.lives.cast_signed(), life.ids.1.0), pair(-1, 0)];
-            self.record(71, 0, &[length as u64, life.written, 0, owner[0], owner[1]], None)?;
-            self.output.write_all(life.packets.drain(..length).as_slice())?;
-        }
+    /// They must be whole, because perf does not join a packet from two chunks. The padding is PAD packets.
+    fn packets(&mut self, packets: &[u8]) -> Result<()> {
+        let Some(life) = self.life.as_mut().filter(|_| !packets.is_empty()) else { return Ok(()) };
+        let length = packets.len().next_multiple_of(8);
+        let words =
+            [length as u64, life.written, 0, pair(self.lives.cast_signed(), life.ids.1.0), pair(-1, 0)];
         life.written += length as u64;
-        self.life = Some(life);
-        Ok(())
+        self.record(AUXTRACE, 0, &words, None)?;
+        self.output.write_all(packets)?;
+        Ok(self.output.write_all(&[0; 8][..length - packets.len()])?)
     }
 
     fn end_life(&mut self) -> Result<()> {
-        self.flush(true)?;
         let Some(Life { ids: (pid, tid), .. }) = self.life.take() else { return Ok(()) };
         self.lives += 1;
-        self.record(4, USER, &[pair(pid.0, pid.0), pair(tid.0, tid.0), 0], None)
+        self.record(EXIT, USER, &[pair(pid.0, pid.0), pair(tid.0, tid.0), 0], None)
     }
 }

@@ -1,16 +1,12 @@
 //! Each export, read by the tool that it is for. `make test-ecosystem` installs those that a registry has.
 
 use std::collections::BTreeMap;
-use std::env;
+use std::os::unix::fs::PermissionsExt;
+use std::process::Stdio;
 
-use crate::support::{Scratch, project_file, skip};
+use crate::support::{Scratch, binary, project_file};
 use crate::synthetic::{KERNEL, USER, with_kernel};
-use crate::{items, number, row, traced};
-
-/// The tool that an environment variable names.
-fn consumer(variable: &str, what: &str) -> Option<String> {
-    env::var(variable).inspect_err(|_| skip(&format!("{variable} does not name {what}"))).ok()
-}
+use crate::{consumer, items, number, row, traced};
 
 fn export(scratch: &Scratch, format: &str, path: &str, more: &[&str]) -> String {
     scratch.ptreport(&[&["export", "--to", format, "-o", path], more].concat()).success().stderr
@@ -90,7 +86,7 @@ fn folded_stacks_add_up_to_the_profile() {
 
 #[test]
 fn perfettos_schema_reads_every_call() {
-    let Some(python) = consumer("PERFETTO_PYTHON", "a Python with the perfetto package") else { return };
+    let Some(python) = consumer("ECOSYSTEM_PYTHON", "a Python with the perfetto package") else { return };
     let (scratch, _) = traced("threads.c", &["-pthread"]);
     let read = |options: &[&str]| {
         export(&scratch, "perfetto", "timeline", options);
@@ -148,7 +144,7 @@ fn dynamorios_tools_have_our_totals() {
         let theirs = tool("syscall_mix", &[]);
         for row in items(&ours["rows"]) {
             assert!(
-                theirs.contains(&format!(" {} : {:>9}\n", row["calls"], row["number"])),
+                theirs.contains(&format!(" {} : {:>9}\n", row["calls"], number(&row["number"]))),
                 "{row}: {theirs}"
             );
         }
@@ -220,4 +216,58 @@ fn a_failed_export_leaves_earlier_files_whole() {
         .says("is the trace");
     assert_eq!(std::fs::read(scratch.path("earlier")).unwrap(), b"kept");
     scratch.ptreport(&["check", "out"]).success();
+}
+
+fn files_in(folder: &std::path::Path) -> Vec<std::path::PathBuf> {
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.flat_map(|entry| std::iter::once(entry.path()).chain(files_in(&entry.path()))).collect()
+}
+
+#[test]
+fn exports_are_private_to_their_owner() {
+    let (scratch, _) = traced("calls.c", &["-g"]);
+    std::fs::create_dir(scratch.path("all")).unwrap();
+    let formats = ["drmemtrace", "champsim", "perfetto", "parquet", "callgrind", "folded", "lcov", "perf"];
+    let reports = formats.map(|format| format!("export --to {format} -o all/{format}"));
+    for report in reports.iter().map(String::as_str).chain(["html -o all/page"]) {
+        let line = format!("umask 0; exec \"$0\" {report} out");
+        scratch.run("sh", &["-c", &line, binary("ptreport").to_str().unwrap()]).success();
+    }
+    let files = files_in(&scratch.path("all"));
+    assert!(files.len() >= 16, "{files:?}");
+    for file in files {
+        assert_eq!(file.metadata().unwrap().permissions().mode() & 0o077, 0, "{}", file.display());
+    }
+}
+
+#[test]
+fn a_killed_export_leaves_the_earlier_one_whole_and_the_next_cleans_up() {
+    let scratch = crate::synthetic::Sketch::new().endless_loop().saved();
+    for (format, more) in [("champsim", "--skip=0"), ("drmemtrace", "--skip=0"), ("parquet", "--runs")] {
+        std::fs::create_dir(scratch.path(format)).unwrap();
+        let (folder, output) = (scratch.path(format), format!("{format}/output"));
+        let contents = || -> BTreeMap<_, _> {
+            files_in(&folder).into_iter().map(|file| (file.clone(), std::fs::read(file).ok())).collect()
+        };
+        export(&scratch, format, &output, &[more, "--limit=100", "trace"]);
+        let earlier = contents();
+
+        let arguments = ["export", "--to", format, "-o", &output, more, "trace"];
+        let mut child =
+            scratch.command(binary("ptreport"), &arguments).stderr(Stdio::null()).spawn().unwrap();
+        let is_begun = |file: &std::path::PathBuf| {
+            !earlier.contains_key(file) && file.metadata().is_ok_and(|it| it.is_file() && it.len() > 0)
+        };
+        while !files_in(&folder).iter().any(is_begun) {
+            assert!(child.try_wait().unwrap().is_none(), "the export ended by itself");
+            std::thread::sleep(std::time::Duration::from_millis(2));
+        }
+        child.kill().and_then(|()| child.wait()).unwrap();
+        let mut visible = contents();
+        visible.retain(|file, _| !file.to_string_lossy().contains("/.ptreport-"));
+        assert!(visible == earlier, "{format}: {:?}", visible.keys());
+
+        export(&scratch, format, &output, &[more, "--limit=100", "trace"]);
+        assert!(contents().keys().eq(earlier.keys()), "{format}: {:?}", contents().keys());
+    }
 }

@@ -1,6 +1,6 @@
 //! Kernel segments, gaps and inconsistent traces.
 
-use ptrec_trace::{Address, FatalSignal, MarkerKind, Registers, Segment};
+use ptrec_trace::{Address, FatalSignal, MachineId, MarkerKind, Registers, Segment};
 use serde_json::json;
 
 use crate::support::Scratch;
@@ -8,9 +8,7 @@ use crate::synthetic::{KERNEL, READ, Sketch, USER, WRITE, with_kernel};
 use crate::{items, row};
 
 fn saved(sketch: Sketch) -> Scratch {
-    let scratch = Scratch::new();
-    scratch.write("trace", sketch.finish());
-    scratch
+    sketch.saved()
 }
 
 #[test]
@@ -131,7 +129,8 @@ fn every_report_with_every_filter_shows_the_gaps() {
             .code(USER + 2, "nop", None)
             .gap()
             .code(USER + 0x20, "nop", None)
-            .marker(MarkerKind::FatalSignal(fatal.into())),
+            .marker(MarkerKind::FatalSignal(fatal.into()))
+            .marker(MarkerKind::Snapshot(1)),
     );
     let tables = [
         "summary",
@@ -154,6 +153,7 @@ fn every_report_with_every_filter_shows_the_gaps() {
         "--comm *",
         "--cpu 0",
         "--machine host",
+        "--snapshot 1",
         "--skip 1",
         "--limit 6",
         "--last 6",
@@ -217,6 +217,13 @@ fn check_finds_each_kind_of_inconsistency() {
             "a result has no syscall",
         ),
         (in_kernel(Sketch::new()), "outside every kernel segment"),
+        (start().machine(0, &[]).marker(MarkerKind::Machine(MachineId(2))).machine(0, &[]), "does not list"),
+        (
+            start()
+                .machine(1, &[])
+                .segment(Segment::Fault, |it| it.marker(MarkerKind::Machine(MachineId(0)))),
+            "open when another machine takes over",
+        ),
     ] {
         let report = saved(sketch).ptreport(&["check", "--format", "json", "trace"]).exits_with(1).json();
         assert_eq!(report["ok"], false);

@@ -7,7 +7,12 @@ mod exports;
 mod gates;
 mod kernel;
 mod listing;
+mod machines;
+mod names;
 mod page;
+mod parquet_export;
+mod parts;
+mod perf_export;
 mod questions;
 mod stacks;
 mod symbols;
@@ -22,6 +27,22 @@ fn traced(source: &str, flags: &[&str]) -> (Scratch, String) {
     let program = scratch.compile(&format!("reports/{source}"), flags);
     scratch.trace("out", &["--engine", "soft"], &[&program]);
     (scratch, program)
+}
+
+/// The words of a command line that needs no quotes.
+fn words(line: &str) -> Vec<&str> {
+    line.split_whitespace().collect()
+}
+
+/// Some columns of each row.
+fn columns<'a>(rows: impl IntoIterator<Item = &'a Value>, keys: &str) -> Value {
+    let cells = |row: &Value| words(keys).into_iter().map(|key| row[key].clone()).collect::<Value>();
+    rows.into_iter().map(cells).collect()
+}
+
+/// The tool that an environment variable names.
+fn consumer(variable: &str, what: &str) -> Option<String> {
+    std::env::var(variable).inspect_err(|_| support::skip(&format!("{variable} does not name {what}"))).ok()
 }
 
 fn items(array: &Value) -> &[Value] {

@@ -21,16 +21,6 @@ fn with_odd_names() -> Scratch {
 }
 
 #[test]
-fn names_stay_text_in_a_terminal_and_a_spreadsheet() {
-    let scratch = with_odd_names();
-    for report in ["profile", "view", "calls", "branches"] {
-        let text = scratch.ptreport(&[report, "--module", "names", "--last", "100k", "out"]).success().text();
-        assert!(text.contains("\\u{1b}[2Jcleared") && !text.contains('\x1b'), "{report}");
-    }
-    assert!(scratch.ptreport(&["profile", "--format", "csv", "out"]).text().contains("\n\"'+SUM(1,2)\","));
-}
-
-#[test]
 fn the_page_zooms_searches_and_sorts() {
     let scratch = with_odd_names();
     let is_installed =

@@ -4,6 +4,8 @@ use ptrec_trace::symbols::Symbols;
 use ptrec_trace::write::{ChunkDraft, CodeTables, EncodedSymbols, Writer};
 use ptrec_trace::*;
 
+use crate::support::Scratch;
+
 pub const USER: u64 = 0x1000;
 pub const KERNEL: u64 = 0xffff_ffff_8100_0000;
 pub const READ: Syscall = Syscall { abi: Abi::X86_64, number: Some(0) };
@@ -17,6 +19,8 @@ fn encoding(mnemonic: &str) -> Encoding {
         "clflush" => (&[0x0f, 0xae, 0x38], Flow::Next),
         "syscall" => (&[0x0f, 0x05], Flow::Syscall),
         "iretq" => (&[0x48, 0xcf], Flow::FarReturn),
+        "vmresume" => (&[0x0f, 0x01, 0xc3], Flow::FarJump),
+        "jmp" => return Encoding::new(&[0xeb, 0xfe], Mode::Bits64, Flow::Jump, -2, false).unwrap(),
         "call" => (&[0xff, 0xd0], Flow::IndirectCall),
         "ret" => (&[0xc3], Flow::Return),
         "apx" => (&[0xd5, 0x10, 0x01, 0xc0], Flow::Next),
@@ -25,16 +29,46 @@ fn encoding(mnemonic: &str) -> Encoding {
     Encoding::new(bytes, Mode::Bits64, flow, 0, mnemonic == "apx").unwrap()
 }
 
-/// One thread. `main`, `work` and `leaf` are 0x100 apart from [`USER`], `entry` and `handler` from [`KERNEL`].
+/// `main`, `work` and `leaf` are 0x100 apart from [`USER`], `entry` and `handler` from [`KERNEL`].
+/// The guest `tenant` has the same at the same addresses, and their names begin with `guest_`.
 #[derive(Default)]
 pub struct Sketch {
     code: CodeTables,
     draft: ChunkDraft,
+    /// The chunks before the draft.
+    drafts: Vec<ChunkDraft>,
+    threads: Vec<Thread>,
+    context: Context,
+    has_guest: bool,
 }
 
 impl Sketch {
     pub fn new() -> Self {
-        Self::default().marker(MarkerKind::ThreadStart)
+        Self::default().begin_thread("sketch")
+    }
+
+    /// Ends the thread, and begins another with the next tid.
+    pub fn thread(self, name: &str) -> Self {
+        self.marker(MarkerKind::ThreadEnd { exited: true }).next_chunk().begin_thread(name)
+    }
+
+    fn begin_thread(mut self, name: &str) -> Self {
+        let (id, tid) = (ThreadId(self.threads.len() as u32), 7 + self.threads.len() as i32);
+        self.threads.push(Thread { pid: Pid(tid), tid: Tid(tid), name: name.into(), ..Thread::default() });
+        self.context = Context { name: name.into(), ..Context::default() };
+        self.draft = ChunkDraft { thread: id, start: self.context.clone(), ..ChunkDraft::default() };
+        self.marker(MarkerKind::ThreadStart)
+    }
+
+    pub fn next_chunk(mut self) -> Self {
+        let (thread, first_instruction, start) = (self.draft.thread, self.position(), self.context.clone());
+        let next = ChunkDraft { thread, first_instruction, start, ..ChunkDraft::default() };
+        self.drafts.push(std::mem::replace(&mut self.draft, next));
+        self
+    }
+
+    fn position(&self) -> u64 {
+        self.draft.first_instruction + self.draft.instructions
     }
 
     /// Straight code, and where its last instruction goes if that is a branch.
@@ -42,7 +76,8 @@ impl Sketch {
         let encodings: Vec<Encoding> = mnemonics.split(' ').map(encoding).collect();
         let (is_kernel, taken) =
             (Address(address).is_kernel(), encodings[encodings.len() - 1].flow != Flow::Next);
-        let block = self.code.block(ModuleId(is_kernel.into()), Address(address), &encodings);
+        let module = ModuleId(2 * self.context.machine.0 + u32::from(is_kernel));
+        let block = self.code.block(module, Address(address), &encodings);
         let end = address + encodings.iter().map(|it| it.bytes().len() as u64).sum::<u64>();
         let draft = &mut self.draft;
         draft.exits.push((draft.passes.len() as u32, if taken { target } else { Some(end) }.map(Address)));
@@ -56,9 +91,39 @@ impl Sketch {
 
     /// Each marker comes a microsecond after the one before.
     pub fn marker(mut self, kind: MarkerKind) -> Self {
-        let time = Time(1000 * (self.draft.markers.len() as u64 + 1));
-        self.draft.markers.push(Marker { position: self.draft.instructions, time, kind });
+        self.context.time.0 += 1000;
+        match &kind {
+            MarkerKind::Name(name) => self.context.name.clone_from(name),
+            MarkerKind::Cpu(cpu) => self.context.cpu = Some(*cpu),
+            MarkerKind::Machine(machine) => self.context.machine = *machine,
+            MarkerKind::SegmentStart(segment) => self.context.segments.push(*segment),
+            MarkerKind::SegmentEnd(_) => _ = self.context.segments.pop(),
+            _ => {}
+        }
+        self.draft.markers.push(Marker { position: self.position(), time: self.context.time, kind });
         self
+    }
+
+    /// The clock jumps to this many microseconds.
+    pub fn at(mut self, time: u64) -> Self {
+        self.context.time = Time(1000 * (time - 1));
+        self.marker(MarkerKind::Time)
+    }
+
+    /// A VM entry or exit, after which these segments of the arriving machine go on.
+    pub fn machine(mut self, machine: u32, resumed: &[Segment]) -> Self {
+        self.has_guest = true;
+        let ends = self.context.segments.clone().into_iter().rev().map(MarkerKind::SegmentEnd);
+        let starts = resumed.iter().copied().map(MarkerKind::SegmentStart);
+        ends.chain([MarkerKind::Machine(MachineId(machine))]).chain(starts).fold(self, Self::marker)
+    }
+
+    /// More instructions than any export can write out.
+    pub fn endless_loop(mut self) -> Self {
+        const TURNS: u64 = 1 << 50;
+        self.draft.repeats.push((self.draft.passes.len() as u32, TURNS));
+        self.draft.instructions += TURNS - 1;
+        self.code(USER, "jmp", Some(USER))
     }
 
     pub fn gap(self) -> Self {
@@ -75,23 +140,46 @@ impl Sketch {
             .marker(MarkerKind::SyscallResult { call, value })
     }
 
+    /// A folder in which it is the file `trace`.
+    pub fn saved(self) -> Scratch {
+        let scratch = Scratch::new();
+        scratch.write("trace", self.finish());
+        scratch
+    }
+
     pub fn finish(self) -> Vec<u8> {
-        let Self { code, draft } = self.marker(MarkerKind::ThreadEnd { exited: true });
+        let Self { code, drafts, threads, has_guest, .. } =
+            self.marker(MarkerKind::ThreadEnd { exited: true }).next_chunk();
         let mut writer = Writer::new(Vec::new()).unwrap();
-        writer.append(draft.encode().unwrap()).unwrap();
-        let mut module = |path: &str, start: u64, names: &[&str]| {
+        drafts.into_iter().for_each(|draft| writer.append(draft.encode().unwrap()).unwrap());
+        let mut module = |machine: u32, path: &str, start: u64, names: &[&str]| {
             let names =
                 names.iter().zip(0..).map(|(name, index)| (start + 0x100 * index, 0x100, name.as_bytes()));
             let symbols =
                 writer.add_symbols(&EncodedSymbols::new(&Symbols::from_names(names)).unwrap()).unwrap();
-            Module { path: path.into(), symbols: Some(symbols), ..Module::default() }
+            Module {
+                path: path.into(),
+                machine: MachineId(machine),
+                symbols: Some(symbols),
+                ..Module::default()
+            }
         };
-        let modules = vec![
-            module("/bin/sketch", USER, &["main", "work", "leaf"]),
-            module("[kernel]", KERNEL, &["entry", "handler"]),
+        let modules = [
+            module(0, "/bin/sketch", USER, &["main", "work", "leaf"]),
+            module(0, "[kernel]", KERNEL, &["entry", "handler"]),
+            module(1, "/bin/tenant", USER, &["guest_main", "guest_work", "guest_leaf"]),
+            module(1, "[kernel]", KERNEL, &["guest_entry", "guest_handler"]),
         ];
-        let thread = Thread { pid: Pid(7), tid: Tid(7), name: b"sketch".into(), ..Thread::default() };
-        writer.finish(Info { engine: "pt".into(), ..Info::default() }, vec![thread], modules, &code).unwrap()
+        let mut info = Info { engine: "pt".into(), ..Info::default() };
+        if has_guest {
+            info.guests.push("tenant".into());
+            let spaces = [
+                "VMCS 0x1000; address spaces: 1 (CR3 0x5000)",
+                "VMCS 0x2000; address spaces: 1 (CR3 0x6000)",
+            ];
+            info.facts.extend(spaces.map(|text| ("guest-cpu".into(), text.into())));
+        }
+        writer.finish(info, threads, modules[..if has_guest { 4 } else { 2 }].to_vec(), &code).unwrap()
     }
 }
 

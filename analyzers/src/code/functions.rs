@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use anyhow::Result;
 use ptrec_trace::symbols::LinkAddress;
-use ptrec_trace::{Address, BlockId, Instruction, InstructionId, Module, ModuleId, Trace};
+use ptrec_trace::{Address, BlockId, Instruction, InstructionId, MachineId, Module, ModuleId, Trace};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
@@ -37,6 +37,8 @@ pub struct Function {
     pub module: String,
     /// Whether it is the kernel's.
     pub is_kernel: bool,
+    /// The machine whose module holds it.
+    pub machine: MachineId,
     pub(crate) is_trampoline: bool,
     pub(crate) image: usize,
     /// Its index in the image's symbols.
@@ -60,7 +62,7 @@ impl<'t> Functions<'t> {
     pub(crate) fn load(trace: &'t Trace, debug_folders: &[PathBuf]) -> Result<Self> {
         let (mut distinct, mut known) = (Vec::<&Module>::new(), FxHashMap::default());
         let image_of = |module: &'t Module| {
-            let key = (module.symbols, &module.path);
+            let key = (module.symbols, &module.path, module.machine);
             *known.entry(key).or_insert_with(|| {
                 distinct.push(module);
                 distinct.len() - 1
@@ -123,6 +125,7 @@ impl<'t> Functions<'t> {
             name,
             module,
             is_kernel,
+            machine: image.machine,
             is_trampoline,
             image: image_index,
             symbol,

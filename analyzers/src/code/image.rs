@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 use anyhow::Result;
 use ptrec_convert::symbols::DebugFile;
 use ptrec_trace::symbols::{LinkAddress, Position, Source, Symbols};
-use ptrec_trace::{Module, Trace};
+use ptrec_trace::{MachineId, Module, Trace};
 
 use super::debug_files::{self, Found};
 
@@ -18,6 +18,7 @@ pub(crate) struct Image {
     pub path: String,
     /// The last part of the path.
     pub name: String,
+    pub machine: MachineId,
     pub symbols: Symbols,
     /// The first address of each function that ran.
     pub(super) ran: Vec<LinkAddress>,
@@ -42,6 +43,7 @@ impl Image {
         Ok(Self {
             path: path.to_string_lossy().into_owned(),
             name: path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into_owned(),
+            machine: module.machine,
             symbols,
             ran: Vec::new(),
             mismatched,

@@ -1,22 +1,22 @@
 //! DynamoRIO's drmemtrace format: a zip file for each thread, of 12-byte records.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use iced_x86::{InstructionInfoFactory, OpAccess};
 use ptrec_trace::{Address, Encoding, EncodingId, Flow, Marker, MarkerKind, Segment, Thread, Time, Trace};
 use rustc_hash::FxHashMap;
-use tempfile::TempDir;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipWriter};
 
 use crate::code::decode;
 use crate::linux::is_error;
-use crate::output::counted;
+use crate::output::{counted, create_private, replace_folder};
 use crate::{Analyzer, Needs, Place, Retired, Selection, Stretch};
 
+const FILE_PREFIX: &str = "drmemtrace.ptrec.";
 const NEWEST_VERSION: u64 = 7;
 /// The first version that gives the outcomes of branches.
 const VERSION_WITH_OUTCOMES: u64 = 5;
@@ -94,6 +94,7 @@ pub(super) fn write(
     version: Option<u64>,
     placeholders: bool,
 ) -> Result<Option<String>> {
+    ensure!(folder != Path::new("-"), "--to drmemtrace writes a folder, so -o must name one");
     let trace = selection.trace();
     let has_kernel = trace.chunks().iter().any(|chunk| chunk.kernel_instructions > 0);
     let optional = if placeholders { 0 } else { file_type::NO_DATA }
@@ -109,38 +110,23 @@ pub(super) fn write(
             .collect(),
     };
     let mut unknown = 0;
-    write_folder(folder, |folder| {
-        selection.analyze(
-            Needs::Threads,
-            |thread| Writer::new(&settings, folder, thread),
-            |writer| {
-                unknown += writer.finish()?;
-                Ok(())
-            },
-        )
-    })?;
+    replace_folder(
+        folder,
+        |name| name.starts_with(FILE_PREFIX),
+        |folder| {
+            selection.analyze(
+                Needs::Threads,
+                |thread| Writer::new(&settings, folder, thread),
+                |writer| {
+                    unknown += writer.finish()?;
+                    Ok(())
+                },
+            )
+        },
+    )?;
     Ok((unknown > 0).then(|| {
         format!("left out {}, at which DynamoRIO would stop", counted(unknown, "unknown instruction"))
     }))
-}
-
-/// Fills a new folder, which then replaces an earlier export and nothing else.
-fn write_folder(folder: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    let cannot_write = || format!("cannot write {}", folder.display());
-    let target = folder.canonicalize().or_else(|_| std::path::absolute(folder)).with_context(cannot_write)?;
-    if target.exists() {
-        for entry in fs::read_dir(&target).with_context(cannot_write)? {
-            let is_ours = entry?.file_name().to_string_lossy().starts_with("drmemtrace.ptrec.");
-            ensure!(is_ours, "{} holds other files; name a new or empty folder", folder.display());
-        }
-    }
-    let parent = target.parent().unwrap_or(&target);
-    let (new, old) = (TempDir::new_in(parent).with_context(cannot_write)?, TempDir::new_in(parent)?);
-    fill(new.path())?;
-    if target.exists() {
-        fs::rename(&target, old.path()).with_context(cannot_write)?;
-    }
-    fs::rename(new.path(), &target).with_context(cannot_write)
 }
 
 fn accesses(encoding: &Encoding) -> Vec<(Record, u16)> {
@@ -176,8 +162,8 @@ struct Writer<'a> {
 
 impl<'a> Writer<'a> {
     fn new(settings: &'a Settings, folder: &Path, thread: &'a Thread) -> Result<Self> {
-        let file = File::create(
-            folder.join(format!("drmemtrace.ptrec.{}.{:04}.trace.zip", thread.tid, thread.id.0)),
+        let file = create_private(
+            &folder.join(format!("{FILE_PREFIX}{}.{:04}.trace.zip", thread.tid, thread.id.0)),
         )?;
         let (batch, known_code, stamp, last) = Default::default();
         let zip = ZipWriter::new(BufWriter::new(file));
@@ -340,7 +326,9 @@ impl Analyzer for Writer<'_> {
             }
             MarkerKind::Signal { number, interrupted } => {
                 self.note(Note::SignalHandler, interrupted.0);
-                self.note(Note::SignalNumber, number.into());
+                if number != 0 {
+                    self.note(Note::SignalNumber, number.into());
+                }
             }
             _ => {}
         }

@@ -1,18 +1,17 @@
 //! Reports as text, JSON and CSV.
 
+mod file;
 mod table;
 
 use std::borrow::Cow;
-use std::fs::OpenOptions;
 use std::io::{self, BufWriter, IsTerminal, StdoutLock, Write};
-use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::ValueEnum;
 use ptrec_cli::printable;
 use serde_json::{Map, Value};
-use tempfile::NamedTempFile;
 
+pub(crate) use file::{create_private, protect, replace_file, replace_folder, write_file};
 pub(crate) use table::{Column, Table};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
@@ -68,7 +67,7 @@ impl Report {
     pub fn print(&self, format: Format) -> Result<()> {
         let mut out = stdout();
         match format {
-            Format::Json => out.write_all(format!("{:#}\n", self.to_json()).as_bytes())?,
+            Format::Json => writeln!(out, "{}", inert_json(format!("{:#}", self.to_json())))?,
             Format::Csv => self.tables.first().map_or(Ok(()), |table| table.write_csv(&mut out))?,
             Format::Text => self.write_text(&mut out, Style::of_stdout())?,
         }
@@ -118,6 +117,17 @@ pub(crate) fn stdout() -> BufWriter<StdoutLock<'static>> {
     BufWriter::with_capacity(1 << 16, io::stdout().lock())
 }
 
+/// JSON may hold some control characters as they are, and it is read on terminals too.
+pub(crate) fn inert_json(json: String) -> String {
+    let is_unsafe = |c: char| c >= '\x7f' && matches!(printable(c.encode_utf8(&mut [0; 4])), Cow::Owned(_));
+    if json.is_ascii() && !json.contains('\x7f') {
+        return json;
+    }
+    json.chars()
+        .map(|c| if is_unsafe(c) { format!("\\u{:04x}", u32::from(c)) } else { c.to_string() })
+        .collect()
+}
+
 /// A JSON value as one CSV field, in which no spreadsheet sees a formula.
 pub(crate) fn csv_field(value: &Value) -> String {
     match value {
@@ -151,7 +161,7 @@ pub(crate) fn write_record(
 ) -> io::Result<()> {
     match format {
         Format::Csv => write_csv_line(out, columns.iter().map(|&key| csv_field(&record[key]))),
-        _ => writeln!(out, "{record}"),
+        _ => writeln!(out, "{}", inert_json(record.to_string())),
     }
 }
 
@@ -162,33 +172,6 @@ pub(crate) fn begin_records(format: Format, columns: &[&str]) -> io::Result<impl
         write_csv_line(&mut out, columns)?;
     }
     Ok(out)
-}
-
-/// Refuses an output path that would replace the input.
-pub(crate) fn protect(trace: &ptrec_trace::Trace, output: &Path) -> Result<()> {
-    let is_same =
-        output.canonicalize().is_ok_and(|output| trace.path().canonicalize().is_ok_and(|it| it == output));
-    anyhow::ensure!(!is_same, "{} is the trace itself; name another file", output.display());
-    Ok(())
-}
-
-/// Writes a file whole or not at all. It is private to its owner, as the trace is.
-pub(crate) fn write_file(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
-    let buffered = |file: &mut dyn Write| {
-        let mut out = BufWriter::with_capacity(1 << 16, file);
-        write(&mut out).and_then(|()| Ok(out.flush()?))
-    };
-    let cannot_write = || format!("cannot write {}", path.display());
-    if path == Path::new("-") {
-        return buffered(&mut io::stdout().lock());
-    }
-    if path.exists() && !path.is_file() {
-        return buffered(&mut OpenOptions::new().write(true).open(path).with_context(cannot_write)?);
-    }
-    let target = path.canonicalize().or_else(|_| std::path::absolute(path)).with_context(cannot_write)?;
-    let mut file = NamedTempFile::new_in(target.parent().unwrap_or(&target)).with_context(cannot_write)?;
-    buffered(&mut file)?;
-    file.persist(&target).map(drop).with_context(cannot_write)
 }
 
 /// A length of time, to three digits.

@@ -34,6 +34,8 @@ struct Witness<'a> {
     /// The latest instruction of each function on the stack, by depth.
     positions: Vec<Option<InstructionId>>,
     end_of_user_code: u64,
+    /// Whether calls of the program that died may be missing from the trace.
+    is_partial: bool,
     frames: Vec<(FunctionId, bool, Option<InstructionId>)>,
 }
 
@@ -49,6 +51,11 @@ impl Analyzer for Witness<'_> {
     }
 
     fn marker(&mut self, marker: &Marker, place: &Place) -> Result<()> {
+        match marker.kind {
+            MarkerKind::Gap(_) | MarkerKind::Filtered => self.is_partial = true,
+            MarkerKind::Exec { .. } => self.is_partial = false,
+            _ => {}
+        }
         if let MarkerKind::FatalSignal(_) = marker.kind {
             let frames = place.frames().into_iter().zip(self.positions.iter().rev());
             let user = frames.filter(|((function, _), _)| !self.functions.get(*function).is_kernel);
@@ -92,6 +99,7 @@ pub fn report(selection: &Selection, options: &Options) -> Result<Report> {
         last_calls: VecDeque::new(),
         positions: Vec::new(),
         end_of_user_code: 0,
+        is_partial: false,
         frames: Vec::new(),
     };
     selection.excerpt(thread.id, 0..marker.position).walk(thread, Needs::Stack, &mut witness)?;
@@ -118,6 +126,7 @@ pub fn report(selection: &Selection, options: &Options) -> Result<Report> {
         "fault_address": fatal.fault_address.map(|address| address.to_string()),
         "instruction": instruction,
         "stack": stack,
+        "stack_may_lack_callers": witness.is_partial,
         "registers": registers.iter().map(|(name, value)| ((*name).into(), format!("{value:#x}").into())).collect::<Map<_, _>>(),
         "last_instructions": listing,
     }));
@@ -138,6 +147,11 @@ pub fn report(selection: &Selection, options: &Options) -> Result<Report> {
     };
     report.heading.extend(registers.chunks(3).map(register_line));
     report.footing = [String::new(), "Last instructions".to_owned()].into_iter().chain(listing).collect();
+    if witness.is_partial {
+        report
+            .notes
+            .push("the trace has only a part of this thread, so the stack may lack outer callers".to_owned());
+    }
     report.notes.extend(deaths[1..].iter().take(5).map(|(thread, _, fatal)| {
         format!("thread {0} was killed by {1} too; --tid {0} shows it", thread.tid, signal_name(fatal.number))
     }));
@@ -168,18 +182,32 @@ pub fn report(selection: &Selection, options: &Options) -> Result<Report> {
         .with(Table::new(call_columns, calls).keyed("last_calls").titled("Last calls")))
 }
 
-fn deaths<'t>(selection: &Selection<'t>) -> Result<Vec<(&'t Thread, Marker, FatalSignal)>> {
-    let (trace, mut deaths) = (selection.trace(), Vec::new());
-    for thread in selection.threads() {
-        for chunk in trace.chunks_of(thread.id) {
-            for marker in trace.markers(chunk)? {
-                if let MarkerKind::FatalSignal(fatal) = marker.kind.clone() {
-                    deaths.push((thread, marker, *fatal));
-                }
-            }
+/// The fatal signals that the choice of who and of a snapshot leaves.
+struct Deaths<'a, 't> {
+    selection: &'a Selection<'t>,
+    found: Vec<(Marker, FatalSignal)>,
+}
+
+impl Analyzer for Deaths<'_, '_> {
+    fn marker(&mut self, marker: &Marker, place: &Place) -> Result<()> {
+        if let MarkerKind::FatalSignal(fatal) = &marker.kind
+            && self.selection.context.accepts_thread(place)
+            && self.selection.is_in_snapshot(place.thread.id, marker.position)
+        {
+            self.found.push((marker.clone(), (**fatal).clone()));
         }
+        Ok(())
     }
-    Ok(deaths)
+}
+
+fn deaths<'t>(selection: &Selection<'t>) -> Result<Vec<(&'t Thread, Marker, FatalSignal)>> {
+    let mut all = Vec::new();
+    for thread in selection.threads() {
+        let mut deaths = Deaths { selection, found: Vec::new() };
+        selection.excerpt(thread.id, 0..thread.instructions).walk(thread, Needs::Markers, &mut deaths)?;
+        all.extend(deaths.found.into_iter().map(|(marker, fatal)| (thread, marker, fatal)));
+    }
+    Ok(all)
 }
 
 /// The rows of the stack. Each caller is shown at its call, and the innermost function where it died.

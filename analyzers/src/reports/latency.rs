@@ -93,8 +93,9 @@ impl<F: Results> Analyzer for Timer<'_, F> {
         Ok(())
     }
 
-    fn marker(&mut self, marker: &Marker, _: &Place) -> Result<()> {
+    fn marker(&mut self, marker: &Marker, place: &Place) -> Result<()> {
         match (&marker.kind, &mut self.open) {
+            _ if place.is_crossing() => {}
             (MarkerKind::Syscall { call, .. }, Some(_)) if self.keeps_parts => {
                 self.syscall = Some((*call, marker.time))
             }

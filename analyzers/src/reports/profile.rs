@@ -4,8 +4,9 @@ use anyhow::Result;
 use rustc_hash::FxHashMap;
 use serde_json::json;
 
-use super::{diff, row};
+use super::{diff, machine_column, row};
 use crate::output::{Column, Report, Table, counted};
+use crate::select::machine_name;
 use crate::time::{Clock, Cost, Meter};
 use crate::{Analyzer, FunctionId, Needs, Place, Selection, StackChange, Stretch};
 
@@ -152,9 +153,11 @@ pub fn report(selection: &Selection) -> Result<Report> {
             function.is_kernel,
             own_time
         ]);
-        row(counts, clock.cells(*total))
+        let machine = machine_name(selection.trace(), function.machine);
+        row(counts, clock.cells(*total).into_iter().chain([machine.into()]))
     });
-    let table = Table::new([&columns[..], &clock.columns("total time")].concat(), rows).largest_first("self");
+    let columns = [&columns[..], &clock.columns("total time"), &[machine_column(selection.trace())]].concat();
+    let table = Table::new(columns, rows).largest_first("self");
     let fields = json!({"instructions": selected, "clock": clock.to_json(), "environment": diff::environment(selection.trace())});
     let mut report = Report::new(fields).with(table);
     report.heading.push(format!(

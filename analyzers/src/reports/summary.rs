@@ -1,20 +1,24 @@
 //! What is in a trace.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use ptrec_cli::{grouped, shell_word};
-use ptrec_trace::{Marker, MarkerKind, Segment, Time, Transaction};
+use ptrec_trace::{MachineId, Marker, MarkerKind, Segment, Time, Trace, Transaction};
 use rustc_hash::FxHashSet;
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
-use super::{gaps, text};
+use super::{facts, gaps, machine_column, text};
 use crate::output::{Column, Report, Table, duration};
-use crate::select::machines;
-use crate::{Analyzer, Needs, Place, Selection};
+use crate::select::{machine_name, machines, snapshots};
+use crate::time::origin;
+use crate::{Analyzer, Counts, Needs, Place, Selection, Stretch};
 
 #[derive(Default)]
 struct Totals {
     syscalls: u64,
     signals: u64,
+    tracepoints: u64,
     recorder_instructions: u64,
     aborted_instructions: u64,
     transaction_start: u64,
@@ -29,6 +33,7 @@ impl Totals {
     fn add(&mut self, other: &Self) {
         self.syscalls += other.syscalls;
         self.signals += other.signals;
+        self.tracepoints += other.tracepoints;
         self.recorder_instructions += other.recorder_instructions;
         self.aborted_instructions += other.aborted_instructions;
         other.times.into_iter().for_each(|times| self.cover(times));
@@ -40,6 +45,7 @@ impl Analyzer for Totals {
         match marker.kind {
             MarkerKind::Syscall { .. } => self.syscalls += 1,
             MarkerKind::Signal { .. } | MarkerKind::FatalSignal(_) => self.signals += 1,
+            MarkerKind::Tracepoint(_) => self.tracepoints += 1,
             MarkerKind::SegmentEnd(Segment::Recorder) => {
                 self.recorder_instructions += place.segment_instructions()
             }
@@ -74,8 +80,7 @@ pub fn report(selection: &Selection) -> Result<Report> {
     let command: Vec<String> = info.command.iter().map(|word| text(word)).collect();
     let elapsed = totals.times.map(|(first, last)| last.0 - first.0);
     let machines: Vec<&str> = machines(trace).collect();
-    let facts: Map<String, Value> =
-        info.facts.iter().map(|(key, value)| (key.clone(), value.clone().into())).collect();
+    let guest_cpus = info.facts.iter().filter(|(key, _)| key == "guest-cpu").map(|(_, spaces)| spaces);
 
     let mut report = Report::new(json!({
         "engine": info.engine,
@@ -87,12 +92,14 @@ pub fn report(selection: &Selection) -> Result<Report> {
         "unique_encodings": encodings.len(),
         "syscalls": totals.syscalls,
         "signals": totals.signals,
+        "tracepoints": totals.tracepoints,
         "gaps": gaps::count(trace),
         "nanoseconds": elapsed,
         "command": command,
         "status": info.status,
         "machines": machines,
-        "facts": facts,
+        "guest_cpus": guest_cpus.collect::<Vec<_>>(),
+        "facts": facts(trace),
     }));
     let number = |count: u64| Some(grouped(count).to_string());
     let if_any = |count: u64| number(count).filter(|_| count > 0);
@@ -108,9 +115,9 @@ pub fn report(selection: &Selection) -> Result<Report> {
         ("Unique encodings", number(encodings.len() as u64)),
         ("Syscalls", number(totals.syscalls)),
         ("Signals", if_any(totals.signals)),
+        ("Tracepoints", if_any(totals.tracepoints)),
         ("Gaps", number(gaps::count(trace))),
         ("Elapsed", elapsed.map(duration)),
-        ("Machines", (machines.len() > 1).then(|| machines.join(", "))),
     ];
     let facts = info
         .facts
@@ -138,14 +145,69 @@ pub fn report(selection: &Selection) -> Result<Report> {
     ];
     let threads = Table::new(columns, threads).keyed("threads").titled("Threads");
 
-    let mut by_module = std::collections::BTreeMap::<&[u8], u64>::new();
+    let tables =
+        [threads, machine_table(selection, total)?, snapshot_table(selection)?, module_table(trace, &counts)];
+    report.tables.extend(tables);
+    Ok(report.with(gaps::table(trace)?))
+}
+
+fn module_table(trace: &Trace, counts: &Counts) -> Table {
+    let mut by_module = BTreeMap::<_, u64>::new();
     let mut of_mapping = vec![0; trace.modules().len()];
     counts.executed().for_each(|(id, count)| of_mapping[trace.instruction(id).module.index()] += count);
     for (module, count) in trace.modules().iter().zip(of_mapping).filter(|(_, count)| *count > 0) {
-        *by_module.entry(&module.path).or_default() += count;
+        *by_module.entry((&module.path, module.machine)).or_default() += count;
     }
-    let modules = by_module.into_iter().map(|(path, count)| json!([text(path), count]));
-    let modules = Table::new([Column::name("module"), Column::share("instructions", total)], modules);
-    let modules = modules.keyed("modules").titled("Modules").largest_first("instructions");
-    Ok(report.with(threads).with(modules).with(gaps::table(trace)?))
+    let rows = by_module.into_iter();
+    let rows = rows.map(|((path, machine), count)| json!([text(path), count, machine_name(trace, machine)]));
+    let columns =
+        [Column::name("module"), Column::share("instructions", counts.total()), machine_column(trace)];
+    Table::new(columns, rows).keyed("modules").titled("Modules").largest_first("instructions")
+}
+
+/// Each machine's selected instructions.
+#[derive(Default)]
+struct ByMachine(BTreeMap<MachineId, u64>);
+
+impl Analyzer for ByMachine {
+    fn instructions(&mut self, stretch: &Stretch, place: &Place) -> Result<()> {
+        *self.0.entry(place.machine).or_default() += stretch.numbers().end - stretch.numbers().start;
+        Ok(())
+    }
+}
+
+fn machine_table(selection: &Selection, total: u64) -> Result<Table> {
+    let (trace, mut counts) = (selection.trace(), BTreeMap::new());
+    let has_guests = !trace.info().guests.is_empty();
+    if has_guests {
+        let add = |ByMachine(part)| {
+            part.into_iter().for_each(|(machine, count)| *counts.entry(machine).or_default() += count);
+            Ok(())
+        };
+        selection.analyze(Needs::Chunks, |_| Ok(ByMachine::default()), add)?;
+    } else {
+        counts.insert(MachineId(0), total);
+    }
+    let rows =
+        machines(trace).zip(0..).map(|(name, id)| json!([name, counts.get(&MachineId(id)).unwrap_or(&0)]));
+    let table = Table::new([Column::name("machine"), Column::share("instructions", total)], rows);
+    let table = table.keyed("by_machine").titled("Machines");
+    Ok(if has_guests { table } else { table.data_only() })
+}
+
+/// Like the gaps, the snapshots are listed whatever is selected.
+fn snapshot_table(selection: &Selection) -> Result<Table> {
+    let (trace, origin) = (selection.trace(), origin(selection.trace())?);
+    let rows = snapshots(trace)?.into_iter().map(|(number, snapshot)| {
+        let instructions: u64 = snapshot.threads.values().map(|numbers| numbers.end - numbers.start).sum();
+        let end = (snapshot.end.0 > 0).then(|| snapshot.end.0.saturating_sub(origin.0));
+        json!([number, end, snapshot.threads.len(), instructions])
+    });
+    let columns = [
+        Column::id("snapshot"),
+        Column::time("end_nanoseconds", "ends at"),
+        Column::count("threads"),
+        Column::count("instructions"),
+    ];
+    Ok(Table::new(columns, rows).keyed("snapshots").titled("Snapshots"))
 }

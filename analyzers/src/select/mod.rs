@@ -2,6 +2,8 @@
 
 mod names;
 mod options;
+mod snapshots;
+mod who;
 mod window;
 
 use std::ops::Range;
@@ -9,12 +11,15 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, bail, ensure};
-use ptrec_trace::{Address, MachineId, MarkerKind, Segment, Syscall, Thread, ThreadId, Trace};
+use ptrec_trace::{Address, MachineId, Segment, Syscall, Thread, ThreadId, Trace};
 
 pub(crate) use names::{NamedCode, Pattern, find_syscalls, without_clone_suffix};
 use options::SegmentKind;
 pub use options::Selectors;
 pub(crate) use options::Space;
+pub(crate) use snapshots::snapshots;
+use who::{Share, Who};
+pub(crate) use who::{machine_name, machines};
 
 use crate::code::Tracepoints;
 use crate::{FunctionId, Functions, Place};
@@ -27,6 +32,8 @@ pub struct Selection<'t> {
     tracepoints: OnceLock<Tracepoints>,
     /// The instruction numbers chosen in each thread.
     windows: Vec<Option<Range<u64>>>,
+    /// The same after `--snapshot` alone, if it was given.
+    snapshot_windows: Option<Vec<Option<Range<u64>>>>,
     pub(crate) context: ContextFilter,
     pub(crate) space: Space,
     pub(crate) code: Option<NamedCode>,
@@ -38,16 +45,16 @@ pub struct Selection<'t> {
 /// The selectors whose verdict changes only at markers.
 #[derive(Default)]
 pub(crate) struct ContextFilter {
-    names: Vec<Pattern>,
-    cpus: Vec<Range<u32>>,
-    machine: Option<MachineId>,
+    who: Who,
+    /// By thread. Empty if everyone is chosen.
+    shares: Vec<Share>,
     syscalls: Vec<Syscall>,
     segments: Vec<SegmentKind>,
 }
 
 impl ContextFilter {
-    pub fn is_empty(&self) -> bool {
-        self.names.is_empty() && self.cpus.is_empty() && self.machine.is_none() && !self.wants_segments()
+    pub fn accepts_all_of(&self, thread: ThreadId) -> bool {
+        self.shares.get(thread.index()).is_none_or(|share| *share == Share::All) && !self.wants_segments()
     }
 
     fn wants_segments(&self) -> bool {
@@ -65,11 +72,12 @@ impl ContextFilter {
             && (self.segments.is_empty() || self.segments.contains(&SegmentKind::Syscall))
     }
 
-    fn accepts_thread(&self, place: &Place) -> bool {
-        (self.names.is_empty() || self.names.iter().any(|name| name.matches(&place.name)))
-            && (self.cpus.is_empty()
-                || self.cpus.iter().any(|cpus| place.cpu.is_some_and(|cpu| cpus.contains(&cpu))))
-            && self.machine.is_none_or(|machine| machine == place.machine)
+    pub fn accepts_thread(&self, place: &Place) -> bool {
+        self.who.accepts(&place.name, place.cpu, place.machine)
+    }
+
+    pub fn accepts_machine(&self, machine: MachineId) -> bool {
+        self.who.machine.is_none_or(|chosen| chosen == machine)
     }
 
     fn accepts_segments(&self, place: &Place) -> bool {
@@ -90,21 +98,19 @@ impl<'t> Selection<'t> {
         if let Some(folder) = selectors.debug_dir.iter().find(|folder| !folder.exists()) {
             bail!("--debug-dir {}: no such folder", folder.display());
         }
-        let mut selection = Self::of_windows(trace, &selectors.debug_dir, chosen_threads(trace, selectors)?);
+        let who = Who::new(trace, selectors)?;
+        let shares = who.shares(trace)?;
+        let windows = chosen_threads(trace, selectors)?.into_iter().zip(&shares);
+        let windows = windows.map(|(window, share)| window.filter(|_| *share != Share::None)).collect();
+        let mut selection = Self::of_windows(trace, &selectors.debug_dir, windows);
         selection.narrow_windows(selectors)?;
         let (syscalls, nth) = window::parse_syscalls(&selectors.syscall)?;
+        selection.context = ContextFilter { who, shares, syscalls, segments: selectors.segment.clone() };
         if let Some(nth) = nth {
-            selection.narrow_to_call(&syscalls, nth)?;
+            selection.narrow_to_call(nth)?;
         }
-        selection.context = ContextFilter {
-            names: chosen_names(trace, &selectors.comm)?,
-            cpus: selectors.cpu.clone(),
-            machine: selectors.machine.as_deref().map(|name| find_machine(trace, name)).transpose()?,
-            syscalls,
-            segments: selectors.segment.clone(),
-        };
         selection.choose_code(selectors)?;
-        selection.explain_emptiness()?;
+        selection.explain_emptiness();
         Ok(selection)
     }
 
@@ -141,6 +147,24 @@ impl<'t> Selection<'t> {
         self.callees || self.has_function(function)
     }
 
+    /// Whether each selected thread is selected in full.
+    pub(crate) fn has_whole_threads(&self) -> bool {
+        self.threads().all(|it| self.has_whole_window(it.id) && self.window(it.id) == (0..it.instructions))
+    }
+
+    /// Whether every instruction in a thread's window is selected.
+    pub(crate) fn has_whole_window(&self, thread: ThreadId) -> bool {
+        self.context.accepts_all_of(thread) && self.space == Space::All && self.code.is_none()
+    }
+
+    /// Whether a marker at this position lies in the snapshot that `--snapshot` chose. Without that, all do.
+    pub(crate) fn is_in_snapshot(&self, thread: ThreadId, position: u64) -> bool {
+        let holds = |window: &Range<u64>| {
+            position == window.end || (window.start < position && position < window.end)
+        };
+        self.snapshot_windows.as_ref().is_none_or(|all| all[thread.index()].as_ref().is_some_and(holds))
+    }
+
     pub(crate) fn has_address(&self, address: Address) -> bool {
         self.space == Space::All || address.is_kernel() == (self.space == Space::Kernel)
     }
@@ -171,6 +195,7 @@ impl<'t> Selection<'t> {
             functions: Arc::default(),
             tracepoints: OnceLock::new(),
             windows,
+            snapshot_windows: None,
             context: ContextFilter::default(),
             space: Space::All,
             code: None,
@@ -188,29 +213,14 @@ impl<'t> Selection<'t> {
         Ok(())
     }
 
-    fn explain_emptiness(&mut self) -> Result<()> {
+    fn explain_emptiness(&mut self) {
         if self.code.as_ref().is_some_and(|code| !code.functions.contains(&true)) {
             self.notes.push("the function exists, but never ran".to_owned());
         }
         if self.space == Space::Kernel || self.context.wants_segments() {
             self.notes.extend(crate::reports::why_no_kernel_code(self.trace));
         }
-        if !self.context.cpus.is_empty() {
-            let knows_cpus = self.trace.chunks().iter().any(|chunk| chunk.start.cpu.is_some())
-                || any_marker(self.trace, |kind| matches!(kind, MarkerKind::Cpu(_)))?;
-            ensure!(knows_cpus, "this trace does not say which CPU ran what; only hardware traces do");
-        }
-        Ok(())
     }
-}
-
-fn any_marker(trace: &Trace, mut is_it: impl FnMut(&MarkerKind) -> bool) -> Result<bool> {
-    for chunk in trace.chunks() {
-        if trace.markers(chunk)?.iter().any(|marker| is_it(&marker.kind)) {
-            return Ok(true);
-        }
-    }
-    Ok(false)
 }
 
 fn chosen_threads(trace: &Trace, selectors: &Selectors) -> Result<Vec<Option<Range<u64>>>> {
@@ -226,41 +236,4 @@ fn chosen_threads(trace: &Trace, selectors: &Selectors) -> Result<Vec<Option<Ran
         filters.iter().all(|(_, wanted, id_of)| wanted.is_empty() || wanted.contains(&id_of(thread)))
     };
     Ok(trace.threads().iter().map(|thread| is_chosen(thread).then_some(0..thread.instructions)).collect())
-}
-
-fn chosen_names(trace: &Trace, wanted: &[String]) -> Result<Vec<Pattern>> {
-    let patterns: Vec<Pattern> = wanted.iter().map(|text| Pattern::new(text)).collect();
-    for pattern in &patterns {
-        let names = trace
-            .threads()
-            .iter()
-            .map(|thread| &thread.name)
-            .chain(trace.chunks().iter().map(|it| &it.start.name));
-        let mut known: Vec<String> = names.map(|name| String::from_utf8_lossy(name).into_owned()).collect();
-        let is_known = known.iter().any(|name| pattern.matches(name));
-        let was_named_so = |kind: &MarkerKind| {
-            let MarkerKind::Name(name) = kind else { return false };
-            known.push(String::from_utf8_lossy(name).into_owned());
-            pattern.matches(&known[known.len() - 1])
-        };
-        if !is_known && !any_marker(trace, was_named_so)? {
-            return Err(pattern.unknown("thread in this trace", known.iter().map(String::as_str)));
-        }
-    }
-    Ok(patterns)
-}
-
-/// The host, and then the guests.
-pub(crate) fn machines(trace: &Trace) -> impl Iterator<Item = &str> {
-    std::iter::once("host").chain(trace.info().guests.iter().map(String::as_str))
-}
-
-pub(crate) fn machine_name(trace: &Trace, machine: MachineId) -> &str {
-    machines(trace).nth(machine.index()).unwrap_or("?")
-}
-
-fn find_machine(trace: &Trace, name: &str) -> Result<MachineId> {
-    let pattern = Pattern::in_any_case(name);
-    let index = machines(trace).position(|name| pattern.matches(name));
-    index.map(|index| MachineId(index as u32)).ok_or_else(|| pattern.unknown("machine", machines(trace)))
 }

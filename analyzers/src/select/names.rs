@@ -1,7 +1,7 @@
 //! Matches the names that users type against those in a trace.
 
 use anyhow::{Error, Result, anyhow};
-use ptrec_cli::nearest_names;
+use ptrec_cli::{nearest_names, printable};
 use ptrec_trace::Syscall;
 use wildmatch::WildMatch;
 
@@ -32,7 +32,9 @@ impl Pattern {
     pub fn unknown<'a>(&self, what: &str, known: impl IntoIterator<Item = &'a str>) -> Error {
         match nearest_names(&self.text, known.into_iter().filter(|name| !name.is_empty())).join(", ") {
             nearest if nearest.is_empty() => anyhow!("no {what} is named '{}'", self.text),
-            nearest => anyhow!("no {what} is named '{}'; the nearest names are: {nearest}", self.text),
+            nearest => {
+                anyhow!("no {what} is named '{}'; the nearest names are: {}", self.text, printable(&nearest))
+            }
         }
     }
 

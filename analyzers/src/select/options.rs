@@ -35,6 +35,9 @@ pub struct Selectors {
     #[arg(long, value_name = "host|NAME", help_heading = WHO)]
     pub(super) machine: Option<String>,
 
+    /// Only the Kth snapshot, counted from 1
+    #[arg(long, value_name = "K", value_parser = parse_id::<u32>, help_heading = WHEN)]
+    pub(super) snapshot: Option<u32>,
     /// Leave out the first N instructions
     #[arg(long, value_name = "N", value_parser = parse_count, help_heading = WHEN)]
     pub(super) skip: Option<u64>,

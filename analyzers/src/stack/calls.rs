@@ -61,7 +61,7 @@ pub(crate) enum Happening {
         began: bool,
         ended: bool,
     },
-    /// A syscall, a signal or an exec.
+    /// Such as a syscall, a signal or a tracepoint.
     Event(String),
     Gap(String),
 }
@@ -194,6 +194,9 @@ impl Analyzer for Lister<'_, '_> {
             MarkerKind::Syscall { .. }
             | MarkerKind::Signal { .. }
             | MarkerKind::FatalSignal(_)
+            | MarkerKind::Tracepoint(_)
+            | MarkerKind::Machine(_)
+            | MarkerKind::Snapshot(_)
             | MarkerKind::Exec { .. } => Happening::Event,
             _ => return Ok(()),
         };

@@ -3,13 +3,15 @@
 //! A trace has no stack pointer. Calls push frames, and a return to the expected address pops one.
 //! Every other way out of a function is recognised by where it lands: see `unwind`.
 
+mod absence;
 mod calls;
 mod tree;
 mod unwind;
 
 use std::collections::VecDeque;
 
-use ptrec_trace::Address;
+use ptrec_trace::{Address, MachineId};
+use rustc_hash::FxHashMap;
 
 use crate::FunctionId;
 pub(crate) use calls::{CallEntry, CallLimits, Happening, Minimum};
@@ -42,10 +44,13 @@ pub(crate) enum Landing {
 }
 
 /// How control is on its way to the next piece.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Transfer {
     /// From no caller: a thread, a signal handler or a kernel segment begins.
+    #[default]
     Start,
+    /// Through code that was left out on request.
+    Skipped,
     /// By falling through, or by a direct jump.
     Onward,
     IndirectJump,
@@ -61,11 +66,11 @@ pub(crate) enum Transfer {
 pub enum StackChange {
     /// A call or tail call begins.
     Call(FunctionId),
-    /// A call is under way that began earlier: before the trace or a gap, or before a switch of coroutines.
+    /// A call is under way that began earlier: before the trace or a gap, or before a switch of coroutines or machines.
     Resume(FunctionId),
     /// The call ends, by a return, an exception or a `longjmp`.
     Return(FunctionId),
-    /// The call leaves the stack without ending: at the end of the trace, a gap, or a switch of coroutines.
+    /// The call leaves the stack without ending: at the end of the trace, a gap, or a switch of coroutines or machines.
     Suspend(FunctionId),
 }
 
@@ -76,6 +81,8 @@ enum Kind {
     Tail,
     /// A call into the middle of the same function, as in a retpoline. It is never shown.
     Local,
+    /// A call whose code was left out on request. It is never shown.
+    Unrecorded,
     /// Not calls, but the place where a handler or the kernel took over, with the transfer that was under way.
     Signal(Transfer),
     Kernel(Transfer),
@@ -106,8 +113,8 @@ fn call_site_bit(returns_to: Address) -> u64 {
     1 << (returns_to.0 / LENGTH_OF_A_CALL % 64)
 }
 
-/// The callers that were on the stack when the trace began or resumed, innermost first, as returns to them showed.
-pub(crate) type Callers = Vec<(FunctionId, Address)>;
+/// For each start with an empty stack, by its number: the callers that returns later showed, innermost first.
+pub(crate) type Foresight = FxHashMap<u64, Vec<(FunctionId, Address)>>;
 
 #[derive(Clone, Copy)]
 enum SignalEvent {
@@ -116,6 +123,7 @@ enum SignalEvent {
 }
 
 /// Each method reports the changes that it makes to `changed`.
+#[derive(Default)]
 pub(crate) struct Stack {
     frames: Vec<Frame>,
     transfer: Transfer,
@@ -124,26 +132,23 @@ pub(crate) struct Stack {
     kernel_depth: usize,
     /// What the kernel did to the user's stack, which takes effect when it returns there.
     deferred: Vec<SignalEvent>,
-    /// For each fresh start so far.
-    discovered: Vec<Callers>,
+    /// The number of the start that the frames go back to, and how many starts there were.
+    start: u64,
+    starts: u64,
+    discovered: Foresight,
     /// What an earlier pass over the thread discovered.
-    foreseen: Vec<Callers>,
+    foreseen: Foresight,
+    machine: MachineId,
+    /// The stacks of the machines that are not running.
+    parked: FxHashMap<MachineId, Self>,
 }
 
 impl Stack {
-    pub fn new(foreseen: Vec<Callers>) -> Self {
-        Self {
-            frames: Vec::new(),
-            transfer: Transfer::Start,
-            suspended: VecDeque::new(),
-            kernel_depth: 0,
-            deferred: Vec::new(),
-            discovered: Vec::new(),
-            foreseen,
-        }
+    pub fn new(foreseen: Foresight) -> Self {
+        Self { foreseen, ..Self::default() }
     }
 
-    pub fn into_discovered(self) -> Vec<Callers> {
+    pub fn into_discovered(self) -> Foresight {
         self.discovered
     }
 
@@ -181,6 +186,7 @@ impl Stack {
             Transfer::Return => self.stray_return(piece, changed),
             Transfer::IndirectJump => self.indirect_jump(piece, changed),
             Transfer::Onward => self.jump(piece, changed),
+            Transfer::Skipped => self.reappear(piece, changed),
             Transfer::Start => self.start(piece, changed),
         }
     }
@@ -253,11 +259,12 @@ impl Stack {
     fn start(&mut self, piece: &Piece, changed: &mut impl FnMut(StackChange)) {
         let mut returns_to = None;
         if self.frames.is_empty() {
-            for &(caller, address) in self.foreseen.get(self.discovered.len()).into_iter().flatten().rev() {
+            self.starts += 1;
+            self.start = self.starts;
+            for &(caller, address) in self.foreseen.get(&self.start).into_iter().flatten().rev() {
                 self.frames.push(Frame::new(caller, Kind::Call, returns_to.replace(address)));
                 changed(StackChange::Resume(caller));
             }
-            self.discovered.push(Vec::new());
         }
         self.push(piece, Kind::Call, returns_to, piece.landing == Landing::Entry, changed);
     }

@@ -57,15 +57,14 @@ impl Stack {
 
     fn return_to_unseen_caller(&mut self, piece: &Piece, changed: &mut impl FnMut(StackChange)) {
         while self.pop(changed) == Some(Kind::Tail) {}
-        let was_below_the_start = self.frames.is_empty() && self.suspended.is_empty();
-        if was_below_the_start && let Some(callers) = self.discovered.last_mut() {
-            callers.push((piece.function, piece.start));
+        if self.frames.is_empty() && self.suspended.is_empty() {
+            self.discovered.entry(self.start).or_default().push((piece.function, piece.start));
         }
         self.push(piece, Kind::Call, None, false, changed);
     }
 
     /// A return that skips frames.
-    fn unwind_to_return(&mut self, piece: &Piece, changed: &mut impl FnMut(StackChange)) -> bool {
+    pub(super) fn unwind_to_return(&mut self, piece: &Piece, changed: &mut impl FnMut(StackChange)) -> bool {
         let floor = self.floor();
         let Some(index) = returning_frame(&self.frames[floor..], piece) else { return false };
         self.unwind_to(floor + index + 1, changed);

@@ -101,7 +101,7 @@ impl<'t> Selection<'t> {
                 |chunk: &ChunkInfo| window.start <= chunk.range().start && chunk.range().end <= window.end;
             let overlaps =
                 |chunk: &ChunkInfo| window.start < chunk.range().end && chunk.range().start < window.end;
-            if self.context.is_empty() && chunks.iter().all(is_inside) {
+            if self.context.accepts_all_of(thread.id) && chunks.iter().all(is_inside) {
                 jobs.push((thread, Job::Read(group)));
             } else {
                 jobs.extend(

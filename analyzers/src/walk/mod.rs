@@ -6,6 +6,7 @@ mod listing;
 mod place;
 mod plan;
 mod stretch;
+mod syscalls;
 mod walker;
 
 use anyhow::Result;
@@ -18,6 +19,7 @@ pub(crate) use first_use::FirstUse;
 pub(crate) use listing::{Order, Sink};
 pub use place::Place;
 pub use stretch::{Retired, Stretch};
+pub(crate) use syscalls::{CallSink, MadeCall, SyscallFollower};
 use walker::Walker;
 
 use crate::{Selection, StackChange};
@@ -52,7 +54,7 @@ pub trait Analyzer {
         Ok(())
     }
 
-    /// A marker came that is not selected.
+    /// A marker came that is not selected, and is no [crossing](Place::is_crossing).
     fn unselected_marker(&mut self, marker: &Marker) {}
 
     /// The stack changed just before instruction `number`, whether or not that is selected.
@@ -84,10 +86,10 @@ impl<'t> Selection<'t> {
             let chunks = self.chunks_to_walk(thread, needs);
             jobs.extend(chunks.chunks(if by_chunk { 1 } else { usize::MAX }).map(|chunks| (thread, chunks)));
         }
-        let progress = progress_bar("Reading", jobs.iter().map(|job| job.1.len() as u64).sum());
+        let progress = self.progress("Reading", needs);
         let run = |&(thread, chunks): &(&'t Thread, &'t [ChunkInfo])| {
             let mut analyzer = begin(thread)?;
-            Walker::new(self, thread, needs, &mut analyzer)?.walk(chunks, || progress.inc(1))?;
+            Walker::new(self, thread, needs, &mut analyzer)?.walk(chunks, &progress)?;
             Ok(analyzer)
         };
         in_batches(&jobs, run, &mut finish)
@@ -95,7 +97,24 @@ impl<'t> Selection<'t> {
 
     /// Runs one analyzer over one thread, on the calling thread.
     pub fn walk(&self, thread: &'t Thread, needs: Needs, analyzer: &mut impl Analyzer) -> Result<()> {
-        Walker::new(self, thread, needs, analyzer)?.walk(self.chunks_to_walk(thread, needs), || {})
+        self.walk_with_progress(thread, needs, analyzer, &|| {})
+    }
+
+    /// A bar for walks over all threads.
+    pub(crate) fn progress(&self, activity: &'static str, needs: Needs) -> impl Fn() + Sync + use<> {
+        let chunks = self.threads().map(|thread| self.chunks_to_walk(thread, needs).len() as u64);
+        let bar = progress_bar(activity, chunks.sum());
+        move || bar.inc(1)
+    }
+
+    pub(crate) fn walk_with_progress(
+        &self,
+        thread: &'t Thread,
+        needs: Needs,
+        analyzer: &mut impl Analyzer,
+        advanced: &dyn Fn(),
+    ) -> Result<()> {
+        Walker::new(self, thread, needs, analyzer)?.walk(self.chunks_to_walk(thread, needs), advanced)
     }
 
     fn chunks_to_walk(&self, thread: &Thread, needs: Needs) -> &'t [ChunkInfo] {

@@ -1,9 +1,13 @@
 //! Where a walk stands.
 
 use ptrec_trace::{Context, MachineId, Marker, MarkerKind, Segment, Thread, Time};
+use rustc_hash::FxHashMap;
 
 use crate::FunctionId;
 use crate::stack::Stack;
+
+/// Kernel segments never nest deeper.
+const DEEPEST_NESTING: usize = 128;
 
 /// A thread's state at one point of a walk.
 #[non_exhaustive]
@@ -21,6 +25,11 @@ pub struct Place<'t> {
     /// The open segments, each with the instructions that it has run outside nested ones.
     segments: Vec<(Segment, u64)>,
     last_marker: u64,
+    /// How many segments each machine had open when another took over.
+    paused: FxHashMap<MachineId, usize>,
+    /// How many of the running machine's have yet to start again.
+    resuming: usize,
+    is_crossing: bool,
     /// Grows at each marker, so that text made from this place can be kept until it does.
     pub(crate) version: u64,
     pub(super) stack: Option<Stack>,
@@ -37,6 +46,9 @@ impl<'t> Place<'t> {
             machine,
             segments: Vec::new(),
             last_marker: 0,
+            paused: FxHashMap::default(),
+            resuming: 0,
+            is_crossing: false,
             version: 0,
             stack,
         }
@@ -69,7 +81,22 @@ impl<'t> Place<'t> {
         self.segments.last().map_or(0, |(_, instructions)| *instructions)
     }
 
-    pub(super) fn reach(&mut self, marker: &Marker) {
+    /// At a segment's marker: whether the segment only pauses for another machine, or goes on after it.
+    pub fn is_crossing(&self) -> bool {
+        self.is_crossing
+    }
+
+    pub(super) fn reach(&mut self, marker: &Marker, following: &[Marker]) {
+        self.is_crossing = match marker.kind {
+            MarkerKind::SegmentStart(_) => self.resuming > 0,
+            MarkerKind::SegmentEnd(_) => precedes_another_machine(marker, following),
+            _ => false,
+        };
+        self.resuming = match marker.kind {
+            MarkerKind::SegmentStart(_) => self.resuming.saturating_sub(1),
+            MarkerKind::Machine(machine) => self.paused.remove(&machine).unwrap_or(0),
+            _ => 0,
+        };
         if let Some((_, instructions)) = self.segments.last_mut() {
             *instructions += marker.position.saturating_sub(self.last_marker);
         }
@@ -87,6 +114,15 @@ impl<'t> Place<'t> {
     pub(super) fn leave(&mut self, marker: &Marker) {
         if let MarkerKind::SegmentEnd(_) = marker.kind {
             self.segments.pop();
+            if self.is_crossing {
+                *self.paused.entry(self.machine).or_default() += 1;
+            }
         }
     }
+}
+
+fn precedes_another_machine(marker: &Marker, following: &[Marker]) -> bool {
+    let kinds = following.iter().take_while(|it| it.position == marker.position).map(|it| &it.kind);
+    let next = kinds.take(DEEPEST_NESTING).find(|kind| !matches!(kind, MarkerKind::SegmentEnd(_)));
+    matches!(next, Some(MarkerKind::Machine(_)))
 }

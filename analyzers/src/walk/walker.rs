@@ -5,12 +5,13 @@ use std::ops::Range;
 
 use anyhow::Result;
 use ptrec_trace::{
-    Abi, BlockCount, ChunkInfo, Entry, Item, Marker, MarkerKind, Pass, Segment, Syscall, Thread,
+    Abi, BlockCount, ChunkInfo, Entry, Item, MachineId, Marker, MarkerKind, Pass, Segment, Syscall, Thread,
 };
+use rustc_hash::FxHashMap;
 
 use super::plan::{Part, Plan, changes_stack};
 use super::{Analyzer, Needs, Place, Stretch};
-use crate::stack::{Callers, Stack};
+use crate::stack::{Foresight, Stack};
 use crate::{Functions, Selection, StackChange};
 
 const SIGRETURN: Syscall = Syscall { abi: Abi::X86_64, number: Some(15) };
@@ -25,9 +26,13 @@ pub(super) struct Walker<'w, 't, A> {
     /// The number after the last instruction walked.
     reached: u64,
     is_in_context: bool,
-    /// Whether the code filter chose the latest instruction, and the latest syscall.
+    /// Whether the code filter chose the latest instruction.
     follows_named_code: bool,
-    is_in_named_syscall: bool,
+    /// Whether each machine's latest syscall was chosen. Its end goes with it, on whichever CPU that comes.
+    chosen_syscalls: FxHashMap<MachineId, bool>,
+    /// The stack, while a machine runs that `--machine` leaves out.
+    idle_stack: Option<Stack>,
+    snapshot_end: Option<u64>,
 }
 
 /// The part of the walker that hears of changes to the stack.
@@ -93,7 +98,9 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
             reached: 0,
             is_in_context: true,
             follows_named_code: selection.code.is_none(),
-            is_in_named_syscall: selection.code.is_none(),
+            chosen_syscalls: FxHashMap::default(),
+            idle_stack: None,
+            snapshot_end: None,
         })
     }
 
@@ -103,6 +110,7 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
         let Some(first) = chunks.first() else { return Ok(()) };
         self.place.begin(&first.start, first.first_instruction);
         self.is_in_context = selection.context.accepts(&self.place);
+        self.follow_machine(first.first_instruction);
         let mut counts = GroupCounts::default();
         let mut prepared = None;
         for (index, info) in chunks.iter().enumerate() {
@@ -117,15 +125,13 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
                 }
                 match plan {
                     Some(plan) => self.walk_chunk(&plan?),
-                    None => {
-                        selection.trace().markers(info)?.iter().try_for_each(|marker| self.marker(marker))
-                    }
+                    None => self.walk_markers(&selection.trace().markers(info)?),
                 }
             })?;
             self.listener.check()?;
             advanced();
         }
-        if let Some(stack) = &mut self.place.stack {
+        if let Some(stack) = self.place.stack.as_mut().or(self.idle_stack.as_mut()) {
             stack.clear(&mut |change| self.listener.hear(change, self.reached));
         }
         self.listener.check()
@@ -139,11 +145,22 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
         self.needs != Needs::Markers && self.listener.analyzer.wants_chunk(counts)
     }
 
+    fn walk_markers(&mut self, mut markers: &[Marker]) -> Result<()> {
+        while let Some(marker) = markers.split_off_first() {
+            self.marker(marker, markers)?;
+        }
+        Ok(())
+    }
+
     fn walk_chunk(&mut self, plan: &Plan) -> Result<()> {
+        let mut following = plan.chunk.markers();
         for item in plan.chunk.items() {
             match item {
                 Item::Marker(marker) if marker.position > self.window.end => break,
-                Item::Marker(marker) => self.marker(marker)?,
+                Item::Marker(marker) => {
+                    following.split_off_first();
+                    self.marker(marker, following)?;
+                }
                 Item::Pass(pass) if pass.number >= self.window.end => break,
                 Item::Pass(pass) if pass.times == 1 => self.turns(plan, pass)?,
                 Item::Pass(pass) => self.cycle(plan, pass)?,
@@ -209,53 +226,83 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
         is_named && self.is_in_context && part.is_in_space && self.needs != Needs::Markers
     }
 
-    fn marker(&mut self, marker: &Marker) -> Result<()> {
-        self.place.reach(marker);
+    fn marker(&mut self, marker: &Marker, following: &[Marker]) -> Result<()> {
+        self.place.reach(marker, following);
         let is_nested = self.place.segments().nth(1).is_some();
         if self.selects_marker(marker) {
             self.listener.analyzer.marker(marker, &self.place)?;
-        } else {
+        } else if !self.place.is_crossing() {
             self.listener.analyzer.unselected_marker(marker);
         }
         self.place.leave(marker);
         self.is_in_context = self.listener.selection.context.accepts(&self.place);
-
-        let Some(stack) = &mut self.place.stack else { return Ok(()) };
-        let changed = &mut |change| self.listener.hear(change, marker.position);
         match marker.kind {
+            MarkerKind::Machine(_) => self.follow_machine(marker.position),
+            MarkerKind::Snapshot(_) => self.snapshot_end = Some(marker.position),
             // The kernel reaches the recorder's code by ordinary calls.
             MarkerKind::SegmentStart(Segment::Recorder) | MarkerKind::SegmentEnd(Segment::Recorder)
                 if is_nested => {}
-            MarkerKind::SegmentStart(_) => stack.enter_kernel(),
-            MarkerKind::SegmentEnd(_) => stack.leave_kernel(changed),
-            MarkerKind::Signal { .. } => stack.enter_signal_handler(changed),
-            MarkerKind::Syscall { call: SIGRETURN, .. } => stack.leave_signal_handler(changed),
-            MarkerKind::Gap(_) => stack.lose_track(changed),
-            MarkerKind::Exec { .. } => stack.clear(changed),
-            _ => {}
+            _ if self.place.is_crossing() => {}
+            _ => self.change_stack(marker),
         }
         Ok(())
     }
 
+    fn change_stack(&mut self, marker: &Marker) {
+        let changed = &mut |change| self.listener.hear(change, marker.position);
+        let ends_snapshot = marker.kind == MarkerKind::Filtered && self.snapshot_end == Some(marker.position);
+        if ends_snapshot && let Some(stack) = self.place.stack.as_mut().or(self.idle_stack.as_mut()) {
+            return stack.clear(changed);
+        }
+        let Some(stack) = &mut self.place.stack else { return };
+        match marker.kind {
+            MarkerKind::SegmentStart(_) => stack.enter_kernel(),
+            MarkerKind::SegmentEnd(_) => stack.leave_kernel(changed),
+            // A guest's processes share one thread of the host, and a switch between them looks like a signal.
+            MarkerKind::Signal { number: 0, .. } if self.place.machine != MachineId(0) => {
+                stack.lose_track(changed)
+            }
+            MarkerKind::Signal { .. } => stack.enter_signal_handler(changed),
+            MarkerKind::Syscall { call: SIGRETURN, .. } => stack.leave_signal_handler(changed),
+            MarkerKind::Filtered => stack.skip(changed),
+            MarkerKind::Gap(_) => stack.lose_track(changed),
+            MarkerKind::Exec { .. } => stack.clear(changed),
+            _ => {}
+        }
+    }
+
+    /// Under `--machine`, that machine's calls stay under way while another runs.
+    fn follow_machine(&mut self, number: u64) {
+        let Some(mut stack) = self.place.stack.take().or(self.idle_stack.take()) else { return };
+        if self.listener.selection.context.accepts_machine(self.place.machine) {
+            stack.enter_machine(self.place.machine, &mut |change| self.listener.hear(change, number));
+            self.place.stack = Some(stack);
+        } else {
+            self.idle_stack = Some(stack);
+        }
+    }
+
     fn selects_marker(&mut self, marker: &Marker) -> bool {
-        let context = &self.listener.selection.context;
+        let (selection, place) = (self.listener.selection, &self.place);
         let is_in_window = match marker.position.checked_sub(1) {
             Some(before) => self.window.contains(&before),
             None => self.window.start == 0,
         };
+        let call_was_chosen = |call| {
+            let unseen = || selection.code.is_none() && selection.context.accepts_syscall(place, call);
+            self.chosen_syscalls.get(&place.machine).copied().unwrap_or_else(unseen)
+        };
         let is_chosen = match marker.kind {
             MarkerKind::Gap(_) => true,
             MarkerKind::Syscall { call, .. } => {
-                self.is_in_named_syscall = self.follows_named_code;
-                self.is_in_named_syscall && context.accepts_syscall(&self.place, call)
+                let is_chosen = self.follows_named_code && selection.context.accepts_syscall(place, call);
+                self.chosen_syscalls.insert(place.machine, is_chosen);
+                is_chosen
             }
-            MarkerKind::SyscallResult { call, .. } => {
-                self.is_in_named_syscall && context.accepts_syscall(&self.place, call)
+            MarkerKind::SyscallResult { call, .. } | MarkerKind::SegmentEnd(Segment::Syscall(call)) => {
+                call_was_chosen(call)
             }
-            MarkerKind::SegmentEnd(Segment::Syscall(_)) => {
-                self.is_in_named_syscall && context.accepts(&self.place)
-            }
-            _ => self.follows_named_code && context.accepts(&self.place),
+            _ => self.follows_named_code && selection.context.accepts(place),
         };
         is_in_window && is_chosen
     }
@@ -286,17 +333,26 @@ impl GroupCounts {
 }
 
 /// A trace that begins or resumes in mid-stack shows those callers only when it returns to them. This finds them first.
-fn foresee_callers<'t>(selection: &Selection<'t>, thread: &'t Thread) -> Result<Vec<Callers>> {
+fn foresee_callers<'t>(selection: &Selection<'t>, thread: &'t Thread) -> Result<Foresight> {
     let chunks = selection.trace().chunks_of(thread.id);
-    if chunks.iter().all(|chunk| chunk.gaps == 0) && begins_a_program(selection, chunks)? {
-        return Ok(Vec::new());
+    if begins_a_program(selection, chunks)? && is_unbroken(selection, chunks)? {
+        return Ok(Foresight::default());
     }
-    let mut nobody = Nobody;
-    let mut walker =
-        Walker::with_stack(selection, thread, Needs::Markers, &mut nobody, Some(Stack::new(Vec::new())))?;
+    let (mut nobody, stack) = (Nobody, Stack::new(Foresight::default()));
+    let mut walker = Walker::with_stack(selection, thread, Needs::Markers, &mut nobody, Some(stack))?;
     walker.window = 0..thread.instructions;
     walker.walk(chunks, || {})?;
-    Ok(walker.place.stack.map(Stack::into_discovered).unwrap_or_default())
+    Ok(walker.place.stack.or(walker.idle_stack).map(Stack::into_discovered).unwrap_or_default())
+}
+
+fn is_unbroken(selection: &Selection, chunks: &[ChunkInfo]) -> Result<bool> {
+    let is_break = |it: &Marker| matches!(it.kind, MarkerKind::Filtered | MarkerKind::Machine(_));
+    for chunk in chunks {
+        if chunk.gaps > 0 || selection.trace().markers(chunk)?.iter().any(is_break) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 fn begins_a_program<'t>(selection: &Selection<'t>, chunks: &'t [ChunkInfo]) -> Result<bool> {

@@ -63,7 +63,8 @@ pub enum MarkerKind {
     Tracepoint(Box<TracepointHit>),
     /// A hardware transaction began or ended. At an abort, the instructions since it began were undone.
     Transaction(Transaction),
-    /// The code of this machine follows. Each machine's segments end before it leaves, and start again after it returns.
+    /// The code of this machine follows. The segments that end directly before this marker only pause:
+    /// they start again directly after the marker with which their machine returns.
     Machine(MachineId),
     /// A `ptwrite` instruction wrote this value.
     PtWrite(u64),

@@ -42,7 +42,7 @@ impl Region {
             shared: access.contains('s'),
             offset,
             inode,
-            path: fields.next().unwrap_or_default().trim_ascii_start().to_vec(),
+            path: with_newlines(fields.next().unwrap_or_default().trim_ascii_start()),
         })
     }
 
@@ -79,6 +79,17 @@ impl Region {
             .filter(|path| path.metadata().is_ok_and(is_it))
             .find_map(|path| File::open(path).ok())
     }
+}
+
+/// The kernel writes a newline in a path as `\012`, and escapes nothing else.
+fn with_newlines(mut text: &[u8]) -> Vec<u8> {
+    let mut path = Vec::with_capacity(text.len());
+    while let Some(split) = text.split_first() {
+        let (byte, rest) = text.strip_prefix(b"\\012").map_or(split, |rest| (&b'\n', rest));
+        path.push(*byte);
+        text = rest;
+    }
+    path
 }
 
 /// An address space's list of mappings. It stays readable after the process forbids new inspectors.

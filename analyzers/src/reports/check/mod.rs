@@ -41,7 +41,7 @@ pub fn report(selection: &Selection) -> Result<Report> {
         let mut checker = Checker {
             trace,
             flow: Flow::default(),
-            pairing: Pairing::default(),
+            pairing: Pairing::new(trace.info().guests.len()),
             problems: Problems::default(),
         };
         let groups = &trace.groups()[trace.groups().partition_point(|group| group.thread < thread.id)..];

@@ -1,6 +1,7 @@
 //! Checks that markers pair up.
 
-use ptrec_trace::{ChunkInfo, Marker, MarkerKind, Pass, Segment, Syscall};
+use ptrec_trace::{ChunkInfo, MachineId, Marker, MarkerKind, Pass, Segment, Syscall};
+use rustc_hash::FxHashMap;
 
 use super::Problems;
 
@@ -11,13 +12,24 @@ pub(super) struct Pairing {
     segments: Vec<Segment>,
     /// The syscall without a result yet. Unknown at a thread's start, which may be inside one, and after a gap.
     awaited: Option<Option<Syscall>>,
+    machine: MachineId,
+    /// The same for the machines that are not running.
+    awaited_elsewhere: FxHashMap<MachineId, Option<Option<Syscall>>>,
+    guests: usize,
 }
 
 impl Pairing {
+    pub fn new(guests: usize) -> Self {
+        Self { guests, ..Self::default() }
+    }
+
     pub fn begin_chunk(&self, chunk: &ChunkInfo, problems: &mut Problems) {
         let agrees = chunk.start.segments == self.segments;
         problems.require(agrees, chunk.first_instruction, || {
             "the index has other kernel segments open".to_owned()
+        });
+        problems.require(chunk.start.machine == self.machine, chunk.first_instruction, || {
+            "the index has another machine running".to_owned()
         });
     }
 
@@ -65,7 +77,17 @@ impl Pairing {
                     "a kernel segment ends that is not the innermost",
                 );
             }
-            MarkerKind::Gap(_) | MarkerKind::Machine(_) | MarkerKind::Filtered => self.awaited = None,
+            MarkerKind::Machine(machine) => {
+                require(machine.index() <= self.guests, "a machine runs that the trace does not list");
+                require(self.segments.is_empty(), "a kernel segment is open when another machine takes over");
+                self.awaited_elsewhere.insert(std::mem::replace(&mut self.machine, machine), self.awaited);
+                self.awaited = self.awaited_elsewhere.remove(&machine).flatten();
+            }
+            MarkerKind::Snapshot(number) => require(number > 0, "a snapshot has the number 0"),
+            MarkerKind::Gap(_) | MarkerKind::Filtered => {
+                self.awaited = None;
+                self.awaited_elsewhere.clear();
+            }
             _ => {}
         }
     }

@@ -8,7 +8,7 @@ use std::io::Write;
 use anyhow::Result;
 use clap::Args;
 use ptrec_events::line;
-use ptrec_trace::{Marker, MarkerKind, Segment, Thread, Time};
+use ptrec_trace::{MachineId, Marker, MarkerKind, Segment, Thread, Time};
 use serde_json::{Value, json};
 
 use super::view::markers::{call_text, describe};
@@ -83,6 +83,7 @@ pub fn print(selection: &Selection, options: &Options, format: Format) -> Result
 struct Event {
     marker: Marker,
     comm: String,
+    machine: MachineId,
     cpu: Option<u32>,
     /// What a signal or a gap says.
     text: String,
@@ -130,7 +131,8 @@ struct Lister<'a, 't, 'o> {
 impl Analyzer for Lister<'_, '_, '_> {
     fn marker(&mut self, marker: &Marker, place: &Place) -> Result<()> {
         self.stopwatch.advance(marker);
-        let text = match (&marker.kind, self.waiting.first_mut()) {
+        let text = match (&marker.kind, self.waiting.first_mut().filter(|call| call.machine == place.machine))
+        {
             (MarkerKind::SegmentEnd(Segment::Syscall(_)), Some(call)) => {
                 call.time = Some(self.stopwatch.reading - call.start);
                 return Ok(());
@@ -149,6 +151,7 @@ impl Analyzer for Lister<'_, '_, '_> {
         self.waiting.push(Event {
             marker: marker.clone(),
             comm: place.name.clone(),
+            machine: place.machine,
             cpu: if let MarkerKind::Tracepoint(hit) = &marker.kind { Some(hit.cpu) } else { place.cpu },
             text,
             stack: place.stack(),

@@ -14,7 +14,7 @@ use ptrec_trace::{
 use rustc_hash::FxHashMap;
 use serde_json::json;
 
-use super::{gaps, view};
+use super::{gaps, machine_column, view};
 use crate::output::{Column, Report, Table, counted};
 use crate::select::machine_name;
 use crate::{Analyzer, Needs, Place, Selection, Stretch, opcode};
@@ -63,7 +63,8 @@ struct Search<'a> {
     levels: Vec<Level>,
     /// The searches of the machines that are not running, each with the number at which it stopped.
     parked: FxHashMap<MachineId, (Vec<Level>, u64)>,
-    machine: MachineId,
+    /// Unknown at first, since the walk may begin in any.
+    machine: Option<MachineId>,
     sites: FxHashMap<(MachineId, Pid, InstructionId), Site>,
 }
 
@@ -79,6 +80,7 @@ impl Analyzer for Search<'_> {
         let tables = self.tables;
         let is_relevant = stretch.steps().iter().any(|step| tables.of_block[step.block.index()] != 0);
         let Some(level) = self.levels.last_mut().filter(|_| is_relevant) else { return Ok(()) };
+        self.machine = Some(place.machine);
         let ids = (0..stretch.times()).flat_map(|_| stretch.slices()).flat_map(|slice| slice.ids);
         let mut numbers = stretch.numbers();
         ids.for_each(|id| {
@@ -98,8 +100,10 @@ impl Analyzer for Search<'_> {
         Ok(())
     }
 
-    fn marker(&mut self, marker: &Marker, _: &Place) -> Result<()> {
-        self.unselected_marker(marker);
+    fn marker(&mut self, marker: &Marker, place: &Place) -> Result<()> {
+        if !place.is_crossing() {
+            self.unselected_marker(marker);
+        }
         Ok(())
     }
 
@@ -118,20 +122,20 @@ impl Analyzer for Search<'_> {
                 // The walk began inside the segment.
                 levels => levels.iter_mut().for_each(|level| level.progress.reset()),
             },
-            MarkerKind::Machine(machine) if machine != self.machine => {
-                let (mut levels, stopped) = self
-                    .parked
-                    .remove(&machine)
-                    .unwrap_or_else(|| (vec![self.tables.level(position)], position));
+            MarkerKind::Machine(machine) if Some(machine) != self.machine => {
+                let fresh = || (vec![self.tables.level(position)], position);
+                let (mut levels, stopped) = self.parked.remove(&machine).unwrap_or_else(fresh);
                 levels.last_mut().into_iter().for_each(|level| level.stepped_over += position - stopped);
-                self.parked.insert(
-                    std::mem::replace(&mut self.machine, machine),
-                    (std::mem::replace(&mut self.levels, levels), position),
-                );
+                let left = std::mem::replace(&mut self.levels, levels);
+                self.parked.extend(self.machine.replace(machine).map(|former| (former, (left, position))));
+            }
+            // The guest may have switched to another process.
+            MarkerKind::Signal { number: 0, .. } if self.machine != Some(MachineId(0)) => {
+                self.levels.iter_mut().for_each(|level| level.progress.reset());
             }
             MarkerKind::Gap(_) | MarkerKind::Filtered | MarkerKind::Exec { .. } => {
-                self.levels.iter_mut().for_each(|level| level.progress.reset());
-                self.parked.clear();
+                let parked = self.parked.values_mut().flat_map(|(levels, _)| levels);
+                self.levels.iter_mut().chain(parked).for_each(|level| level.progress.reset());
             }
             _ => {}
         }
@@ -167,13 +171,7 @@ pub fn report(selection: &Selection, options: &Options) -> Result<Report> {
     if possible == tables.sequence.all_steps() {
         let begin = |_| {
             let (parked, sites) = Default::default();
-            Ok(Search {
-                tables: &tables,
-                levels: vec![tables.level(0)],
-                parked,
-                machine: MachineId(0),
-                sites,
-            })
+            Ok(Search { tables: &tables, levels: vec![tables.level(0)], parked, machine: None, sites })
         };
         selection.analyze(Needs::Threads, begin, |search| {
             for ((machine, pid, id), site) in search.sites {
@@ -236,7 +234,7 @@ pub fn report(selection: &Selection, options: &Options) -> Result<Report> {
         ]));
     }
     let columns = [
-        Column::text("machine").in_text_if(!trace.info().guests.is_empty()),
+        machine_column(trace),
         Column::id("pid"),
         Column::text("comm"),
         Column::name("function").in_text_if(false),

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::{isa, opcode_mix, profile, summary, syscall_mix};
 use crate::Selection;
-use crate::output::{Report, protect, write_file};
+use crate::output::{Report, inert_json, protect, write_file};
 
 const MOST_ROWS: usize = 500;
 
@@ -43,7 +43,7 @@ pub fn write(selection: &Selection, options: &Options) -> Result<Report> {
         "hottest": pictures::hottest_code(selection)?,
     });
     // Only a `<` could end the script element early, and in JSON it can stand only inside a string.
-    let data = data.to_string().replace('<', "\\u003c");
+    let data = inert_json(data.to_string()).replace('<', "\\u003c");
     let page = format!(
         include_str!("page.html"),
         style = include_str!("page.css"),

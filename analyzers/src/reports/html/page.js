@@ -46,7 +46,7 @@ function table(rows, allColumns, firstRows = FIRST_ROWS) {
   const columns = allColumns.filter(column => column && rows.some(row => row[column.key] != null));
   const largest = columns.map(column => Math.max(...rows.map(row => row[column.key])));
   const body = make("tbody");
-  const more = make("button", { className: "more" }, `Show all ${grouped(rows.length)}`);
+  const more = make("button", { className: "more" }, `Show ${grouped(rows.length - firstRows)} more`);
   let sorted = rows;
   let limit = firstRows;
 
@@ -79,7 +79,7 @@ function table(rows, allColumns, firstRows = FIRST_ROWS) {
 
 function drawHeader() {
   const { summary, isa } = data;
-  byId("command").textContent = summary.command.join(" ") || "Trace";
+  byId("command").textContent = summary.command.map(word => /^[^\s"']+$/.test(word) ? word : JSON.stringify(word)).join(" ") || "Trace";
   document.title = `ptrec: ${byId("command").textContent}`;
   const status = summary.status != null && `exit status ${summary.status}`;
   const facts = [`Recorded by ptrec's ${summary.engine} engine`, summary.facts.cpu, summary.facts.kernel, status];
@@ -88,10 +88,10 @@ function drawHeader() {
     ["instructions", grouped(summary.instructions)],
     summary.kernel_instructions > 0 && ["in the kernel", percent(summary.kernel_instructions, summary.instructions)],
     summary.nanoseconds != null && ["while recording", duration(summary.nanoseconds)],
-    ["threads", grouped(data.timeline.all_threads)],
+    [data.timeline.all_threads === 1 ? "thread" : "threads", grouped(data.timeline.all_threads)],
     ["syscalls", grouped(summary.syscalls)],
-    ["level needed", isa.level],
-    ["gaps", grouped(summary.gaps), summary.gaps > 0],
+    ["CPU level needed", isa.level],
+    [summary.gaps === 1 ? "gap" : "gaps", grouped(summary.gaps), summary.gaps > 0],
   ];
   for (const [label, value, isAlarming] of figures.filter(Boolean)) {
     byId("figures").append(make("div", { className: isAlarming ? "figure alarm" : "figure" }, make("b", {}, value), label));
@@ -116,6 +116,12 @@ function drawFlameGraph() {
   const [root] = frames;
   const help = "A box is as wide as its instructions, with its callees below it. Click one to zoom. Colour shows the module.";
   let zoomed = root;
+  // The callers that nearly everything has in common say little, so they start out as one box.
+  let folded = [];
+  for (let frame = root.children[0]; frame?.children[0]?.total >= 0.98 * root.total; frame = frame.children[0]) {
+    folded.push(frame);
+  }
+  if (folded.length < 3) folded = [];
 
   const describe = frame => `${frame.name}${frame.module && ` (${frame.module})`}: `
     + `${grouped(frame.total)} instructions, ${percent(frame.total, root.total)}`;
@@ -136,21 +142,35 @@ function drawFlameGraph() {
   }
 
   function draw() {
+    const boxes = [];
+    let deepest = 0;
+    /** Returns the depth of its callees. */
+    function add(frame, depth, left, width, isAncestor) {
+      const place = query() ? -1 : folded.indexOf(frame);
+      if (place > 0) return depth;
+      const element = box(frame, depth, left, width);
+      element.classList.toggle("ancestor", isAncestor);
+      if (place === 0) {
+        element.textContent = element.title = `${frame.name} … ${folded.at(-1).name}: click to show these ${folded.length} calls`;
+        element.style.background = root.colour;
+        element.onclick = () => { folded = []; draw(); };
+      }
+      boxes.push(element);
+      deepest = Math.max(deepest, depth);
+      return depth + 1;
+    }
     const ancestors = [];
     for (let frame = zoomed.parent; frame; frame = frame.parent) ancestors.unshift(frame);
-    const boxes = ancestors.map((frame, depth) => box(frame, depth, 0, 1));
-    boxes.forEach(element => element.classList.add("ancestor"));
-    let deepest = 0;
     (function place(frame, depth, left) {
       const width = frame.total / Math.max(zoomed.total, 1);
       if (width < 0.001) return;
-      boxes.push(box(frame, depth, left, width));
-      deepest = Math.max(deepest, depth);
-      for (const child of frame.children) {
-        place(child, depth + 1, left);
+      const below = add(frame, depth, left, width, false);
+      const isFolded = !query() && folded.includes(frame);
+      for (const child of frame.children.slice(0, isFolded ? 1 : undefined)) {
+        place(child, below, left);
         left += child.total / zoomed.total;
       }
-    })(zoomed, ancestors.length, 0);
+    })(zoomed, ancestors.reduce((depth, frame) => add(frame, depth, 0, 1, true), 0), 0);
     const spacer = make("div");
     spacer.style.height = `${(deepest + 1) * FRAME_HEIGHT}px`;
     byId("frames").replaceChildren(spacer, ...boxes);
@@ -166,7 +186,7 @@ function drawFlameGraph() {
 }
 
 function drawThreads() {
-  const { nanoseconds, threads, all_threads } = data.timeline;
+  const { start, nanoseconds, threads, all_threads } = data.timeline;
   if (threads.length === 0) return byId("threads").append(remark("this trace has no clock"));
   const shape = (tag, attributes, ...children) => {
     const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -180,13 +200,13 @@ function drawThreads() {
     const bars = slices.map((work, slice) => work > 0 ? `M${slice} 1v${-Math.max(work / busiest, 0.04)}h1V1z` : "");
     const mark = ([moment, kind, label]) => shape("rect",
       { class: kind, x: Math.min(x(moment), slices.length - 1), width: 1, height: 1 },
-      shape("title", {}, `${label} at ${duration(moment)}`));
+      shape("title", {}, `${label} at ${duration(start + moment)}`));
     const picture = shape("svg", { viewBox: `0 0 ${slices.length} 1`, preserveAspectRatio: "none" },
       shape("rect", { class: "life", x: x(life[0]), width: x(life[1] - life[0]), height: 1 }),
       shape("path", { class: "work", d: bars.join("") }), ...marks.map(mark));
     byId("threads").append(make("div", { className: "thread" }, make("span", {}, `${tid} ${comm}`), picture));
   }
-  const ticks = [0, 1, 2, 3, 4].map(quarter => make("span", {}, quarter ? duration(nanoseconds * quarter / 4) : "0"));
+  const ticks = [0, 1, 2, 3, 4].map(quarter => make("span", {}, start + quarter ? duration(start + nanoseconds * quarter / 4) : "0"));
   byId("threads").append(make("div", { className: "thread" }, make("span"), make("div", { className: "axis" }, ...ticks)));
   const cut = all_threads > threads.length ? `. These are the busiest of ${grouped(all_threads)} threads` : "";
   byId("threads").append(remark(`height shows instructions per time, orange a signal and red a gap${cut}`));
@@ -195,10 +215,11 @@ function drawThreads() {
 function drawTables() {
   const { summary, profile, opcodes, categories, isa, syscalls, hottest } = data;
   const all = summary.instructions;
+  const machine = summary.machines.length > 1 && text("machine");
   const section = (name, report, columns, ...more) =>
     byId(name).append(table(report.rows, columns), ...more, ...report.notes.map(remark));
   section("functions", profile, [
-    code("function"), text("module"), share("self", all), share("total", all, "with callees"), count("calls"),
+    code("function"), text("module"), machine, share("self", all), share("total", all, "with callees"), count("calls"),
     time("nanoseconds", "time"),
   ]);
   section("opcodes", opcodes, [code("opcode"), share("count", all)]);
@@ -210,17 +231,20 @@ function drawTables() {
   ]);
   const kernel = sum(syscalls.rows, "kernel_instructions");
   section("syscalls", syscalls, [
-    code("name"), share("calls", syscalls.calls), count("errors"),
+    code("name"), machine, share("calls", syscalls.calls), count("errors"),
     kernel > 0 && share("kernel_instructions", kernel, "kernel instructions"), count("mean_kernel_instructions", "mean"),
     count("largest_kernel_instructions", "largest"), time("nanoseconds", "time"),
     time("blocked_nanoseconds", "blocked"),
   ]);
   hottest.forEach((it, index) => {
     const title = make("summary", {}, make("code", {}, it.function), ` in ${it.module}: ${percent(it.self, all)}`);
-    const columns = [share("count", all), code("offset"), code("asm", "instruction"), code("source")];
+    const columns = [code("offset"), code("asm", "instruction"), code("source"), share("count", all)];
     byId("hottest").append(make("details", { open: index === 0 }, title, table(it.rows, columns, 30)));
   });
-  byId("modules").append(table(summary.modules, [code("module"), share("instructions", all)]));
+  byId("modules").append(table(summary.modules, [code("module"), machine, share("instructions", all)]));
+  byId("snapshots").hidden = summary.snapshots.length === 0;
+  const snapshots = [id("snapshot"), time("end_nanoseconds", "ends at"), count("threads"), count("instructions")];
+  byId("snapshots").append(table(summary.snapshots, snapshots));
 }
 
 drawHeader();

@@ -4,15 +4,15 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use ptrec_trace::{InstructionId, MarkerKind, Time};
+use ptrec_trace::{InstructionId, MarkerKind, Thread, Time};
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
-use crate::Selection;
 use crate::code::{Disassembler, Syntax};
 use crate::reports::{text, view};
 use crate::stack::CallTree;
 use crate::time::{Timeline, origin};
+use crate::{Analyzer, Needs, Place, Selection, Stretch};
 
 const MOST_FRAMES: usize = 20_000;
 const MOST_NAMES: usize = 5_000;
@@ -55,26 +55,34 @@ pub fn flame_graph(selection: &Selection) -> Result<Value> {
 
 /// For the busiest threads, their instructions in each slice of the run.
 pub fn timeline(selection: &Selection) -> Result<Value> {
-    let (trace, start) = (selection.trace(), origin(selection.trace())?.0);
-    let length = trace.chunks().iter().map(|chunk| chunk.end_time.0.saturating_sub(start)).max().unwrap_or(0);
-    let mut threads: Vec<_> = selection.threads().filter(|_| length > 0).collect();
-    threads.sort_by_key(|thread| Reverse(thread.instructions));
+    let trace = selection.trace();
+    let mut threads: Vec<_> = selection.threads().collect();
+    threads
+        .sort_by_key(|thread| Reverse(selection.window(thread.id).end - selection.window(thread.id).start));
     threads.truncate(MOST_THREADS);
     threads.sort_by_key(|thread| thread.id);
+    let mut timelines = threads.iter().map(|it| Timeline::read(trace, it.id)).collect::<Result<Vec<_>>>()?;
+    let lives: Vec<[u64; 2]> = (threads.iter().zip(&mut timelines))
+        .map(|(thread, timeline)| timeline.times_of(selection.window(thread.id)))
+        .collect();
+    let start = lives.iter().map(|life| life[0]).min().unwrap_or(0);
+    let length = lives.iter().map(|life| life[1]).max().unwrap_or(0).saturating_sub(start);
     let mut rows = Vec::new();
-    for thread in threads {
-        let (mut timeline, window) = (Timeline::read(trace, thread.id)?, selection.window(thread.id));
+    for ((thread, mut timeline), life) in threads.into_iter().zip(timelines).zip(lives).filter(|_| length > 0)
+    {
+        let window = selection.window(thread.id);
         let edge =
             |slice: u64| Time(start.saturating_add(length.div_ceil(TIME_SLICES).saturating_mul(slice)));
         let number_at =
             |slice| timeline.number_at(edge(slice), thread.instructions).clamp(window.start, window.end);
-        let edges: Vec<u64> = (0..TIME_SLICES).map(number_at).chain([window.end]).collect();
-        let (mut marks, mut life) = (Vec::new(), [u64::MAX, 0]);
+        let edges: Vec<u64> =
+            [window.start].into_iter().chain((1..TIME_SLICES).map(number_at)).chain([window.end]).collect();
+        let (mut marks, life) = (Vec::new(), life.map(|time| time.saturating_sub(start)));
         for chunk in trace.chunks_of(thread.id) {
             for marker in trace.markers(chunk)? {
                 let time = marker.time.0.saturating_sub(start);
-                life = [life[0].min(time), time];
                 let label = match marker.kind {
+                    _ if !(window.start..=window.end).contains(&marker.position) => continue,
                     MarkerKind::Gap(gap) => ("gap", gap.cause.to_string()),
                     MarkerKind::Signal { number, .. } => {
                         ("signal", crate::linux::signal_name(number).into_owned())
@@ -89,10 +97,46 @@ pub fn timeline(selection: &Selection) -> Result<Value> {
         }
         marks.sort_by_key(|mark| mark.1);
         marks.truncate(MOST_MARKS);
-        let slices: Vec<u64> = edges.windows(2).map(|pair| pair[1] - pair[0]).collect();
+        let slices = instructions_between(selection, thread, &edges)?;
         rows.push(json!({"tid": thread.tid.0, "comm": text(&thread.name), "life": life, "slices": slices, "marks": marks}));
     }
-    Ok(json!({"nanoseconds": length, "threads": rows, "all_threads": selection.threads().count()}))
+    let (start, all_threads) = (start.saturating_sub(origin(trace)?.0), selection.threads().count());
+    Ok(json!({"start": start, "nanoseconds": length, "threads": rows, "all_threads": all_threads}))
+}
+
+/// How many selected instructions lie between each two of these numbers.
+fn instructions_between<'t>(
+    selection: &Selection<'t>,
+    thread: &'t Thread,
+    edges: &[u64],
+) -> Result<Vec<u64>> {
+    if selection.has_whole_window(thread.id) {
+        return Ok(edges.windows(2).map(|pair| pair[1].saturating_sub(pair[0])).collect());
+    }
+    let mut slicer = Slicer { edges, counts: vec![0; edges.len() - 1], current: 0 };
+    selection.walk(thread, Needs::Threads, &mut slicer)?;
+    Ok(slicer.counts)
+}
+
+struct Slicer<'a> {
+    edges: &'a [u64],
+    counts: Vec<u64>,
+    current: usize,
+}
+
+impl Analyzer for Slicer<'_> {
+    fn instructions(&mut self, stretch: &Stretch, _: &Place) -> Result<()> {
+        let mut numbers = stretch.numbers();
+        while let Some(&edge) = self.edges.get(self.current + 1) {
+            let end = edge.clamp(numbers.start, numbers.end);
+            self.counts[self.current] += end - std::mem::replace(&mut numbers.start, end);
+            if numbers.is_empty() {
+                break;
+            }
+            self.current += 1;
+        }
+        Ok(())
+    }
 }
 
 /// The busiest instructions of the busiest functions, in order of address.

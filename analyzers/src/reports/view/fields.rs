@@ -5,7 +5,7 @@ use ptrec_cli::printable;
 use ptrec_trace::{Address, Trace};
 use serde_json::Value;
 
-use crate::output::{Format, csv_field, write_csv_line};
+use crate::output::{Format, csv_field, inert_json, write_csv_line};
 use crate::select::Pattern;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -207,7 +207,7 @@ impl Layout {
 
     fn member(&self, key: &str, value: &Value) -> String {
         if self.format == Format::Json {
-            return format!("\"{key}\":{value},");
+            return inert_json(format!("\"{key}\":{value},"));
         }
         let mut line = Vec::new();
         write_csv_line(&mut line, [&*csv_field(value), ""]).expect("writing to memory cannot fail");

@@ -54,7 +54,7 @@ pub fn describe(
         MarkerKind::SegmentEnd(segment) => describe_segment(*segment, "segment-end", "ends"),
         MarkerKind::Signal { number, interrupted } => (
             format!("{} interrupts {}", signal_name(*number), named(*interrupted)),
-            json!({"marker": "signal", "name": signal_name(*number), "signal": number, "address": interrupted.to_string()}),
+            json!({"marker": "signal", "name": signal_name(*number), "signal": (*number > 0).then_some(number), "address": interrupted.to_string()}),
         ),
         MarkerKind::FatalSignal(fatal) => {
             let (name, address, assembly) =

@@ -35,6 +35,10 @@ impl ThreadState<'_> {
         if machine == self.context.machine {
             return;
         }
+        // Readers take the ends just before the machine's marker for pauses, so a true end must stand apart.
+        if self.markers.last().is_some_and(|last| matches!(last.kind, MarkerKind::SegmentEnd(_))) {
+            self.mark(MarkerKind::Time);
+        }
         let segments = self.side.segments.clone();
         self.close_to(0);
         let arriving = self.suspended.remove(&machine).unwrap_or_default();
