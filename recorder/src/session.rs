@@ -56,7 +56,12 @@ pub fn run(
     if let Some(failure) = output.failure() {
         say(format_args!("error: cannot write the recording: {failure}; the program runs on unrecorded"));
     }
+    let recorded_status = root.status;
     root.wait(&bell)?;
+    if root.status != recorded_status {
+        output.record(Record::End { status: root.status.map(i32::from) });
+        output.flush();
+    }
 
     tally.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
     say(last_line(

@@ -18,7 +18,7 @@ fn start_and_stop_at_demangled_names() {
     let [soft, step] = ["soft", "step"].map(|engine| {
         let options = ["--engine", engine, "--start-at", "app::during(int)", "--stop-at", "after"];
         assert_eq!(scratch.record("out", &options, &[&program]).exits_with(9).text(), UNTRACED);
-        convert_whole(&scratch, "out");
+        assert_eq!(convert_whole(&scratch, "out")["status"], 9);
         assert_eq!(phase_calls(&scratch), [0, 1, 0]);
         scratch.addresses(&["out"])
     });

@@ -58,9 +58,11 @@ fn under_sudo_the_command_and_the_result_are_the_invoking_users() {
     assert_eq!(sudo(&scratch, &[&["ptrec", "-o", "a/b"], &WHO[..]].concat()).text(), "65534 65534 nobody\n");
     sudo(&scratch, &["raw2trace", "a/b"]).says("0 gaps");
     sudo(&scratch, &["raw2trace", "a/b", "--extract", "to"]);
+    sudo(&scratch, &["ptreport", "export", "--to", "folded", "-o", "folded", "a/b"]);
+    sudo(&scratch, &["ptreport", "export", "--to", "drmemtrace", "-o", "zips", "a/b"]);
     let as_root = sudo(&scratch, &[&["ptrec", "--as-root"], &WHO[..]].concat()).text();
     assert!(as_root.starts_with("0 ") && as_root.ends_with(" root\n"), "{as_root}");
-    ["a", "to", "out"].iter().for_each(|name| assert_private(&scratch.path(name), NOBODY));
+    ["a", "to", "out", "folded", "zips"].iter().for_each(|name| assert_private(&scratch.path(name), NOBODY));
 }
 
 #[test]

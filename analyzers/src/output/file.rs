@@ -6,6 +6,7 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use ptrec_raw::hand_over;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 const BUFFER_SIZE: usize = 1 << 16;
@@ -43,6 +44,7 @@ pub(crate) fn replace_file(
     let (file, temporary) =
         partial(&parent).tempfile_in(parent).with_context(|| cannot_write(path))?.into_parts();
     file.lock().ok();
+    hand_over(&file);
     let mut out = BufWriter::with_capacity(BUFFER_SIZE, file);
     write(&mut out)?;
     out.flush().with_context(|| cannot_write(path))?;
@@ -71,6 +73,7 @@ pub(crate) fn replace_folder(
     fs::create_dir(&new)?;
     fs::set_permissions(&new, Permissions::from_mode(0o700))?;
     fill(&new)?;
+    hand_over(&File::open(&new)?);
     if renameat_with(CWD, &new, CWD, &target, RenameFlags::EXCHANGE).is_ok() {
         return Ok(());
     }
@@ -83,7 +86,7 @@ pub(crate) fn replace_folder(
 
 /// A new file for [`replace_folder`].
 pub(crate) fn create_private(path: &Path) -> io::Result<File> {
-    File::options().write(true).create_new(true).mode(0o600).open(path)
+    File::options().write(true).create_new(true).mode(0o600).open(path).inspect(hand_over)
 }
 
 /// Names unfinished output in a folder, and removes what killed runs left there.

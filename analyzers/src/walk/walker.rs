@@ -258,14 +258,10 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
         match marker.kind {
             MarkerKind::SegmentStart(_) => stack.enter_kernel(),
             MarkerKind::SegmentEnd(_) => stack.leave_kernel(changed),
-            // A guest's processes share one thread of the host, and a switch between them looks like a signal.
-            MarkerKind::Signal { number: 0, .. } if self.place.machine != MachineId(0) => {
-                stack.lose_track(changed)
-            }
             MarkerKind::Signal { .. } => stack.enter_signal_handler(changed),
             MarkerKind::Syscall { call: SIGRETURN, .. } => stack.leave_signal_handler(changed),
             MarkerKind::Filtered => stack.skip(changed),
-            MarkerKind::Gap(_) => stack.lose_track(changed),
+            MarkerKind::Gap(_) | MarkerKind::GuestSwitch => stack.lose_track(changed),
             MarkerKind::Exec { .. } => stack.clear(changed),
             _ => {}
         }

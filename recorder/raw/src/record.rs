@@ -65,7 +65,7 @@ pub enum Record {
     Code(Code),
     /// A runtime's name for generated code, from a perf map or jitdump file. A later name replaces what it overlaps.
     Name { space: SpaceId, address: Address, length: u64, name: Vec<u8> },
-    /// The recorder finished. `status` is the command's, as a shell gives it, unless ptrec detached first.
+    /// The recorder finished. `status` is the command's, as a shell gives it. If that comes later, so does a second `End`.
     End { status: Option<i32> },
     /// In a hardware recording, code that replaced other code at some moment from `earliest` to `latest`.
     /// What was first at an address is [`Self::Code`] in view 0. The log does not hold changes in order of time.
