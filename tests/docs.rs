@@ -48,7 +48,7 @@ fn the_commands_that_need_intel_pt() {
                 let [recorded] = guest.shell([&format!("HOME=$PWD {line}")]);
                 recorded.success();
             } else {
-                run(&guest, &format!("HOME=$PWD {line}"));
+                run(&guest, line);
             }
         }
     }

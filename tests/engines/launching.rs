@@ -126,7 +126,10 @@ fn a_file_size_limit_ends_the_recording_and_not_the_program() {
     let outcome = scratch
         .run("prlimit", &[&["--fsize=2500000", ptrec.to_str().unwrap(), "--"], &LONG_RUN[..]].concat());
     assert_eq!(outcome.exits_with(125).says("File too large").text(), "1000000\n");
-    let summary = convert(&scratch, "out");
+    // Billions of instructions fit, which libipt would take a minute over.
+    scratch.raw2trace(&["out"]).success();
+    scratch.ptreport(&["check", "out"]).success();
+    let summary = scratch.json(&["summary", "out"]);
     assert!(
         summary["gaps"].as_u64() > Some(0) && summary["instructions"].as_u64() > Some(1_000_000),
         "{summary}"

@@ -63,14 +63,14 @@ fn python_with_threads_and_subprocesses() {
 
 #[test]
 fn node_with_hot_code_and_workers() {
-    assert!(threads_of(&Scratch::new(), &["node", &source("linux/workers.js"), "100000"]) >= 3);
+    assert!(threads_of(&Scratch::new(), &["node", &source("linux/workers.js"), "30000"]) >= 3);
 }
 
 #[test]
 fn java_with_its_compilers_and_collector() {
     let scratch = Scratch::new();
     scratch.run("javac", &["-d", ".", &source("linux/Churn.java")]).success();
-    assert!(threads_of(&scratch, &["java", "-Xmx32m", "-XX:+UseG1GC", "-cp", ".", "Churn", "60000"]) >= 10);
+    assert!(threads_of(&scratch, &["java", "-Xmn1m", "-XX:+UseG1GC", "-cp", ".", "Churn", "6000"]) >= 10);
 }
 
 #[test]

@@ -97,6 +97,16 @@ impl Decoded {
         Address(self.instruction.next_ip())
     }
 
+    /// Whether one step over it can end at `next`.
+    pub fn may_lead_to(&self, next: Address) -> bool {
+        match self.flow {
+            Flow::Next => next == self.end() || (next == self.address() && self.is_repeated_string()),
+            Flow::Conditional(target) => next == self.end() || next == target,
+            Flow::Jump(target) | Flow::Call(target) => next == target,
+            _ => true,
+        }
+    }
+
     pub fn bytes(&self) -> &[u8] {
         &self.bytes[..self.instruction.len()]
     }

@@ -44,18 +44,10 @@ enum Method {
 impl Step {
     /// Gets ready to run the next instruction. Returns `None` if it was emulated, with `registers` updated.
     pub fn prepare(recorded: &mut Recorded, registers: &mut Registers) -> Result<Option<Self>> {
-        let (thread, tracee) = (recorded.thread, recorded.thread.tracee);
+        let tracee = recorded.thread.tracee;
         let address =
             Address(registers.rip.wrapping_sub(if registers.will_restart() { SYSCALL_LENGTH } else { 0 }));
-        let (code, cpuid) = {
-            let mut space = recorded.space.borrow_mut();
-            space.code.look_again(thread.tid(), address)?;
-            space.code.distrust(address);
-            let fetched = space.code.fetch(thread.tid(), address);
-            let code = fetched.map(|(decoded, _)| (decoded, space.code.publish(address, decoded.bytes())));
-            space.discard_outdated();
-            (code, space.settings.cpuid)
-        };
+        let (code, cpuid) = (fetch(recorded, address)?, recorded.space.borrow().settings.cpuid);
         let method = match (code, cpuid) {
             (Some((decoded, view)), Some(cpuid)) if decoded.instruction.code() == Code::Cpuid => {
                 let answer = cpuid.answer(registers.rax as u32, registers.rcx as u32).map(u64::from);
@@ -179,9 +171,11 @@ impl Step {
             verdict.own_trap = guard.repair(recorded, info, has_moved)?;
         }
 
+        let has_run = has_moved || verdict.own_trap;
+        let code = if has_run { self.version_that_ran(recorded, registers.ip()) } else { self.code };
         let mut stream = lock(&recorded.stream);
         stream.advance_time(machine::now());
-        match &self.code {
+        match &code {
             Some((decoded, view)) if has_moved || (verdict.own_trap && decoded.flow != Flow::Next) => {
                 stream.retire(decoded.retired(decoded.was_taken(&registers)), *view);
                 if matches!(decoded.instruction.mnemonic(), Mnemonic::Pushf | Mnemonic::Pushfq) {
@@ -203,6 +197,27 @@ impl Step {
         }
         Ok(verdict)
     }
+
+    /// Another thread may patch the instruction between our reading it and its running.
+    fn version_that_ran(&self, recorded: &Recorded, next: Address) -> Option<(Decoded, View)> {
+        let (read, _) = self.code?;
+        if read.may_lead_to(next) {
+            return self.code;
+        }
+        let now = fetch(recorded, self.address).ok().flatten();
+        now.filter(|(now, _)| now.may_lead_to(next) || now.bytes() == read.bytes())
+    }
+}
+
+/// Reads an instruction anew, and puts it into the recording.
+fn fetch(recorded: &Recorded, address: Address) -> io::Result<Option<(Decoded, View)>> {
+    let (mut space, tid) = (recorded.space.borrow_mut(), recorded.thread.tid());
+    space.code.look_again(tid, address)?;
+    space.code.distrust(address);
+    let fetched = space.code.fetch(tid, address);
+    let code = fetched.map(|(decoded, _)| (decoded, space.code.publish(address, decoded.bytes())));
+    space.discard_outdated();
+    Ok(code)
 }
 
 fn sets_trap_flag(recorded: &Recorded, decoded: &Decoded, registers: &Registers) -> bool {
