@@ -111,6 +111,16 @@ fn each_machine_has_its_own_stack() {
 }
 
 #[test]
+fn a_match_ends_where_a_guest_switches_to_other_code() {
+    let matches = |between: MarkerKind| {
+        let guest = Sketch::new().code(KERNEL, "vmresume", Some(USER)).machine(1, &[]);
+        let guest = guest.code(USER, "rdtsc", None).marker(between).code(USER + 2, "clflush", None);
+        items(&guest.saved().json(&["grep", "rdtsc; clflush", "trace"])["rows"]).len()
+    };
+    assert_eq!([matches(MarkerKind::Time), matches(MarkerKind::GuestSwitch)], [1, 0]);
+}
+
+#[test]
 fn a_match_steps_over_vm_exits() {
     let scratch = with_guest().saved();
     let found = |pattern: &str, selectors: &str| {
@@ -175,6 +185,7 @@ fn threads_are_chosen_while_they_have_a_name_or_a_cpu() {
     assert_eq!(scratch.json(&words("syscall-mix --cpu 2 trace"))["calls"], 0);
     scratch.ptreport(&words("export --to champsim -o - --comm other trace")).success();
     scratch.ptreport(&words("profile --cpu 1 trace")).exits_with(1).says("it has 0, 2");
+    scratch.ptreport(&words("profile --cpu 2-0 trace")).exits_with(2).says("such as 0,2-3");
 }
 
 #[test]

@@ -129,8 +129,7 @@ impl Analyzer for Search<'_> {
                 let left = std::mem::replace(&mut self.levels, levels);
                 self.parked.extend(self.machine.replace(machine).map(|former| (former, (left, position))));
             }
-            // The guest may have switched to another process.
-            MarkerKind::Signal { number: 0, .. } if self.machine != Some(MachineId(0)) => {
+            MarkerKind::GuestSwitch => {
                 self.levels.iter_mut().for_each(|level| level.progress.reset());
             }
             MarkerKind::Gap(_) | MarkerKind::Filtered | MarkerKind::Exec { .. } => {
