@@ -49,7 +49,7 @@ pub enum Command {
     Crash(Request<crash::Options>),
     /// Taken and not taken, per branch
     Branches(Request<NoOptions>),
-    /// Syscalls and signals, in order
+    /// Syscalls, signals and tracepoints, in order
     Events(Request<events::Options>),
     /// Where a sequence of instructions ran
     Grep(Request<grep::Options>),

@@ -1,4 +1,4 @@
-//! Output files. They are written whole or not at all, and are private to their owner, as the trace is.
+//! Output files. They are written whole or not at all, and are private to their owner.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufWriter, Write};
@@ -6,23 +6,15 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use ptrec_raw::hand_over;
+use ptrec_raw::{PARTIAL, hand_over, is_partial};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
+use tempfile::NamedTempFile;
 
 const BUFFER_SIZE: usize = 1 << 16;
-const PARTIAL: (&str, &str) = (".ptreport-", ".partial");
 const NEW: &str = "new";
 
-/// Refuses an output path that would replace the input.
-pub(crate) fn protect(trace: &ptrec_trace::Trace, output: &Path) -> Result<()> {
-    let is_same =
-        output.canonicalize().is_ok_and(|output| trace.path().canonicalize().is_ok_and(|it| it == output));
-    ensure!(!is_same, "{} is the trace itself; name another file", output.display());
-    Ok(())
-}
-
 /// Writes to a file, a device, or standard output if the path is `-`.
-pub(crate) fn write_file(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+pub fn write_file(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
     let stream: Box<dyn Write> = if path == Path::new("-") {
         Box::new(io::stdout().lock())
     } else if path.exists() && !path.is_file() {
@@ -36,23 +28,26 @@ pub(crate) fn write_file(path: &Path, write: impl FnOnce(&mut dyn Write) -> Resu
 }
 
 /// Fills a new file, which then takes the path.
-pub(crate) fn replace_file(
-    path: &Path,
-    write: impl FnOnce(&mut BufWriter<File>) -> Result<()>,
-) -> Result<()> {
-    let (target, parent) = resolve(path)?;
-    let (file, temporary) =
-        partial(&parent).tempfile_in(parent).with_context(|| cannot_write(path))?.into_parts();
-    file.lock().ok();
-    hand_over(&file);
+pub fn replace_file(path: &Path, write: impl FnOnce(&mut BufWriter<File>) -> Result<()>) -> Result<()> {
+    let (target, _) = resolve(path)?;
+    let (file, temporary) = partial_file(&target).with_context(|| cannot_write(path))?.into_parts();
     let mut out = BufWriter::with_capacity(BUFFER_SIZE, file);
     write(&mut out)?;
     out.flush().with_context(|| cannot_write(path))?;
     temporary.persist(target).with_context(|| cannot_write(path))
 }
 
+/// A hidden file beside `target`, to be given that name when it is whole.
+pub fn partial_file(target: &Path) -> io::Result<NamedTempFile> {
+    let folder = target.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let file = partial(folder).tempfile_in(folder)?;
+    file.as_file().lock().ok();
+    hand_over(file.as_file());
+    Ok(file)
+}
+
 /// Fills a new folder, which then takes the path. An earlier one may hold only files whose names `is_ours`.
-pub(crate) fn replace_folder(
+pub fn replace_folder(
     path: &Path,
     is_ours: impl Fn(&str) -> bool,
     fill: impl FnOnce(&Path) -> Result<()>,
@@ -85,19 +80,19 @@ pub(crate) fn replace_folder(
 }
 
 /// A new file for [`replace_folder`].
-pub(crate) fn create_private(path: &Path) -> io::Result<File> {
+pub fn create_private(path: &Path) -> io::Result<File> {
     File::options().write(true).create_new(true).mode(0o600).open(path).inspect(hand_over)
 }
 
 /// Names unfinished output in a folder, and removes what killed runs left there.
 ///
-/// A running one locks its output before it writes to it. Where there are no locks, nothing counts as abandoned.
+/// A running one locks its output before it writes to it, so an empty one stays.
+/// Where there are no locks, nothing counts as abandoned.
 fn partial(folder: &Path) -> tempfile::Builder<'static, 'static> {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        let (name, path) = (entry.file_name(), entry.path());
-        let is_partial = name.to_str().is_some_and(|it| it.starts_with(PARTIAL.0) && it.ends_with(PARTIAL.1));
+        let path = entry.path();
         let is_unlocked = || File::open(&path).is_ok_and(|file| file.try_lock().is_ok());
-        match is_partial.then(|| entry.metadata()) {
+        match is_partial(&entry.file_name()).then(|| entry.metadata()) {
             Some(Ok(it)) if it.is_file() && it.len() > 0 && is_unlocked() => _ = fs::remove_file(&path),
             Some(Ok(it)) if it.is_dir() && path.join(NEW).exists() && is_unlocked() => {
                 _ = fs::remove_dir_all(&path)

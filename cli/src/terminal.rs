@@ -45,6 +45,16 @@ pub fn grouped(count: u64) -> impl Display {
     HumanCount(count)
 }
 
+/// A count with its noun: `1 gap`, `2,000 gaps`.
+pub fn counted(count: u64, noun: &str) -> String {
+    let ending = match (count, noun.ends_with("ch") || noun.ends_with("ss")) {
+        (1, _) => "",
+        (_, true) => "es",
+        (_, false) => "s",
+    };
+    format!("{} {noun}{ending}", grouped(count))
+}
+
 /// A number of bytes with a binary unit.
 pub fn file_size(bytes: u64) -> impl Display {
     HumanBytes(bytes)

@@ -1,6 +1,9 @@
 //! Numbers as people type them. Each parser fits clap's `value_parser`.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
+
+const MOST_CPUS: u32 = 8192;
 
 /// A count: `1000000`, `1_000_000`, `1,000,000`, `1M` or `2.5k`.
 pub fn parse_count(text: &str) -> Result<u64, String> {
@@ -38,6 +41,17 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
         .map_err(|_| "expected a time with its unit, such as 10s, 500ms or 20us".to_owned())
 }
 
+/// CPUs as sysfs lists them: `0,2-3`.
+pub fn parse_cpus(text: &str) -> Result<BTreeSet<u32>, String> {
+    let number = |text: &str| text.trim().parse().ok().filter(|&cpu| cpu < MOST_CPUS);
+    let ranges = text.split(',').map(|part| {
+        let (first, last) = part.split_once('-').unwrap_or((part, part));
+        Some(number(first)?..=number(last)?).filter(|range| !range.is_empty())
+    });
+    let ranges: Vec<_> = ranges.collect::<Option<_>>().ok_or("expected CPUs' numbers, such as 0,2-3")?;
+    Ok(ranges.into_iter().flatten().collect())
+}
+
 fn scaled(text: &str, unit: impl Fn(&str) -> Option<u64>) -> Option<u64> {
     let text = text.trim().to_ascii_lowercase();
     let (number, suffix) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
@@ -70,6 +84,12 @@ mod tests {
         for text in ["", "M", "1,5M", "1.000", "1.0005k", "-1", "1x", "99999999999999999999"] {
             assert!(parse_count(text).is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn a_list_of_cpus_has_numbers_and_ranges() {
+        assert_eq!(parse_cpus(" 5, 0 - 2,1\n"), Ok([0, 1, 2, 5].into()));
+        assert!(["", "2-1", "0-4000000000", "a"].iter().all(|text| parse_cpus(text).is_err()));
     }
 
     #[test]

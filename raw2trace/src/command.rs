@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use anyhow::{Result, bail, ensure};
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{ArgGroup, Parser, ValueEnum};
-use ptrec_cli::{file_size, grouped, say, shell_word};
+use ptrec_cli::{counted, file_size, say, shell_word};
 use ptrec_raw::{CpuModel, Pid};
 
 use crate::assemble::{Totals, missing_files};
@@ -166,10 +166,8 @@ fn write_trace(source: &Source, options: &Options, output: Output) -> Result<(To
 }
 
 fn report(source: &Source, totals: &Totals, size: u64, trace: &Path) {
-    let plural =
-        |count: u64, noun: &str| format!("{} {noun}{}", grouped(count), if count == 1 { "" } else { "s" });
     for (cause, count) in &totals.gaps {
-        warn(format_args!("{}: {cause}", plural(*count, "gap")));
+        warn(format_args!("{}: {cause}", counted(*count, "gap")));
     }
     totals.lacks_code.then(|| missing_files(source)).flatten().into_iter().for_each(warn);
     totals.describe_guests().for_each(|text| say(COMMAND, format_args!("a guest ran: {text}")));
@@ -180,9 +178,9 @@ fn report(source: &Source, totals: &Totals, size: u64, trace: &Path) {
         COMMAND,
         format_args!(
             "{} in {}, {}, {}. Next: ptreport summary {}",
-            plural(totals.instructions, "instruction"),
-            plural(totals.threads as u64, "thread"),
-            plural(totals.gaps.values().sum(), "gap"),
+            counted(totals.instructions, "instruction"),
+            counted(totals.threads as u64, "thread"),
+            counted(totals.gaps.values().sum(), "gap"),
             file_size(size),
             shell_word(&trace.to_string_lossy()),
         ),

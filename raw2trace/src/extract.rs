@@ -6,6 +6,7 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use ptrec_cli::replace_folder;
 use ptrec_raw::{EventKind, Pid, PrivateFolder, SpaceId, Tid, View};
 
 use crate::source::{Owner, Piece, Pieces, Source};
@@ -20,6 +21,11 @@ pub fn extract(source: &Source, folder: &Path, pid: Option<Pid>) -> Result<()> {
     }
     let is_free = fs::read_dir(folder).map_or(!folder.exists(), |mut entries| entries.next().is_none());
     ensure!(is_free, "{} is in the way; name a new or empty folder", folder.display());
+    PrivateFolder::make(folder)?;
+    replace_folder(folder, |_| false, |new| fill(new, source, &ids, pid))
+}
+
+fn fill(folder: &Path, source: &Source, ids: &[(Pid, Tid)], pid: Option<Pid>) -> Result<()> {
     let pieces = || {
         let is_chosen = |piece: &Piece| pid.is_none_or(|pid| ids[piece.stream].0 == pid);
         Pieces::by_stream(source).filter(move |piece| piece.as_ref().map_or(true, is_chosen))
@@ -37,7 +43,6 @@ pub fn extract(source: &Source, folder: &Path, pid: Option<Pid>) -> Result<()> {
         1 => folder.to_owned(),
         _ => folder.join(format!("space{space}-view{view}")),
     };
-    PrivateFolder::make(folder)?;
     for &(space, view) in &views {
         let (mut start, mut end) = (0, None);
         for stretch in

@@ -46,12 +46,11 @@ pub fn write<W: Write>(
     };
     let encoded: Vec<EncodedSymbols> = sets.into_par_iter().map(encode).collect::<io::Result<_>>()?;
     let ids = encoded.iter().map(|symbols| writer.add_symbols(symbols)).collect::<io::Result<Vec<_>>>()?;
-    let module = |(origin, set): (&Origin, usize)| Module {
-        path: origin.path.clone(),
-        kind: origin.kind,
-        machine: origin.machine,
-        bias: origin.bias,
-        symbols: Some(ids[set]),
+    let module = |(origin, set): (&Origin, usize)| {
+        let mut module = Module::default();
+        (module.path, module.kind, module.machine) = (origin.path.clone(), origin.kind, origin.machine);
+        (module.bias, module.symbols) = (origin.bias, Some(ids[set]));
+        module
     };
     Ok(origins.into_iter().zip(set_of_module).map(module).collect())
 }

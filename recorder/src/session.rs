@@ -4,7 +4,7 @@ use std::io::{PipeReader, Write};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use ptrec_cli::{file_size, grouped, shell_word};
+use ptrec_cli::{counted, file_size, shell_word};
 use ptrec_raw::{Pid, Record};
 
 use crate::engine::Choice;
@@ -75,15 +75,14 @@ pub fn run(
 }
 
 pub fn last_line(options: &Options, engine: &str, output: &Output, tally: &Tally) -> String {
-    let count = |n: u64, noun: &str| format!("{} {noun}{}", grouped(n), if n == 1 { "" } else { "s" });
     let lost = match output.gaps() + tally.losses {
         _ if output.failure().is_some() => "cut short".to_owned(),
         0 => "nothing lost".to_owned(),
-        gaps => count(gaps, "gap"),
+        gaps => counted(gaps, "gap"),
     };
     format!(
         "{engine} engine, {}, {}, {lost}; next: raw2trace {}",
-        count(tally.threads, "thread"),
+        counted(tally.threads, "thread"),
         file_size(output.bytes()),
         shell_word(&options.output.to_string_lossy()),
     )

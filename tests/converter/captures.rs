@@ -1,4 +1,4 @@
-//! Other people's recordings from real hardware, in `PTREC_CAPTURES` or `../shared/captures`.
+//! Other people's recordings from real hardware, in the folder that `PTREC_CAPTURES` names.
 
 use std::path::PathBuf;
 

@@ -264,7 +264,7 @@ fn a_killed_export_leaves_the_earlier_one_whole_and_the_next_cleans_up() {
         }
         child.kill().and_then(|()| child.wait()).unwrap();
         let mut visible = contents();
-        visible.retain(|file, _| !file.to_string_lossy().contains("/.ptreport-"));
+        visible.retain(|file, _| !file.to_string_lossy().contains("/.ptrec-"));
         assert!(visible == earlier, "{format}: {:?}", visible.keys());
 
         export(&scratch, format, &output, &[more, "--limit=100", "trace"]);

@@ -54,8 +54,8 @@ impl Sketch {
 
     fn begin_thread(mut self, name: &str) -> Self {
         let (id, tid) = (ThreadId(self.threads.len() as u32), 7 + self.threads.len() as i32);
-        self.threads.push(Thread { pid: Pid(tid), tid: Tid(tid), name: name.into(), ..Thread::default() });
-        self.context = Context { name: name.into(), ..Context::default() };
+        self.threads.push(Thread::new(Pid(tid), Tid(tid), name.into()));
+        self.context = Context::new(name.into());
         self.draft = ChunkDraft { thread: id, start: self.context.clone(), ..ChunkDraft::default() };
         self.marker(MarkerKind::ThreadStart)
     }
@@ -157,12 +157,9 @@ impl Sketch {
                 names.iter().zip(0..).map(|(name, index)| (start + 0x100 * index, 0x100, name.as_bytes()));
             let symbols =
                 writer.add_symbols(&EncodedSymbols::new(&Symbols::from_names(names)).unwrap()).unwrap();
-            Module {
-                path: path.into(),
-                machine: MachineId(machine),
-                symbols: Some(symbols),
-                ..Module::default()
-            }
+            let mut module = Module::default();
+            (module.path, module.machine, module.symbols) = (path.into(), MachineId(machine), Some(symbols));
+            module
         };
         let modules = [
             module(0, "/bin/sketch", USER, &["main", "work", "leaf"]),
@@ -170,7 +167,7 @@ impl Sketch {
             module(1, "/bin/tenant", USER, &["guest_main", "guest_work", "guest_leaf"]),
             module(1, "[kernel]", KERNEL, &["guest_entry", "guest_handler"]),
         ];
-        let mut info = Info { engine: "pt".into(), ..Info::default() };
+        let mut info = Info::new("pt", Vec::new(), Vec::new());
         if has_guest {
             info.guests.push("tenant".into());
             let spaces = [

@@ -114,6 +114,15 @@ fn a_recorder_that_cannot_begin_leaves_its_folder_usable() {
 }
 
 #[test]
+fn a_failed_extraction_leaves_no_file_and_can_be_tried_again() {
+    let scratch = sampled();
+    let line = ["raw2trace", "out", "--extract", "to"];
+    assert!(!limited(&scratch, &["--fsize=5"], &line).output().unwrap().status.success());
+    assert!(names_in(&scratch, "to").is_empty());
+    scratch.raw2trace(&line[1..]).success();
+}
+
+#[test]
 fn a_killed_conversion_leaves_the_earlier_trace_and_the_next_one_tidies_up() {
     let scratch = sampled();
     let (earlier, files) = (read(&scratch, "out/trace.itr"), names_in(&scratch, "out"));

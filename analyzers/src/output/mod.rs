@@ -1,17 +1,17 @@
 //! Reports as text, JSON and CSV.
 
-mod file;
 mod table;
 
 use std::borrow::Cow;
 use std::io::{self, BufWriter, IsTerminal, StdoutLock, Write};
+use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use ptrec_cli::printable;
 use serde_json::{Map, Value};
 
-pub(crate) use file::{create_private, protect, replace_file, replace_folder, write_file};
+pub(crate) use ptrec_cli::{counted, create_private, replace_file, replace_folder, write_file};
 pub(crate) use table::{Column, Table};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
@@ -186,14 +186,12 @@ pub(crate) fn duration(nanoseconds: u64) -> String {
     format!("{value:.decimals$} {unit}")
 }
 
-/// A count with its noun: `1 gap`, `2,000 gaps`.
-pub(crate) fn counted(count: u64, noun: &str) -> String {
-    let ending = match (count, noun.ends_with("ch") || noun.ends_with("ss")) {
-        (1, _) => "",
-        (_, true) => "es",
-        (_, false) => "s",
-    };
-    format!("{} {noun}{ending}", ptrec_cli::grouped(count))
+/// Refuses an output path that would replace the input.
+pub(crate) fn protect(trace: &ptrec_trace::Trace, output: &Path) -> Result<()> {
+    let is_same =
+        output.canonicalize().is_ok_and(|output| trace.path().canonicalize().is_ok_and(|it| it == output));
+    ensure!(!is_same, "{} is the trace itself; name another file", output.display());
+    Ok(())
 }
 
 #[cfg(test)]

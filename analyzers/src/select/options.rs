@@ -1,10 +1,11 @@
 //! The options that choose a part of a trace.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use ptrec_cli::{parse_count, parse_duration};
+use ptrec_cli::{parse_count, parse_cpus, parse_duration};
 use ptrec_trace::Segment;
 
 const WHO: &str = "Who";
@@ -29,8 +30,8 @@ pub struct Selectors {
     #[arg(long, value_name = "NAME", help_heading = WHO)]
     pub(super) comm: Vec<String>,
     /// Only on these CPUs, such as 0,4-7
-    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_cpus, help_heading = WHO)]
-    pub(super) cpu: Vec<Range<u32>>,
+    #[arg(long, value_name = "LIST", value_parser = parse_cpus, help_heading = WHO)]
+    pub(super) cpu: Vec<BTreeSet<u32>>,
     /// Only this machine's code
     #[arg(long, value_name = "host|NAME", help_heading = WHO)]
     pub(super) machine: Option<String>,
@@ -105,11 +106,6 @@ impl SegmentKind {
 
 fn parse_id<T: std::str::FromStr>(text: &str) -> Result<T, String> {
     text.trim().parse().map_err(|_| "expected a number".to_owned())
-}
-
-fn parse_cpus(text: &str) -> Result<Range<u32>, String> {
-    let (first, last) = text.split_once('-').unwrap_or((text, text));
-    Ok(parse_id(first)?..parse_id::<u32>(last)?.saturating_add(1))
 }
 
 /// Nanoseconds.

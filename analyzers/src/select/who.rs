@@ -1,7 +1,6 @@
 //! The selectors that choose by a thread's name, CPU and machine, all of which change as it runs.
 
 use std::collections::BTreeSet;
-use std::ops::Range;
 
 use anyhow::{Result, bail, ensure};
 use ptrec_trace::{Context, MachineId, MarkerKind, Thread, Trace};
@@ -13,7 +12,7 @@ use crate::walk::in_batches;
 #[derive(Default)]
 pub(super) struct Who {
     names: Vec<Pattern>,
-    cpus: Vec<Range<u32>>,
+    cpus: Vec<BTreeSet<u32>>,
     pub machine: Option<MachineId>,
 }
 
@@ -74,7 +73,8 @@ impl Who {
         if let Some(wanted) = self.cpus.iter().find(|wanted| !cpus.iter().any(|cpu| wanted.contains(cpu))) {
             ensure!(!cpus.is_empty(), "this trace does not say which CPU ran what; only hardware traces do");
             let known: Vec<String> = cpus.iter().map(u32::to_string).collect();
-            bail!("nothing in this trace ran on CPU {}; it has {}", wanted.start, known.join(", "));
+            let wanted: Vec<String> = wanted.iter().map(u32::to_string).collect();
+            bail!("nothing in this trace ran on CPU {}; it has {}", wanted.join(", "), known.join(", "));
         }
         Ok(shares)
     }

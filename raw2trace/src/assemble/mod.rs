@@ -116,7 +116,7 @@ impl<'s> Assembler<'s> {
     fn begin(&mut self, task: TaskId) {
         self.open.entry(task).or_insert_with(|| {
             let (id, task) = (ThreadId(self.threads.len() as u32), &self.source.tasks[task.0]);
-            self.threads.push(Thread { pid: task.pid, tid: task.tid, ..Thread::default() });
+            self.threads.push(Thread::new(task.pid, task.tid, Vec::new()));
             self.totals.threads += 1;
             OpenThread { state: None, id, returns: Vec::new() }
         });

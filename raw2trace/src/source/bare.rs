@@ -114,7 +114,7 @@ pub fn open(path: &Path, code: &[CodeFile], cpu: Option<CpuModel>) -> anyhow::Re
     let file = path.to_owned();
     let open = move || parts(&file).with_context(|| named(&file));
     let mut source = Source {
-        info: Info { engine: "bare".to_owned(), ..Info::default() },
+        info: Info::new("bare", Vec::new(), Vec::new()),
         streams: vec![Stream::new(Owner::Thread(Pid(0), Tid(0)), metadata.len(), open)],
         tasks: vec![Task::default()],
         cpu,

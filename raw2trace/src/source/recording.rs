@@ -19,7 +19,7 @@ pub fn open(folder: &Path) -> anyhow::Result<Source> {
     let mut recording = Recording::open(folder)?;
     let (records, header) = (std::mem::take(&mut recording.records), recording.header.clone());
     let mut source = Source {
-        info: Info { engine: header.engine, command: header.command, facts: header.facts, ..Info::default() },
+        info: Info::new(&header.engine, header.command, header.facts),
         cpu: header.cpu,
         hardware: header.hardware,
         has_end_events: true,

@@ -16,14 +16,12 @@ pub fn from_elf(elf: &[u8], ran: &[u64]) -> Symbols {
         let (offset, size) = segment.file_range();
         Segment { offset, size, address: LinkAddress(segment.address()) }
     });
-    let mut symbols = Symbols {
-        build_id: file.build_id().ok().flatten().unwrap_or_default().to_vec(),
-        debug_link: file.gnu_debuglink().ok().flatten().map(|(name, crc)| (name.to_vec(), crc)),
-        entry: LinkAddress(file.entry()),
-        segments: segments.collect(),
-        functions: stubs::find(&file),
-        ..Symbols::default()
-    };
+    let mut symbols = Symbols::default();
+    symbols.build_id = file.build_id().ok().flatten().unwrap_or_default().to_vec();
+    symbols.debug_link = file.gnu_debuglink().ok().flatten().map(|(name, crc)| (name.to_vec(), crc));
+    symbols.entry = LinkAddress(file.entry());
+    symbols.segments = segments.collect();
+    symbols.functions = stubs::find(&file);
     symbols.functions.extend(functions::unwound(&file));
     functions::add_names(&mut symbols, &file);
     symbols.source =

@@ -153,6 +153,7 @@ impl Instruction {
 
 /// Code from one source at one load address. Processes that load a file at the same address share the module.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Module {
     /// The file's path, or a name such as `[vdso]`, `[kernel]` or `[generated]`.
     pub path: Vec<u8>,

@@ -18,6 +18,7 @@ table_id!(
 
 /// How a trace was made.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Info {
     /// The engine that recorded it, or the kind of file that it was imported from.
     pub engine: String,
@@ -33,9 +34,17 @@ pub struct Info {
     pub tracepoints: Vec<(String, String)>,
 }
 
+impl Info {
+    #[doc(hidden)]
+    pub fn new(engine: &str, command: Vec<Vec<u8>>, facts: Vec<(String, String)>) -> Self {
+        Self { engine: engine.to_owned(), command, facts, ..Self::default() }
+    }
+}
+
 /// One thread. Threads are listed in the order in which they began.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
+#[non_exhaustive]
 pub struct Thread {
     pub pid: Pid,
     pub tid: Tid,
@@ -49,8 +58,16 @@ pub struct Thread {
     pub id: ThreadId,
 }
 
+impl Thread {
+    #[doc(hidden)]
+    pub fn new(pid: Pid, tid: Tid, name: Vec<u8>) -> Self {
+        Self { pid, tid, name, ..Self::default() }
+    }
+}
+
 /// A thread's state where a chunk begins, before the chunk's first marker.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Context {
     /// The latest time known.
     pub time: Time,
@@ -62,6 +79,13 @@ pub struct Context {
     pub machine: MachineId,
     /// The open kernel segments, outermost first.
     pub segments: Vec<Segment>,
+}
+
+impl Context {
+    #[doc(hidden)]
+    pub fn new(name: Vec<u8>) -> Self {
+        Self { name, ..Self::default() }
+    }
 }
 
 /// A chunk's entry in the index.

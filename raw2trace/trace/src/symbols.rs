@@ -13,6 +13,7 @@ pub struct LinkAddress(pub u64);
 
 /// All that names one module's code.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Symbols {
     /// The GNU build-id, or nothing.
     pub build_id: Vec<u8>,
@@ -111,6 +112,7 @@ impl Symbols {
     /// Symbols from a list of offset, length and name, such as kallsyms or a perf map.
     ///
     /// A later name replaces those that it overlaps. A length of 0 reaches to the next name.
+    #[doc(hidden)]
     pub fn from_names<'a>(names: impl IntoIterator<Item = (u64, u64, &'a [u8])>) -> Self {
         let mut kept: BTreeMap<u64, (u64, &[u8])> = BTreeMap::new();
         for (start, length, name) in names {
@@ -133,18 +135,15 @@ impl Symbols {
     }
 
     /// The form in which a trace stores them.
+    #[doc(hidden)]
     pub fn to_bytes(&self) -> Vec<u8> {
         postcard::to_stdvec(self).expect("writing to memory cannot fail")
     }
 
     /// The reverse of [`Self::to_bytes`], or `None` if the bytes are damaged.
+    #[doc(hidden)]
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
         postcard::from_bytes(bytes).ok().filter(|symbols: &Self| symbols.source.indexes_are_valid())
-    }
-
-    /// The GNU build-id, or nothing.
-    pub fn build_id(&self) -> &[u8] {
-        &self.build_id
     }
 
     /// The link address of an offset in the module.

@@ -13,7 +13,7 @@ use crate::stored::{self, Directory, Index, Span};
 use crate::symbols::Symbols;
 use crate::{
     BlockCount, BlockId, Chunk, ChunkInfo, Encoding, EncodingId, Error, Group, Info, Instruction,
-    InstructionId, Marker, Module, ModuleId, Result, SymbolsId, TRACE_FILE, Thread, ThreadId, Time,
+    InstructionId, Marker, Module, ModuleId, Result, SymbolsId, TRACE_FILE, Thread, ThreadId,
 };
 
 /// An open trace. Any number of threads may read it at once.
@@ -134,12 +134,6 @@ impl Trace {
         &chunks[chunks.partition_point(|chunk| chunk.range().end < number)..]
     }
 
-    /// A thread's chunks, from the first that reaches `time`.
-    pub fn chunks_from_time(&self, thread: ThreadId, time: Time) -> &[ChunkInfo] {
-        let chunks = self.chunks_of(thread);
-        &chunks[chunks.partition_point(|chunk| chunk.end_time < time)..]
-    }
-
     /// The groups, which hold each chunk once and in order.
     pub fn groups(&self) -> &[Group] {
         &self.index.groups
@@ -167,11 +161,6 @@ impl Trace {
     pub fn read<'t>(&'t self, chunk: &'t ChunkInfo) -> Result<Chunk<'t>> {
         let markers = self.markers(chunk)?;
         self.parse(chunk.runs, |it| Chunk::parse(self, chunk, markers, &it.content(Kind::RUNS)?))
-    }
-
-    /// How many sets of symbols there are. Their ids count from 0.
-    pub fn symbols_count(&self) -> usize {
-        self.symbols.len()
     }
 
     /// Decompresses a file's function and line tables.

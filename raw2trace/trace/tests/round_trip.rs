@@ -37,7 +37,8 @@ fn sample() -> Vec<u8> {
     let mut writer = Writer::new(Vec::new()).unwrap();
     writer.append(draft.encode().unwrap()).unwrap();
     let symbols = Some(writer.add_symbols(&EncodedSymbols::new(&names()).unwrap()).unwrap());
-    let module = Module { symbols, ..Module::default() };
+    let mut module = Module::default();
+    module.symbols = symbols;
     writer.finish(Info::default(), vec![Thread::default()], vec![module], &code).unwrap()
 }
 

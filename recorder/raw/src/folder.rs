@@ -12,8 +12,8 @@ use crate::{Error, ImageId, Result, StreamId};
 pub const FORMAT_VERSION: u32 = 1;
 /// Where raw2trace puts the trace, inside the recording's folder.
 pub const TRACE_FILE: &str = "trace.itr";
-/// How the name of a trace begins and ends while it is being written.
-pub const PARTIAL_TRACE: (&str, &str) = (".trace-", ".partial");
+/// How the name of a trace or an export begins and ends while it is being written.
+pub const PARTIAL: (&str, &str) = (".ptrec-", ".partial");
 
 pub(crate) const MAGIC: &[u8; 8] = b"PTRECRAW";
 pub(crate) const LOG: &str = "recording";
@@ -34,9 +34,9 @@ pub fn is_recording(folder: &Path) -> bool {
     log.is_file() && File::open(log).and_then(|mut log| log.read_exact(&mut magic)).is_ok() && &magic == MAGIC
 }
 
-/// Whether this is the name of a trace that is being written, or whose writer was killed.
-pub fn is_partial_trace(name: &OsStr) -> bool {
-    name.to_str().is_some_and(|name| name.starts_with(PARTIAL_TRACE.0) && name.ends_with(PARTIAL_TRACE.1))
+/// Whether this is the name of output that is being written, or whose writer was killed.
+pub fn is_partial(name: &OsStr) -> bool {
+    name.to_str().is_some_and(|name| name.starts_with(PARTIAL.0) && name.ends_with(PARTIAL.1))
 }
 
 pub(crate) fn is_empty(folder: &Path) -> Result<bool> {
@@ -70,9 +70,7 @@ pub(crate) fn plan_rotation(folder: &Path) -> Result<Option<(PathBuf, PathBuf)>>
     if holds_recording(&old)? {
         for entry in fs::read_dir(&old).at(&old)? {
             let name = entry.at(&old)?.file_name();
-            if ![LOG, STREAMS, IMAGES, TRACE_FILE].iter().any(|ours| name == *ours)
-                && !is_partial_trace(&name)
-            {
+            if ![LOG, STREAMS, IMAGES, TRACE_FILE].iter().any(|ours| name == *ours) && !is_partial(&name) {
                 return Err(Error::OwnFilesInOld { old, name: name.into() });
             }
         }

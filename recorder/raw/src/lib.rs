@@ -22,7 +22,7 @@ mod write;
 pub use error::{Error, Result};
 pub use event::{Abi, Event, EventKind, FatalSignal, GapCause, Registers, StackFrame, TracepointHit};
 pub use expansion::{LARGEST_EXPANSION, pad_for_expansion};
-pub use folder::{FORMAT_VERSION, PARTIAL_TRACE, TRACE_FILE, is_partial_trace, is_recording};
+pub use folder::{FORMAT_VERSION, PARTIAL, TRACE_FILE, is_partial, is_recording};
 pub use ids::{Address, ImageId, Pid, SpaceId, StreamId, StreamOffset, Ticks, Tid, View};
 pub use owner::{hand_over, sudo_user};
 pub use private::PrivateFolder;

@@ -158,10 +158,6 @@ impl Layout {
         self.has(IDENTIFIER)
     }
 
-    pub fn samples_packets(&self) -> bool {
-        self.has(AUX)
-    }
-
     fn has(&self, bit: u64) -> bool {
         self.sample_type & bit != 0
     }

@@ -19,7 +19,7 @@ fn main() -> ExitCode {
     match ptrec_region::record(folder, || sort_numbers(&mut numbers)) {
         Ok(((), recording)) => {
             println!("the median is {}\n{}", numbers[numbers.len() / 2], recording.summary());
-            ExitCode::SUCCESS
+            if recording.is_complete() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
         }
         Err(error) => {
             eprintln!("{error}");

@@ -15,6 +15,7 @@ use std::process::{Child, Command, Stdio};
 pub struct Recording {
     folder: PathBuf,
     summary: String,
+    is_complete: bool,
 }
 
 impl Recording {
@@ -23,25 +24,27 @@ impl Recording {
         &self.folder
     }
 
-    /// ptrec's last line: the engine, threads, size and lost data.
+    /// Whether ptrec recorded to the region's end. If not, what it wrote converts, and ends in a gap.
+    pub fn is_complete(&self) -> bool {
+        self.is_complete
+    }
+
+    /// ptrec's error, or else its last line: the engine, threads, size and lost data.
     pub fn summary(&self) -> &str {
         &self.summary
     }
 }
 
-/// Why a region was not recorded.
+/// Why a region has not run.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The `ptrec` command could not be run. The region has not run.
+    /// The `ptrec` command could not be run.
     #[error("cannot run ptrec: {0}; install it, or put its path in the environment variable PTREC")]
     NoCommand(#[source] io::Error),
-    /// ptrec could not attach, for the reason that it gave. The region has not run.
+    /// ptrec could not attach, for the reason that it gave.
     #[error("{0}")]
     NotStarted(String),
-    /// The region has run, and ptrec failed on the way. What it wrote before can be converted.
-    #[error("{0}")]
-    Incomplete(String),
 }
 
 /// Runs `region` and records it into `folder`, with Intel PT where that works and by binary translation elsewhere.
@@ -54,16 +57,14 @@ pub enum Error {
 /// # Errors
 ///
 /// Fails if ptrec is not installed, or if this process cannot be traced: under a debugger, under another ptrec, or
-/// where Yama forbids it. The message names the cause.
+/// where Yama forbids it. The message names the cause. A later failure, such as a full disk, leaves the region's
+/// result intact and shows in [`Recording::is_complete`].
 pub fn record<T>(folder: impl AsRef<Path>, region: impl FnOnce() -> T) -> Result<(T, Recording), Error> {
     let mut recorder = Recorder::start(folder.as_ref())?;
     region_begins();
     let value = region();
-    let (succeeded, summary) = recorder.finish();
-    if !succeeded {
-        return Err(Error::Incomplete(summary));
-    }
-    Ok((value, Recording { folder: folder.as_ref().to_owned(), summary }))
+    let (is_complete, summary) = recorder.finish();
+    Ok((value, Recording { folder: folder.as_ref().to_owned(), summary, is_complete }))
 }
 
 struct Recorder(Option<Child>);

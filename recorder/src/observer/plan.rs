@@ -6,7 +6,6 @@ use anyhow::{Context, Result, bail, ensure};
 use perf_event::events::Software;
 use ptrec_raw::{Header, Pid};
 
-use super::options::parse_cpus;
 use super::tracepoints::{self, Chosen, Stacks};
 use crate::options::{EngineName, Options};
 use crate::pt::access::{self, KernelAccess};
@@ -108,7 +107,7 @@ impl Plan {
         );
         let online =
             std::fs::read_to_string("/sys/devices/system/cpu/online").context("cannot list the CPUs")?;
-        let online_cpus = parse_cpus(&online).map_err(anyhow::Error::msg)?;
+        let online_cpus = ptrec_cli::parse_cpus(&online).map_err(anyhow::Error::msg)?;
         let cpus = wishes.cpu.clone().unwrap_or_else(|| online_cpus.clone());
         if let Some(cpu) = cpus.difference(&online_cpus).next() {
             bail!("--cpu: there is no CPU {cpu}; those online are {}", online.trim());

@@ -58,7 +58,7 @@ impl<'s> ThreadState<'s> {
     /// Begins a thread, whose first path this is.
     pub fn new(source: &'s Source, task: TaskId, path: &Path) -> Self {
         let task = &source.tasks[task.0];
-        let context = Context { name: task.name.clone(), ..Context::default() };
+        let context = Context::new(task.name.clone());
         let (position, markers, side, suspended, ticks, gap_at, exited, has_ended) = Default::default();
         let (loose, timed) = (LooseEvents(task.loose.iter().cloned().collect()), task.timed.as_slice());
         let tracing = if source.is_scheduled { Tracing::Skipped } else { Tracing::Off { expected: None } };

@@ -301,7 +301,7 @@ fn info(description: &Description) -> Info {
     let mut words = description.features.get(&COMMAND_LINE).copied().unwrap_or_default();
     words.u32();
     let command = std::iter::from_fn(|| Some(file::string(&mut words)?.to_vec())).collect();
-    Info { engine: "perf".to_owned(), command, facts: facts.collect(), ..Info::default() }
+    Info::new("perf", command, facts.collect())
 }
 
 fn no_packets(description: &Description) -> String {
