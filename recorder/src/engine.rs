@@ -156,7 +156,8 @@ pub fn choose(options: &Options) -> Result<Choice> {
     let (mut header, only) = (machine::header(name, options), options.only.as_deref().map(Only::new));
     header.facts.extend(settings.facts());
     let reason = format!(
-        "the {} engine sees only user code; record with --engine vm, or as root with --engine pt",
+        "the {} engine sees only user code; record with `ptrec --kernel` on a CPU with Intel PT, \
+         or with `ptrec --engine vm --kernel` on any",
         name.as_str()
     );
     header.facts.push(("no-kernel-code".to_owned(), reason));

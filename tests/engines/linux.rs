@@ -168,7 +168,7 @@ fn cpuid_hides_features() {
 #[test]
 fn repeatable_runs_repeat() {
     let scratch = Scratch::new();
-    let script = "import os, random; print({str(n) for n in range(99)}, id(os), random.random(), open('/dev/urandom', 'rb').read(9))";
+    let script = "import os, random, time; time.monotonic(); print({str(n) for n in range(99)}, id(os), random.random(), open('/dev/urandom', 'rb').read(9))";
     let runs = [(); 3].map(|()| {
         let printed = scratch
             .record("out", &["--repeatable"], &["/usr/bin/python3", "-IB", "-c", script])
@@ -177,6 +177,7 @@ fn repeatable_runs_repeat() {
         scratch.raw2trace(&["out"]).success();
         (printed, scratch.json(&["summary", "out"])["instructions"].as_u64().unwrap())
     });
+    assert!(calls_of(&scratch, "out", "clock_gettime") > 0, "the clock was read through the vDSO");
     for (printed, instructions) in &runs[1..] {
         assert_eq!(*printed, runs[0].0);
         assert!(

@@ -11,6 +11,11 @@ use crate::{STATIC, gaps, walk};
 
 const RECORD: &str = "HOME=$PWD perf record -q --no-bpf-event";
 
+/// Reading the kernel's symbols takes perf most of its time under emulation, and user code needs none.
+fn record_user_code(options: &str) -> String {
+    format!("mount --bind /dev/null /proc/kallsyms; trap 'umount /proc/kallsyms' EXIT; {RECORD} {options}")
+}
+
 type Addresses = BTreeMap<i32, Vec<u64>>;
 
 /// Runs a program with perf's build-id cache in the scratch folder.
@@ -74,10 +79,11 @@ fn every_mode_of_recording_user_code() {
         "-e intel_pt//u --filter 'filter request @ ./long_run' -o filtered.data ./long_run 3000",
         "-e intel_pt//u -Se -m,8 -o snapshots.data sh -c 'exec ./long_run 30000 signal $PPID'",
         "-e intel_pt//u -Se -o overlapping.data sh -c 'exec ./long_run 3000 signal $PPID'",
-        "-e '{intel_pt//u,cpu-clock/aux-sample-size=4096,period=5000000/u}' -o sampled.data ./long_run 30000",
+        // These samples do not say that they are from the second CPU.
+        "-e '{intel_pt//u,cpu-clock/aux-sample-size=4096,period=5000000/u}' -o sampled.data taskset 2 ./long_run 30000",
         "-e cpu-clock -o samples.data ./long_run 3",
     ];
-    let commands = commands.map(|options| format!("{RECORD} {options}"));
+    let commands = commands.map(record_user_code);
     guest.shell(commands.each_ref().map(String::as_str)).into_iter().for_each(|it| drop(it.success()));
 
     assert_eq!(agrees_with_perf(&guest, "default.data", &["--verify"]).len(), 5);
@@ -129,11 +135,10 @@ fn whole_machines_and_kernel_code() {
     guest.compile("guest/family.c", &STATIC);
     // Switch records pile up while perf copies the kernel, so their rings are large too.
     let commands = [
-        "-e intel_pt//u -a -m 8M,4M -o all.data ./family",
-        "-e intel_pt// --kcore -m 8M,4M -o kernel.data ./family",
-        "-e intel_pt// --kcore -a -m 8M,16M -o machine.data ./family",
+        record_user_code("-e intel_pt//u -a -m 8M,4M -o all.data ./family"),
+        format!("{RECORD} -e intel_pt// --kcore -m 8M,4M -o kernel.data ./family"),
+        format!("{RECORD} -e intel_pt// --kcore -a -m 8M,16M -o machine.data ./family"),
     ];
-    let commands = commands.map(|options| format!("{RECORD} {options}"));
     guest.shell(commands.each_ref().map(String::as_str)).into_iter().for_each(|it| drop(it.success()));
     assert!(agrees_with_perf(&guest, "all.data", &[]).len() > 5);
     assert_eq!(agrees_with_perf(&guest, "kernel.data", &["--verify"]).len(), 5);

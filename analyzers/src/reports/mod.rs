@@ -43,13 +43,9 @@ pub(crate) fn is_emulated(trace: &Trace) -> bool {
 
 /// Why a trace has no kernel instructions, and how to get them. `None` if it has some.
 pub(crate) fn why_no_kernel_code(trace: &Trace) -> Option<String> {
-    // The recorder's own advice follows a semicolon.
-    let why = fact(trace, "no-kernel-code").and_then(|why| why.split(';').next());
-    let why = why.map_or(String::new(), |why| format!(" ({why})"));
-    let how =
-        "record with `ptrec --kernel` on a CPU with Intel PT, or with `ptrec --engine vm --kernel` on any";
+    let why = fact(trace, "no-kernel-code").unwrap_or("for that, record with `ptrec --engine vm --kernel`");
     let has_none = trace.chunks().iter().all(|chunk| chunk.kernel_instructions == 0);
-    has_none.then(|| format!("this trace has no kernel code{why}; for that, {how}"))
+    has_none.then(|| format!("this trace has no kernel code: {why}"))
 }
 
 /// The text shows it only where guests ran.

@@ -154,6 +154,10 @@ impl Layout {
         self.stamps_all && self.has(TIME)
     }
 
+    pub fn has_cpu(&self) -> bool {
+        self.has(CPU)
+    }
+
     pub fn has_identifier(&self) -> bool {
         self.has(IDENTIFIER)
     }

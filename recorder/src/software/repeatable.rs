@@ -1,4 +1,4 @@
-//! Fixed stand-ins for the random bytes that the kernel gives a program.
+//! Takes away what the kernel gives a program that differs from run to run.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -7,6 +7,8 @@ use ptrec_raw::Address;
 
 use crate::engine::Thread;
 use crate::linux::{Memory, procfs};
+
+const WORD: u64 = 8;
 
 /// Bytes that look random, and are the same in every run for the thread with the same ordinal.
 pub struct Random(u64);
@@ -30,6 +32,29 @@ impl Random {
 pub fn fix_startup_bytes(thread: Thread, memory: &Memory) -> io::Result<()> {
     let address = procfs::auxiliary(thread.tid(), libc::AT_RANDOM);
     address.map_or(Ok(()), |address| memory.write(Address(address), b"ptrec repeatable"))
+}
+
+/// Removes the vDSO from a new program's auxiliary vector. Its clocks retry whenever the kernel updates them.
+pub fn hide_vdso(thread: Thread, memory: &Memory) -> io::Result<()> {
+    let registers = thread.tracee.registers()?;
+    if !registers.is_64_bit() {
+        return Ok(());
+    }
+    let mut place = Address(registers.rsp).plus(WORD);
+    // The arguments and the environment come first, and each ends in a null pointer.
+    for _ in 0..2 {
+        while memory.read_word(place)? != 0 {
+            place = place.plus(WORD);
+        }
+        place = place.plus(WORD);
+    }
+    loop {
+        match memory.read_word(place)? {
+            libc::AT_NULL => return Ok(()),
+            libc::AT_SYSINFO_EHDR => return memory.write(place, &libc::AT_IGNORE.to_le_bytes()),
+            _ => place = place.plus(2 * WORD),
+        }
+    }
 }
 
 pub fn is_random_device(thread: Thread, descriptor: i32) -> bool {

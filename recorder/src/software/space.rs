@@ -53,6 +53,7 @@ impl Space {
     pub fn prepare_program(&self, thread: Thread) -> Result<()> {
         if self.settings.repeatable {
             repeatable::fix_startup_bytes(thread, &self.code.memory)?;
+            repeatable::hide_vdso(thread, &self.code.memory)?;
         }
         Ok(())
     }

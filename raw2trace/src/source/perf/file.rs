@@ -17,6 +17,7 @@ const LARGEST_EXPANSION: usize = 500;
 const ATTRIBUTES: u32 = 64;
 const TRACING_DATA: u32 = 66;
 pub const BUILD_ID: u32 = 67;
+pub const ID_INDEX: u32 = 69;
 pub const AUXTRACE_INFO: u32 = 70;
 pub const AUXTRACE: u32 = 71;
 const FEATURE: u32 = 80;

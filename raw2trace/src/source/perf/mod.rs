@@ -81,6 +81,8 @@ struct Reader<'a> {
     content: &'a Content,
     binaries: Binaries,
     settings: Option<Settings>,
+    /// Samples need not name their CPU, but each CPU's event has an id of its own.
+    cpu_of_id: BTreeMap<u64, u32>,
     queues: BTreeMap<Owner, Queue>,
     samples: Vec<(Stamp, Chunk)>,
     losses: Vec<(Stamp, u64, GapCause)>,
@@ -90,9 +92,10 @@ struct Reader<'a> {
 }
 
 fn read(content: &Content, places: Places, kernel: Option<&Path>) -> Result<Source> {
-    let (settings, queues, samples, losses, events, pokes, source) = Default::default();
+    let (settings, cpu_of_id, queues, samples, losses, events, pokes, source) = Default::default();
     let binaries = Binaries::new(places);
-    let mut reader = Reader { content, binaries, settings, queues, samples, losses, events, pokes, source };
+    let mut reader =
+        Reader { content, binaries, settings, cpu_of_id, queues, samples, losses, events, pokes, source };
     let description = file::read((**content).as_ref(), |description, record, packets| {
         reader.take(description, record, packets);
     })?;
@@ -155,6 +158,12 @@ impl Reader<'_> {
         let mut fields = Fields(record.content);
         match record.kind {
             file::BUILD_ID => self.binaries.add_build_id(record)?,
+            file::ID_INDEX => {
+                for _ in 0..fields.u64()? {
+                    let [id, _, cpu, _] = fields.words()?;
+                    self.cpu_of_id.extend(u32::try_from(cpu).map(|cpu| (id, cpu)));
+                }
+            }
             file::AUXTRACE_INFO => self.settings = Settings::parse(fields),
             file::AUXTRACE => {
                 let ([_, offset, _], tid, cpu) = (fields.words()?, fields.skip(4)?.tid()?, fields.u32()?);
@@ -163,7 +172,12 @@ impl Reader<'_> {
                 self.queues.entry(owner).or_default().chunks.push(chunk);
             }
             _ => {
-                let (stamp, body) = description.layout_of(&record).parse(record)?;
+                let layout = description.layout_of(&record);
+                let (mut stamp, body) = layout.parse(record)?;
+                if !layout.has_cpu() {
+                    let id = record.identifier().filter(|_| layout.has_identifier());
+                    stamp.cpu = id.and_then(|id| self.cpu_of_id.get(&id).copied()).unwrap_or(0);
+                }
                 self.take_kernels(stamp, body);
             }
         }
