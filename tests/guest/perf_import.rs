@@ -9,11 +9,16 @@ use crate::support::guest::Guest;
 use crate::support::{Outcome, assert_same_addresses, binary, parts, run};
 use crate::{STATIC, gaps, walk};
 
-const RECORD: &str = "HOME=$PWD perf record -q --no-bpf-event";
+/// perf writes to memory, `$M`. Each write to the shared folder would switch threads, which gives it more to write.
+fn record(options: &str) -> String {
+    format!(
+        "M=/dev/shm; HOME=$PWD perf record -q --no-bpf-event {options} && cp -r $M/*.data . && rm -r $M/*.data"
+    )
+}
 
 /// Reading the kernel's symbols takes perf most of its time under emulation, and user code needs none.
 fn record_user_code(options: &str) -> String {
-    format!("mount --bind /dev/null /proc/kallsyms; trap 'umount /proc/kallsyms' EXIT; {RECORD} {options}")
+    format!("mount --bind /dev/null /proc/kallsyms; trap 'umount /proc/kallsyms' EXIT; {}", record(options))
 }
 
 type Addresses = BTreeMap<i32, Vec<u64>>;
@@ -43,7 +48,9 @@ fn ours(guest: &Guest) -> (Addresses, Vec<GapCause>) {
 
 #[track_caller]
 fn perfs(guest: &Guest, file: &str) -> Addresses {
-    let script = at_home(guest, "perf", &["script", "-f", "-i", file, "--itrace=i1i", "-F", "tid,event,ip"]);
+    // perf reads its pipe format only from a pipe.
+    let reader = if file == "piped.data" { "cat $0 | perf script -i -" } else { "perf script -i $0" };
+    let script = at_home(guest, "sh", &["-c", &format!("{reader} -f --itrace=i1i -F tid,event,ip"), file]);
     let mut addresses = Addresses::new();
     for line in script.success().text().lines().filter(|line| line.contains("instructions")) {
         let words = Vec::from_iter(line.split_whitespace());
@@ -72,16 +79,16 @@ fn every_mode_of_recording_user_code() {
     guest.compile("guest/family.c", &STATIC);
     let program = guest.compile(parts::PROGRAM, &STATIC);
     let commands = [
-        "-e intel_pt//u -o default.data ./family",
-        "-e intel_pt//u --per-thread -o thread.data ./long_run 3000",
-        "-e intel_pt//u -z -o compressed.data ./family",
-        "-e intel_pt//u -o - ./long_run 3000 >piped.data",
-        "-e intel_pt//u --filter 'filter request @ ./long_run' -o filtered.data ./long_run 3000",
-        "-e intel_pt//u -Se -m,8 -o snapshots.data sh -c 'exec ./long_run 30000 signal $PPID'",
-        "-e intel_pt//u -Se -o overlapping.data sh -c 'exec ./long_run 3000 signal $PPID'",
+        "-e intel_pt//u -o $M/default.data ./family",
+        "-e intel_pt//u --per-thread -o $M/thread.data ./long_run 3000",
+        "-e intel_pt//u -z -o $M/compressed.data ./family",
+        "-e intel_pt//u -o - ./long_run 3000 >$M/piped.data",
+        "-e intel_pt//u --filter 'filter request @ ./long_run' -o $M/filtered.data ./long_run 3000",
+        "-e intel_pt//u -Se -m,8 -o $M/snapshots.data sh -c 'exec ./long_run 30000 signal $PPID'",
+        "-e intel_pt//u -Se -o $M/overlapping.data sh -c 'exec ./long_run 3000 signal $PPID'",
         // These samples do not say that they are from the second CPU.
-        "-e '{intel_pt//u,cpu-clock/aux-sample-size=4096,period=5000000/u}' -o sampled.data taskset 2 ./long_run 30000",
-        "-e cpu-clock -o samples.data ./long_run 3",
+        "-e '{intel_pt//u,cpu-clock/aux-sample-size=4096,period=5000000/u}' -o $M/sampled.data taskset 2 ./long_run 30000",
+        "-e cpu-clock -o $M/samples.data ./long_run 3",
     ];
     let commands = commands.map(record_user_code);
     guest.shell(commands.each_ref().map(String::as_str)).into_iter().for_each(|it| drop(it.success()));
@@ -135,9 +142,9 @@ fn whole_machines_and_kernel_code() {
     guest.compile("guest/family.c", &STATIC);
     // Switch records pile up while perf copies the kernel, so their rings are large too.
     let commands = [
-        record_user_code("-e intel_pt//u -a -m 8M,4M -o all.data ./family"),
-        format!("{RECORD} -e intel_pt// --kcore -m 8M,4M -o kernel.data ./family"),
-        format!("{RECORD} -e intel_pt// --kcore -a -m 8M,16M -o machine.data ./family"),
+        record_user_code("-e intel_pt//u -a -m 8M,4M -o $M/all.data ./family"),
+        record("-e intel_pt// --kcore -m 8M,4M -o $M/kernel.data ./family"),
+        record("-e intel_pt// --kcore -a -m 8M,16M -o $M/machine.data ./family"),
     ];
     guest.shell(commands.each_ref().map(String::as_str)).into_iter().for_each(|it| drop(it.success()));
     assert!(agrees_with_perf(&guest, "all.data", &[]).len() > 5);
