@@ -167,6 +167,14 @@ impl Scratch {
         let mut command = Command::new(program.as_ref());
         // Under `sudo make test`, ptrec would run programs as a user who cannot enter the folder.
         command.args(arguments).current_dir(self.0.path()).stdin(Stdio::null()).env_remove("SUDO_UID");
+        // A background job or `nohup` hands down ignored signals, and a shell cannot trap those.
+        // SAFETY: `signal` may be called between fork and exec.
+        unsafe {
+            command.pre_exec(|| {
+                (libc::SIGHUP..=libc::SIGSYS).for_each(|signal| _ = libc::signal(signal, libc::SIG_DFL));
+                Ok(())
+            });
+        }
         command
     }
 
