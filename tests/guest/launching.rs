@@ -33,6 +33,16 @@ fn the_program_has_the_users_files_arguments_environment_and_streams() {
 }
 
 #[test]
+fn the_guest_has_the_cpus_and_memory_asked_for() {
+    let Some(guest) = Guest::new() else { return };
+    let commands = ["nproc", "grep MemTotal /proc/meminfo | tr -dc 0-9"];
+    let [cpus, memory] = guest.shell_with(&["--vm-cpus", "1", "--vm-memory", "512M"], commands);
+    assert_eq!(cpus.success().text(), "1\n");
+    let mebibytes = memory.success().text().parse::<u64>().unwrap() >> 10;
+    assert!((400..=512).contains(&mebibytes), "{mebibytes}");
+}
+
+#[test]
 fn no_qemu_outlives_ptrec() {
     let Some(guest) = Guest::new() else { return };
     for signal in [libc::SIGINT, libc::SIGKILL] {
@@ -74,6 +84,7 @@ fn what_cannot_work_is_refused_before_anything_is_changed() {
     guest.vm(&["-p", "1"]).exits_with(125).says("cannot attach");
     guest.vm(&["--repeatable", "--", "true"]).exits_with(125).says("--engine soft");
     guest.vm(&["--syscall", "raed", "--", "true"]).exits_with(125).says("read");
+    guest.vm(&["--vm-memory", "1M", "--", "true"]).exits_with(125).says("at least 256M");
     guest.vm(&["--vm-kernel", "/bin/true", "--", "true"]).exits_with(125).says("not a Linux boot image");
     guest.ptrec(&["--engine", "soft", "--kernel", "--", "true"]).exits_with(125).says("--engine pt or vm");
 

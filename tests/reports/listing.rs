@@ -5,7 +5,7 @@ use std::io::Read;
 use std::process::Stdio;
 
 use crate::support::{self, assert_same_addresses, binary};
-use crate::{items, number, row, traced};
+use crate::{items, number, row, traced, words};
 
 struct Disassembled {
     bytes: String,
@@ -13,10 +13,10 @@ struct Disassembled {
     operands: String,
 }
 
-/// objdump's Intel listing, by address.
-fn objdump(scratch: &support::Scratch, program: &str) -> HashMap<u64, Disassembled> {
+/// objdump's listing, by address.
+fn objdump(scratch: &support::Scratch, program: &str, syntax: &str) -> HashMap<u64, Disassembled> {
     const PREFIXES: [&str; 9] = ["rep", "repz", "repnz", "lock", "bnd", "notrack", "cs", "data16", "addr32"];
-    let listing = scratch.run("objdump", &["-d", "-Mintel", "--insn-width=15", program]).success().text();
+    let listing = scratch.run("objdump", &["-d", syntax, "--insn-width=15", program]).success().text();
     let parse = |line: &str| {
         let [address, bytes, text] = line.splitn(3, '\t').collect::<Vec<_>>()[..] else { return None };
         let mut words = text.split_whitespace().skip_while(|word| PREFIXES.contains(word));
@@ -41,7 +41,7 @@ fn essence(operands: &str) -> Vec<String> {
 #[test]
 fn bytes_mnemonics_and_operands_agree_with_objdump() {
     let (scratch, program) = traced("calls.c", &["-O1", "-static"]);
-    let reference = objdump(&scratch, &program);
+    let reference = objdump(&scratch, &program, "-Mintel");
     let (mut opcodes, mut compared) = (BTreeMap::<String, u64>::new(), 0);
     for line in scratch.json_lines(&["view", "--module", "calls", "--fields", "ip,bytes,asm", "out"]) {
         let expected = &reference[&u64::from_str_radix(&line["ip"].as_str().unwrap()[2..], 16).unwrap()];
@@ -73,10 +73,45 @@ fn bytes_mnemonics_and_operands_agree_with_objdump() {
 }
 
 #[test]
+fn att_syntax_names_the_registers_that_objdump_names_in_its_order() {
+    let (scratch, program) = traced("calls.c", &["-O1", "-no-pie"]);
+    let reference = objdump(&scratch, &program, "-Matt");
+    let registers = |text: &str| -> Vec<String> {
+        text.split('%')
+            .skip(1)
+            .map(|rest| rest.chars().take_while(char::is_ascii_alphanumeric).collect())
+            .collect()
+    };
+    let mut compared = 0;
+    for line in scratch.json_lines(&words("view --module calls --fields ip,asm --syntax att out")) {
+        let expected = &reference[&u64::from_str_radix(&line["ip"].as_str().unwrap()[2..], 16).unwrap()];
+        let named = registers(line["asm"].as_str().unwrap());
+        assert_eq!(named, registers(&expected.operands), "{line}");
+        compared += named.len();
+    }
+    assert!(compared > 1000, "{compared}");
+}
+
+#[test]
+fn only_a_terminal_gets_colour_and_no_color_turns_it_off() {
+    let (scratch, _) = traced("calls.c", &[]);
+    let in_a_terminal = |no_color: &str| {
+        let script = "import pty, sys; pty.spawn(sys.argv[1:])";
+        let mut python = scratch.command("/usr/bin/python3", &["-c", script]);
+        python.arg(binary("ptreport")).args(["opcode-mix", "out"]).env("NO_COLOR", no_color);
+        support::run(python.stdin(Stdio::null())).success().text()
+    };
+    assert!(in_a_terminal("").contains('\x1b'));
+    for plain in [in_a_terminal("1"), scratch.ptreport(&["opcode-mix", "out"]).success().text()] {
+        assert!(plain.contains("mov") && !plain.contains('\x1b'), "{plain}");
+    }
+}
+
+#[test]
 fn symbols_and_branch_targets_agree_with_objdump() {
     for flags in [&["-fcf-protection=none"][..], &["-fcf-protection", "-Wl,-z,ibtplt"]] {
         let (scratch, program) = traced("calls.c", &[&["-no-pie"], flags].concat());
-        let reference = objdump(&scratch, &program);
+        let reference = objdump(&scratch, &program, "-Mintel");
         let mut targets = Vec::new();
         for line in scratch.json_lines(&["view", "--module", "calls", "--fields", "ip,asm", "out"]) {
             let expected = &reference[&u64::from_str_radix(&line["ip"].as_str().unwrap()[2..], 16).unwrap()];

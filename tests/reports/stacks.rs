@@ -133,6 +133,9 @@ fn latency_names_the_sleep_and_the_long_path() {
     assert!(long_path["syscall"].is_null() && number(&long_path["instructions"]) > 300_000_000);
     assert!(number(&latency["percentiles"]["p50"]) < number(&long_path["nanoseconds"]) / 100);
 
+    let slowest_only = scratch.json(&["latency", "handle", "--slowest", "1", "out"]);
+    assert_eq!(items(&slowest_only["slowest"]), &items(&latency["slowest"])[..1]);
+
     let (from, to) = (number(&sleep["from"]), number(&sleep["to"]));
     let window = ["--skip", &from.to_string(), "--limit", &(to - from).to_string(), "out"];
     let events = scratch.json_lines(&[&["events"], &window[..]].concat());

@@ -160,4 +160,13 @@ mod tests {
         assert_eq!(CodeFile::parse_raw("a:b.img:0x4000".into()), raw("a:b.img", 0, None));
         assert!(CodeFile::parse_raw("a.img".into()).is_err());
     }
+
+    #[test]
+    fn a_cpu_is_named_with_or_without_its_stepping() {
+        assert_eq!(parse_cpu("6/85/4"), Ok(CpuModel { family: 6, model: 85, stepping: 4 }));
+        assert_eq!(parse_cpu("6/0x55"), Ok(CpuModel { family: 6, model: 85, stepping: 0 }));
+        for wrong in ["", "6", "6/85/4/1", "6/85/999", "skylake"] {
+            assert!(parse_cpu(wrong).is_err(), "{wrong}");
+        }
+    }
 }
