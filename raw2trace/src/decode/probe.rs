@@ -2,7 +2,7 @@
 
 use ptrec_raw::packet::{PSB, find_psb};
 use ptrec_raw::{SpaceId, StreamOffset, Ticks};
-use ptrec_trace::{Flow, GapCause};
+use ptrec_trace::{Address, Flow, GapCause};
 
 use super::PacketClock;
 use super::code::{Code, Scope};
@@ -75,13 +75,13 @@ impl<'s> Prober<'s> {
         arrivals
     }
 
-    /// If a space's code fits the packets after an arrival in the segment that is being visited: how many TIPs
-    /// come just where it needs one. Outcomes prove little, because any conditional branch takes either.
-    pub fn explains(&mut self, space: SpaceId, arrival: &Arrival) -> Option<u32> {
+    /// If a space's code fits the packets after an arrival in the segment that is being visited: the blocks for
+    /// which a TIP comes just where one is needed. Outcomes prove little, because any conditional branch takes either.
+    pub fn explains(&mut self, space: SpaceId, arrival: &Arrival) -> Option<Vec<Address>> {
         let views = self.code.source.memory.views_during(space, Ticks(0), Ticks(u64::MAX));
         self.code.enter(Scope { spaces: [space; 2], views: [views; 2] });
         let (mut place, mut cursor, mut returns, mut evidence) =
-            (arrival.place, arrival.cursor, Vec::new(), 0);
+            (arrival.place, arrival.cursor, Vec::new(), Vec::new());
         for block in 0..TRIED_BLOCKS {
             let Some(&target) = self.tokens.targets.get(cursor.target as usize) else { break };
             let outcome = (cursor.outcome < target.outcome)
@@ -111,13 +111,14 @@ impl<'s> Prober<'s> {
                 }
                 // A far branch's TIP is never deferred.
                 (flow, _) if super::follower::is_far(flow) => {
-                    return outcome.is_none().then_some(evidence + 1);
+                    evidence.push(self.code.places.address(place));
+                    return outcome.is_none().then_some(evidence);
                 }
                 _ if target.place == Place::NONE => break,
                 _ if self.code.places.address(target.place).is_kernel() != arrival.is_kernel => return None,
                 _ => {
                     cursor.target += 1;
-                    evidence += u32::from(outcome.is_none());
+                    evidence.extend(outcome.is_none().then(|| self.code.places.address(place)));
                     target.place
                 }
             };

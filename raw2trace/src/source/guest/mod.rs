@@ -1,6 +1,7 @@
 //! The code of virtual machines that a host's streams run into.
 
 mod dump;
+mod eras;
 mod survey;
 
 use std::ffi::OsStr;

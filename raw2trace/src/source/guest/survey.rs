@@ -4,10 +4,9 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use ptrec_raw::SpaceId;
 use ptrec_trace::MachineId;
-use rustc_hash::FxHashMap;
 
+use super::eras::{Candidate, Eras};
 use super::{Guest, GuestCode, Shift};
 use crate::decode::{Arrival, Prober};
 use crate::memory::NOWHERE;
@@ -16,9 +15,6 @@ use crate::source::{Pieces, Source};
 /// With page-table isolation, a process has two tables that differ in this bit.
 const ISOLATED: u64 = 1 << 12;
 
-/// A process that was not supplied may run a few blocks that another one's code happens to explain.
-const LEAST_EVIDENCE: u32 = 4;
-
 /// Every page table that a guest used.
 pub fn page_tables(source: &Source) -> Result<Vec<u64>> {
     let (mut tables, mut prober) = (BTreeSet::new(), Prober::new(source));
@@ -26,53 +22,6 @@ pub fn page_tables(source: &Source) -> Result<Vec<u64>> {
         prober.visit(&piece?, |_, _, arrival| tables.extend(arrival.guest.map(|guest| guest.page_table)));
     }
     Ok(tables.into_iter().collect())
-}
-
-/// A guest, and one of its spaces.
-type Candidate = (usize, SpaceId);
-
-/// A time in which a virtual CPU or a page table stood for one thing. The kernel reuses both.
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Era(usize);
-
-#[derive(Default)]
-struct Eras {
-    /// For each era, the candidates that explain all of it so far, and the evidence for each.
-    candidates: Vec<Vec<(Candidate, u32)>>,
-    current: FxHashMap<(u64, Option<u64>), Era>,
-}
-
-impl Eras {
-    /// `None` if no candidate explains these packets.
-    fn place(
-        &mut self,
-        key: (u64, Option<u64>),
-        all: impl Iterator<Item = Candidate>,
-        mut explains: impl FnMut(Candidate) -> Option<u32>,
-    ) -> Option<Era> {
-        let mut weigh = |(candidate, evidence): (Candidate, u32)| {
-            Some((candidate, evidence.saturating_add(explains(candidate)?)))
-        };
-        if let Some(&era) = self.current.get(&key) {
-            let left: Vec<_> = self.candidates[era.0].iter().copied().filter_map(&mut weigh).collect();
-            if !left.is_empty() {
-                self.candidates[era.0] = left;
-                return Some(era);
-            }
-        }
-        let (era, left) =
-            (Era(self.candidates.len()), all.filter_map(|it| weigh((it, 0))).collect::<Vec<_>>());
-        (!left.is_empty()).then(|| {
-            self.candidates.push(left);
-            self.current.insert(key, era);
-            era
-        })
-    }
-
-    /// What an era stood for, unless that is in doubt.
-    fn answer(&self, era: Option<Era>) -> Option<Candidate> {
-        if let [(only, LEAST_EVIDENCE..)] = self.candidates[era?.0][..] { Some(only) } else { None }
-    }
 }
 
 /// Gives each stream's shifts. `in_vmm` is the machine for guests that no supplied code explains.
@@ -91,7 +40,7 @@ pub fn survey(source: &Source, guests: &[Guest], in_vmm: Option<MachineId>) -> R
                         explains,
                     );
                 }
-                let known = eras.answer(eras.current.get(&(context.vmcs, None)).copied());
+                let known = eras.answer(eras.current((context.vmcs, None)));
                 let possible = guests
                     .iter()
                     .enumerate()
