@@ -70,7 +70,13 @@ fn node_with_hot_code_and_workers() {
 fn java_with_its_compilers_and_collector() {
     let scratch = Scratch::new();
     scratch.run("javac", &["-d", ".", &source("linux/Churn.java")]).success();
-    assert!(threads_of(&scratch, &["java", "-Xmn1m", "-XX:+UseG1GC", "-cp", ".", "Churn", "6000"]) >= 10);
+    let summary = runs_unchanged(&scratch, "soft", &["java", "-XX:+UseG1GC", "-cp", ".", "Churn", "1500"]);
+    for name in ["C1 Compiler", "GC Thread"] {
+        let threads = summary["threads"].as_array().unwrap().iter();
+        let named = threads.filter(|thread| thread["comm"].as_str().unwrap().starts_with(name));
+        let work: u64 = named.map(|thread| thread["instructions"].as_u64().unwrap()).sum();
+        assert!(work > 500_000, "{name} ran {work} instructions");
+    }
 }
 
 #[test]

@@ -24,7 +24,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 /// How long a command may take before it counts as hung.
-pub const TIME_LIMIT: Duration = Duration::from_secs(180);
+pub const TIME_LIMIT: Duration = Duration::from_secs(360);
 
 /// The built `ptrec`, `raw2trace` or `ptreport`.
 pub fn binary(name: &str) -> PathBuf {

@@ -11,5 +11,6 @@ public class Churn {
             }
             return counts.values().stream().mapToLong(Long::longValue).sum();
         }).sum());
+        System.gc();
     }
 }
