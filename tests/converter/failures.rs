@@ -69,12 +69,18 @@ fn a_contradiction_becomes_a_gap() {
 }
 
 #[test]
-fn a_jump_to_itself_that_packets_lead_past_is_a_contradiction() {
+fn a_circle_of_direct_branches_that_packets_lead_past_is_a_contradiction() {
     let scratch = Scratch::new();
     let packets = packets(|encoder| encoder.outcome(true));
-    for decoder in DECODERS {
-        let code = [(0x1000, b"\x90\x90\xeb\xfe".to_vec())];
-        convert(&scratch, &packets, &code, &["--decoder", decoder]).exits_with(1).says("contradict");
+    let jump_to_itself = b"\x90\x90\xeb\xfe".to_vec();
+    let call_of_itself = b"\x90\x90\xe8\xfb\xff\xff\xff".to_vec();
+    let calls_of_each_other = b"\xe8\x01\0\0\0\x90\xe8\xf5\xff\xff\xff".to_vec();
+    let ring_of_32_jumps = [b"\xeb\x01\x90".repeat(31).as_slice(), b"\xeb\xa1"].concat();
+    for circle in [jump_to_itself, call_of_itself, calls_of_each_other, ring_of_32_jumps] {
+        let code = [(0x1000, circle)];
+        for decoder in DECODERS {
+            convert(&scratch, &packets, &code, &["--decoder", decoder]).exits_with(1).says("contradict");
+        }
     }
 }
 

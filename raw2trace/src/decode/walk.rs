@@ -11,8 +11,8 @@ use super::scan::{Cursor, Stop, StopKind, Target, window};
 
 /// Walks the segment whose tokens the follower holds.
 pub fn walk(follower: &mut Follower, memo: &mut Memo) {
-    let mut walker =
-        Walker { follower, memo, stack: ReturnStack::default(), effect: None, forgot_calls: None };
+    let (stack, idle) = Default::default();
+    let mut walker = Walker { follower, memo, stack, effect: None, idle, forgot_calls: None };
     for index in 0..walker.follower.tokens.stops.len() {
         let stop = walker.follower.tokens.stops[index];
         while let Err(cause) = walker.walk_to(&stop) {
@@ -28,8 +28,17 @@ struct Walker<'w, 'a, 's> {
     stack: ReturnStack,
     /// What the open run has done so far, if it is fit to remember.
     effect: Option<Effect>,
+    idle: IdleRuns,
     /// The latest gap, which also explains a compressed return without its call.
     forgot_calls: Option<GapCause>,
+}
+
+/// Runs that used no packet. They may form a circle that replay would never leave, so they are remembered only once
+/// the walk has gone on from them to a packet.
+#[derive(Default)]
+struct IdleRuns {
+    effects: Vec<Effect>,
+    at: Cursor,
 }
 
 /// Notices a walk that goes round without using packets, by Brent's method.
@@ -59,6 +68,7 @@ impl Walker<'_, '_, '_> {
     fn walk_to(&mut self, stop: &Stop) -> Result<(), GapCause> {
         let mut circling = Circling::default();
         self.effect = None;
+        self.idle.effects.clear();
         while self.follower.place != Place::NONE {
             if self.follower.path.is_between_runs() {
                 self.replay(stop);
@@ -123,6 +133,9 @@ impl Walker<'_, '_, '_> {
         let at =
             Position { place: &mut follower.place, cursor: &mut follower.cursor, stack: &mut self.stack };
         self.memo.replay(epoch, follower.tokens, limit, at, &mut follower.path.passes);
+        if std::mem::replace(&mut self.idle.at, follower.cursor) != follower.cursor {
+            self.idle.effects.drain(..).for_each(|effect| self.memo.remember(effect));
+        }
         self.effect = Effect::begin(epoch, follower.place, follower.tokens, follower.cursor);
     }
 
@@ -180,7 +193,11 @@ impl Walker<'_, '_, '_> {
                     None => (Place::NONE, Ending::Target),
                     Some(_) => (Place::NONE, Ending::DeferredTarget),
                 };
-                self.memo.remember(*effect);
+                if is_static && effect.outcomes == 0 {
+                    self.idle.effects.push(*effect);
+                } else {
+                    self.memo.remember(*effect);
+                }
             }
         }
         Ok(())
