@@ -92,14 +92,15 @@ fn a_lost_stream_or_a_damaged_copy_of_code_costs_only_its_own_process() {
 fn damage_to_the_log_never_shows_code_that_had_been_replaced() {
     let scratch = Scratch::new();
     scratch.trace("out", SOFT, &[&scratch.compile("converter/rewriter.S", &["-Wl,-N"])]).success();
+    let ran: Vec<String> = (1..=2500u32).rev().map(|it| format!("b8{:08x}", it.swap_bytes())).collect();
     let versions = || {
         let listing = scratch.ptreport(&["view", "--fields", "bytes", "--function", "changing", "out"]);
-        let lines: Vec<String> =
-            listing.text().lines().filter(|it| it.starts_with("b8")).map(Into::into).collect();
-        assert!(lines.windows(2).all(|pair| pair[0] != pair[1]), "a version ran twice: {lines:?}");
-        lines.len()
+        let text = listing.text();
+        let (shown, mut to_come) = (text.lines().filter(|it| it.starts_with("b8")), ran.iter());
+        shown.inspect(|it| assert!(to_come.any(|next| next == it), "{it} is out of turn")).count()
     };
-    let (all, log) = (versions(), read(&scratch, "out/recording"));
+    let (all, log) = (ran.len(), read(&scratch, "out/recording"));
+    assert_eq!(versions(), all);
     let mut counts = Vec::new();
     for (start, _) in frames(&log).into_iter().skip(1) {
         for file in [&damaged(&log, start + 21)[0], &log[..start]] {
