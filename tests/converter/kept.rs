@@ -1,42 +1,35 @@
-//! Files of format version 1, made from `programs/converter/sampler.S`. Every later version must read them.
+//! Files of format version 1, which every later version must read. `tests/kept/README.md` says how they were made.
 
+use std::collections::BTreeSet;
+use std::fmt::Debug;
 use std::fs;
-use std::sync::Once;
 
+use ptrec_raw::{EventKind, Record, Recording, StreamItem, TaskEventKind};
+use ptrec_trace::{MarkerKind, Trace};
 use serde_json::Value;
 
-use crate::support::{Scratch, project_file, regenerates};
+use crate::support::{Scratch, project_file};
 
-const REPORTS: [&str; 7] = ["summary", "opcode-mix", "syscall-mix", "isa", "profile", "branches", "check"];
-const LISTING: [&str; 5] = ["view", "--fields", "n,ip,bytes,symbol", "--format", "csv"];
+/// The folders of `tests/kept` that hold a recording, its trace and what ptreport said of that.
+pub const SETS: [&str; 10] =
+    ["family", "snapshots", "window", "only", "long", "kernel", "guest", "machine", "filter", "gaps"];
+/// Of these, only the last instructions are listed.
+const LONG_SETS: [&str; 2] = ["snapshots", "long"];
 
-fn kept(name: &str) -> String {
+pub fn kept(name: &str) -> String {
     project_file("tests/kept").join(name).display().to_string()
 }
 
-fn make_anew() {
-    assert_eq!([ptrec_raw::FORMAT_VERSION, ptrec_trace::FORMAT_VERSION], [1, 1], "version 1 is final");
-    let scratch = Scratch::new();
-    scratch.compile("converter/sampler.S", &["-Wl,-N"]);
-    scratch.trace("out", &["--engine", "soft"], &["./sampler"]).success();
-    let reports = REPORTS.map(|report| format!("  {report:?}: {}", scratch.json(&[report, "out"])));
-    fs::write(kept("reports.json"), format!("{{\n{}\n}}\n", reports.join(",\n"))).unwrap();
-    let listing = scratch.ptreport(&[&LISTING[..], &["out"]].concat()).success();
-    fs::write(kept("listing.csv"), listing.stdout).unwrap();
-    fs::remove_dir_all(kept("recording")).unwrap();
-    scratch.run("mv", &["out/trace.itr", &kept("trace.itr")]).success();
-    scratch.run("mv", &["out", &kept("recording")]).success();
-}
-
-fn make_anew_if_asked() {
-    static ONCE: Once = Once::new();
-    ONCE.call_once(|| regenerates().then(make_anew).unwrap_or_default());
+fn text_of(name: &str) -> String {
+    fs::read_to_string(kept(name)).unwrap()
 }
 
 /// Whether a report still says all that it said. It may have gained fields.
 fn includes(now: &Value, then: &Value) -> bool {
     match (now, then) {
-        (Value::Object(_), Value::Object(then)) => then.iter().all(|(key, then)| includes(&now[key], then)),
+        (Value::Object(now), Value::Object(then)) => {
+            then.iter().all(|(key, then)| now.get(key).is_some_and(|now| includes(now, then)))
+        }
         (Value::Array(now), Value::Array(then)) => {
             now.len() == then.len() && now.iter().zip(then).all(|(now, then)| includes(now, then))
         }
@@ -45,26 +38,176 @@ fn includes(now: &Value, then: &Value) -> bool {
 }
 
 #[track_caller]
-fn assert_same_reports(scratch: &Scratch, trace: &str) {
-    let reports: Value = serde_json::from_slice(&fs::read(kept("reports.json")).unwrap()).unwrap();
+fn assert_same_reports(scratch: &Scratch, file: &str, trace: &str) {
+    let reports: Value = serde_json::from_str(&text_of(file)).unwrap();
     for (report, then) in reports.as_object().unwrap() {
         let now = scratch.json(&[report, trace]);
-        assert!(includes(&now, then), "{report} was {then}, and is {now}");
+        assert!(includes(&now, then), "in {file}, {report} was\n{then}\nand is\n{now}");
     }
-    let listing = scratch.ptreport(&[&LISTING[..], &[trace]].concat());
-    assert_eq!(listing.success().text(), fs::read_to_string(kept("listing.csv")).unwrap());
+}
+
+#[track_caller]
+fn assert_same_answers(scratch: &Scratch, set: &str, trace: &str) {
+    assert_same_reports(scratch, &format!("{set}/reports.json"), trace);
+
+    let mut view = vec!["view", trace, "--fields", "tid,n,ip,bytes,symbol,branch", "--format", "csv"];
+    if LONG_SETS.contains(&set) {
+        view.extend(["--last", "50"]);
+    }
+    assert_eq!(scratch.ptreport(&view).success().text(), text_of(&format!("{set}/listing.csv")), "{set}");
+
+    let now = Value::from(scratch.json_lines(&["view", trace, "--fields", "marker"]));
+    let lines = text_of(&format!("{set}/markers.jsonl"));
+    let then: Value = lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()).collect();
+    assert!(includes(&now, &then), "the markers of {set} were\n{then}\nand are\n{now}");
 }
 
 #[test]
-fn the_trace_of_version_1_gives_the_same_reports() {
-    make_anew_if_asked();
-    assert_same_reports(&Scratch::new(), &kept("trace.itr"));
+fn the_traces_of_version_1_give_the_same_answers() {
+    let scratch = Scratch::new();
+    for set in SETS {
+        assert_same_answers(&scratch, set, &kept(&format!("{set}/trace.itr")));
+    }
 }
 
 #[test]
-fn the_recording_of_version_1_gives_the_same_reports() {
-    make_anew_if_asked();
+fn the_recordings_of_version_1_give_the_same_answers() {
+    let scratch = Scratch::new();
+    for set in SETS {
+        let recording = kept(&format!("{set}/recording"));
+        let guest = format!("tenant={recording}");
+        let options: &[&str] = match set {
+            "guest" => &["--guest", &guest],
+            "gaps" => &["--ignore-decode-failures"],
+            _ => &[],
+        };
+        scratch.raw2trace(&[&[&recording, "-o", set], options].concat()).success();
+        assert_same_answers(&scratch, set, set);
+    }
+}
+
+#[test]
+fn the_oldest_recording_and_trace_give_the_same_answers() {
     let scratch = Scratch::new();
     scratch.raw2trace(&[&kept("recording"), "-o", "trace"]).success();
-    assert_same_reports(&scratch, "trace");
+    for trace in [&kept("trace.itr"), "trace"] {
+        assert_same_reports(&scratch, "reports.json", trace);
+        let listing = scratch.ptreport(&["view", "--fields", "n,ip,bytes,symbol", "--format", "csv", trace]);
+        assert_eq!(listing.success().text(), text_of("listing.csv"));
+    }
+}
+
+#[test]
+fn a_baseline_of_version_1_still_passes_a_gate() {
+    let (baseline, trace) = (kept("family/baseline.json"), kept("family/trace.itr"));
+    Scratch::new().ptreport(&["diff", "--max-increase", "0", "--per-function", &baseline, &trace]).success();
+}
+
+/// The names of the variants of one enum that have been seen.
+#[derive(Default)]
+struct Variants(BTreeSet<String>);
+
+impl Variants {
+    fn add(&mut self, value: &impl Debug) {
+        self.0.insert(
+            format!("{value:?}").chars().take_while(|it| it.is_ascii_alphanumeric() || *it == '_').collect(),
+        );
+    }
+
+    #[track_caller]
+    fn assert_are(&self, names: &str) {
+        assert_eq!(self.0, names.split_whitespace().map(str::to_owned).collect());
+    }
+}
+
+#[test]
+fn the_recordings_hold_every_variant_of_version_1() {
+    let [mut records, mut tasks, mut sources, mut events, mut causes] = <[Variants; 5]>::default();
+    let mut add_event = |event: &EventKind| {
+        events.add(event);
+        if let EventKind::Gap { cause, .. } = event {
+            causes.add(cause);
+        }
+    };
+    for set in SETS {
+        let recording = Recording::open(kept(&format!("{set}/recording")).as_ref()).unwrap();
+        assert_eq!(recording.damage, None);
+        for record in &recording.records {
+            records.add(record);
+            match record {
+                Record::Code(code) => sources.add(&code.source),
+                Record::Task(task) => {
+                    tasks.add(&task.kind);
+                    if let TaskEventKind::Thread(event) = &task.kind {
+                        add_event(event);
+                    }
+                }
+                Record::Stream { id, .. } => {
+                    for item in recording.stream(*id).unwrap() {
+                        if let StreamItem::Slice(slice) = item.unwrap() {
+                            slice.unpack().unwrap().events.iter().for_each(|event| add_event(&event.kind));
+                        }
+                    }
+                }
+                _ => {}
+            }
+        }
+    }
+    records.assert_are(
+        "Clock Stream Code Name End Change KernelSymbols CpuStream Task Tracepoint AddressFilter",
+    );
+    tasks.assert_are("Fork Exec Map LeftOut Lost Thread");
+    sources.assert_are("Image Patch Generated Unknown");
+    events.assert_are(
+        "View Syscall SyscallResult Signal FatalSignal Loop Exec Name Gap Exit Detach SwitchOut SwitchIn
+         EventsLost Filtered Snapshot Tracepoint",
+    );
+    causes.assert_are("Unsupported Killed SizeLimit BufferFull Virtualization CutShort");
+}
+
+#[test]
+fn the_traces_hold_every_variant_of_version_1() {
+    let [mut markers, mut causes, mut segments, mut steps, mut abis, mut flows, mut modes, mut modules] =
+        <[Variants; 8]>::default();
+    let (mut has_several_groups, mut has_inlined_calls) = (false, false);
+    for set in SETS {
+        let trace = Trace::open(kept(&format!("{set}/trace.itr"))).unwrap();
+        for marker in trace.chunks().iter().flat_map(|chunk| trace.markers(chunk).unwrap()) {
+            markers.add(&marker.kind);
+            match marker.kind {
+                MarkerKind::Gap(gap) => causes.add(&gap.cause),
+                MarkerKind::SegmentStart(segment) => segments.add(&segment),
+                MarkerKind::Transaction(step) => steps.add(&step),
+                MarkerKind::Syscall { call, .. } => abis.add(&call.abi),
+                _ => {}
+            }
+        }
+        for encoding in trace.encodings() {
+            flows.add(&encoding.flow);
+            modes.add(&encoding.mode);
+        }
+        for module in trace.modules() {
+            modules.add(&module.kind);
+            has_inlined_calls |=
+                module.symbols.is_some_and(|id| !trace.symbols(id).unwrap().source.inlined.is_empty());
+        }
+        has_several_groups |= trace.groups().len() > trace.threads().len();
+    }
+    markers.assert_are(
+        "ThreadStart ThreadEnd Time Exec Name Syscall SyscallResult SegmentStart SegmentEnd Signal FatalSignal Cpu
+         SwitchOut SwitchIn Tracepoint Transaction Machine PtWrite Filtered Gap Snapshot GuestSwitch",
+    );
+    causes.assert_are(
+        "MissingCode Mismatch InvalidInstruction BadPacket Overflow BufferFull Damaged CutShort Killed SizeLimit
+         UncountedLoop UncertainCode Guest RecordsLost Unsupported",
+    );
+    segments.assert_are("Syscall Interrupt Fault Recorder Unknown");
+    steps.assert_are("Begin Commit Abort");
+    abis.assert_are("X86_64 I386");
+    flows.assert_are(
+        "Next Conditional Jump Call IndirectJump IndirectCall Return Syscall FarCall FarReturn FarJump",
+    );
+    modes.assert_are("Bits16 Bits32 Bits64");
+    modules.assert_are("File Generated Kernel");
+    assert!(has_several_groups && has_inlined_calls);
 }
