@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use ptrec_raw::RecordingWriter;
+
 use crate::read;
 use crate::support::{Outcome, Scratch, assert_same_addresses, binary, run};
 
@@ -96,4 +98,21 @@ fn the_output_never_replaces_a_file_that_is_no_trace() {
     let log = read(&scratch, "out/recording");
     assert_one_message(scratch.raw2trace(&["out", "-o", "out/recording"]), "exists and is not a trace");
     assert!(read(&scratch, "out/recording") == log);
+}
+
+#[test]
+fn a_recording_that_was_set_aside_leaves_room_for_the_next() {
+    let scratch = recorded();
+    let first = read(&scratch, "out/recording");
+    std::os::unix::fs::symlink("out", scratch.path("link")).unwrap();
+    RecordingWriter::set_aside(&scratch.path("link")).unwrap();
+    assert!(!scratch.path("out/recording").exists());
+
+    // Neither a second call nor the next recording may replace the one that was set aside.
+    RecordingWriter::set_aside(&scratch.path("link")).unwrap();
+    scratch.record("link", SOFT, &["./sampler"]).success();
+    assert!(read(&scratch, "out.old/recording") == first);
+
+    RecordingWriter::set_aside(&scratch.path("out")).unwrap();
+    assert!(!scratch.path("out").exists());
 }

@@ -6,7 +6,7 @@ use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use crate::error::AtPath;
-use crate::{Error, ImageId, Result, StreamId};
+use crate::{Error, ImageId, PrivateFolder, Result, StreamId};
 
 /// The version of the recording format that this crate writes.
 pub const FORMAT_VERSION: u32 = 1;
@@ -78,14 +78,31 @@ pub(crate) fn plan_rotation(folder: &Path) -> Result<Option<(PathBuf, PathBuf)>>
     Ok(Some((current, old)))
 }
 
-/// Moves an earlier recording in `folder` to `folder.old`, and gives the path to record into.
-pub(crate) fn make_room(folder: &Path) -> Result<PathBuf> {
-    let Some((current, old)) = plan_rotation(folder)? else {
-        return std::path::absolute(folder).at(folder);
-    };
+/// Moves an earlier recording in `folder` to `folder.old`. Gives the resolved path that it had, if there was one.
+fn rotate(folder: &Path) -> Result<Option<PathBuf>> {
+    let Some((current, old)) = plan_rotation(folder)? else { return Ok(None) };
     if old.exists() {
         fs::remove_dir_all(&old).at(&old)?;
     }
     fs::rename(&current, &old).at(folder)?;
-    Ok(current)
+    Ok(Some(current))
+}
+
+/// Moves an earlier recording in `folder` to `folder.old`, and gives the path to record into.
+pub(crate) fn make_room(folder: &Path) -> Result<PathBuf> {
+    match rotate(folder)? {
+        Some(resolved) => Ok(resolved),
+        None => std::path::absolute(folder).at(folder),
+    }
+}
+
+/// Moves an earlier recording in `folder` to `folder.old`, so that `folder` can be recorded into later.
+pub(crate) fn set_aside(folder: &Path) -> Result<()> {
+    let Some(resolved) = rotate(folder)? else { return Ok(()) };
+    // A link to the folder would now lead nowhere, and nothing can be created through such a link.
+    let without_trailing_slash: PathBuf = folder.components().collect();
+    if without_trailing_slash.is_symlink() {
+        PrivateFolder::make(&resolved)?;
+    }
+    Ok(())
 }

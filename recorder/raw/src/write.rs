@@ -27,6 +27,14 @@ impl RecordingWriter {
         folder::plan_rotation(folder).map(drop)
     }
 
+    /// Moves an earlier recording in `folder` to `folder.old`, and starts no new one.
+    ///
+    /// Call it before anything that may fail, so that a failure leaves no stale recording to be judged.
+    /// Without an earlier recording it changes nothing, and so keeps `folder.old`.
+    pub fn set_aside(folder: &Path) -> Result<()> {
+        folder::set_aside(folder)
+    }
+
     /// Makes an empty folder to record into, and gives its path. An earlier recording there moves to `folder.old`.
     pub fn make_folder(folder: &Path) -> Result<PathBuf> {
         let folder = folder::make_room(folder)?;
