@@ -1,16 +1,13 @@
 //! DynamoRIO's drmemtrace format: a zip file for each thread, of 12-byte records.
 
-use std::fs::File;
-use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 use iced_x86::{InstructionInfoFactory, OpAccess};
 use ptrec_trace::{Address, Encoding, EncodingId, Flow, Marker, MarkerKind, Segment, Thread, Time, Trace};
 use rustc_hash::FxHashMap;
-use zip::write::SimpleFileOptions;
-use zip::{CompressionMethod, ZipWriter};
 
+use super::archive::Archive;
 use crate::code::decode;
 use crate::linux::is_error;
 use crate::output::{counted, create_private, replace_folder};
@@ -76,6 +73,8 @@ mod file_type {
     pub const CODE_BYTES: u64 = 0x200;
     pub const SYSCALL_NUMBERS: u64 = 0x400;
     pub const KERNEL_INSTRUCTIONS: u64 = 0x8000;
+    /// Only a trace of this type may have the markers of interrupts and faults.
+    pub const WHOLE_SYSTEM: u64 = 0x4_0000;
 }
 
 /// What all threads' files share.
@@ -98,7 +97,7 @@ pub(super) fn write(
     let trace = selection.trace();
     let has_kernel = trace.chunks().iter().any(|chunk| chunk.kernel_instructions > 0);
     let optional = if placeholders { 0 } else { file_type::NO_DATA }
-        | if has_kernel { file_type::KERNEL_INSTRUCTIONS } else { 0 };
+        | if has_kernel { file_type::KERNEL_INSTRUCTIONS | file_type::WHOLE_SYSTEM } else { 0 };
     let settings = Settings {
         trace,
         version: version.unwrap_or(NEWEST_VERSION),
@@ -146,7 +145,7 @@ fn accesses(encoding: &Encoding) -> Vec<(Record, u16)> {
 struct Writer<'a> {
     settings: &'a Settings<'a>,
     thread: &'a Thread,
-    zip: ZipWriter<BufWriter<File>>,
+    zip: Archive,
     batch: Vec<u8>,
     instructions: u64,
     unknown: u64,
@@ -166,7 +165,7 @@ impl<'a> Writer<'a> {
             &folder.join(format!("{FILE_PREFIX}{}.{:04}.trace.zip", thread.tid, thread.id.0)),
         )?;
         let (batch, known_code, stamp, last) = Default::default();
-        let zip = ZipWriter::new(BufWriter::new(file));
+        let zip = Archive::new(file);
         let mut writer = Self {
             settings,
             thread,
@@ -196,7 +195,7 @@ impl<'a> Writer<'a> {
         self.record(Record::ThreadExit, 4, id(self.thread.tid.0));
         self.record(Record::Footer, 0, 0);
         self.flush()?;
-        self.zip.finish()?.flush()?;
+        self.zip.finish()?;
         Ok(self.unknown)
     }
 
@@ -218,17 +217,14 @@ impl<'a> Writer<'a> {
     }
 
     fn flush(&mut self) -> Result<()> {
-        self.zip.write_all(&self.batch)?;
+        self.zip.write(&self.batch)?;
         self.batch.clear();
         Ok(())
     }
 
     fn begin_chunk(&mut self) -> Result<()> {
-        let options = SimpleFileOptions::default()
-            .compression_method(CompressionMethod::Deflated)
-            .compression_level(Some(1));
         self.known_code.clear();
-        Ok(self.zip.start_file(format!("chunk.{:08}", self.instructions / CHUNK_INSTRUCTIONS), options)?)
+        self.zip.begin_member(&format!("chunk.{:08}", self.instructions / CHUNK_INSTRUCTIONS))
     }
 
     fn next_chunk(&mut self) -> Result<()> {

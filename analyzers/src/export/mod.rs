@@ -1,5 +1,6 @@
 //! Writes what other tools read.
 
+mod archive;
 mod callgrind;
 mod champsim;
 mod drmemtrace;

@@ -3,7 +3,7 @@
 mod ordered;
 mod table;
 
-use std::fs::{DirBuilder, File};
+use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
@@ -40,18 +40,27 @@ pub(super) fn write(
     ensure!(data_set != Path::new("-"), "--to parquet writes a folder, so -o must name one");
     let id = id.map_or_else(|| id_from_content(selection.trace()), |id| Ok(id.to_owned()))?;
     let counts = selection.counts()?;
+    let is_missing = |folder: &&Path| !folder.as_os_str().is_empty() && !folder.exists();
+    let new_folders: Vec<&Path> = data_set.ancestors().take_while(is_missing).collect();
     let created = DirBuilder::new().recursive(true).mode(0o700).create(data_set);
     created.with_context(|| format!("cannot make the folder {}", data_set.display()))?;
     let partition = data_set.join(format!("trace_id={id}"));
     let is_ours = |file: &str| file.strip_suffix(".parquet").is_some_and(|name| TABLES.contains(&name));
-    replace_folder(&partition, is_ours, |folder| {
+    let written = replace_folder(&partition, is_ours, |folder| {
         write_trace(selection.trace(), &counts, folder)?;
         write_threads(selection, &counts, folder)?;
         write_instructions(selection, &counts, folder)?;
         write_counts(&counts, folder)?;
         ordered::write_syscalls(selection, folder)?;
         if with_runs { ordered::write_runs(selection, folder) } else { Ok(()) }
-    })?;
+    });
+    if written.is_err() {
+        for folder in new_folders {
+            // This fails, as it should, if another export has put its partition there meanwhile.
+            fs::remove_dir(folder).ok();
+        }
+    }
+    written?;
     Ok(format!("the tables are in {}", partition.display()))
 }
 
