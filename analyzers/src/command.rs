@@ -106,6 +106,10 @@ impl<O: Args> Request<O> {
 /// Runs `ptreport`.
 pub fn main() -> ExitCode {
     let command = Command::parse();
+    ptrec_cli::fail_at_file_size_limit();
+    // Users of rayon know this variable, and it is the only way to limit the reports' threads.
+    let threads = std::env::var("RAYON_NUM_THREADS").ok().and_then(|count| count.parse().ok());
+    ptrec_cli::start_thread_pool(threads.filter(|&count| count > 0));
     match run(&command) {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) if matches!(command, Command::Check(_)) => ExitCode::FAILURE,

@@ -5,10 +5,10 @@ use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use ptrec_raw::{PARTIAL, hand_over, is_partial};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
-use tempfile::NamedTempFile;
+use tempfile::{NamedTempFile, TempDir};
 
 const BUFFER_SIZE: usize = 1 << 16;
 const NEW: &str = "new";
@@ -23,8 +23,7 @@ pub fn write_file(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>)
         return replace_file(path, |out| write(out));
     };
     let mut out = BufWriter::with_capacity(BUFFER_SIZE, stream);
-    write(&mut out)?;
-    Ok(out.flush()?)
+    write(&mut out).and_then(|()| Ok(out.flush()?)).map_err(|error| explain_lack_of_room(error, path))
 }
 
 /// Fills a new file, which then takes the path.
@@ -32,7 +31,7 @@ pub fn replace_file(path: &Path, write: impl FnOnce(&mut BufWriter<File>) -> Res
     let (target, _) = resolve(path)?;
     let (file, temporary) = partial_file(&target).with_context(|| cannot_write(path))?.into_parts();
     let mut out = BufWriter::with_capacity(BUFFER_SIZE, file);
-    write(&mut out)?;
+    write(&mut out).map_err(|error| explain_lack_of_room(error, path))?;
     out.flush().with_context(|| cannot_write(path))?;
     temporary.persist(target).with_context(|| cannot_write(path))
 }
@@ -40,10 +39,31 @@ pub fn replace_file(path: &Path, write: impl FnOnce(&mut BufWriter<File>) -> Res
 /// A hidden file beside `target`, to be given that name when it is whole.
 pub fn partial_file(target: &Path) -> io::Result<NamedTempFile> {
     let folder = target.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let file = partial(folder).tempfile_in(folder)?;
-    file.as_file().lock().ok();
-    hand_over(file.as_file());
-    Ok(file)
+    remove_abandoned(folder);
+    loop {
+        let file = partial_name().tempfile_in(folder)?;
+        if claim(file.as_file(), file.path()) {
+            hand_over(file.as_file());
+            return Ok(file);
+        }
+    }
+}
+
+/// A hidden folder in `parent`, and the open file that holds its lock.
+fn partial_folder(parent: &Path) -> io::Result<(TempDir, File)> {
+    remove_abandoned(parent);
+    loop {
+        let folder = partial_name().permissions(Permissions::from_mode(0o700)).tempdir_in(parent)?;
+        match File::open(folder.path()) {
+            Ok(lock) if claim(&lock, folder.path()) => return Ok((folder, lock)),
+            Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                // Dropping the folder would list it, which needs the descriptor that we may just have been refused.
+                fs::remove_dir(folder.path()).ok();
+                return Err(error);
+            }
+            _ => {}
+        }
+    }
 }
 
 /// Fills a new folder, which then takes the path. An earlier one may hold only files whose names `is_ours`.
@@ -59,15 +79,12 @@ pub fn replace_folder(
             ensure!(is_ours, "{} holds other files; name a new or empty folder", path.display());
         }
     }
-    let temporary = partial(&parent).permissions(Permissions::from_mode(0o700)).tempdir_in(parent);
-    let temporary = temporary.with_context(|| cannot_write(path))?;
-    let in_use = File::open(temporary.path())?;
-    in_use.lock().ok();
+    let (temporary, _lock) = partial_folder(&parent).with_context(|| cannot_write(path))?;
     // One level down, so that a pattern such as `*/counts.parquet` never finds what a killed export left.
     let new = temporary.path().join(NEW);
-    fs::create_dir(&new)?;
+    fs::create_dir(&new).with_context(|| cannot_write(path))?;
     fs::set_permissions(&new, Permissions::from_mode(0o700))?;
-    fill(&new)?;
+    fill(&new).map_err(|error| explain_lack_of_room(error, path))?;
     hand_over(&File::open(&new)?);
     if renameat_with(CWD, &new, CWD, &target, RenameFlags::EXCHANGE).is_ok() {
         return Ok(());
@@ -84,25 +101,45 @@ pub fn create_private(path: &Path) -> io::Result<File> {
     File::options().write(true).create_new(true).mode(0o600).open(path).inspect(hand_over)
 }
 
-/// Names unfinished output in a folder, and removes what killed runs left there.
-///
-/// A running one locks its output before it writes to it, so an empty one stays.
-/// Where there are no locks, nothing counts as abandoned.
-fn partial(folder: &Path) -> tempfile::Builder<'static, 'static> {
-    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
-        let path = entry.path();
-        let is_unlocked = || File::open(&path).is_ok_and(|file| file.try_lock().is_ok());
-        match is_partial(&entry.file_name()).then(|| entry.metadata()) {
-            Some(Ok(it)) if it.is_file() && it.len() > 0 && is_unlocked() => _ = fs::remove_file(&path),
-            Some(Ok(it)) if it.is_dir() && path.join(NEW).exists() && is_unlocked() => {
-                _ = fs::remove_dir_all(&path)
-            }
-            _ => {}
-        }
-    }
+fn partial_name() -> tempfile::Builder<'static, 'static> {
     let mut builder = tempfile::Builder::new();
     builder.prefix(PARTIAL.0).suffix(PARTIAL.1);
     builder
+}
+
+/// Locks new output, and says whether it is still there.
+///
+/// Until it is locked, another run may take it for abandoned and remove it. The caller then makes a new one.
+fn claim(output: &File, path: &Path) -> bool {
+    // Where there are no locks, nothing counts as abandoned either.
+    output.lock().ok();
+    !matches!(path.try_exists(), Ok(false))
+}
+
+/// Removes the unfinished output that killed runs left in a folder. A running one holds a lock on its own.
+fn remove_abandoned(folder: &Path) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let path = entry.path();
+        if is_partial(&entry.file_name())
+            && let Ok(kind) = entry.file_type()
+            && (kind.is_file() || kind.is_dir())
+            && let Ok(lock) = File::open(&path)
+            && lock.try_lock().is_ok()
+        {
+            // What cannot be removed, such as another user's, is in nobody's way.
+            if kind.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) }.ok();
+        }
+    }
+}
+
+/// Each format's library wraps a full disk in words of its own. This gives one message, which names the output.
+fn explain_lack_of_room(error: anyhow::Error, path: &Path) -> anyhow::Error {
+    use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+    let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
+    match causes.find(|cause| matches!(cause.kind(), StorageFull | QuotaExceeded | FileTooLarge)) {
+        Some(cause) => anyhow!("{}: {cause}", cannot_write(path)),
+        None => error,
+    }
 }
 
 /// Where a path leads, and the folder that holds that.

@@ -6,8 +6,9 @@ use std::io::{self, Write};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::ValueEnum;
+use ptrec_cli::thread_builder;
 use ptrec_trace::{Thread, Time};
 
 use crate::Selection;
@@ -125,10 +126,18 @@ impl<'t> Selection<'t> {
                     unstarted => {
                         let (sender, batches) = mpsc::sync_channel(1);
                         let (thread, fill) = (threads[index], &fill);
-                        thread::Builder::new().spawn_scoped(scope, move || {
-                            let filled = fill(thread, &mut Sink::new(Destination::Merger(sender.clone())));
-                            filled.map_err(|error| sender.send(Err(error)).ok()).ok();
-                        })?;
+                        let walk = move || {
+                            if let Err(error) =
+                                fill(thread, &mut Sink::new(Destination::Merger(sender.clone())))
+                            {
+                                // Nobody listens if the listing has ended already.
+                                sender.send(Err(error)).ok();
+                            }
+                        };
+                        thread_builder().and_then(|builder| builder.spawn_scoped(scope, walk)).context(
+                            "listing by time takes a thread for each traced thread that is alive, and `--order thread` \
+                             takes none; cannot start another",
+                        )?;
                         unstarted.insert(Source { batches, batch: Batch::default(), next: 0 })
                     }
                 };

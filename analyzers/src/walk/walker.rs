@@ -118,7 +118,9 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
                 None if self.wants(info, &mut counts) => Some(Plan::new(selection, info, functions)),
                 plan => plan,
             };
-            let next = chunks.get(index + 1).filter(|next| self.wants(next, &mut counts));
+            // A pool of one thread may be the thread that waits for this walk.
+            let has_helpers = rayon::current_num_threads() > 1;
+            let next = chunks.get(index + 1).filter(|next| has_helpers && self.wants(next, &mut counts));
             rayon::in_place_scope(|scope| {
                 if let Some(next) = next {
                     scope.spawn(|_| prepared = Some(Plan::new(selection, next, functions)));

@@ -1,0 +1,107 @@
+//! Ends a command with a message, and not with an abort, when memory runs out.
+#![allow(unsafe_code, reason = "an allocator is an unsafe trait")]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::io::{Cursor, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use memmap2::MmapMut;
+
+use crate::limits::Limit;
+
+/// More than a new thread's stack, or any one request that a C library makes for us.
+const SPARE_BYTES: usize = 8 << 20;
+
+/// The system's allocator, except that a failed allocation ends the process with an error message.
+///
+/// No destructor runs then, so this does not suit a process that must undo something before it ends.
+///
+/// ```
+/// #[global_allocator]
+/// static ALLOCATOR: ptrec_cli::Allocator = ptrec_cli::Allocator { command: "ptreport", status: 1 };
+///
+/// ALLOCATOR.explain_panics();
+/// ```
+pub struct Allocator {
+    /// The name that begins the message.
+    pub command: &'static str,
+    /// The exit status.
+    pub status: u8,
+}
+
+impl Allocator {
+    /// C libraries such as zstd allocate for themselves, and their Rust wrappers panic if that fails.
+    /// After this call, a panic while no memory is left ends the process as a failed allocation does.
+    pub fn explain_panics(&'static self) {
+        let usual_hook = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            if !has_spare_memory() {
+                self.give_up();
+            }
+            usual_hook(panic);
+        }));
+    }
+
+    #[inline]
+    fn checked(&self, memory: *mut u8) -> *mut u8 {
+        if memory.is_null() {
+            self.give_up();
+        }
+        memory
+    }
+
+    /// Nothing here may allocate.
+    #[cold]
+    fn give_up(&self) -> ! {
+        static IS_ENDING: AtomicBool = AtomicBool::new(false);
+        // Threads tend to run out together. The first one speaks, and ends the others.
+        while IS_ENDING.swap(true, Ordering::Relaxed) {
+            std::thread::yield_now();
+        }
+        let mut line = Cursor::new([0u8; 200]);
+        write!(line, "{}: error: out of memory", self.command).ok();
+        for (limit, option) in [(Limit::AddressSpace, "-v"), (Limit::Data, "-d")] {
+            if let Some(bytes) = limit.value() {
+                write!(line, "; `ulimit {option}` allows only {} KiB", bytes / 1024).ok();
+            }
+        }
+        writeln!(line).ok();
+        // SAFETY: the cursor's position lies within its buffer, and `_exit` touches no memory.
+        unsafe {
+            libc::write(libc::STDERR_FILENO, line.get_ref().as_ptr().cast(), line.position() as usize);
+            libc::_exit(self.status.into())
+        }
+    }
+}
+
+// SAFETY: each method passes its arguments to the system's allocator, and returns that result or does not return.
+unsafe impl GlobalAlloc for Allocator {
+    #[inline]
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the caller's promises are those that `System` asks for.
+        self.checked(unsafe { System.alloc(layout) })
+    }
+
+    #[inline]
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: as in `alloc`.
+        self.checked(unsafe { System.alloc_zeroed(layout) })
+    }
+
+    #[inline]
+    unsafe fn realloc(&self, memory: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
+        // SAFETY: as in `alloc`.
+        self.checked(unsafe { System.realloc(memory, layout, new_size) })
+    }
+
+    #[inline]
+    unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
+        // SAFETY: as in `alloc`.
+        unsafe { System.dealloc(memory, layout) }
+    }
+}
+
+/// Whether a few more megabytes can be mapped.
+pub(crate) fn has_spare_memory() -> bool {
+    MmapMut::map_anon(SPARE_BYTES).is_ok()
+}
