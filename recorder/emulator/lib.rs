@@ -1,7 +1,7 @@
 //! A QEMU plugin that plays an Intel PT unit, well enough for Linux's own `intel_pt` driver.
 //!
 //! The recorder's build script compiles it with plain rustc, so it has no dependencies. `docs/vm.md` describes it.
-//! Its one option is `address-log=FOLDER`.
+//! Its options are `address-log=FOLDER` and `packets=NAME+NAME...`.
 
 mod address_log;
 mod cpu;
@@ -14,6 +14,7 @@ mod packets;
 mod qemu;
 mod timing;
 mod tracer;
+mod variants;
 
 use std::cell::UnsafeCell;
 use std::ffi::{CStr, OsStr, c_char, c_int, c_uint, c_void};
@@ -54,6 +55,9 @@ pub unsafe extern "C" fn qemu_plugin_install(
     for index in 0..count as usize {
         // SAFETY: the caller's promise.
         let argument = unsafe { CStr::from_ptr(*arguments.add(index)) };
+        if argument.to_bytes().strip_prefix(b"packets=").is_some_and(variants::choose) {
+            continue;
+        }
         let Some(folder) = argument.to_bytes().strip_prefix(b"address-log=") else {
             eprintln!("unknown plugin option {argument:?}");
             return 1;

@@ -61,6 +61,10 @@ pub struct VmOptions {
     #[arg(long, hide = true, value_name = "DIR")]
     vm_address_log: Option<PathBuf>,
 
+    /// Have the emulator write these kinds of packet too
+    #[arg(long, hide = true, value_name = "KIND,...", value_delimiter = ',', value_parser = ["overflow", "long-tnt", "deferred-tips"])]
+    vm_packets: Vec<String>,
+
     /// Have QEMU's JSON monitor listen on this socket
     #[arg(long, hide = true, value_name = "FILE")]
     vm_monitor: Option<PathBuf>,
@@ -85,7 +89,13 @@ impl VmOptions {
         arguments.extend(self.vm_memory.map(|bytes| format!("--vm-memory={bytes}").into()));
         arguments
             .extend(self.vm_boot_options.iter().map(|options| format!("--vm-boot-options={options}").into()));
+        arguments.extend(self.vm_packets.iter().map(|kind| format!("--vm-packets={kind}").into()));
         Ok(arguments)
+    }
+
+    /// How many CPUs the guest has.
+    pub fn cpus(&self) -> u8 {
+        self.vm_cpus.unwrap_or(DEFAULT_CPUS)
     }
 }
 
@@ -105,9 +115,10 @@ pub fn describe(options: &VmOptions) -> Result<String> {
 fn find_parts(options: &VmOptions) -> Result<(Machine, Kernel)> {
     let machine = Machine {
         qemu: Qemu::find()?,
-        cpus: options.vm_cpus.unwrap_or(DEFAULT_CPUS),
+        cpus: options.cpus(),
         memory_mib: options.vm_memory.unwrap_or(DEFAULT_MEMORY) >> 20,
         boot_options: options.vm_boot_options.clone().unwrap_or_default(),
+        packets: options.vm_packets.clone(),
     };
     Ok((machine, Kernel::find(options.vm_kernel.as_deref(), cache_folder().as_deref())?))
 }
@@ -168,7 +179,8 @@ fn test_once(machine: &Machine, kernel: &Kernel, options: &Options) -> Result<()
         return Ok(());
     }
     crate::say(format_args!("QEMU {version} has not been tested with ptrec, so a self-test comes first"));
-    let arguments = [options.vm.arguments()?, vec!["--engine=vm".into(), "--vm-trust-qemu".into()]].concat();
+    let guest = VmOptions { vm_packets: Vec::new(), ..options.vm.clone() };
+    let arguments = [guest.arguments()?, vec!["--engine=vm".into(), "--vm-trust-qemu".into()]].concat();
     crate::check::compare_with_step(&arguments, &mut std::io::sink())
         .with_context(|| format!("QEMU {version} does not work with the vm engine; QEMU 7.2 does"))?;
     note.map(|note| fs::write(note, identity));

@@ -57,6 +57,8 @@ pub struct Machine {
     pub cpus: u8,
     pub memory_mib: u64,
     pub boot_options: String,
+    /// What the emulated unit does beyond its usual packets. It is no part of a saved state.
+    pub packets: Vec<String>,
 }
 
 /// What a guest can reach outside itself, besides reading the user's files.
@@ -86,6 +88,9 @@ impl Machine {
         let mut plugin_option = path_of(&plugin).into_os_string();
         if let Some(folder) = access.address_log {
             plugin_option.push(option(",address-log=", folder));
+        }
+        if !self.packets.is_empty() {
+            plugin_option.push(format!(",packets={}", self.packets.join("+")));
         }
 
         let mut command = Command::new(&self.qemu.program);
