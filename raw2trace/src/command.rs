@@ -133,6 +133,9 @@ pub fn run(options: &Options) -> Result<()> {
             packets::list(&source, output)
         };
     }
+    if is_perfs {
+        perf::ensure_control_flow(&source)?;
+    }
     let (output, shown) = match (&options.output, &options.recording) {
         (Some(file), _) => (Output::named(file)?, file),
         (None, Some(folder)) if !is_perfs => (Output::in_recording(folder)?, folder),

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use ptrec_trace::Trace;
 use serde_json::{Value, json};
 
 use crate::support::{Scratch, project_file, skip};
@@ -25,7 +26,7 @@ fn assert_counts(input: &[&str], expected: Value) {
 }
 
 #[track_caller]
-fn assert_names_missing_binaries(file: &str) {
+fn assert_names_missing_binaries(file: &str, traced_tid: i32) {
     let scratch = Scratch::new();
     let refused = scratch.raw2trace(&[file, "-o", "trace"]).exits_with(1);
     refused
@@ -37,6 +38,9 @@ fn assert_names_missing_binaries(file: &str) {
     assert!(!scratch.path("trace").exists());
     scratch.raw2trace(&[file, "-o", "trace", "--ignore-decode-failures"]).success().says("/ld-2.");
     assert_ne!(scratch.json(&["check", "trace"])["gaps"], 0);
+    // The file also has the context switches of every other thread on the machine.
+    let trace = Trace::open(scratch.path("trace")).unwrap();
+    assert_eq!(Vec::from_iter(trace.threads().iter().map(|thread| thread.tid.0)), [traced_tid]);
 }
 
 #[test]
@@ -74,7 +78,7 @@ fn perf_data_from_a_file() {
     let Some(file) = capture("echo.perf.data") else { return };
     let counts = json!({"psb": 10, "tnt": 69516, "tip": 12039, "fup": 149, "pip": 441, "tsc": 24, "pge": 10, "pgd": 10, "mtc": 2802});
     assert_counts(&[&file], counts);
-    assert_names_missing_binaries(&file);
+    assert_names_missing_binaries(&file, 3174);
 }
 
 #[test]
@@ -82,5 +86,5 @@ fn perf_data_from_a_pipe() {
     let Some(file) = capture("echo-piped.perf.data") else { return };
     let counts = json!({"psb": 10, "tnt": 69470, "tip": 11878, "fup": 144, "pip": 428, "tsc": 21, "pge": 8, "pgd": 8, "mtc": 3050});
     assert_counts(&[&file], counts);
-    assert_names_missing_binaries(&file);
+    assert_names_missing_binaries(&file, 3587);
 }

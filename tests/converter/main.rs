@@ -10,6 +10,8 @@ mod failures;
 mod graph;
 mod kept;
 mod paths;
+mod perf_file;
+mod perf_settings;
 mod recordings;
 
 use support::{Outcome, Scratch};

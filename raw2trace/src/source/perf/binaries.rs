@@ -6,16 +6,22 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Once};
 use std::time::SystemTime;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use object::Object;
+use ptrec_raw::Address;
 use ptrec_raw::perf::{Fields, Framed};
 use rustc_hash::FxHashMap;
 
+use super::vdso::{self, Machine};
 use crate::memory::{Content, Image, map_file};
 use crate::warn;
 
 const VDSO: &[u8] = b"[vdso]";
+/// The name under which perf lists and caches a 32-bit process's vDSO.
+const VDSO_32: &[u8] = b"[vdso32]";
 const LONGEST_BUILD_ID: usize = 20;
+/// A process whose vDSO lies below this address is a 32-bit or x32 one, and has another vDSO than ours.
+const END_OF_32_BIT_ADDRESSES: Address = Address(1 << 32);
 
 /// Where files are looked for.
 pub struct Places {
@@ -24,34 +30,49 @@ pub struct Places {
     pub recorded: Option<SystemTime>,
 }
 
+/// perf's table of build-ids, by path. With `--buildid-mmap` it is empty, and each mapping of a file has its own.
+#[derive(Default)]
+pub struct BuildIds(FxHashMap<Vec<u8>, Vec<u8>>);
+
+impl BuildIds {
+    pub fn add(&mut self, record: Framed) -> Option<()> {
+        let mut fields = Fields(record.content);
+        let id = fields.skip(4)?.bytes(24)?;
+        let length = if record.misc >> 15 == 1 { id[LONGEST_BUILD_ID].into() } else { LONGEST_BUILD_ID };
+        self.0.insert(fields.text().to_vec(), id.get(..length)?.to_vec());
+        Some(())
+    }
+}
+
 pub struct Binaries {
     places: Arc<Places>,
-    build_ids: FxHashMap<Vec<u8>, Vec<u8>>,
+    /// The machine that made the recording.
+    machine: Arc<Machine>,
+    build_ids: BuildIds,
     images: FxHashMap<(Vec<u8>, Vec<u8>), Arc<Image>>,
 }
 
 impl Binaries {
-    pub fn new(places: Places) -> Self {
-        Self { places: Arc::new(places), build_ids: FxHashMap::default(), images: FxHashMap::default() }
-    }
-
-    pub fn add_build_id(&mut self, record: Framed) -> Option<()> {
-        let mut fields = Fields(record.content);
-        let id = fields.skip(4)?.bytes(24)?;
-        let length = if record.misc >> 15 == 1 { id[LONGEST_BUILD_ID].into() } else { LONGEST_BUILD_ID };
-        self.build_ids.insert(fields.text().to_vec(), id.get(..length)?.to_vec());
-        Some(())
+    pub fn new(places: Places, machine: Machine, build_ids: BuildIds) -> Self {
+        Self { places: Arc::new(places), machine: Arc::new(machine), build_ids, images: FxHashMap::default() }
     }
 
     /// `build_id` is the mapping's own, or nothing.
-    pub fn image(&mut self, path: &[u8], build_id: &[u8]) -> Arc<Image> {
-        let listed = self.build_ids.get(path).filter(|_| build_id.is_empty());
+    pub fn image(&mut self, path: &[u8], build_id: &[u8], address: Address) -> Arc<Image> {
+        let path = if path == VDSO && address < END_OF_32_BIT_ADDRESSES { VDSO_32 } else { path };
+        let listed = self.build_ids.0.get(path).filter(|_| build_id.is_empty());
         let key = (path.to_vec(), listed.map_or(build_id, Vec::as_slice).to_vec());
         let image = self.images.entry(key).or_insert_with_key(|(path, build_id)| {
             let (places, path, build_id) = (Arc::clone(&self.places), path.clone(), build_id.clone());
             match &path[..] {
                 [b'/', second, ..] if *second != b'/' => Image::new(move || places.find(&path, &build_id)),
-                VDSO => Image::new(move || places.find(&path, &build_id)),
+                VDSO_32 => Image::new(move || places.find(&path, &build_id)),
+                VDSO => {
+                    let machine = Arc::clone(&self.machine);
+                    Image::new(move || {
+                        places.find(&path, &build_id).or_else(|_| our_vdso(&machine, &build_id))
+                    })
+                }
                 _ => Image::absent("generated code is in no file; see `perf inject --jit`"),
             }
         });
@@ -102,6 +123,26 @@ impl Places {
         // In old caches the entry is the file itself.
         entries.flat_map(|entry| [entry.join("elf"), entry.join("vdso"), entry])
     }
+}
+
+/// Our own vDSO, if it is the one that ran. It has no file, so its path is empty.
+fn our_vdso(recorded_on: &Machine, build_id: &[u8]) -> Result<(PathBuf, Content)> {
+    recorded_on.ensure_like_ours().map_err(|difference| {
+        anyhow!(
+            "perf's cache has no copy of it, and this machine's will not do: {difference:#}. Convert on the machine \
+             that recorded it, or record with --no-buildid-mmap and use `perf archive`"
+        )
+    })?;
+    let image = vdso::ours()?;
+    if !build_id.is_empty() {
+        let found =
+            object::File::parse(image.as_slice())?.build_id()?.context("this machine's has no build-id")?;
+        ensure!(
+            is_same(found, build_id),
+            "perf's cache has no copy of it, and this machine's has another build-id"
+        );
+    }
+    Ok((PathBuf::new(), Arc::new(image)))
 }
 
 /// perf cuts long ids, and old versions pad short ones with zeros.

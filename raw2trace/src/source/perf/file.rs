@@ -29,6 +29,7 @@ const COMPRESSED_WITH_LENGTH: u32 = 83;
 pub struct Attributes {
     pub kind: u32,
     pub config: u64,
+    pub is_inherited: bool,
     pub excludes_user: bool,
     pub excludes_kernel: bool,
     pub layout: Layout,
@@ -50,6 +51,7 @@ impl Attributes {
         Self {
             kind: word(0) as u32,
             config: word(8),
+            is_inherited: flag(1),
             excludes_user: flag(4),
             excludes_kernel: flag(5),
             layout,
@@ -72,6 +74,10 @@ impl<'a> Description<'a> {
         let event =
             record.identifier().filter(|_| first.has_identifier()).and_then(|id| self.event_of_id.get(&id));
         event.map_or(first, |event| self.events[*event].layout)
+    }
+
+    pub fn event_with_id(&self, id: u64) -> Option<&Attributes> {
+        self.event_of_id.get(&id).map(|event| &self.events[*event])
     }
 
     /// A feature that is one string.

@@ -1,9 +1,12 @@
 //! What `perf record -e intel_pt//` wrote.
 
 mod binaries;
+mod control_flow;
 mod file;
 mod queue;
 mod settings;
+mod traced;
+mod vdso;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -16,15 +19,20 @@ use ptrec_raw::perf::{Body, Fields, Framed, Mapping, Stamp};
 use ptrec_raw::{Address, GapCause, Hardware, Pid, SpaceId, TaskEvent, TaskEventKind, Ticks, Tid, View};
 use ptrec_trace::Info;
 
-use self::binaries::{Binaries, Places};
-use self::file::Description;
+use self::binaries::{Binaries, BuildIds, Places};
+pub use self::control_flow::ensure_control_flow;
+use self::file::{Attributes, Description};
 use self::queue::{Chunk, Queue};
 use self::settings::Settings;
+use self::traced::Evidence;
 use super::{Owner, Source, kcore, tasks};
 use crate::memory::{Bytes, Content, Image, Layer, SpaceDraft, map_file};
 use crate::warn;
 
 pub const STANDARD_INPUT: &str = "-";
+
+/// How the path of the kernel's own mapping begins.
+const KERNEL_IMAGE: &[u8] = b"[kernel.kallsyms]";
 
 // Features of the header.
 const BUILD_IDS: u64 = 2;
@@ -79,10 +87,14 @@ struct Mapped {
 /// What the records say. Times are perf's until its clock is known.
 struct Reader<'a> {
     content: &'a Content,
-    binaries: Binaries,
+    build_ids: BuildIds,
+    kernel_build_id: Option<Vec<u8>>,
     settings: Option<Settings>,
     /// Samples need not name their CPU, but each CPU's event has an id of its own.
     cpu_of_id: BTreeMap<u64, u32>,
+    /// The thread that each event was opened for, by the event's id.
+    tid_of_id: BTreeMap<u64, Tid>,
+    traced: Evidence,
     queues: BTreeMap<Owner, Queue>,
     samples: Vec<(Stamp, Chunk)>,
     losses: Vec<(Stamp, u64, GapCause)>,
@@ -92,10 +104,7 @@ struct Reader<'a> {
 }
 
 fn read(content: &Content, places: Places, kernel: Option<&Path>) -> Result<Source> {
-    let (settings, cpu_of_id, queues, samples, losses, events, pokes, source) = Default::default();
-    let binaries = Binaries::new(places);
-    let mut reader =
-        Reader { content, binaries, settings, cpu_of_id, queues, samples, losses, events, pokes, source };
+    let mut reader = Reader::new(content);
     let description = file::read((**content).as_ref(), |description, record, packets| {
         reader.take(description, record, packets);
     })?;
@@ -107,7 +116,7 @@ fn read(content: &Content, places: Places, kernel: Option<&Path>) -> Result<Sour
     }
     let mut build_ids = description.features.get(&BUILD_IDS).copied().unwrap_or_default();
     while let Some(record) = build_ids.record() {
-        reader.binaries.add_build_id(record);
+        reader.build_ids.add(record);
     }
 
     let has_time = event.config & TSC != 0 && description.events.iter().all(|event| event.layout.has_time());
@@ -115,11 +124,20 @@ fn read(content: &Content, places: Places, kernel: Option<&Path>) -> Result<Sour
     let ticks = |time| conversion.map_or(Ticks(0), |conversion| conversion.ticks(time));
     let has_cpus = conversion.is_some() && settings.has_switch_records;
     reader.make_streams(&settings, has_cpus)?;
+    if has_cpus {
+        reader.drop_other_threads(&description, event);
+    }
     ensure!(
         !settings.is_cpu_wide || event.config & CYC_OR_MTC != 0 || reader.is_one_thread_a_cpu(),
         "its packets have too few time stamps to tell which thread ran; record with -e intel_pt/mtc/, or with --per-thread"
     );
-    let Reader { mut binaries, events, pokes, mut source, .. } = reader;
+    let Reader { build_ids, kernel_build_id, events, pokes, mut source, .. } = reader;
+    let machine = vdso::Machine {
+        kernel_release: description.text(KERNEL_RELEASE),
+        kernel_build_id,
+        cpu_model: description.text(CPU_MODEL),
+    };
+    let mut binaries = Binaries::new(places, machine, build_ids);
     let start = events.iter().map(|event| event.time.0).filter(|time| *time > 0).min().unwrap_or(1);
     source.clock = settings.conversion.map(|conversion| conversion.clock(start)).unwrap_or_default();
     source.info = info(&description);
@@ -143,8 +161,8 @@ fn read(content: &Content, places: Places, kernel: Option<&Path>) -> Result<Sour
     }
     let events = events.into_iter().map(|event| {
         let event = event.with_code(|address, Mapped { length, offset, path, build_id }| {
-            let (image, offset) =
-                (binaries.image(&path, &build_id), if path.starts_with(b"[") { 0 } else { offset });
+            let image = binaries.image(&path, &build_id, address);
+            let offset = if path.starts_with(b"[") { 0 } else { offset };
             Layer::new(address, length, View(0), Bytes::File { image, offset, path })
         });
         TaskEvent { time: ticks(event.time.0), ..event }
@@ -153,20 +171,40 @@ fn read(content: &Content, places: Places, kernel: Option<&Path>) -> Result<Sour
     Ok(source)
 }
 
-impl Reader<'_> {
+impl<'a> Reader<'a> {
+    fn new(content: &'a Content) -> Self {
+        Self {
+            content,
+            build_ids: BuildIds::default(),
+            kernel_build_id: None,
+            settings: None,
+            cpu_of_id: BTreeMap::new(),
+            tid_of_id: BTreeMap::new(),
+            traced: Evidence::default(),
+            queues: BTreeMap::new(),
+            samples: Vec::new(),
+            losses: Vec::new(),
+            events: Vec::new(),
+            pokes: Vec::new(),
+            source: Source::default(),
+        }
+    }
+
     fn take(&mut self, description: &Description, record: Framed, packets: Range<usize>) -> Option<()> {
         let mut fields = Fields(record.content);
         match record.kind {
-            file::BUILD_ID => self.binaries.add_build_id(record)?,
+            file::BUILD_ID => self.build_ids.add(record)?,
             file::ID_INDEX => {
                 for _ in 0..fields.u64()? {
-                    let [id, _, cpu, _] = fields.words()?;
+                    let [id, _, cpu, tid] = fields.words()?;
+                    self.tid_of_id.insert(id, Tid(tid as i32));
                     self.cpu_of_id.extend(u32::try_from(cpu).map(|cpu| (id, cpu)));
                 }
             }
             file::AUXTRACE_INFO => self.settings = Settings::parse(fields),
             file::AUXTRACE => {
                 let ([_, offset, _], tid, cpu) = (fields.words()?, fields.skip(4)?.tid()?, fields.u32()?);
+                self.traced.attached.insert(tid);
                 let owner = if cpu == u32::MAX { thread(tid) } else { Owner::Cpu(cpu) };
                 let chunk = Chunk { content: Arc::clone(self.content), place: packets, offset };
                 self.queues.entry(owner).or_default().chunks.push(chunk);
@@ -186,7 +224,13 @@ impl Reader<'_> {
 
     fn take_kernels(&mut self, stamp: Stamp, body: Body) {
         let time = Ticks(stamp.time);
+        self.traced.seen_running.extend(thread_with_pt_on(stamp, &body));
         match body {
+            Body::Mapping(Mapping { is_user: false, path, build_id: id @ [_, ..], .. })
+                if path.starts_with(KERNEL_IMAGE) =>
+            {
+                self.kernel_build_id = Some(id.to_vec());
+            }
             Body::Mapping(Mapping {
                 pid,
                 tid,
@@ -268,10 +312,33 @@ impl Reader<'_> {
         Ok(())
     }
 
+    fn drop_other_threads(&mut self, description: &Description, pt_event: &Attributes) {
+        let mut evidence = std::mem::take(&mut self.traced);
+        evidence.is_inherited = pt_event.is_inherited;
+        for (&id, &tid) in &self.tid_of_id {
+            if description.event_with_id(id).is_some_and(|event| event.kind == pt_event.kind) {
+                evidence.attached.insert(tid);
+                evidence.lists_all_attached = true;
+            }
+        }
+        self.events.sort_by_key(|event| event.time);
+        traced::drop_other_threads(&mut self.events, evidence);
+    }
+
     /// Whether PT stopped and started, and so wrote a time stamp, at each switch to a traced thread.
     fn is_one_thread_a_cpu(&self) -> bool {
         let mut started = self.events.iter().filter(|event| matches!(event.kind, TaskEventKind::Map(..)));
         started.all(|event| event.time > Ticks(0))
+    }
+}
+
+/// The thread in which a record shows that PT was on, if it does.
+fn thread_with_pt_on(stamp: Stamp, body: &Body) -> Option<Tid> {
+    match body {
+        Body::TraceStart { tid, .. } => Some(*tid),
+        Body::Packets { .. } => Some(stamp.tid),
+        Body::Sample(sample) if !sample.packets.is_empty() => Some(stamp.tid),
+        _ => None,
     }
 }
 
