@@ -48,10 +48,12 @@ pub fn convert<W: Write + Send>(source: &Source, settings: Settings, output: W) 
     let Assembler { modules, code, threads, totals, .. } =
         conversion.assembler.into_inner().unwrap_or_else(PoisonError::into_inner);
     let mut writer = conversion.writer.into_inner().unwrap_or_else(PoisonError::into_inner);
-    let pool =
-        rayon::ThreadPoolBuilder::new().num_threads(settings.jobs.min(modules.len()).max(1)).build()?;
-    let modules =
-        pool.install(|| crate::modules::write(&mut writer, source, &modules, &code)).context(CANNOT_WRITE)?;
+    ptrec_cli::start_thread_pool(Some(settings.jobs.min(modules.len())));
+    let modules = crate::modules::write(&mut writer, source, &modules, &code).context(CANNOT_WRITE)?;
+    writer.add_evidence(source.evidence).context(CANNOT_WRITE)?;
+    if let Some(settings) = &source.settings {
+        writer.add_settings(settings).context(CANNOT_WRITE)?;
+    }
     let mut info = source.info.clone();
     info.facts.extend(
         totals.describe_guests().zip(1..).map(|(text, number)| (format!("guest-cpu-{number}"), text)),

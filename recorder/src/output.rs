@@ -3,18 +3,21 @@
 //! Writing never fails for the caller. After the first failure nothing more is written, so what is on disk stays a
 //! true prefix, and the supervisor lets the program go.
 
+mod losses;
+
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader};
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use memmap2::Mmap;
+use ptrec_raw::loss::ENDED_THREADS_KEPT;
 use ptrec_raw::{
-    Event, EventKind, Header, ImageId, Record, RecordingWriter, SpaceId, StreamId, StreamWriter,
+    Event, EventKind, Header, ImageId, Record, RecordingWriter, Settings, SpaceId, StreamId, StreamWriter,
 };
 use rustc_hash::FxHashMap;
 
@@ -22,17 +25,18 @@ use crate::engine::Thread;
 use crate::linux::procfs;
 use crate::machine::Clock;
 use crate::snapshot::Ring;
+use losses::Losses;
 
 const RECORDS_PER_FRAME: usize = 1024;
 const EVENTS_PER_FRAME: usize = 64 << 10;
 const PACKETS_PER_FRAME: usize = 4 << 20;
-/// Under `--snapshot`, this many threads that have ended wait for the next one. Earlier ones are forgotten.
-const ENDED_THREADS: usize = 64;
 /// File times are coarse, so a file that changed this recently may change again without showing it.
 const SETTLING_TIME: Duration = Duration::from_secs(2);
 
 pub struct Output {
+    folder: PathBuf,
     writer: RecordingWriter,
+    settings: Settings,
     clock: Clock,
     unwritten: Mutex<Vec<Record>>,
     images: Mutex<FxHashMap<FileVersion, Arc<Image>>>,
@@ -40,7 +44,7 @@ pub struct Output {
     bytes: AtomicU64,
     streams: AtomicU32,
     spaces: AtomicU32,
-    gaps: AtomicU64,
+    losses: Mutex<Losses>,
     pub snapshot_size: OnceLock<u64>,
     snapshots: AtomicU32,
     ended: Mutex<VecDeque<(Ring, StreamFile)>>,
@@ -58,8 +62,18 @@ type FileVersion = (u64, u64, u64, Duration);
 impl Output {
     pub fn create(folder: &Path, header: &Header) -> ptrec_raw::Result<Arc<Self>> {
         let clock = Clock::start();
+        let mut settings = header.settings.clone().unwrap_or_default();
+        if let Some(hardware) = &header.hardware {
+            settings.has_user_code = hardware.user;
+            settings.has_kernel_code = hardware.kernel;
+            settings.only_syscalls.clone_from(&hardware.only_syscalls);
+        }
+        let header = Header { settings: Some(settings.clone()), ..header.clone() };
         Ok(Arc::new(Self {
-            writer: RecordingWriter::create(folder, header)?,
+            folder: folder.to_owned(),
+            writer: RecordingWriter::create(folder, &header)?,
+            losses: Mutex::new(Losses::new(&header, &settings)),
+            settings,
             unwritten: Mutex::new(vec![clock.reading()]),
             clock,
             images: Mutex::default(),
@@ -67,7 +81,6 @@ impl Output {
             bytes: AtomicU64::new(0),
             streams: AtomicU32::new(0),
             spaces: AtomicU32::new(0),
-            gaps: AtomicU64::new(0),
             snapshot_size: OnceLock::new(),
             snapshots: AtomicU32::new(0),
             ended: Mutex::default(),
@@ -76,7 +89,13 @@ impl Output {
 
     /// Adds a record. It reaches the disk before any packets that are appended later.
     pub fn record(&self, record: Record) {
+        lock(&self.losses).add_record(&record);
         lock(&self.unwritten).push(record);
+    }
+
+    /// Notes that the program's own marks choose what is recorded, so that nobody takes it for a whole run.
+    pub fn note_marks(&self) {
+        self.write(|| self.writer.replace_settings(&Settings { obeys_marks: true, ..self.settings.clone() }));
     }
 
     /// Writes the records that wait, with a reading of the clock.
@@ -101,7 +120,7 @@ impl Output {
 
     fn stream(self: &Arc<Self>, id: StreamId, announcement: Record) -> StreamOutput {
         let ring = self.snapshot_size.get().map(|size| Ring::new(*size as usize));
-        let mut file = StreamFile { writer: self.writer.stream(id), announcement: Some(announcement) };
+        let mut file = StreamFile { id, writer: self.writer.stream(id), announcement: Some(announcement) };
         if ring.is_none() {
             self.announce(&mut file);
         }
@@ -113,9 +132,8 @@ impl Output {
     }
 
     fn append(&self, file: &mut StreamFile, packets: &[u8], events: &[Event]) {
-        let gaps = events.iter().filter(|event| matches!(event.kind, EventKind::Gap { .. })).count();
-        self.gaps.fetch_add(gaps as u64, Relaxed);
         self.announce(file);
+        lock(&self.losses).add_events(file.id, events);
         self.flush();
         let (mut packets, mut events) = (packets.chunks(PACKETS_PER_FRAME), events.chunks(EVENTS_PER_FRAME));
         while packets.len() + events.len() > 0 {
@@ -145,7 +163,8 @@ impl Output {
 
     /// Copies a plain file into the recording, unless it is there already.
     pub fn copy_file(&self, file: File) -> Option<Arc<Image>> {
-        let about = file.metadata().ok().filter(std::fs::Metadata::is_file)?;
+        let about =
+            file.metadata().map_err(|cause| self.stop(cause)).ok().filter(std::fs::Metadata::is_file)?;
         let changed = Duration::new(about.ctime().try_into().ok()?, about.ctime_nsec().try_into().ok()?);
         let version = (about.dev(), about.ino(), about.size(), changed);
         if let Some(image) = lock(&self.images).get(&version) {
@@ -165,8 +184,12 @@ impl Output {
         self.write(|| {
             let (id, file, is_new) = self.writer.add_image(content)?;
             // SAFETY: the copy is private to this user, and nothing writes to it again.
-            image = unsafe { Mmap::map(&file) }.ok().map(|content| Image { id, content });
-            Ok(image.as_ref().filter(|_| is_new).map_or(0, |image| image.content.len() as u64))
+            let content = unsafe { Mmap::map(&file) }.map_err(|cause| {
+                self.error(io::Error::new(cause.kind(), format!("cannot map a copy of code: {cause}")))
+            })?;
+            let added = if is_new { content.len() as u64 } else { 0 };
+            image = Some(Image { id, content });
+            Ok(added)
         });
         image.map(Arc::new)
     }
@@ -178,6 +201,15 @@ impl Output {
                 Err(error) => drop(self.failure.set(error)),
             }
         }
+    }
+
+    /// Makes the recording fail, so that nothing more is written. It takes no lock, so a panic hook may call it.
+    pub fn stop(&self, cause: io::Error) {
+        self.failure.set(self.error(cause)).ok();
+    }
+
+    fn error(&self, cause: io::Error) -> ptrec_raw::Error {
+        ptrec_raw::Error::Io { path: self.folder.clone(), cause }
     }
 
     pub fn failure(&self) -> Option<&ptrec_raw::Error> {
@@ -192,12 +224,14 @@ impl Output {
         self.streams.load(Relaxed)
     }
 
+    /// The gaps that were written, and those that the converter will derive. Ask when all has been written.
     pub fn gaps(&self) -> u64 {
-        self.gaps.load(Relaxed)
+        lock(&self.losses).count()
     }
 }
 
 struct StreamFile {
+    id: StreamId,
     writer: StreamWriter,
     /// Its entry in the log, until it has anything to write.
     announcement: Option<Record>,
@@ -227,7 +261,7 @@ impl StreamOutput {
         }
         let mut ended = lock(&self.output.ended);
         ended.push_back((ring, file));
-        if ended.len() > ENDED_THREADS {
+        if ended.len() > ENDED_THREADS_KEPT {
             ended.pop_front();
         }
     }

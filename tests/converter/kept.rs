@@ -25,7 +25,7 @@ fn text_of(name: &str) -> String {
 }
 
 /// Whether a report still says all that it said. It may have gained fields.
-fn includes(now: &Value, then: &Value) -> bool {
+pub fn includes(now: &Value, then: &Value) -> bool {
     match (now, then) {
         (Value::Object(now), Value::Object(then)) => {
             then.iter().all(|(key, then)| now.get(key).is_some_and(|now| includes(now, then)))

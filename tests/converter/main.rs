@@ -9,10 +9,12 @@ mod execution;
 mod failures;
 mod graph;
 mod kept;
+mod loss;
 mod paths;
 mod perf_file;
 mod perf_settings;
 mod recordings;
+mod setup;
 
 use support::{Outcome, Scratch};
 

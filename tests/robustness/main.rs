@@ -13,6 +13,7 @@ mod graph;
 mod damage;
 mod faults;
 mod foreign;
+mod growth;
 mod limits;
 mod mutation;
 mod ownership;

@@ -2,6 +2,7 @@
 
 mod chunk;
 mod failures;
+mod losses;
 mod syscalls;
 mod thread;
 mod turns;
@@ -16,6 +17,7 @@ use rustc_hash::FxHashMap;
 
 use self::chunk::ChunkBuilder;
 pub use self::failures::missing_files;
+use self::losses::Losses;
 use self::thread::ThreadState;
 use self::turns::Splitter;
 use crate::decode::{Block, GuestContext, NoteKind, Path};
@@ -60,6 +62,8 @@ pub struct Assembler<'s> {
     source: &'s Source,
     ignores_failures: bool,
     splitter: Option<Splitter<'s>>,
+    /// Absent once it has given the last chunks.
+    losses: Option<Losses<'s>>,
     open: BTreeMap<TaskId, OpenThread<'s>>,
     module_ids: FxHashMap<OriginId, ModuleId>,
     /// The origin of each module.
@@ -73,7 +77,8 @@ impl<'s> Assembler<'s> {
     pub fn new(source: &'s Source, ignores_failures: bool) -> Self {
         let (open, module_ids, modules, code, threads, totals) = Default::default();
         let splitter = source.is_scheduled.then(|| Splitter::new(source));
-        Self { source, ignores_failures, splitter, open, module_ids, modules, code, threads, totals }
+        let losses = Some(Losses::new(source));
+        Self { source, ignores_failures, splitter, losses, open, module_ids, modules, code, threads, totals }
     }
 
     pub fn assemble(&mut self, piece: Piece, path: Path) -> Result<Vec<ChunkDraft>> {
@@ -98,8 +103,16 @@ impl<'s> Assembler<'s> {
                 return Ok(drafts);
             }
         }
-        let Some(&task) = self.open.keys().next() else { return Ok(Vec::new()) };
+        let Some(&task) = self.open.keys().next() else { return Ok(self.finish_losses()) };
         self.add(task, Vec::new(), Path::default(), PieceEnd::Last)
+    }
+
+    fn finish_losses(&mut self) -> Vec<ChunkDraft> {
+        let Some(losses) = self.losses.take() else { return Vec::new() };
+        let drafts = losses.finish(&mut self.threads);
+        self.totals.threads = self.threads.len();
+        drafts.iter().for_each(|draft| self.add_to_totals(draft));
+        drafts
     }
 
     fn add_split(&mut self, paths: Vec<(TaskId, Path)>) -> Result<Vec<ChunkDraft>> {
@@ -116,8 +129,11 @@ impl<'s> Assembler<'s> {
     fn begin(&mut self, task: TaskId) {
         self.open.entry(task).or_insert_with(|| {
             let (id, task) = (ThreadId(self.threads.len() as u32), &self.source.tasks[task.0]);
-            self.threads.push(Thread::new(task.pid, task.tid, Vec::new()));
-            self.totals.threads += 1;
+            let thread = Thread::new(task.pid, task.tid, Vec::new());
+            if let Some(losses) = &mut self.losses {
+                losses.begin_thread(&thread);
+            }
+            self.threads.push(thread);
             OpenThread { state: None, id, returns: Vec::new() }
         });
     }
@@ -182,6 +198,9 @@ impl<'s> Assembler<'s> {
         (draft.instructions, draft.markers) =
             (thread.position - first_instruction, std::mem::take(&mut thread.markers));
         self.add_to_totals(&draft);
+        if let Some(losses) = &mut self.losses {
+            losses.add_chunk(&mut draft, &thread.context);
+        }
         Ok(draft)
     }
 

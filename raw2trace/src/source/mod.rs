@@ -11,8 +11,9 @@ mod tasks;
 use std::ops::Range;
 
 pub use cut::{Piece, PieceEnd, Pieces};
-use ptrec_raw::{Address, CpuModel, Hardware, Pid, Slice, SpaceId, Ticks, Tid};
-use ptrec_trace::{Info, MachineId, Time};
+use ptrec_raw::loss::Evidence;
+use ptrec_raw::{Address, CpuModel, Hardware, Pid, Settings, Slice, SpaceId, Ticks, Tid};
+use ptrec_trace::{GapCause, Info, MachineId, Time};
 use rustc_hash::FxHashMap;
 pub use tasks::{Task, TaskId, Turn};
 
@@ -24,6 +25,12 @@ type NamedCode = (Range<Address>, Vec<u8>);
 #[derive(Default)]
 pub struct Source {
     pub info: Info,
+    /// What ptrec was asked to record, if the recording says.
+    pub settings: Option<Settings>,
+    /// Which rules for deriving loss apply.
+    pub evidence: Evidence,
+    /// Why the recording's log may lack threads, if it may.
+    pub incomplete: Option<GapCause>,
     pub streams: Vec<Stream>,
     pub tasks: Vec<Task>,
     /// Whether streams' turns say whose their packets are. Otherwise each stream is that of the task in its place.

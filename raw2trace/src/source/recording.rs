@@ -4,21 +4,29 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 
+use ptrec_raw::loss::Evidence;
 use ptrec_raw::{
     Address, Code, CodeSource, Event, EventKind, ImageId, Record, Recording, SpaceId, StreamId, StreamItem,
     TaskEvent, TaskEventKind, Ticks, View,
 };
-use ptrec_trace::{Info, Time};
+use ptrec_trace::{GapCause, Info, Time};
 use rustc_hash::FxHashMap;
 
 use super::{Clock, Owner, Part, Parts, Source, Stream, Task, tasks};
 use crate::memory::{Bytes, Image, KernelSymbols, Layer, SpaceDraft};
 use crate::warn;
 
+/// The engine that records no instructions, and so has no supervisor and no streams.
+const NO_ENGINE: &str = "none";
+
 pub fn open(folder: &Path) -> anyhow::Result<Source> {
     let mut recording = Recording::open(folder)?;
     let (records, header) = (std::mem::take(&mut recording.records), recording.header.clone());
+    let has_cpu_streams = records.iter().any(|record| matches!(record, Record::CpuStream { .. }));
+    let is_supervised = !has_cpu_streams && header.engine != NO_ENGINE;
     let mut source = Source {
+        evidence: if is_supervised { Evidence::of_supervised(&header) } else { Evidence::Unsupervised },
+        settings: header.settings,
         info: Info::new(&header.engine, header.command, header.facts),
         cpu: header.cpu,
         hardware: header.hardware,
@@ -33,6 +41,11 @@ pub fn open(folder: &Path) -> anyhow::Result<Source> {
         );
     }
     let is_whole = records.iter().any(|record| matches!(record, Record::End { .. }));
+    if source.is_damaged {
+        source.incomplete = Some(GapCause::Damaged);
+    } else if !is_whole {
+        source.incomplete = Some(GapCause::CutShort);
+    }
     let mut images = Images { recording: Arc::new(recording), opened: FxHashMap::default(), is_whole };
     let mut spaces = BTreeMap::<SpaceId, SpaceDraft>::new();
     let (mut readings, mut events, mut beginnings) = (Vec::new(), Vec::new(), Vec::new());
@@ -84,13 +97,12 @@ pub fn open(folder: &Path) -> anyhow::Result<Source> {
     }
     source.clock = Clock::new(readings);
     spaces.into_iter().for_each(|(id, space)| source.memory.add(id, space));
-    let has_threads_streams = !source.tasks.is_empty() && source.tasks.len() == source.streams.len();
-    if has_threads_streams {
+    if is_supervised {
         give_to_threads(&mut source.tasks, events, &beginnings, header.begins_late);
         return Ok(source);
     }
-    if source.is_damaged || !is_whole {
-        // Even a recording that ends before its first thread must show that something is missing.
+    if source.is_damaged {
+        // The kernel's reports of threads were in the log, so some of them are missing.
         let kind = TaskEventKind::Lost;
         events.push(TaskEvent {
             time: Ticks(u64::MAX),
@@ -126,7 +138,9 @@ fn give_to_threads(
             }
             _ => continue,
         };
-        tasks[task].timed.push(Event { anchor: None, time, kind });
+        if let Some(task) = tasks.get_mut(task) {
+            task.timed.push(Event { anchor: None, time, kind });
+        }
     }
 }
 

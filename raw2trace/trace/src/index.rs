@@ -26,7 +26,7 @@ pub struct Info {
     pub command: Vec<Vec<u8>>,
     /// The command's exit status as a shell gives it, where known.
     pub status: Option<i32>,
-    /// Facts for people and for comparing runs, such as `kernel`, `cpu` and `cpu-features`.
+    /// Facts for people, such as `kernel`, `cpu` and `cpu-features`. Programs want [`Trace::setup`](crate::Trace::setup).
     pub facts: Vec<(String, String)>,
     /// The names of the guests whose code the host ran.
     pub guests: Vec<String>,

@@ -31,8 +31,11 @@ mod chunk;
 mod code;
 mod error;
 mod index;
+mod inference;
+mod loss;
 mod marker;
 mod section;
+mod setup;
 mod stored;
 pub mod symbols;
 mod trace;
@@ -47,9 +50,11 @@ pub use code::{
 };
 pub use error::{Error, Result};
 pub use index::{BlockCount, ChunkInfo, Context, Group, Info, MachineId, Thread, ThreadId};
+pub use loss::UnmarkedLoss;
 pub use marker::{Gap, GapCause, Marker, MarkerKind, Segment, Syscall, Time, Transaction};
 pub use ptrec_raw::{Abi, Address, FatalSignal, Pid, Registers, StackFrame, TRACE_FILE, Tid, TracepointHit};
 pub use section::FORMAT_VERSION;
+pub use setup::{Part, Setup, Variable};
 pub use trace::Trace;
 pub use walk::{Entries, Entry, Executed, Item, Items, Pass};
 

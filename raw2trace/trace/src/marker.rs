@@ -74,7 +74,8 @@ pub enum MarkerKind {
     Gap(Gap),
     /// The snapshot of this number, counted from 1, ends here.
     Snapshot(u32),
-    /// In a guest, other user code goes on than had left: another of its threads, a signal's handler or a new program.
+    /// A guest's kernel returned to user code at another address than the one that it was entered from.
+    /// It switched threads, delivered a signal or began a new program.
     GuestSwitch,
 }
 

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Parsed, require};
 
-/// The version of the trace format that this crate reads and writes.
+/// The version of the trace format that this crate writes. It reads every version up to this one.
 pub const FORMAT_VERSION: u32 = 1;
 
 /// How every trace begins.
@@ -36,6 +36,8 @@ impl Kind {
     pub const RUNS: Self = Self(5);
     pub const COUNTS: Self = Self(6);
     pub const SYMBOLS: Self = Self(Self::OPTIONAL | 1);
+    pub const SETTINGS: Self = Self(Self::OPTIONAL | 2);
+    pub const EVIDENCE: Self = Self(Self::OPTIONAL | 3);
 
     pub fn is_optional(self) -> bool {
         self.0 & Self::OPTIONAL != 0

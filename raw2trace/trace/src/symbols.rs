@@ -5,7 +5,10 @@
 
 use std::collections::BTreeMap;
 
+use ptrec_raw::stored::Stored;
 use serde::{Deserialize, Serialize};
+
+use crate::stored::v1;
 
 /// An address as the linker assigned it, before the module was loaded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -137,13 +140,14 @@ impl Symbols {
     /// The form in which a trace stores them.
     #[doc(hidden)]
     pub fn to_bytes(&self) -> Vec<u8> {
-        postcard::to_stdvec(self).expect("writing to memory cannot fail")
+        postcard::to_stdvec(&v1::Symbols::store(self)).expect("writing to memory cannot fail")
     }
 
     /// The reverse of [`Self::to_bytes`], or `None` if the bytes are damaged.
     #[doc(hidden)]
     pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        postcard::from_bytes(bytes).ok().filter(|symbols: &Self| symbols.source.indexes_are_valid())
+        let symbols = postcard::from_bytes::<v1::Symbols>(bytes).ok()?.load();
+        symbols.source.indexes_are_valid().then_some(symbols)
     }
 
     /// The link address of an offset in the module.

@@ -1,9 +1,11 @@
 //! An open trace file.
 
 use std::fs::File;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use memmap2::Mmap;
+use ptrec_raw::stored::Stored;
 
 use crate::error::{Parsed, require};
 use crate::section::{
@@ -23,6 +25,7 @@ pub struct Trace {
     path: PathBuf,
     file: Mmap,
     index: Index,
+    directory: Directory,
     symbols: Vec<Offset>,
     encodings: Vec<Encoding>,
     instructions: Vec<Instruction>,
@@ -30,7 +33,9 @@ pub struct Trace {
 }
 
 impl Trace {
-    /// Opens a trace file, or the trace in a recording's folder.
+    /// Opens a trace file, or the trace in a recording's folder. It may be of any version up to [`FORMAT_VERSION`].
+    ///
+    /// The file is mapped into memory. Replace it only by renaming another, because writing over it raises SIGBUS.
     #[allow(unsafe_code)]
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = locate(path.as_ref())?;
@@ -42,14 +47,15 @@ impl Trace {
         let of_kind = |kind| directory.iter().filter(move |entry| entry.0 == kind).map(|entry| entry.1);
         let only = |kind| Section::at(&file, of_kind(kind).next().ok_or("a section is missing")?);
 
-        let mut index = only(Kind::INDEX).and_then(|it| Index::read(&it)).map_err(damaged)?;
+        let mut index =
+            only(Kind::INDEX).and_then(|it| Index::parse(&it.content(Kind::INDEX)?)).map_err(damaged)?;
         let symbols: Vec<Offset> = of_kind(Kind::SYMBOLS).collect();
         complete(&mut index, symbols.len()).map_err(damaged)?;
         let code: stored::Code = only(Kind::CODE).and_then(|it| it.value(Kind::CODE)).map_err(damaged)?;
         let encodings = code.encodings().map_err(damaged)?;
         let instructions = code.instructions(&encodings, index.modules.len()).map_err(damaged)?;
         let blocks = code.blocks(instructions.len()).map_err(damaged)?;
-        Ok(Self { path, file, index, symbols, encodings, instructions, blocks })
+        Ok(Self { path, file, index, directory, symbols, encodings, instructions, blocks })
     }
 
     /// The file's path.
@@ -179,6 +185,12 @@ impl Trace {
         Ok(())
     }
 
+    /// The value in the optional section of this kind, if the trace has one.
+    pub(crate) fn optional<S: Stored>(&self, kind: Kind) -> Result<Option<S::Value>> {
+        let Some(&(_, offset)) = self.directory.iter().find(|entry| entry.0 == kind) else { return Ok(None) };
+        self.parse(offset, |section| Ok(Some(section.value::<S>(kind)?.load())))
+    }
+
     fn parse<T>(&self, offset: Offset, parse: impl FnOnce(Section) -> Parsed<T>) -> Result<T> {
         let parsed = Section::at(&self.file, offset).and_then(parse);
         parsed.map_err(|what| Error::Damaged { path: self.path.clone(), what })
@@ -186,17 +198,19 @@ impl Trace {
 }
 
 fn locate(path: &Path) -> Result<PathBuf> {
-    let metadata = path.metadata().map_err(|cause| Error::Io { path: path.to_owned(), cause })?;
-    if metadata.is_file() {
-        Ok(path.to_owned())
-    } else if path.join(TRACE_FILE).is_symlink() {
-        Err(Error::Link(path.join(TRACE_FILE)))
-    } else if path.join(TRACE_FILE).is_file() {
-        Ok(path.join(TRACE_FILE))
-    } else if ptrec_raw::is_recording(path) {
-        Err(Error::NotConverted(path.to_owned()))
-    } else {
-        Err(Error::NotATrace(path.to_owned()))
+    let failed = |cause: io::Error| Error::Io { path: path.to_owned(), cause };
+    if path.metadata().map_err(failed)?.is_file() {
+        return Ok(path.to_owned());
+    }
+    let inside = path.join(TRACE_FILE);
+    match inside.symlink_metadata() {
+        Ok(about) if about.is_symlink() => Err(Error::Link(inside)),
+        Ok(about) if about.is_file() => Ok(inside),
+        Err(error) if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            Err(failed(error))
+        }
+        _ if ptrec_raw::try_is_recording(path).map_err(failed)? => Err(Error::NotConverted(path.to_owned())),
+        _ => Err(Error::NotATrace(path.to_owned())),
     }
 }
 
@@ -209,7 +223,7 @@ fn read_directory(path: &Path, file: &[u8]) -> Result<Directory> {
         return Err(Error::Truncated(path));
     };
     match u32::from_le_bytes([a, b, c, d]) {
-        FORMAT_VERSION => {}
+        1..=FORMAT_VERSION => {}
         0 => return Err(Error::Damaged { path, what: "its version is 0" }),
         version => return Err(Error::NewerFormat { path, version }),
     }

@@ -2,13 +2,13 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File, TryLockError};
-use std::io::{ErrorKind, Read};
+use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use crate::error::AtPath;
 use crate::{Error, ImageId, PrivateFolder, Result, StreamId};
 
-/// The version of the recording format that this crate writes.
+/// The version of the recording format that this crate writes. It reads every version up to this one.
 pub const FORMAT_VERSION: u32 = 1;
 /// Where raw2trace puts the trace, inside the recording's folder.
 pub const TRACE_FILE: &str = "trace.itr";
@@ -28,10 +28,23 @@ pub(crate) fn image_path(folder: &Path, id: ImageId) -> PathBuf {
     folder.join(IMAGES).join(id.to_string())
 }
 
-/// Whether ptrec recorded into this folder.
+/// Whether ptrec recorded into this folder. One that cannot be read does not count.
 pub fn is_recording(folder: &Path) -> bool {
-    let (log, mut magic) = (folder.join(LOG), [0; MAGIC.len()]);
-    log.is_file() && File::open(log).and_then(|mut log| log.read_exact(&mut magic)).is_ok() && &magic == MAGIC
+    try_is_recording(folder).unwrap_or(false)
+}
+
+/// Whether ptrec recorded into this folder, or why that cannot be found out.
+pub fn try_is_recording(folder: &Path) -> io::Result<bool> {
+    let (log, mut start) = (folder.join(LOG), Vec::new());
+    match log.metadata() {
+        Ok(about) if about.is_file() => {
+            File::open(log)?.take(MAGIC.len() as u64).read_to_end(&mut start)?;
+            Ok(start == MAGIC)
+        }
+        Ok(_) => Ok(false),
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(false),
+        Err(error) => Err(error),
+    }
 }
 
 /// Whether this is the name of output that is being written, or whose writer was killed.
@@ -47,10 +60,12 @@ pub(crate) fn is_empty(folder: &Path) -> Result<bool> {
 fn holds_recording(folder: &Path) -> Result<bool> {
     match is_empty(folder) {
         Ok(true) => Ok(false),
-        Ok(false) if is_recording(folder) => match File::open(folder.join(LOG)).at(folder)?.try_lock() {
-            Err(TryLockError::WouldBlock) => Err(Error::InUse(folder.to_owned())),
-            _ => Ok(true),
-        },
+        Ok(false) if try_is_recording(folder).at(folder)? => {
+            match File::open(folder.join(LOG)).at(folder)?.try_lock() {
+                Err(TryLockError::WouldBlock) => Err(Error::InUse(folder.to_owned())),
+                _ => Ok(true),
+            }
+        }
         Ok(false) => Err(Error::ForeignFolder(folder.to_owned())),
         Err(Error::Io { cause, .. }) if cause.kind() == ErrorKind::NotFound => Ok(false),
         Err(error) => Err(error),

@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 use crate::error::AtPath;
 use crate::folder::{self, FORMAT_VERSION, LOG, MAGIC, STREAMS};
 use crate::frame::{Frame, Frames, Next};
-use crate::{Error, Event, Header, ImageId, Record, Result, StreamId, StreamOffset};
+use crate::stored::{Stored, v1};
+use crate::{Error, Event, Header, ImageId, Record, Result, Settings, StreamId, StreamOffset};
 
 /// A conversion holds the state of every thread.
 pub const MOST_THREADS: usize = 1_000_000;
@@ -35,7 +36,7 @@ pub struct Recording {
 impl Recording {
     /// Reads the log of the recording in `folder`.
     pub fn open(folder: &Path) -> Result<Self> {
-        if !folder::is_recording(folder) {
+        if !folder::try_is_recording(folder).at(folder)? {
             let empty = !folder.is_file() && folder::is_empty(folder)?;
             return Err(if empty { Error::EmptyFolder } else { Error::NotARecording }(folder.to_owned()));
         }
@@ -54,10 +55,10 @@ impl Recording {
         }
 
         let mut frames = Frames::new(&log);
-        let header = frames.next().at(&path)?.and_then(parse_header).ok_or_else(damaged)?;
+        let mut header = frames.next().at(&path)?.and_then(parse_header).ok_or_else(damaged)?;
         let (mut records, mut damage, mut streams) = (Vec::new(), None, 0);
         while let Some(next) = frames.next().at(&path)? {
-            let Some(more) = parse_records(next) else {
+            let Some(more) = parse_records(next, &mut header.settings) else {
                 damage = damage.or(Some(records.len()));
                 continue;
             };
@@ -130,13 +131,31 @@ fn table(next: Next) -> Option<(Vec<u8>, usize)> {
 }
 
 fn parse_header(next: Next) -> Option<Header> {
-    postcard::from_bytes(&table(next)?.0).ok()
+    let (content, _) = table(next)?;
+    let (header, extensions) = postcard::take_from_bytes::<v1::Header>(&content).ok()?;
+    let mut header = header.load();
+    parse_extensions(extensions, &mut header.settings)?;
+    Some(header)
 }
 
-fn parse_records(next: Next) -> Option<Vec<Record>> {
+fn parse_records(next: Next, settings: &mut Option<Settings>) -> Option<Vec<Record>> {
     let (content, most) = table(next)?;
     postcard::from_bytes::<usize>(&content).ok().filter(|&records| records <= most)?;
-    postcard::from_bytes(&content).ok()
+    let (records, extensions) = postcard::take_from_bytes::<Vec<v1::Record>>(&content).ok()?;
+    parse_extensions(extensions, settings)?;
+    Some(records.load())
+}
+
+/// Takes in the extensions that we know. Gives `None` if the bytes are malformed.
+fn parse_extensions(mut bytes: &[u8], settings: &mut Option<Settings>) -> Option<()> {
+    while !bytes.is_empty() {
+        let extension: v1::Extension;
+        (extension, bytes) = postcard::take_from_bytes(bytes).ok()?;
+        if extension.kind == v1::Extension::SETTINGS {
+            *settings = Some(postcard::from_bytes::<v1::Settings>(extension.content).ok()?.load());
+        }
+    }
+    Some(())
 }
 
 /// Opens a plain file below a resolved folder. Links could lead outside it, and pipes could block forever.
@@ -196,9 +215,9 @@ impl StoredSlice {
         if events > self.0.most_entries() {
             return None;
         }
-        let ((offset, events), rest) = postcard::take_from_bytes(table).ok()?;
+        let ((offset, events), rest) = postcard::take_from_bytes::<(_, Vec<v1::Event>)>(table).ok()?;
         content.drain(..table.len() - rest.len());
-        Some(Slice { offset, packets: content, events })
+        Some(Slice { offset, packets: content, events: events.load() })
     }
 }
 

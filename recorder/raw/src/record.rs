@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Address, ImageId, Pid, SpaceId, StreamId, TaskEvent, Ticks, Tid, View};
+use crate::{Address, ImageId, Pid, Settings, SpaceId, StreamId, TaskEvent, Ticks, Tid, View};
 
 /// How a recording was made.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Header {
     /// The engine's name, as `--engine` takes it.
     pub engine: String,
@@ -15,7 +15,7 @@ pub struct Header {
     pub command: Vec<Vec<u8>>,
     /// The CPU whose errata the packets may show. `None` when software wrote them.
     pub cpu: Option<CpuModel>,
-    /// Facts for people and for comparing runs, such as `kernel`, `cpu` and `cpu-features`.
+    /// Facts for people, such as `kernel`, `cpu` and `cpu-features`.
     pub facts: Vec<(String, String)>,
     /// How the PT unit was set up. `None` when software wrote the packets.
     pub hardware: Option<Hardware>,
@@ -23,6 +23,8 @@ pub struct Header {
     pub is_filtered: bool,
     /// Whether streams may begin long after their threads. Task events from before then are not wanted.
     pub begins_late: bool,
+    /// What decides whether two runs can be compared. Recordings of the first release lack it.
+    pub settings: Option<Settings>,
 }
 
 /// The settings of a hardware recording.

@@ -10,7 +10,10 @@ use serde::Serialize;
 
 use crate::error::AtPath;
 use crate::folder::{self, FORMAT_VERSION, IMAGES, LOG, MAGIC, STREAMS};
-use crate::{Error, Event, Header, ImageId, PrivateFolder, Record, Result, StreamId, StreamOffset, frame};
+use crate::stored::{Stored, store_all, v1};
+use crate::{
+    Error, Event, Header, ImageId, PrivateFolder, Record, Result, Settings, StreamId, StreamOffset, frame,
+};
 
 /// Writes a recording's log and its copies of code.
 pub struct RecordingWriter {
@@ -52,9 +55,10 @@ impl RecordingWriter {
         };
         // The lock keeps another ptrec from moving this folder. Some file systems have no locks.
         log.try_lock().ok();
-        let written = encode(header, 0, &[]).and_then(|header| {
-            log.write_all(&[MAGIC.as_slice(), &FORMAT_VERSION.to_le_bytes(), &header].concat())
-        });
+        let written =
+            encode_with_settings(&v1::Header::store(header), header.settings.as_ref()).and_then(|header| {
+                log.write_all(&[MAGIC.as_slice(), &FORMAT_VERSION.to_le_bytes(), &header].concat())
+            });
         // Half a header would make the folder look like somebody else's.
         written.inspect_err(|_| folder.remove(LOG)).at(&log_path)?;
         let (streams, images) = (folder.subfolder(STREAMS)?.into(), folder.subfolder(IMAGES)?);
@@ -63,8 +67,14 @@ impl RecordingWriter {
 
     /// Appends records to the log, and gives the bytes that they took.
     pub fn append(&self, records: &[Record]) -> Result<u64> {
-        let written = encode(&records, records.len(), &[]).and_then(|frame| write_frame(&self.log, &frame));
-        written.at(&self.log_path)
+        let frame = encode(&store_all::<v1::Record>(records), records.len(), &[]);
+        frame.and_then(|frame| write_frame(&self.log, &frame)).at(&self.log_path)
+    }
+
+    /// Replaces the header's settings, and gives the bytes that they took.
+    pub fn replace_settings(&self, settings: &Settings) -> Result<u64> {
+        let frame = encode_with_settings(&Vec::<v1::Record>::new(), Some(settings));
+        frame.and_then(|frame| write_frame(&self.log, &frame)).at(&self.log_path)
     }
 
     /// Keeps a copy of a file's content. Gives its id, the copy, and whether the recording lacked it before.
@@ -97,8 +107,8 @@ pub struct StreamWriter {
 impl StreamWriter {
     /// Appends the next packets with their events, and gives the bytes that they took.
     pub fn append(&mut self, packets: &[u8], events: &[Event]) -> Result<u64> {
-        let (frame, file) =
-            (encode(&(self.length, events), events.len(), packets), self.folder.append(&self.name)?);
+        let frame = encode(&(self.length, store_all::<v1::Event>(events)), events.len(), packets);
+        let file = self.folder.append(&self.name)?;
         self.length.0 += packets.len() as u64;
         frame.and_then(|frame| write_frame(&file, &frame)).at(&self.folder.path(&self.name))
     }
@@ -125,6 +135,13 @@ fn encode(value: &impl Serialize, entries: usize, tail: &[u8]) -> io::Result<Vec
     let mut content = postcard::to_stdvec(value).map_err(io::Error::other)?;
     content.extend(tail);
     frame::encode(&content, content.len() - tail.len(), entries)
+}
+
+/// A frame of the log in which the settings, if there are any, follow a value as an extension.
+fn encode_with_settings(value: &impl Serialize, settings: Option<&Settings>) -> io::Result<Vec<u8>> {
+    let Some(settings) = settings else { return encode(value, 0, &[]) };
+    let content = postcard::to_stdvec(&v1::Settings::store(settings)).map_err(io::Error::other)?;
+    encode(&(value, v1::Extension { kind: v1::Extension::SETTINGS, content: &content }), 0, &[])
 }
 
 fn write_frame(mut file: &File, frame: &[u8]) -> io::Result<u64> {

@@ -1,11 +1,11 @@
-//! Whether a trace is consistent. It checks whole threads: a part of one proves little.
+//! Whether a trace is consistent, and marks all that it lacks. It checks whole threads: a part of one proves little.
 
 mod flow;
 mod pairing;
 
 use anyhow::Result;
 use ptrec_cli::progress_bar;
-use ptrec_trace::{BlockId, Chunk, Group, Item, MarkerKind, Thread, Trace};
+use ptrec_trace::{BlockId, Chunk, Group, Item, MarkerKind, Thread, Trace, UnmarkedLoss};
 use rustc_hash::FxHashMap;
 use serde_json::json;
 
@@ -62,6 +62,12 @@ pub fn report(selection: &Selection) -> Result<Report> {
         problems.extend(found);
         Ok(())
     })?;
+    match unmarked_loss(trace, &threads) {
+        Ok(found) => problems.extend(found),
+        // The damage shows in the walk through the same markers too.
+        Err(error) if problems.contains(&error.to_string()) => {}
+        Err(error) => problems.push(error.to_string()),
+    }
     problems.dedup();
 
     let mut report = Report::new(json!({"ok": problems.is_empty(), "problems": problems}));
@@ -74,6 +80,17 @@ pub fn report(selection: &Selection) -> Result<Report> {
             .push(format!("the trace is not consistent: {}", counted(problems.len() as u64, "problem")));
     }
     Ok(report.with(Table::new([Column::name("problem")], problems.iter().map(|problem| json!([problem])))))
+}
+
+/// The loss that no gap marks, as far as it concerns these threads, which are in order.
+fn unmarked_loss(trace: &Trace, threads: &[&Thread]) -> ptrec_trace::Result<Vec<String>> {
+    const REMEDY: &str = "and no gap says so; run raw2trace again to mark it";
+    let describe = |loss: UnmarkedLoss| {
+        let Some(id) = loss.thread else { return Some(format!("{loss}, {REMEDY}")) };
+        let thread = threads[threads.binary_search_by_key(&id, |thread| thread.id).ok()?];
+        Some(format!("thread {}: {loss}, {REMEDY}", thread.tid))
+    };
+    Ok(trace.unmarked_loss()?.into_iter().filter_map(describe).collect())
 }
 
 struct Checker<'t> {

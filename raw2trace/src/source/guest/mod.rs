@@ -93,7 +93,7 @@ fn add_machine(source: &mut Source, name: &str, symbols: KernelSymbols) -> Machi
 
 fn load(source: &mut Source, name: &str, path: &Path) -> Result<Guest> {
     let (mut own, mut page_tables) = (Source::default(), Vec::new());
-    if ptrec_raw::is_recording(path) {
+    if ptrec_raw::try_is_recording(path)? {
         own = recording::open(path)?;
     } else if path.is_dir() {
         let folder = Some(path.join("kcore_dir")).filter(|folder| folder.is_dir()).unwrap_or(path.to_owned());

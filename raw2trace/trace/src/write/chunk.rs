@@ -3,10 +3,11 @@
 use std::hash::Hash;
 use std::io;
 
+use ptrec_raw::stored::Stored;
 use rustc_hash::FxHashMap;
 
 use crate::section::{self, Kind, Offset, serialize};
-use crate::stored::{self, WIDE_SYMBOL};
+use crate::stored::{self, WIDE_SYMBOL, v1};
 use crate::{Address, BlockId, ChunkInfo, Context, Marker, MarkerKind, RunId, Step, ThreadId};
 
 const LEVEL: i32 = 1;
@@ -174,7 +175,7 @@ fn encode_markers(markers: Vec<Marker>, chunk: &ChunkInfo) -> io::Result<Vec<u8>
     for marker in markers {
         stored.positions.push(marker.position - position);
         stored.times.push(marker.time.0 - time.0);
-        stored.kinds.push(marker.kind);
+        stored.kinds.push(v1::MarkerKind::store(&marker.kind));
         (position, time) = (marker.position, marker.time);
     }
     section::encode_list(Kind::MARKERS, &[&serialize(&stored)?], LEVEL, stored.kinds.len())

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use ptrec_raw::stored::Stored;
 use rustc_hash::FxHashMap;
 
-use crate::stored::{self, Shape};
+use crate::stored::{self, Shape, v1};
 use crate::{Address, BlockId, Encoding, EncodingId, ModuleId};
 
 /// How many strands a block is compared with before it gets its own. More overlap only where code keeps changing.
@@ -123,7 +124,12 @@ impl CodeTables {
                 code.encodings.push(renumbered[id.index()]);
                 if renumbered[id.index()] == 0 {
                     let encoding @ Encoding { mode, flow, unknown, .. } = self.encodings[id.index()];
-                    code.shapes.push(Shape { length: encoding.bytes().len() as u8, mode, flow, unknown });
+                    code.shapes.push(Shape {
+                        length: encoding.bytes().len() as u8,
+                        mode: v1::Mode::store(&mode),
+                        flow: v1::Flow::store(&flow),
+                        unknown,
+                    });
                     code.bytes.extend(encoding.bytes());
                     code.displacements.extend(flow.is_direct().then_some(encoding.displacement));
                     renumbered[id.index()] = code.shapes.len() as u32;

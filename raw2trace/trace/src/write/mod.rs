@@ -9,12 +9,16 @@ use std::io::{self, Write};
 
 pub use chunk::{ChunkDraft, EncodedChunk};
 pub use code::CodeTables;
+use ptrec_raw::Settings;
+use ptrec_raw::loss::Evidence;
+use ptrec_raw::stored::Stored;
 use rustc_hash::FxHashMap;
 
+pub use crate::loss::MarkerFollower;
 pub use crate::section::MAGIC;
 
 use crate::section::{self, END_MAGIC, HEADER_LENGTH, Kind, Offset, serialize};
-use crate::stored::{self, Directory, Index};
+use crate::stored::{self, Directory, Index, v1};
 use crate::symbols::Symbols;
 use crate::{BlockId, Group, Info, Module, SymbolsId, Thread, ThreadId};
 
@@ -38,6 +42,8 @@ pub struct Writer<W> {
     length: Offset,
     index: Index,
     directory: Directory,
+    /// How many sections of symbols it has.
+    symbols: u32,
     open_groups: BTreeMap<ThreadId, OpenGroup>,
 }
 
@@ -59,6 +65,7 @@ impl<W: Write> Writer<W> {
             length,
             index: Index::default(),
             directory: Vec::new(),
+            symbols: 0,
             open_groups: BTreeMap::new(),
         })
     }
@@ -82,7 +89,18 @@ impl<W: Write> Writer<W> {
     pub fn add_symbols(&mut self, tables: &EncodedSymbols) -> io::Result<SymbolsId> {
         let offset = self.write(&tables.0)?;
         self.directory.push((Kind::SYMBOLS, offset));
-        Ok(SymbolsId(self.directory.len() as u32 - 1))
+        self.symbols += 1;
+        Ok(SymbolsId(self.symbols - 1))
+    }
+
+    /// Adds what ptrec was asked to record.
+    pub fn add_settings(&mut self, settings: &Settings) -> io::Result<()> {
+        self.add_listed(Kind::SETTINGS, &serialize(&v1::Settings::store(settings))?)
+    }
+
+    /// Adds how much the trace shows of its threads' lives.
+    pub fn add_evidence(&mut self, evidence: Evidence) -> io::Result<()> {
+        self.add_listed(Kind::EVIDENCE, &serialize(&v1::Evidence::store(&evidence))?)
     }
 
     /// Writes the tables and the index.
@@ -104,12 +122,8 @@ impl<W: Write> Writer<W> {
             grouped = group.chunks.end;
         }
         (self.index.info, self.index.threads, self.index.modules) = (info, threads, modules);
-        for (kind, content) in
-            [(Kind::CODE, serialize(&code.stored())?), (Kind::INDEX, serialize(&self.index)?)]
-        {
-            let offset = self.write_table(kind, &content)?;
-            self.directory.push((kind, offset));
-        }
+        self.add_listed(Kind::CODE, &serialize(&code.stored())?)?;
+        self.add_listed(Kind::INDEX, &self.index.to_bytes()?)?;
         let directory = self.write_table(Kind::DIRECTORY, &serialize(&self.directory)?)?;
         self.output.write_all(&[directory.0.to_le_bytes(), *END_MAGIC].concat())?;
         Ok(self.output)
@@ -129,6 +143,13 @@ impl<W: Write> Writer<W> {
         }
         let counts = self.write_table(Kind::COUNTS, &serialize(&stored)?)?;
         self.index.groups.push(Group { thread, chunks, counts });
+        Ok(())
+    }
+
+    /// Writes a section that readers find through the directory.
+    fn add_listed(&mut self, kind: Kind, content: &[u8]) -> io::Result<()> {
+        let offset = self.write_table(kind, content)?;
+        self.directory.push((kind, offset));
         Ok(())
     }
 

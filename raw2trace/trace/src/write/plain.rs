@@ -34,10 +34,10 @@ pub fn put_together<'a>(sections: impl IntoIterator<Item = (u32, &'a [u8])>) -> 
 
 /// If this is an index, the same with other offsets.
 fn relocated(kind: Kind, content: &[u8], new: impl Fn(Offset) -> Option<Offset>) -> Option<Vec<u8>> {
-    let mut index: Index = (kind == Kind::INDEX).then(|| postcard::from_bytes(content).ok())??;
+    let mut index = (kind == Kind::INDEX).then(|| Index::parse(content).ok())??;
     let of_chunks = index.chunks.iter_mut().flat_map(|chunk| [&mut chunk.markers, &mut chunk.runs]);
     for offset in of_chunks.chain(index.groups.iter_mut().map(|group| &mut group.counts)) {
         *offset = new(*offset)?;
     }
-    serialize(&index).ok()
+    index.to_bytes().ok()
 }

@@ -1,17 +1,23 @@
 //! The content of each kind of section, as `docs/format.md` gives it.
+//!
+//! No public type is encoded directly: [`v1`] has the frozen form of each. The types that derive `Serialize` here
+//! exist only in files, and are as frozen.
 
+pub(crate) mod v1;
+
+use ptrec_raw::stored::{Stored, store_all};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Parsed, require};
-use crate::section::{Kind, MALFORMED, Offset, Section, take_list};
+use crate::section::{Kind, MALFORMED, Offset, Section, serialize, take_list};
 use crate::{
-    Address, BlockCount, BlockId, ChunkInfo, Encoding, EncodingId, Flow, Group, Info, Instruction, Marker,
-    MarkerKind, Mode, Module, ModuleId, Thread, Time,
+    Address, BlockCount, BlockId, ChunkInfo, Encoding, EncodingId, Group, Info, Instruction, Marker, Module,
+    ModuleId, Thread, Time,
 };
 
 pub(crate) type Directory = Vec<(Kind, Offset)>;
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default)]
 pub(crate) struct Index {
     pub info: Info,
     pub threads: Vec<Thread>,
@@ -21,12 +27,28 @@ pub(crate) struct Index {
 }
 
 impl Index {
-    pub fn read(section: &Section) -> Parsed<Self> {
-        let content = section.content(Kind::INDEX)?;
-        let (info, mut rest) = postcard::take_from_bytes(&content).or(Err(MALFORMED))?;
-        let threads = take_list(&mut rest, ptrec_raw::MOST_THREADS)?;
-        let (chunks, groups, modules) = postcard::from_bytes(rest).or(Err(MALFORMED))?;
-        Ok(Self { info, threads, chunks, groups, modules })
+    pub fn parse(content: &[u8]) -> Parsed<Self> {
+        let (info, mut rest) = postcard::take_from_bytes::<v1::Info>(content).or(Err(MALFORMED))?;
+        let threads: Vec<v1::Thread> = take_list(&mut rest, ptrec_raw::MOST_THREADS)?;
+        let (chunks, groups, modules): (Vec<v1::ChunkInfo>, Vec<v1::Group>, Vec<v1::Module>) =
+            postcard::from_bytes(rest).or(Err(MALFORMED))?;
+        Ok(Self {
+            info: info.load(),
+            threads: threads.load(),
+            chunks: chunks.load(),
+            groups: groups.load(),
+            modules: modules.load(),
+        })
+    }
+
+    pub fn to_bytes(&self) -> std::io::Result<Vec<u8>> {
+        serialize(&(
+            v1::Info::store(&self.info),
+            store_all::<v1::Thread>(&self.threads),
+            store_all::<v1::ChunkInfo>(&self.chunks),
+            store_all::<v1::Group>(&self.groups),
+            store_all::<v1::Module>(&self.modules),
+        ))
     }
 }
 
@@ -48,8 +70,8 @@ pub(crate) struct Code {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Shape {
     pub length: u8,
-    pub mode: Mode,
-    pub flow: Flow,
+    pub mode: v1::Mode,
+    pub flow: v1::Flow,
     pub unknown: bool,
 }
 
@@ -76,8 +98,9 @@ impl Code {
         let (mut bytes, mut displacements) = (self.bytes.as_slice(), self.displacements.iter());
         let mut next = |shape: &Shape| {
             let code = bytes.split_off(..shape.length.into())?;
-            let displacement = if shape.flow.is_direct() { *displacements.next()? } else { 0 };
-            Encoding::new(code, shape.mode, shape.flow, displacement, shape.unknown)
+            let (mode, flow) = (shape.mode.load(), shape.flow.load());
+            let displacement = if flow.is_direct() { *displacements.next()? } else { 0 };
+            Encoding::new(code, mode, flow, displacement, shape.unknown)
         };
         self.shapes.iter().map(|shape| next(shape).ok_or(BAD_CODE)).collect()
     }
@@ -116,7 +139,7 @@ impl Code {
 pub(crate) struct Markers {
     pub positions: Vec<u64>,
     pub times: Vec<u64>,
-    pub kinds: Vec<MarkerKind>,
+    pub kinds: Vec<v1::MarkerKind>,
 }
 
 impl Markers {
@@ -138,7 +161,7 @@ impl Markers {
         for ((distance, delay), kind) in self.positions.into_iter().zip(self.times).zip(self.kinds) {
             position = position.checked_add(distance).filter(|at| *at <= chunk.range().end).ok_or(OUTSIDE)?;
             time = Time(time.0.checked_add(delay).ok_or(OUTSIDE)?);
-            markers.push(Marker { position, time, kind });
+            markers.push(Marker { position, time, kind: kind.load() });
         }
         Ok(markers)
     }
