@@ -21,6 +21,12 @@ use crate::source::guest::{self, Supplied};
 use crate::source::{Source, perf, recording};
 use crate::{COMMAND, extract, packets, warn};
 
+/// The options that only matter to decoding, which `--extract` and `--packets` do not do.
+const DECODING: [&str; 8] =
+    ["output", "ignore_decode_failures", "jobs", "decoder", "verify", "guest", "guest_code", "cpu_model"];
+/// The options that supply code, which `--packets` does not read.
+const CODE: [&str; 3] = ["symfs", "raw", "elf"];
+
 /// Converts a recording into a trace that ptreport reads.
 #[derive(Debug, Parser)]
 #[command(name = COMMAND, version, group = ArgGroup::new("input").required(true))]
@@ -29,12 +35,12 @@ pub struct Options {
     #[arg(value_name = "DIR|perf.data", group = "input")]
     recording: Option<PathBuf>,
     /// Where to write the trace [default: DIR/trace.itr]
-    #[arg(short, long, value_name = "FILE", conflicts_with_all = ["extract", "packets"])]
+    #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     /// Mark what cannot be decoded as a gap, or as <unknown>, and go on
     #[arg(long)]
     ignore_decode_failures: bool,
-    /// How many threads to use [default: all cores]
+    /// The most threads to use [default: all cores]
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     jobs: Option<u16>,
     /// Which decoder finds the path
@@ -68,19 +74,23 @@ pub struct Options {
     cpu_model: Option<CpuModel>,
 
     /// Write TO/<tid>.pt and TO/<address>.img for other PT decoders
-    #[arg(long, value_name = "TO", conflicts_with = "packets", help_heading = "Instead of converting")]
+    #[arg(long, value_name = "TO", conflicts_with = "packets", conflicts_with_all = DECODING, help_heading = "Instead of converting")]
     extract: Option<PathBuf>,
     /// Extract only this process
-    #[arg(long, requires = "extract", help_heading = "Instead of converting")]
+    // clap waives a requirement that conflicts with a given option, so those conflicts are repeated.
+    #[arg(long, requires = "extract", conflicts_with = "packets", conflicts_with_all = DECODING, help_heading = "Instead of converting")]
     pid: Option<i32>,
     /// List the packets
-    #[arg(long, help_heading = "Instead of converting")]
+    #[arg(long, conflicts_with_all = DECODING, conflicts_with_all = CODE, help_heading = "Instead of converting")]
     packets: bool,
     /// With json, --packets counts the packets of each kind
     #[arg(
         long,
         value_enum,
         requires = "packets",
+        conflicts_with = "extract",
+        conflicts_with_all = DECODING,
+        conflicts_with_all = CODE,
         ignore_case = true,
         help_heading = "Instead of converting"
     )]
@@ -95,6 +105,7 @@ enum Format {
 
 /// Runs raw2trace with this process's arguments.
 pub fn main() -> ExitCode {
+    ptrec_cli::fail_at_file_size_limit();
     match run(&Options::parse()) {
         Err(error) if !ptrec_cli::is_closed_pipe(&error) => {
             ptrec_cli::report_error(COMMAND, &error);
@@ -141,6 +152,11 @@ pub fn run(options: &Options) -> Result<()> {
         (None, Some(folder)) if !is_perfs => (Output::in_recording(folder)?, folder),
         (None, _) => bail!("give -o FILE to say where the trace goes"),
     };
+    ensure!(
+        source.hardware.is_some() || (options.guest.is_empty() && !options.guest_code),
+        "--guest and --guest-code are only for packets from Intel PT; the {} engine never records a guest",
+        source.info.engine
+    );
     let guests: Vec<Supplied> = options.guest.iter().map(|text| Supplied::parse(text)).collect();
     guest::add(&mut source, &guests, options.guest_code)?;
     let (totals, size) = write_trace(&source, options, output)?;
@@ -149,10 +165,9 @@ pub fn run(options: &Options) -> Result<()> {
 }
 
 fn write_trace(source: &Source, options: &Options, output: Output) -> Result<(Totals, u64)> {
+    let cores = || std::thread::available_parallelism().map_or(1, NonZero::get);
     let settings = Settings {
-        jobs: options
-            .jobs
-            .map_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get), usize::from),
+        jobs: options.jobs.map_or_else(cores, usize::from).min(ptrec_cli::affordable_workers()),
         decoder: options.decoder,
         verify: options.verify,
         ignore_failures: options.ignore_decode_failures,

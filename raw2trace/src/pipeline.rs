@@ -76,7 +76,11 @@ pub fn run<S: Stages, I: Iterator<Item = Result<S::Input>> + Send>(
     };
     std::thread::scope(|scope| {
         // Fewer threads than were asked for do the same work.
-        (1..jobs).try_for_each(|_| std::thread::Builder::new().spawn_scoped(scope, work).map(drop)).ok();
+        for _ in 1..jobs {
+            if ptrec_cli::thread_builder().and_then(|builder| builder.spawn_scoped(scope, work)).is_err() {
+                break;
+            }
+        }
         work();
     });
     shared.lock().error.take().map_or(Ok(()), Err)

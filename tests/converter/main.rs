@@ -10,6 +10,7 @@ mod failures;
 mod graph;
 mod kept;
 mod loss;
+mod options;
 mod paths;
 mod perf_file;
 mod perf_settings;

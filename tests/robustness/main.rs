@@ -19,6 +19,7 @@ mod mutation;
 mod ownership;
 mod paths;
 mod perf_file;
+mod scarcity;
 mod seeds;
 mod targets;
 
