@@ -4,6 +4,7 @@
 mod support;
 
 mod captures;
+mod documented;
 mod encoder;
 mod execution;
 mod failures;
