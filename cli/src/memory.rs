@@ -2,10 +2,11 @@
 #![allow(unsafe_code, reason = "an allocator is an unsafe trait")]
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::io::{Cursor, Write};
+use std::io::{self, Cursor, Write};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use memmap2::MmapMut;
+use memmap2::{MmapMut, MmapOptions};
 
 use crate::limits::Limit;
 
@@ -14,7 +15,7 @@ const SPARE_BYTES: usize = 8 << 20;
 
 /// The system's allocator, except that a failed allocation ends the process with an error message.
 ///
-/// No destructor runs then, so this does not suit a process that must undo something before it ends.
+/// No destructor runs then, so a process that must undo something before it ends needs a [`MemoryReserve`].
 ///
 /// ```
 /// #[global_allocator]
@@ -43,7 +44,12 @@ impl Allocator {
     }
 
     #[inline]
-    fn checked(&self, memory: *mut u8) -> *mut u8 {
+    fn checked(&self, allocate: impl Fn() -> *mut u8) -> *mut u8 {
+        let mut memory = allocate();
+        if memory.is_null() {
+            MemoryReserve::spend();
+            memory = allocate();
+        }
         if memory.is_null() {
             self.give_up();
         }
@@ -79,25 +85,59 @@ unsafe impl GlobalAlloc for Allocator {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promises are those that `System` asks for.
-        self.checked(unsafe { System.alloc(layout) })
+        self.checked(|| unsafe { System.alloc(layout) })
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: as in `alloc`.
-        self.checked(unsafe { System.alloc_zeroed(layout) })
+        self.checked(|| unsafe { System.alloc_zeroed(layout) })
     }
 
     #[inline]
     unsafe fn realloc(&self, memory: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
         // SAFETY: as in `alloc`.
-        self.checked(unsafe { System.realloc(memory, layout, new_size) })
+        self.checked(|| unsafe { System.realloc(memory, layout, new_size) })
     }
 
     #[inline]
     unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
         // SAFETY: as in `alloc`.
         unsafe { System.dealloc(memory, layout) }
+    }
+}
+
+/// Memory that is kept back under `ulimit -v` or `ulimit -d`. The first allocation that fails frees it and tries again,
+/// so that the process can still bring its work to an orderly end.
+pub struct MemoryReserve;
+
+static RESERVE: Mutex<Option<MmapMut>> = Mutex::new(None);
+static RESERVE_IS_SPENT: AtomicBool = AtomicBool::new(false);
+
+impl MemoryReserve {
+    /// The reserve is this part of the limit. A table that grows needs a block as large as all that it holds.
+    const PART_OF_LIMIT: u64 = 8;
+
+    /// Sets the reserve aside if memory is limited. It takes only address space, since nothing touches it.
+    pub fn set_aside() -> io::Result<()> {
+        let limit = [Limit::AddressSpace, Limit::Data].into_iter().filter_map(Limit::value).min();
+        if let (Some(limit), Ok(mut reserve)) = (limit, RESERVE.lock()) {
+            let length = (limit / Self::PART_OF_LIMIT) as usize;
+            *reserve = Some(MmapOptions::new().len(length).no_reserve_swap().map_anon()?);
+        }
+        Ok(())
+    }
+
+    /// Whether memory has run out once, so that it is time to end.
+    pub fn is_spent() -> bool {
+        RESERVE_IS_SPENT.load(Ordering::Relaxed)
+    }
+
+    #[cold]
+    fn spend() {
+        if RESERVE.lock().is_ok_and(|mut reserve| reserve.take().is_some()) {
+            RESERVE_IS_SPENT.store(true, Ordering::Relaxed);
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use ptrec_raw::{Address, EventKind, GapCause, Header, Pid, Tid};
 
-use crate::linux::{Bell, Stop, Tracee};
+use crate::linux::{Bell, SpaceFiles, Stop, Tracee};
 use crate::only::Only;
 use crate::options::{EngineName, Options};
 use crate::output::Output;
@@ -14,14 +14,15 @@ use crate::{machine, pt, say, software};
 
 /// Records the threads that the supervisor hands it. All calls come from the supervisor's thread.
 ///
-/// An error about a thread ends the recording of its process, with the error as the gap's cause. The thread must then
-/// be stopped with its own registers. Errors that only say that a thread has died are ignored.
+/// An error about a thread ends the recording of its process, with the error as the gap's cause. So does a panic.
+/// [`Engine::end`] must then leave the thread with its own registers. Errors that only say that a thread has died are ignored.
 pub trait Engine {
     /// Starts recording a thread, which is stopped before an instruction.
-    fn begin(&mut self, thread: Thread, origin: Origin) -> Result<()>;
+    fn begin(&mut self, thread: Thread, origin: Origin, files: &SpaceFiles) -> Result<()>;
 
     /// The thread is stopped before the first instruction of a new program. Its id was `former`.
-    fn exec(&mut self, thread: Thread, former: Tid, path: &[u8]) -> Result<()>;
+    /// Without `files` its memory cannot be read, and the supervisor is about to let it go.
+    fn exec(&mut self, thread: Thread, former: Tid, path: &[u8], files: Option<&SpaceFiles>) -> Result<()>;
 
     /// The thread has stopped. If it can, the engine leaves it between two instructions with its own registers.
     fn stopped(&mut self, _thread: Thread, _stop: &Stop) -> Result<Verdict> {
@@ -116,7 +117,7 @@ pub enum Ending {
 pub struct Unsupported {
     pub reason: &'static str,
     /// The signal that the thread stopped for, which is the program's.
-    pub pending_signal: i32,
+    pub pending_signal: Option<i32>,
     /// A thread that this one is about to trace, and which must be let go first.
     pub wants_to_trace: Option<Tid>,
 }
@@ -139,6 +140,8 @@ pub fn choose(options: &Options) -> Result<Choice> {
         EngineName::Auto if options.repeatable || options.cpuid.is_some() => EngineName::Soft,
         EngineName::Auto => match pt::access::unit() {
             Ok(_) => return choose_pt(options),
+            // Having no PT is the usual case, and the last line names the engine anyway.
+            Err(_) if !pt::access::has_unit() => EngineName::Soft,
             Err(obstacle) => {
                 say(format_args!("using the soft engine, because {} (see ptrec --check)", obstacle.cause));
                 EngineName::Soft
@@ -152,6 +155,7 @@ pub fn choose(options: &Options) -> Result<Choice> {
             name.as_str()
         );
     }
+    refuse_pt_settings(options, name)?;
     let settings = software::Settings::new(options, name == EngineName::Soft)?;
     let (mut header, only) = (machine::header(name, options), options.only.as_deref().map(Only::new));
     header.facts.extend(settings.facts());
@@ -168,6 +172,21 @@ pub fn choose(options: &Options) -> Result<Choice> {
             Ok(Box::new(software::Software::new(settings, only, output, bell)))
         }),
     })
+}
+
+/// The software engines have no PT unit to set up. `auto` only says so, because one command line may well be meant
+/// for machines with and without PT.
+fn refuse_pt_settings(options: &Options, engine: EngineName) -> Result<()> {
+    for setting in options.pt.arguments().filter(|setting| setting != "--no-kernel") {
+        let (setting, engine) = (setting.display(), engine.as_str());
+        if options.engine != EngineName::Auto {
+            bail!("{setting} sets up a PT unit, and the {engine} engine uses none; use --engine pt or vm");
+        }
+        say(format_args!(
+            "warning: {setting} applies only to Intel PT, and the {engine} engine is recording"
+        ));
+    }
+    Ok(())
 }
 
 fn choose_pt(options: &Options) -> Result<Choice> {

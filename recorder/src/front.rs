@@ -2,13 +2,13 @@
 //! the supervisor notices, and lets every thread go.
 
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver};
 
 use anyhow::{Context, Result, bail};
 use ptrec_raw::RecordingWriter;
 
-use crate::linux::{self, Bell, Inheritance, SignalSet, Status};
+use crate::linux::{self, Bell, Inheritance, SignalSet, Status, procfs};
 use crate::options::Options;
 use crate::{engine, observer, session};
 
@@ -29,7 +29,9 @@ type Session<'a> = Box<dyn FnOnce(&Inheritance, PipeReader) -> Result<u8> + 'a>;
 
 /// Records as the options say, and returns ptrec's exit status.
 pub fn run(options: &Options) -> Result<u8> {
-    RecordingWriter::check_folder(&options.output)?;
+    // This comes first, so that after any failure a script's next step cannot take an earlier run for this one.
+    RecordingWriter::set_aside(&options.output)?;
+    procfs::check_namespace()?;
     let session: Session = if observer::works_alone(options) {
         let (plan, header) = observer::Plan::alone(options)?;
         Box::new(move |inheritance, front| observer::run(options, plan, &header, inheritance, front))
@@ -45,7 +47,9 @@ pub fn run(options: &Options) -> Result<u8> {
     match unsafe { linux::fork() }.context("cannot start the supervisor")? {
         None => {
             drop(writer);
-            std::process::exit(crate::exit_status(session(&inheritance, reader)).into())
+            // After `unshare --pid` without `--fork`, only children are in the new namespace.
+            let outcome = procfs::check_namespace().and_then(|()| session(&inheritance, reader));
+            std::process::exit(crate::exit_status(outcome).into())
         }
         Some(supervisor) => {
             drop(reader);
@@ -72,18 +76,31 @@ fn relay(supervisor: ptrec_raw::Pid, awaited: &SignalSet, mut notices: PipeWrite
     }
 }
 
-/// In the supervisor: listens to the front process, and rings the bell for each notice.
-pub fn listen(pipe: PipeReader, bell: Arc<Bell>) -> Receiver<Notice> {
-    let (sender, receiver) = mpsc::channel();
-    linux::spawn_worker("notices", move || {
-        let signals = io::BufReader::new(pipe).bytes().map_while(Result::ok).map(|byte| Notice::Signal {
+/// The supervisor's end of the pipe from the front process. It needs no thread, since threads may be scarce.
+pub struct Notices {
+    pipe: PipeReader,
+    bell: Arc<Bell>,
+}
+
+impl Notices {
+    /// Makes each notice ring the bell.
+    pub fn listen(pipe: PipeReader, bell: Arc<Bell>) -> Result<Self> {
+        Bell::ring_for_input(pipe.as_fd()).context("cannot listen for signals")?;
+        Ok(Self { pipe, bell })
+    }
+
+    /// The notices that have come since the last call.
+    pub fn take(&mut self) -> Vec<Notice> {
+        if !self.bell.take_input_report() {
+            return Vec::new();
+        }
+        let mut bytes = Vec::new();
+        // While the front process lives, this stops with "would block" and keeps what it has read.
+        let has_ended = self.pipe.read_to_end(&mut bytes).is_ok();
+        let signal = |byte: u8| Notice::Signal {
             number: (byte & !FROM_TERMINAL).into(),
             from_terminal: byte & FROM_TERMINAL != 0,
-        });
-        for notice in signals.chain([Notice::Died]) {
-            sender.send(notice).ok();
-            bell.ring();
-        }
-    });
-    receiver
+        };
+        bytes.into_iter().map(signal).chain(has_ended.then_some(Notice::Died)).collect()
+    }
 }

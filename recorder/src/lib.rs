@@ -13,6 +13,7 @@ mod observer;
 mod only;
 mod options;
 mod output;
+mod panic_point;
 mod pt;
 mod session;
 mod snapshot;
@@ -20,8 +21,10 @@ mod software;
 mod supervisor;
 mod vm;
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::process::ExitCode;
+use std::sync::Mutex;
 
 use clap::{CommandFactory, Parser};
 
@@ -59,9 +62,17 @@ pub fn main() -> ExitCode {
 
 fn exit_status(result: anyhow::Result<u8>) -> u8 {
     result.unwrap_or_else(|error| {
-        ptrec_cli::report_error("ptrec", &error);
+        say(format_args!("error: {}", linux::limits::explain(&error)));
         error.downcast_ref::<linux::CannotRun>().map_or(FAILED, linux::CannotRun::status)
     })
+}
+
+/// Says something that holds for the whole run, unless it has been said.
+fn say_once(message: impl Display) {
+    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if output::lock(&SAID).insert(message.to_string()) {
+        say(message);
+    }
 }
 
 fn say(message: impl Display) {

@@ -13,6 +13,19 @@ use crate::pt::PtOptions;
 use crate::software::Level;
 use crate::vm::VmOptions;
 
+/// The options that `--check` and `--self-test` could only ignore.
+const ONLY_FOR_RECORDING: [&str; 9] = [
+    "start_at",
+    "stop_at",
+    "duration",
+    "max_size",
+    "ignore_marks",
+    "only",
+    "snapshot",
+    "cpuid",
+    "repeatable",
+];
+
 /// Records every instruction that a program runs.
 #[derive(Clone, Debug, Parser)]
 #[command(
@@ -37,11 +50,11 @@ pub struct Options {
     pub pid: Option<i32>,
 
     /// Say which engines work here, why the others do not, and the fix
-    #[arg(long, group = "target")]
+    #[arg(long, group = "target", conflicts_with_all = ONLY_FOR_RECORDING)]
     pub check: bool,
 
     /// Record built-in programs with the engine, and compare with the step engine
-    #[arg(long, group = "target")]
+    #[arg(long, group = "target", conflicts_with_all = ONLY_FOR_RECORDING)]
     pub self_test: bool,
 
     /// Under sudo, run the command as root and not as the user who ran sudo

@@ -1,19 +1,21 @@
 //! The supervisor process, from starting the command to the last line.
 
 use std::io::{PipeReader, Write};
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use ptrec_cli::{counted, file_size, shell_word};
+use ptrec_cli::{MemoryReserve, counted, file_size, shell_word};
 use ptrec_raw::{Pid, Record};
 
 use crate::engine::Choice;
-use crate::linux::{self, Bell, Inheritance};
+use crate::front::Notices;
+use crate::linux::{self, Bell, Inheritance, limits};
 use crate::observer::{Observer, Plan, Scope, Tally};
 use crate::options::Options;
 use crate::output::Output;
 use crate::supervisor::{Root, Supervisor, Target};
-use crate::{FAILED, front, say};
+use crate::{FAILED, say};
 
 /// Records, waits for the command, and returns ptrec's exit status.
 pub fn run(
@@ -34,26 +36,34 @@ pub fn run(
     let bell = Bell::new().context("cannot share memory with the program (System V shared memory)")?;
     let bell = Arc::new(bell);
     Bell::ring_for_children(&bell);
-    let mut root = Root::new(&target, front::listen(front, Arc::clone(&bell)));
+    let mut root = Root::new(&target, Notices::listen(front, Arc::clone(&bell))?);
+    MemoryReserve::set_aside().context("there is too little memory")?;
 
     let output = Output::create(&options.output, &choice.header)?;
+    stop_output_on_panic(&output);
     options.snapshot.map(|size| output.snapshot_size.set(size));
     let observer =
         tracepoints.map(|plan| Observer::start(plan, Scope::Running(target.pid), &output)).transpose()?;
     let mut engine = (choice.start)(Arc::clone(&output), Arc::clone(&bell))?;
     let mut supervisor = Supervisor::new(options, engine.as_mut(), &output, &bell, &mut root);
-    supervisor.adopt(&target);
+    supervisor.adopt(&target)?;
     if options.handshake {
         std::io::stdout().write_all(b"ready\n").ok();
     }
     inheritance.close_descriptors();
     let complete = supervisor.run()?;
-    let mut tally = observer.map(|observer| observer.finish(None)).unwrap_or_default();
-    tally.warnings.extend(engine.finish());
+    // A worker thread's panic comes out here. The hook has made it a failure of the output.
+    let finish = AssertUnwindSafe(|| {
+        let mut tally = observer.map(|observer| observer.finish(None)).unwrap_or_default();
+        tally.warnings.extend(engine.finish());
+        tally
+    });
+    let tally = panic::catch_unwind(finish).unwrap_or_default();
     output.begin_snapshot();
     output.record(Record::End { status: root.status.map(i32::from) });
     output.flush();
     if let Some(failure) = output.failure() {
+        let failure = limits::with_limit(failure.to_string(), failure);
         say(format_args!("error: cannot write the recording: {failure}; the program runs on unrecorded"));
     }
     let recorded_status = root.status;
@@ -72,6 +82,17 @@ pub fn run(
     ));
     let failed = !complete || output.failure().is_some();
     Ok(if failed { FAILED } else { root.status.filter(|_| options.pid.is_none()).unwrap_or(0) })
+}
+
+/// After a panic in any thread, packets may be half-made. So what is on disk must stay as it is: a true prefix.
+pub fn stop_output_on_panic(output: &Arc<Output>) {
+    let (output, print_message) = (Arc::downgrade(output), panic::take_hook());
+    panic::set_hook(Box::new(move |info| {
+        if let Some(output) = output.upgrade() {
+            output.stop(std::io::Error::other("ptrec has a bug, which the message above locates"));
+        }
+        print_message(info);
+    }));
 }
 
 pub fn last_line(options: &Options, engine: &str, output: &Output, tally: &Tally) -> String {

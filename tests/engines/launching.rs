@@ -19,7 +19,7 @@ fn the_command_inherits_what_it_would_have() {
 }
 
 #[test]
-fn a_command_that_cannot_run_costs_no_earlier_recording() {
+fn a_command_that_cannot_run_leaves_nothing_stale_and_costs_no_earlier_recording() {
     let scratch = Scratch::new();
     scratch
         .record("out", &SOFT, &["sh", "-c", "exit 3"])
@@ -38,10 +38,29 @@ fn a_command_that_cannot_run_costs_no_earlier_recording() {
         1
     );
     scratch.record("out", &SOFT, &["./text"]).exits_with(126).says("Permission denied");
-    assert!(fs::read(scratch.path("out/recording")).unwrap() == earlier && !scratch.path("out.old").exists());
+    assert!(fs::read(scratch.path("out.old/recording")).unwrap() == earlier && !scratch.path("out").exists());
+    scratch.ptreport(&["isa", "--max", "x86-64-v4", "out"]).exits_with(1);
 
     scratch.record("out/", &SOFT, &["true"]).success();
     assert!(fs::read(scratch.path("out.old/recording")).unwrap() == earlier);
+}
+
+#[test]
+fn an_option_that_cannot_be_honoured_is_refused() {
+    let scratch = Scratch::new();
+    for setting in ["--timing=fine", "--buffer-size=4M", "--no-syscall-events"] {
+        scratch
+            .record("out", &["--engine", "soft", setting], &["true"])
+            .exits_with(125)
+            .says("sets up a PT unit");
+    }
+    scratch.ptrec(&["--check", "--snapshot", "1M"]).exits_with(125).says("cannot be used with");
+}
+
+#[test]
+fn an_ordinary_run_prints_one_line() {
+    let said = Scratch::new().record("out", &SOFT, &["true"]).success().stderr;
+    assert_eq!(said.lines().count(), 1, "{said}");
 }
 
 #[test]

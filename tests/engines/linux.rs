@@ -1,6 +1,3 @@
-use std::fs;
-use std::os::unix::fs::PermissionsExt;
-
 use crate::*;
 
 /// Any other static program begins to unwind by sorting all its frames, which takes minutes to step through.
@@ -101,15 +98,6 @@ fn a_32_bit_program_is_let_go() {
         return support::skip("this kernel runs no 32-bit programs");
     }
     is_named_and_let_go(&scratch, &program, "32-bit code");
-}
-
-/// A folder and a launcher for a user without privilege, with a copy of ptrec that this user can run.
-fn for_ordinary_user() -> (Scratch, String) {
-    let scratch = Scratch::new();
-    fs::set_permissions(scratch.path(""), fs::Permissions::from_mode(0o777)).unwrap();
-    scratch.run("cp", &[binary("ptrec").to_str().unwrap(), "."]).success();
-    let launcher = scratch.compile("linux/as_ordinary_user.c", &[]);
-    (scratch, launcher)
 }
 
 #[test]

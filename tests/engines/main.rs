@@ -2,8 +2,10 @@
 
 mod control_flow;
 mod generated_code;
+mod hidden_code;
 mod launching;
 mod linux;
+mod no_harm;
 mod parts;
 mod real_programs;
 mod signals;
@@ -12,6 +14,8 @@ mod support;
 mod threads;
 mod windows;
 
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 
 use serde_json::Value;
@@ -109,6 +113,23 @@ fn calls_of(scratch: &Scratch, folder: &str, name: &str) -> u64 {
         .iter()
         .find(|row| row["name"] == name)
         .map_or(0, |row| row["calls"].as_u64().unwrap())
+}
+
+/// A folder and a launcher for a user without privilege, with a copy of ptrec that this user can run.
+fn for_ordinary_user() -> (Scratch, String) {
+    let scratch = Scratch::new();
+    fs::set_permissions(scratch.path(""), fs::Permissions::from_mode(0o777)).unwrap();
+    scratch.run("cp", &[binary("ptrec").to_str().unwrap(), "."]).success();
+    let launcher = scratch.compile("linux/as_ordinary_user.c", &[]);
+    (scratch, launcher)
+}
+
+/// How often a function was called. The arguments are the trace and any selectors.
+#[track_caller]
+fn calls_of_function(scratch: &Scratch, arguments: &[&str], function: &str) -> u64 {
+    let profile = scratch.json(&[&["profile"], arguments].concat());
+    let rows = profile["rows"].as_array().unwrap();
+    rows.iter().filter(|row| row["function"] == function).map(|row| row["calls"].as_u64().unwrap()).sum()
 }
 
 /// A symbol's address in a program that is not position-independent.

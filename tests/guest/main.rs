@@ -10,6 +10,7 @@ mod machine;
 mod parts;
 mod perf_import;
 mod permissions;
+mod protected_memory;
 mod splice;
 #[path = "../support/mod.rs"]
 mod support;

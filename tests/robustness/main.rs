@@ -14,6 +14,7 @@ mod damage;
 mod faults;
 mod foreign;
 mod growth;
+mod injection;
 mod limits;
 mod mutation;
 mod ownership;

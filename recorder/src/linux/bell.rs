@@ -1,18 +1,34 @@
 //! The one thing that the supervisor sleeps on. Stopped threads ring it through SIGCHLD, and translated code directly.
 
 use std::io;
-use std::sync::atomic::{AtomicU8, AtomicU32, Ordering::Relaxed, Ordering::SeqCst};
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering::Relaxed, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use super::SharedMemory;
+use super::{SharedMemory, SignalSet, checked};
 
 const QUIET: u32 = 0;
 const WAKING_TIME: Duration = Duration::from_micros(60);
 
+/// The bell that signals ring.
+static SIGNALLED: OnceLock<Arc<Bell>> = OnceLock::new();
+
+extern "C" fn on_signal(signal: i32) {
+    let Some(bell) = SIGNALLED.get() else { return };
+    if signal == libc::SIGCHLD {
+        bell.child_reported.store(1, SeqCst);
+    } else {
+        bell.input_arrived.store(true, SeqCst);
+    }
+    // The signal itself ends the sleep.
+    bell.word().store(Bell::RUNG, SeqCst);
+}
+
 pub struct Bell {
     memory: SharedMemory,
     child_reported: AtomicU32,
+    input_arrived: AtomicBool,
 }
 
 impl Bell {
@@ -24,22 +40,35 @@ impl Bell {
     const LENGTH: usize = 256 << 10;
 
     pub fn new() -> io::Result<Self> {
-        Ok(Self { memory: SharedMemory::new(Self::LENGTH)?, child_reported: AtomicU32::new(1) })
+        Ok(Self {
+            memory: SharedMemory::new(Self::LENGTH)?,
+            child_reported: AtomicU32::new(1),
+            input_arrived: AtomicBool::new(true),
+        })
     }
 
     /// Makes every report from a child or traced thread ring this bell.
     pub fn ring_for_children(bell: &Arc<Self>) {
-        static BELL: OnceLock<Arc<Bell>> = OnceLock::new();
-        extern "C" fn on_child(_: i32) {
-            if let Some(bell) = BELL.get() {
-                bell.child_reported.store(1, SeqCst);
-                // The signal itself ends the sleep.
-                bell.word().store(Bell::RUNG, SeqCst);
-            }
-        }
-        BELL.set(Arc::clone(bell)).ok();
+        SIGNALLED.set(Arc::clone(bell)).ok();
         // SAFETY: the handler only stores to atomics.
-        unsafe { libc::signal(libc::SIGCHLD, on_child as extern "C" fn(i32) as usize) };
+        unsafe { libc::signal(libc::SIGCHLD, on_signal as extern "C" fn(i32) as usize) };
+    }
+
+    /// Makes input on this pipe, or its end, ring the bell of [`Self::ring_for_children`]. Reads no longer block.
+    pub fn ring_for_input(pipe: BorrowedFd) -> io::Result<()> {
+        // SAFETY: the handler only stores to atomics, and the other calls touch no memory.
+        unsafe {
+            libc::signal(libc::SIGIO, on_signal as extern "C" fn(i32) as usize);
+            checked(libc::fcntl(pipe.as_raw_fd(), libc::F_SETOWN, libc::getpid()))?;
+            checked(libc::fcntl(pipe.as_raw_fd(), libc::F_SETFL, libc::O_ASYNC | libc::O_NONBLOCK))?;
+        }
+        SignalSet::of(&[libc::SIGIO]).unblock();
+        Ok(())
+    }
+
+    /// Whether input may have arrived since the last call.
+    pub fn take_input_report(&self) -> bool {
+        self.input_arrived.swap(false, SeqCst)
     }
 
     pub fn memory(&self) -> &SharedMemory {
@@ -48,12 +77,6 @@ impl Bell {
 
     pub fn flags(&self) -> &[AtomicU8] {
         &self.memory.u8s()[Self::FLAGS..]
-    }
-
-    pub fn ring(&self) {
-        if self.word().swap(Self::RUNG, SeqCst) == Self::ASLEEP {
-            futex_wake(self.word());
-        }
     }
 
     pub fn has_rung(&self) -> bool {

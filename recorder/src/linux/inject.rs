@@ -61,11 +61,11 @@ impl Injector {
         call: impl FnOnce(&mut Self, Address) -> io::Result<u64>,
     ) -> io::Result<u64> {
         let address = Address(self.registers.rsp.wrapping_sub(RED_ZONE + N as u64) & !15);
-        let before: [u8; N] = memory.read_array(address)?;
-        memory.write(address, buffer)?;
+        let before: [u8; N] = memory.read_stopped(self.tracee, address)?;
+        memory.write_stopped(self.tracee, address, buffer)?;
         let result = call(self, address);
-        *buffer = memory.read_array(address)?;
-        memory.write(address, &before)?;
+        *buffer = memory.read_stopped(self.tracee, address)?;
+        memory.write_stopped(self.tracee, address, &before)?;
         result
     }
 

@@ -9,9 +9,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::sync::OnceLock;
 
+use anyhow::anyhow;
 use ptrec_raw::Pid;
 
-use super::{SignalSet, User};
+use super::{SignalSet, User, checked};
 
 /// What Rust's runtime changes before `main`.
 #[derive(Default)]
@@ -84,6 +85,36 @@ impl Inheritance {
     }
 }
 
+/// Turns address randomisation off for the programs that this process execs. Returns the earlier personality.
+fn fix_addresses() -> io::Result<i32> {
+    const QUERY: u64 = u32::MAX as u64;
+    // SAFETY: `personality` touches no memory.
+    unsafe {
+        let earlier = checked(libc::personality(QUERY))?;
+        if earlier & libc::ADDR_NO_RANDOMIZE == 0 && is_randomising() {
+            checked(libc::personality((earlier | libc::ADDR_NO_RANDOMIZE) as u64))?;
+        }
+        Ok(earlier)
+    }
+}
+
+fn is_randomising() -> bool {
+    !std::fs::read_to_string("/proc/sys/kernel/randomize_va_space").is_ok_and(|level| level.trim() == "0")
+}
+
+/// Makes sure that a command can be started without address randomisation.
+pub fn check_fixed_addresses() -> anyhow::Result<()> {
+    let earlier = fix_addresses().map_err(|error| {
+        anyhow!(
+            "address randomisation cannot be turned off (personality: {error}); Docker's default seccomp profile \
+             forbids that, so start the container with `--security-opt seccomp=unconfined`"
+        )
+    })?;
+    // SAFETY: `personality` touches no memory.
+    unsafe { libc::personality(earlier as u64) };
+    Ok(())
+}
+
 /// A child that waits to exec the command.
 pub struct Launch {
     pub pid: Pid,
@@ -114,14 +145,12 @@ impl Launch {
         // SAFETY: `pointers` is a null-terminated list of live C strings, and no other thread reads the environment.
         unsafe {
             if wait.read_exact(&mut [0]).is_ok() {
-                if !randomise {
-                    libc::personality((libc::personality(u32::MAX.into()) | libc::ADDR_NO_RANDOMIZE) as u64);
-                }
+                let has_layout = randomise || fix_addresses().is_ok();
                 inheritance.restore();
                 for (name, value) in user.iter().flat_map(|user| &user.variables) {
                     std::env::set_var(name, value);
                 }
-                if user.is_none_or(|user| user.assume().is_ok()) {
+                if has_layout && user.is_none_or(|user| user.assume().is_ok()) {
                     libc::execvp(pointers[0], pointers.as_ptr());
                 }
                 report.write_all(&io::Error::last_os_error().raw_os_error().unwrap_or(0).to_le_bytes()).ok();

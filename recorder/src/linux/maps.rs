@@ -1,5 +1,6 @@
 //! What a process has mapped.
 
+use std::cell::RefCell;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read, Seek};
@@ -60,8 +61,17 @@ impl Region {
         (distance < self.length()).then(|| self.range.start.plus(distance))
     }
 
-    /// Opens the very file that is mapped, even if it has been replaced or deleted, where that is permitted.
+    /// As [`Self::try_open`], for callers that mark a file as missing whatever the reason.
     pub fn open(&self, tid: Tid) -> Option<File> {
+        self.try_open(tid).ok().flatten()
+    }
+
+    /// Opens the very file that is mapped, even if it has been replaced or deleted. `None` means that there is no
+    /// such file or that it is not permitted. An error is a shortage of ours, such as of descriptors.
+    pub fn try_open(&self, tid: Tid) -> io::Result<Option<File>> {
+        if !self.is_file() {
+            return Ok(None);
+        }
         let mut by_name = procfs::path(tid, "root").into_os_string();
         by_name.push(OsStr::from_bytes(&self.path));
         let by_range =
@@ -69,15 +79,24 @@ impl Region {
         let descriptors = std::iter::once_with(|| std::fs::read_dir(procfs::path(tid, "fd")));
         let descriptors = descriptors.flatten().flatten().flatten().map(|entry| entry.path());
         // Devices are never opened: that can have effects.
-        let is_it = |about: std::fs::Metadata| about.is_file() && about.ino() == self.inode;
-        [by_name.into(), by_range, procfs::path(tid, "exe")]
+        let open_if_mapped = |path: &std::path::Path| {
+            let about = path.metadata()?;
+            (about.is_file() && about.ino() == self.inode).then(|| File::open(path)).transpose()
+        };
+        let paths = [by_name.into(), by_range, procfs::path(tid, "exe")]
             .into_iter()
             .chain(descriptors)
             // The process may have ended.
-            .chain([OsStr::from_bytes(&self.path).into()])
-            .take_while(|_| self.is_file())
-            .filter(|path| path.metadata().is_ok_and(is_it))
-            .find_map(|path| File::open(path).ok())
+            .chain([OsStr::from_bytes(&self.path).into()]);
+        let mut outcome = Ok(None);
+        for path in paths {
+            match open_if_mapped(&path) {
+                Ok(Some(file)) => return Ok(Some(file)),
+                Err(error) if super::is_shortage(&error) => outcome = Err(error),
+                _ => {}
+            }
+        }
+        outcome
     }
 }
 
@@ -93,16 +112,21 @@ fn with_newlines(mut text: &[u8]) -> Vec<u8> {
 }
 
 /// An address space's list of mappings. It stays readable after the process forbids new inspectors.
-pub struct Maps(File);
+pub struct Maps(RefCell<File>);
 
 impl Maps {
     pub fn open(tid: Tid) -> io::Result<Self> {
-        File::open(procfs::path(tid, "maps")).map(Self)
+        File::open(procfs::path(tid, "maps")).map(|file| Self(file.into()))
+    }
+
+    pub(super) fn replace(&self, new: Self) {
+        self.0.swap(&new.0);
     }
 
     /// The mappings now, in order. Fails once the thread that this was opened for has been reaped.
     pub fn read(&self) -> io::Result<Vec<Region>> {
-        let (mut file, mut text) = (&self.0, Vec::with_capacity(16 << 10));
+        let mut file = self.0.borrow_mut();
+        let mut text = Vec::with_capacity(16 << 10);
         file.rewind()?;
         file.read_to_end(&mut text)?;
         Ok(text.split(|&byte| byte == b'\n').filter_map(Region::parse).collect())

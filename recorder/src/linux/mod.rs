@@ -1,12 +1,15 @@
 //! Safe wrappers for the parts of Linux that the recorder needs.
 
+mod access;
 mod bell;
 mod inject;
 mod launch;
+pub mod limits;
 mod maps;
 mod memory;
 mod patience;
 mod permission;
+mod privilege;
 mod process;
 pub mod procfs;
 mod registers;
@@ -17,15 +20,18 @@ mod user;
 mod wait;
 
 use std::io;
+use std::time::Duration;
 
+pub use access::{SpaceFiles, as_user_of};
 pub use bell::{Bell, futex_wake};
 pub use inject::Injector;
-pub use launch::{CannotRun, Inheritance, Launch};
+pub use launch::{CannotRun, Inheritance, Launch, check_fixed_addresses};
 pub use maps::{Maps, PAGE, Region};
 pub use memory::Memory;
 pub use patience::Patience;
 pub use permission::why_untraceable;
-pub use process::{become_supervisor, fork, send_signal, spawn_worker};
+pub use privilege::withheld_privilege;
+pub use process::{become_supervisor, fork, send_signal, spawn_worker, start_worker};
 pub use registers::{Registers, TRAP_FLAG};
 pub use shared::SharedMemory;
 pub use signal::{SignalInfo, SignalSet, signal_bit};
@@ -36,6 +42,35 @@ pub use wait::{End, Status, Stop, next_status, poll_child};
 /// Turns a C function's -1 into its error.
 fn checked<T: From<i8> + PartialEq>(result: T) -> io::Result<T> {
     if result == T::from(-1) { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// Repeats a call that was interrupted, or that failed for lack of kernel memory.
+///
+/// Once a thread has been changed, giving up on a call would leave it changed. The kernel may well find the memory a
+/// moment later, so the call gets a few more chances.
+fn retry<T>(call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    retry_if(call, |error| error.raw_os_error() == Some(libc::ENOMEM))
+}
+
+fn retry_if<T>(mut call: impl FnMut() -> io::Result<T>, may_pass: fn(&io::Error) -> bool) -> io::Result<T> {
+    const RETRIES: u32 = 3;
+    const PAUSE: Duration = Duration::from_millis(1);
+    let mut retries = 0;
+    loop {
+        match call() {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) if retries < RETRIES && may_pass(&error) => {
+                std::thread::sleep(PAUSE * retries);
+                retries += 1;
+            }
+            result => return result,
+        }
+    }
+}
+
+/// Whether an error comes from a lack of something here, and says nothing about the file that was asked for.
+pub fn is_shortage(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::EIO))
 }
 
 /// Whether an error only says that a thread has died. Its death is reported separately.

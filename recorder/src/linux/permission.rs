@@ -1,5 +1,7 @@
 //! Why ptrace is refused.
 
+use std::os::unix::fs::MetadataExt;
+
 use ptrec_raw::Tid;
 
 use super::procfs::{self, Status};
@@ -20,6 +22,9 @@ pub fn why_untraceable(tid: Tid) -> Option<String> {
         _ if !privileged && theirs.effective("Uid") != ours.effective("Uid") => {
             "it belongs to another user; use sudo".to_owned()
         }
+        _ if !privileged && is_not_dumpable(tid, &theirs) => {
+            "it is not dumpable (PR_SET_DUMPABLE); use sudo, or start the program under ptrec".to_owned()
+        }
         1 if !privileged => {
             "Yama lets a process trace only its descendants (kernel.yama.ptrace_scope is 1); \
                              use sudo, or start the program under ptrec"
@@ -30,4 +35,9 @@ pub fn why_untraceable(tid: Tid) -> Option<String> {
         }
         _ => return None,
     })
+}
+
+/// Linux gives the files of such a process to root.
+fn is_not_dumpable(tid: Tid, status: &Status) -> bool {
+    procfs::path(tid, "mem").metadata().is_ok_and(|file| file.uid() != status.effective("Uid"))
 }

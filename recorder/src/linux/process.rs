@@ -1,10 +1,11 @@
 //! Our own processes and threads.
 
 use std::io;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 use ptrec_raw::Pid;
 
+use super::limits::Resource;
 use super::{SignalSet, checked};
 
 /// Forks. The parent gets the child's id, and the child gets `None`.
@@ -21,27 +22,31 @@ pub unsafe fn fork() -> io::Result<Option<Pid>> {
 /// Shields this process from the signals of the terminal and the job, and lifts the limits that it may.
 pub fn become_supervisor() {
     SignalSet::all_but(&[libc::SIGCHLD]).set_as_mask();
-    // SAFETY: these calls write only to the local that they are given.
-    unsafe {
-        libc::setpgid(0, 0);
-        for resource in [libc::RLIMIT_NOFILE, libc::RLIMIT_MEMLOCK] {
-            let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-            if libc::getrlimit(resource, &mut limit) == 0 {
-                libc::setrlimit(resource, &libc::rlimit { rlim_cur: limit.rlim_max, ..limit });
-            }
-        }
+    // SAFETY: the call touches no memory.
+    unsafe { libc::setpgid(0, 0) };
+    use Resource::*;
+    for resource in [AddressSpace, CpuSeconds, Data, LockedMemory, OpenFiles, Processes] {
+        resource.raise_ours();
     }
 }
 
 /// Starts a thread that takes no signals.
+pub fn start_worker<T: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<JoinHandle<T>> {
+    let mask = SignalSet::all_but(&[]).set_as_mask();
+    let worker = ptrec_cli::thread_builder().and_then(|builder| builder.name(name.to_owned()).spawn(work));
+    mask.set_as_mask();
+    worker
+}
+
+/// As [`start_worker`], where a thread is sure to start.
 pub fn spawn_worker<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> JoinHandle<T> {
-    let mask = SignalSet::all_but(&[]).set_as_mask();
-    let worker = thread::Builder::new().name(name.to_owned()).spawn(work).expect("a thread can be started");
-    mask.set_as_mask();
-    worker
+    start_worker(name, work).expect("a thread can be started")
 }
 
 /// Sends a signal to a process, which may have ended.

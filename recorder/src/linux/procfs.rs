@@ -1,12 +1,26 @@
 //! Small facts from `/proc`.
 
 use std::fs;
-use std::io;
+use std::io::{self, Read};
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
+use anyhow::{Context, bail, ensure};
 use ptrec_raw::{Pid, Tid};
+
+/// Makes sure that an id means the same process in `/proc` as in our syscalls.
+pub fn check_namespace() -> anyhow::Result<()> {
+    let status = fs::File::open("/proc/self/status").and_then(Status::read).context(
+        "cannot read /proc/self/status; ptrec needs a /proc of its own pid namespace (mount -t proc proc /proc)",
+    )?;
+    // The list has our id in the namespace of that /proc, and then in each one nested in it.
+    ensure!(
+        status.words("NSpid").count() <= 1 && status.number("Pid") == std::process::id().cast_signed(),
+        "/proc belongs to another pid namespace, so its ids would name other processes; \
+         mount one for this namespace, as `unshare --fork --pid --mount-proc` does"
+    );
+    Ok(())
+}
 
 pub fn path(tid: Tid, file: &str) -> PathBuf {
     format!("/proc/{tid}/{file}").into()
@@ -14,14 +28,28 @@ pub fn path(tid: Tid, file: &str) -> PathBuf {
 
 /// The thread's `comm`, or nothing if it is gone.
 pub fn name(tid: Tid) -> Vec<u8> {
-    let mut name = fs::read(path(tid, "comm")).unwrap_or_default();
+    try_name(tid).unwrap_or_default()
+}
+
+pub fn try_name(tid: Tid) -> io::Result<Vec<u8>> {
+    let mut name = fs::read(path(tid, "comm"))?;
+    // The file ends in a newline.
     name.pop();
-    name
+    Ok(name)
 }
 
 /// The path of the thread's program, or nothing if that is hidden.
 pub fn program(tid: Tid) -> Vec<u8> {
-    fs::read_link(path(tid, "exe")).unwrap_or_default().into_os_string().into_vec()
+    super::as_user_of(tid, || fs::read_link(path(tid, "exe"))).unwrap_or_default().into_os_string().into_vec()
+}
+
+/// The process that an id given by the user belongs to.
+pub fn process_of(tid: Tid) -> anyhow::Result<Pid> {
+    match Status::of(tid) {
+        Ok(status) => Ok(Pid(status.number("Tgid"))),
+        Err(error) if error.raw_os_error() == Some(libc::ESRCH) => bail!("there is no process {tid}"),
+        Err(error) => Err(error).with_context(|| format!("cannot look at process {tid}")),
+    }
 }
 
 pub fn processes() -> Vec<Pid> {
@@ -30,16 +58,15 @@ pub fn processes() -> Vec<Pid> {
 }
 
 pub fn threads(pid: Pid) -> io::Result<Vec<Tid>> {
-    let entries = fs::read_dir(path(Tid(pid.0), "task"))?;
-    Ok(entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Tid)).collect())
+    let entries = fs::read_dir(path(Tid(pid.0), "task"))?.collect::<io::Result<Vec<_>>>()?;
+    Ok(entries.iter().filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Tid)).collect())
 }
 
 /// An entry of the auxiliary vector that the kernel gave the thread's program.
-pub fn auxiliary(tid: Tid, key: u64) -> Option<u64> {
-    let vector = fs::read(path(tid, "auxv")).ok()?;
-    let entry =
-        vector.as_chunks::<8>().0.chunks_exact(2).find(|entry| u64::from_le_bytes(entry[0]) == key)?;
-    Some(u64::from_le_bytes(entry[1]))
+pub fn auxiliary(tid: Tid, key: u64) -> io::Result<Option<u64>> {
+    let vector = super::as_user_of(tid, || fs::read(path(tid, "auxv")))?;
+    let mut entries = vector.as_chunks::<8>().0.chunks_exact(2);
+    Ok(entries.find(|entry| u64::from_le_bytes(entry[0]) == key).map(|entry| u64::from_le_bytes(entry[1])))
 }
 
 /// Yama's restriction on attaching, from 0 (none) to 3 (no tracing at all).
@@ -55,11 +82,16 @@ pub struct Status(String);
 
 impl Status {
     pub fn of(tid: Tid) -> io::Result<Self> {
-        match fs::read(path(tid, "status")) {
-            Ok(bytes) => Ok(Self(String::from_utf8_lossy(&bytes).into_owned())),
+        match fs::File::open(path(tid, "status")).and_then(Self::read) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Err(super::gone()),
-            Err(error) => Err(error),
+            result => result,
         }
+    }
+
+    pub(super) fn read(mut file: fs::File) -> io::Result<Self> {
+        let mut bytes = Vec::with_capacity(2 << 10);
+        file.read_to_end(&mut bytes)?;
+        Ok(Self(String::from_utf8_lossy(&bytes).into_owned()))
     }
 
     pub fn ours() -> io::Result<Self> {
@@ -94,20 +126,15 @@ impl Status {
         self.mask("CapEff") & CAP_SYS_PTRACE != 0
     }
 
+    pub fn has_other_seccomp_filters_than(&self, other: &Self) -> bool {
+        ["Seccomp", "Seccomp_filters"].iter().any(|key| self.number(key) != other.number(key))
+    }
+
+    pub fn is_asleep(&self) -> bool {
+        matches!(self.words("State").next(), Some("S" | "D"))
+    }
+
     pub fn is_zombie(&self) -> bool {
         matches!(self.words("State").next(), Some("Z" | "X"))
     }
-}
-
-/// Whether running this file would give the thread another user or group, which Linux withholds under our tracing.
-pub fn would_lose_privilege(tid: Tid, program: &std::path::Path) -> bool {
-    let Ok(file) = fs::metadata(program) else { return false };
-    let (sets_user, sets_group) = (file.mode() & libc::S_ISUID != 0, file.mode() & libc::S_ISGID != 0);
-    (sets_user || sets_group)
-        && Status::ours().is_ok_and(|ours| !ours.may_trace_anyone())
-        && Status::of(tid).is_ok_and(|status| {
-            let changes = (sets_user && file.uid() != status.effective("Uid"))
-                || (sets_group && file.gid() != status.effective("Gid"));
-            changes && status.number("NoNewPrivs") == 0
-        })
 }

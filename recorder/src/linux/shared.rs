@@ -23,15 +23,25 @@ unsafe impl Sync for SharedMemory {}
 
 impl SharedMemory {
     pub fn new(length: usize) -> io::Result<Self> {
+        // SAFETY: the call touches no memory.
+        let created =
+            checked(unsafe { libc::shmget(libc::IPC_PRIVATE, length, libc::SHM_NORESERVE | 0o700) });
+        let id = created.map_err(|error| match error.raw_os_error() {
+            Some(libc::ENOSPC | libc::EINVAL) => io::Error::other(
+                "System V shared memory is used up; raise kernel.shmmni, kernel.shmall or kernel.shmmax",
+            ),
+            _ => error,
+        })?;
         // SAFETY: the kernel picks the address, so nothing of ours is replaced.
-        unsafe {
-            let id = checked(libc::shmget(libc::IPC_PRIVATE, length, libc::SHM_NORESERVE | 0o700))?;
-            let start = checked(libc::shmat(id, std::ptr::null(), 0) as isize);
-            // Linux lets others attach a removed segment for as long as anyone has it attached.
-            libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut());
-            let start = NonNull::new(start? as *mut u8).ok_or(io::ErrorKind::OutOfMemory)?;
-            Ok(Self { id, start, length })
-        }
+        let start = checked(unsafe { libc::shmat(id, std::ptr::null(), 0) } as isize);
+        // Linux lets others attach a removed segment for as long as anyone has it attached. One that is not removed
+        // would stay until the next boot.
+        // SAFETY: this command touches no memory.
+        let removed =
+            super::retry(|| checked(unsafe { libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut()) }));
+        let start = NonNull::new(start? as *mut u8).ok_or(io::ErrorKind::OutOfMemory)?;
+        let memory = Self { id, start, length };
+        removed.map(|_| memory)
     }
 
     /// What a process passes to `shmat`.
@@ -45,12 +55,23 @@ impl SharedMemory {
 
     /// Lets this user attach the memory, as well as ours.
     pub fn grant(&self, user: u32) -> io::Result<()> {
+        let mut about = self.describe()?;
+        about.shm_perm.uid = user;
+        // SAFETY: the call only reads `about`.
+        checked(unsafe { libc::shmctl(self.id, libc::IPC_SET, &mut about) }).map(drop)
+    }
+
+    /// Whether any other process has attached the memory.
+    pub fn is_attached_elsewhere(&self) -> io::Result<bool> {
+        Ok(self.describe()?.shm_nattch > 1)
+    }
+
+    fn describe(&self) -> io::Result<libc::shmid_ds> {
         let mut about = std::mem::MaybeUninit::<libc::shmid_ds>::zeroed();
-        // SAFETY: zeros are a valid `shmid_ds`, and the calls touch nothing else.
+        // SAFETY: zeros are a valid `shmid_ds`, and the call writes nothing else.
         unsafe {
             checked(libc::shmctl(self.id, libc::IPC_STAT, about.as_mut_ptr()))?;
-            about.assume_init_mut().shm_perm.uid = user;
-            checked(libc::shmctl(self.id, libc::IPC_SET, about.as_mut_ptr())).map(drop)
+            Ok(about.assume_init())
         }
     }
 

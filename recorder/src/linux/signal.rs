@@ -48,6 +48,11 @@ impl SignalSet {
         self.apply(libc::SIG_BLOCK)
     }
 
+    /// Takes this out of the calling thread's mask.
+    pub fn unblock(&self) {
+        self.apply(libc::SIG_UNBLOCK);
+    }
+
     fn apply(&self, how: i32) -> Self {
         let mut earlier = *self;
         // SAFETY: both sets are valid.

@@ -3,9 +3,11 @@
 use std::io;
 use std::mem::MaybeUninit;
 
-use ptrec_raw::{Address, Tid};
+use ptrec_raw::{Abi, Address, Tid};
 
-use super::{Registers, SignalInfo, checked};
+use super::{Registers, SignalInfo, checked, retry_if};
+
+const WORD: u64 = 8;
 
 /// A thread that we trace. Most requests need it stopped, and fail with ESRCH once it has been killed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,6 +95,23 @@ impl Tracee {
         self.set(libc::PTRACE_SETSIGINFO, 0, info)
     }
 
+    /// Whether this signal waits in the thread's own queue, where traps and faults go.
+    pub fn has_queued_signal(self, signal: i32) -> io::Result<bool> {
+        for position in 0.. {
+            let which = libc::ptrace_peeksiginfo_args { off: position, flags: 0, nr: 1 };
+            let mut info = SignalInfo::default();
+            let which = std::ptr::from_ref(&which).expose_provenance();
+            self.command(libc::PTRACE_PEEKSIGINFO, which, std::ptr::from_mut(&mut info).expose_provenance())?;
+            match info.number() {
+                // Past the queue's end, nothing is written.
+                0 => break,
+                queued if queued == signal => return Ok(true),
+                _ => {}
+            }
+        }
+        Ok(false)
+    }
+
     pub fn signal_mask(self) -> io::Result<u64> {
         // SAFETY: the request fills as many bytes as its address says.
         unsafe { self.get(libc::PTRACE_GETSIGMASK, size_of::<u64>()) }
@@ -108,9 +127,51 @@ impl Tracee {
         unsafe { self.get(libc::PTRACE_GETEVENTMSG, 0) }
     }
 
+    /// The table that the syscall which the thread is stopped in belongs to.
+    pub fn syscall_abi(self) -> io::Result<Abi> {
+        const AUDIT_ARCH_I386: u32 = 0x4000_0003;
+        // SAFETY: the request fills as many bytes of a `ptrace_syscall_info` as its address says. `arch` is the
+        // second word.
+        match unsafe { self.get::<[u32; 2]>(libc::PTRACE_GET_SYSCALL_INFO, size_of::<[u32; 2]>()) } {
+            Ok([_, AUDIT_ARCH_I386]) => Ok(Abi::I386),
+            result => result.map(|_| Abi::X86_64),
+        }
+    }
+
+    /// Reads a few bytes of memory, whatever their protection.
+    pub fn peek<const N: usize>(self, address: Address) -> io::Result<[u8; N]> {
+        let mut bytes = [0; N];
+        for (byte, address) in bytes.iter_mut().zip(address.0..) {
+            *byte = self.word_around(address)?[(address % WORD) as usize];
+        }
+        Ok(bytes)
+    }
+
+    /// Writes a few bytes of memory, whatever their protection. Other bytes of the same words are written back.
+    pub fn poke(self, address: Address, bytes: &[u8]) -> io::Result<()> {
+        for (byte, address) in bytes.iter().zip(address.0..) {
+            let mut word = self.word_around(address)?;
+            word[(address % WORD) as usize] = *byte;
+            self.command(
+                libc::PTRACE_POKEDATA,
+                (address - address % WORD) as usize,
+                usize::from_le_bytes(word),
+            )?;
+        }
+        Ok(())
+    }
+
+    fn word_around(self, address: u64) -> io::Result<[u8; WORD as usize]> {
+        // SAFETY: the request fills one word.
+        unsafe { self.get(libc::PTRACE_PEEKDATA, (address - address % WORD) as usize) }
+    }
+
+    /// For a stopped thread, a request fails in the ordinary course of things only because the thread was killed. Any
+    /// other failure is tried again, since it could leave the thread stopped for ever, or with our registers.
     fn command(self, request: u32, address: usize, data: usize) -> io::Result<()> {
-        // SAFETY: the requests that come here write nothing in our memory.
-        checked(unsafe { libc::syscall(libc::SYS_ptrace, request, self.0.0, address, data) }).map(drop)
+        // SAFETY: requests write only to the room that their callers have made for the answer.
+        let ptrace = || checked(unsafe { libc::syscall(libc::SYS_ptrace, request, self.0.0, address, data) });
+        retry_if(ptrace, |error| error.raw_os_error() != Some(libc::ESRCH)).map(drop)
     }
 
     fn set<T>(self, request: u32, address: usize, value: &T) -> io::Result<()> {
@@ -122,10 +183,8 @@ impl Tracee {
     /// On success the request must have written exactly one `T`.
     unsafe fn get<T>(self, request: u32, address: usize) -> io::Result<T> {
         let mut value = MaybeUninit::<T>::uninit();
-        // SAFETY: the caller vouches for the size.
-        unsafe {
-            checked(libc::syscall(libc::SYS_ptrace, request, self.0.0, address, value.as_mut_ptr()))?;
-            Ok(value.assume_init())
-        }
+        self.command(request, address, value.as_mut_ptr().expose_provenance())?;
+        // SAFETY: the caller vouches that the request has filled it.
+        Ok(unsafe { value.assume_init() })
     }
 }

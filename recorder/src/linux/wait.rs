@@ -6,7 +6,7 @@ use std::io;
 
 use ptrec_raw::{Pid, Tid};
 
-use super::{SignalInfo, Tracee, checked, gone};
+use super::{SignalInfo, Tracee, checked, gone, retry_if};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Status {
@@ -104,7 +104,8 @@ impl Tracee {
         let flags = libc::WEXITED | libc::WNOWAIT | libc::__WALL;
         let id = self.0.0.cast_unsigned();
         // SAFETY: `waitid` writes only the report.
-        retry(|| checked(unsafe { libc::waitid(libc::P_PID, id, report.as_mut_ptr(), flags) })).map(drop)
+        let wait = || checked(unsafe { libc::waitid(libc::P_PID, id, report.as_mut_ptr(), flags) });
+        retry_if(wait, is_unexpected).map(drop)
     }
 
     fn describe(self, status: i32) -> io::Result<Stop> {
@@ -125,8 +126,8 @@ fn wait(id: i32) -> io::Result<Option<(Tid, Status)>> {
     loop {
         let mut status = 0;
         // SAFETY: `waitpid` writes only the status.
-        let tid =
-            Tid(retry(|| checked(unsafe { libc::waitpid(id, &mut status, libc::WNOHANG | libc::__WALL) }))?);
+        let wait = || checked(unsafe { libc::waitpid(id, &mut status, libc::WNOHANG | libc::__WALL) });
+        let tid = Tid(retry_if(wait, is_unexpected)?);
         if tid.0 == 0 {
             return Ok(None);
         } else if !libc::WIFSTOPPED(status) {
@@ -138,11 +139,7 @@ fn wait(id: i32) -> io::Result<Option<(Tid, Status)>> {
     }
 }
 
-fn retry<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-    loop {
-        match call() {
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            result => return result,
-        }
-    }
+/// Waiting fails in the ordinary course of things only when there is nobody to wait for.
+fn is_unexpected(error: &io::Error) -> bool {
+    error.raw_os_error() != Some(libc::ECHILD)
 }

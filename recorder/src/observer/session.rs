@@ -4,16 +4,17 @@ use std::io::PipeReader;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use ptrec_raw::{GapCause, Header, Pid, Record, Tid};
 
 use super::{Observer, Plan, Scope};
+use crate::front::Notices;
 use crate::linux::{self, Bell, CannotRun, Inheritance, Launch, procfs};
 use crate::options::Options;
 use crate::output::Output;
-use crate::session::last_line;
+use crate::session::{last_line, stop_output_on_panic};
 use crate::supervisor::{Root, Target};
-use crate::{FAILED, front, say};
+use crate::{FAILED, say};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -25,7 +26,7 @@ pub fn run(
     inheritance: &Inheritance,
     front: PipeReader,
 ) -> Result<u8> {
-    let attached = options.pid.map(process_of).transpose()?;
+    let attached = options.pid.map(|pid| procfs::process_of(Tid(pid))).transpose()?;
     let launch = prepare(options, inheritance)?;
     let scope = match (&launch, attached) {
         (Some(launch), _) if !options.observer.is_whole_machine() => Scope::Launched(launch.pid),
@@ -37,9 +38,10 @@ pub fn run(
     Bell::ring_for_children(&bell);
     let pid = launch.as_ref().map(|launch| launch.pid).unwrap_or_default();
     let target = Target { pid, threads: Vec::new(), launched: launch.is_some(), ptrace_options: 0 };
-    let mut root = Root::new(&target, front::listen(front, Arc::clone(&bell)));
+    let mut root = Root::new(&target, Notices::listen(front, Arc::clone(&bell))?);
 
     let output = Output::create(&options.output, header)?;
+    stop_output_on_panic(&output);
     let observer = Observer::start(plan, scope, &output)?;
     let started = Instant::now();
     match launch {
@@ -78,11 +80,6 @@ fn prepare(options: &Options, inheritance: &Inheritance) -> Result<Option<Launch
     // SAFETY: our other threads start later.
     let launch = unsafe { Launch::prepare(&options.command, inheritance, true, options.run_as.as_ref()) };
     Ok(Some(launch.context("cannot start a process")?))
-}
-
-fn process_of(id: i32) -> Result<Pid> {
-    let status = procfs::Status::of(Tid(id)).map_err(|_| anyhow!("there is no process {id}"))?;
-    Ok(Pid(status.number("Tgid")))
 }
 
 fn has_ended(pid: Pid) -> bool {

@@ -24,7 +24,7 @@ use super::perf::{SyscallTracepoints, Tracing, Waker, open_sideband};
 use super::source::{Events, Source};
 use super::writer::{self, Backlog};
 use crate::engine::{Ending, Engine, Origin, Thread, Verdict};
-use crate::linux::{Maps, Stop, spawn_worker};
+use crate::linux::{Maps, SpaceFiles, Stop, spawn_worker};
 use crate::output::{Output, lock};
 use crate::{jit_files, machine};
 
@@ -168,7 +168,7 @@ fn wait_until_switched_out(thread: Thread) {
 }
 
 impl Engine for Pt {
-    fn begin(&mut self, thread: Thread, origin: Origin) -> Result<()> {
+    fn begin(&mut self, thread: Thread, origin: Origin, _files: &SpaceFiles) -> Result<()> {
         let tid = thread.tid();
         wait_until_switched_out(thread);
         let space = match origin {
@@ -196,7 +196,7 @@ impl Engine for Pt {
         Ok(())
     }
 
-    fn exec(&mut self, thread: Thread, former: Tid, path: &[u8]) -> Result<()> {
+    fn exec(&mut self, thread: Thread, former: Tid, path: &[u8], _files: Option<&SpaceFiles>) -> Result<()> {
         let tid = thread.tid();
         wait_until_switched_out(thread);
         self.leave_space(former);

@@ -1,6 +1,6 @@
 //! Reads an address space's executable memory, and notices when its mappings change.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::io;
@@ -12,9 +12,11 @@ use std::sync::Arc;
 use ptrec_raw::{Address, SpaceId, Tid, View};
 
 use super::code_book::CodeBook;
-use super::instruction::{Decoded, LONGEST};
+use super::instruction::{Decoded, Flow, LONGEST};
+use super::protection_keys::ProtectionKeys;
+use super::uprobes;
 use super::wanted::Wanted;
-use crate::linux::{Maps, Memory, PAGE, Region};
+use crate::linux::{Maps, Memory, PAGE, Region, SpaceFiles};
 use crate::only::Only;
 use crate::output::{Image, Output};
 
@@ -36,11 +38,14 @@ pub enum Stability {
 }
 
 pub struct Code {
-    pub memory: Memory,
+    pub memory: Rc<Memory>,
+    pub keys: ProtectionKeys,
     /// The jitdump files that runtimes have announced by mapping them.
     pub jitdumps: Vec<Vec<u8>>,
     pub only: Option<(Rc<Only>, Wanted)>,
-    maps: Maps,
+    maps: Rc<Maps>,
+    /// Why a module could not be copied, until [`Self::look_again`] has reported it.
+    failure: Cell<Option<io::Error>>,
     /// Executable mappings by their ends. A missing one may only be unknown.
     mappings: BTreeMap<Address, Mapping>,
     fixed_pages: BTreeMap<Address, PageBytes>,
@@ -60,12 +65,14 @@ struct Mapping {
 }
 
 impl Code {
-    pub fn new(tid: Tid, space: SpaceId, output: &Arc<Output>, only: Option<Rc<Only>>) -> io::Result<Self> {
-        Ok(Self {
+    pub fn new(files: &SpaceFiles, space: SpaceId, output: &Arc<Output>, only: Option<Rc<Only>>) -> Self {
+        Self {
             only: only.map(|only| (only, Wanted::default())),
-            memory: Memory::open(tid)?,
+            memory: Rc::clone(&files.memory),
+            keys: ProtectionKeys::default(),
             jitdumps: Vec::new(),
-            maps: Maps::open(tid)?,
+            maps: Rc::clone(&files.maps),
+            failure: Cell::new(None),
             mappings: BTreeMap::new(),
             fixed_pages: BTreeMap::new(),
             recent: None,
@@ -74,7 +81,7 @@ impl Code {
             outdated: Vec::new(),
             syscall_instruction: None,
             output: Arc::clone(output),
-        })
+        }
     }
 
     /// All mappings, as they are now.
@@ -84,6 +91,9 @@ impl Code {
 
     /// Prepares to fetch from `address` on, with what may have changed read anew.
     pub fn look_again(&mut self, tid: Tid, address: Address) -> io::Result<()> {
+        if let Some(failure) = self.failure.take() {
+            return Err(failure);
+        }
         self.glimpsed_pages.clear();
         self.recent = None;
         if self.mapping(address).is_none() || self.mapping(address.plus(LONGEST as u64 - 1)).is_none() {
@@ -107,7 +117,36 @@ impl Code {
     }
 
     /// The instruction at `address`, if it is valid and in memory that is known to be executable.
+    /// Where memory shows a uprobe, it is the instruction beneath.
     pub fn fetch(&mut self, tid: Tid, address: Address) -> Option<(Decoded, Stability)> {
+        let (found, stability) = self.fetch_as_is(tid, address)?;
+        let may_be_probe = matches!(found.flow, Flow::Trap | Flow::Call(_)) && stability == Stability::Fixed;
+        let beneath = if may_be_probe { self.beneath_probe(tid, &found) } else { None };
+        Some((beneath.unwrap_or(found), stability))
+    }
+
+    fn beneath_probe(&self, tid: Tid, found: &Decoded) -> Option<Decoded> {
+        let address = found.address();
+        let Mapping { region, image } = self.mapping(address)?;
+        let offset = region.offset + (address.0 - region.range.start.0);
+        let in_file = image.get()?.as_ref()?.content.get(usize::try_from(offset).ok()?..)?;
+        let (page, in_memory) = self.recent.as_ref().map(|(page, bytes, _)| (*page, bytes))?;
+        let in_memory = in_memory.get(address.0.checked_sub(page.0).unwrap_or(PAGE) as usize..)?;
+        let is_trampoline =
+            |target| self.is_in_mapping_named(tid, target, uprobes::TRAMPOLINE).unwrap_or(false);
+        uprobes::beneath(found, in_memory, in_file, is_trampoline)
+    }
+
+    /// Whether `address` is in executable memory that `/proc/PID/maps` lists under this name.
+    pub fn is_in_mapping_named(&self, tid: Tid, address: Address, name: &[u8]) -> io::Result<bool> {
+        if let Some(mapping) = self.mapping(address) {
+            return Ok(mapping.region.path == name);
+        }
+        Ok(self.maps(tid)?.iter().any(|region| region.range.contains(&address) && region.path == name))
+    }
+
+    /// The instruction that memory holds at `address`, be it a probe or not.
+    pub fn fetch_as_is(&mut self, tid: Tid, address: Address) -> Option<(Decoded, Stability)> {
         let (page, stability) = self.page(tid, address)?;
         let rest = &page[(address.0 % PAGE) as usize..];
         if let Some(decoded) = Decoded::new(address, rest) {
@@ -235,7 +274,13 @@ impl Code {
     }
 
     fn begin_mapping(&self, tid: Tid, region: &Region) -> Option<Arc<Image>> {
-        let image = self.copy_module(tid, region);
+        let image = self.copy_module(tid, region).unwrap_or_else(|error| {
+            let path = String::from_utf8_lossy(&region.path);
+            let failure = anyhow::Error::new(error).context(format!("cannot copy {path}"));
+            // Its code would be recorded under no name, or be missed by `--only`.
+            self.failure.set(Some(io::Error::other(crate::linux::limits::explain(&failure))));
+            None
+        });
         if let Some((only, wanted)) = &self.only {
             wanted.replace(
                 &region.range,
@@ -245,16 +290,17 @@ impl Code {
         image
     }
 
-    /// Copies the ELF file behind a mapping into the recording.
-    fn copy_module(&self, tid: Tid, region: &Region) -> Option<Arc<Image>> {
+    /// Copies the ELF file behind a mapping into the recording, if there is one.
+    fn copy_module(&self, tid: Tid, region: &Region) -> io::Result<Option<Arc<Image>>> {
         if region.path == VDSO {
             let mut bytes = vec![0; region.length() as usize];
-            self.memory.read(region.range.start, &mut bytes).ok()?;
-            return self.output.copy(bytes.as_slice());
+            self.memory.read(region.range.start, &mut bytes)?;
+            return Ok(self.output.copy(bytes.as_slice()));
         }
-        let (file, mut magic) = (region.open(tid)?, [0; 4]);
-        file.read_exact_at(&mut magic, 0).ok().filter(|()| magic == object::elf::ELFMAG)?;
-        self.output.copy_file(file)
+        let Some(file) = region.try_open(tid)? else { return Ok(None) };
+        let mut magic = [0; 4];
+        let is_elf = file.read_at(&mut magic, 0)? == magic.len() && magic == object::elf::ELFMAG;
+        Ok(if is_elf { self.output.copy_file(file) } else { None })
     }
 }
 

@@ -3,6 +3,7 @@
 use iced_x86::{Code, ConditionCode, Decoder, DecoderOptions, FlowControl, Instruction};
 use ptrec_raw::Address;
 
+use super::uprobes::Probe;
 use crate::linux::Registers;
 
 pub const LONGEST: usize = 15;
@@ -70,6 +71,8 @@ pub struct Decoded {
     bytes: [u8; LONGEST],
     /// Where the displacement of a RIP-relative operand is.
     pub displacement_offset: u8,
+    /// The uprobe that memory shows in its place.
+    pub probe: Option<Probe>,
 }
 
 impl Decoded {
@@ -86,6 +89,7 @@ impl Decoded {
             flow: flow(&instruction),
             bytes,
             displacement_offset: displacement_offset as u8,
+            probe: None,
         })
     }
 
@@ -103,6 +107,7 @@ impl Decoded {
             Flow::Next => next == self.end() || (next == self.address() && self.is_repeated_string()),
             Flow::Conditional(target) => next == self.end() || next == target,
             Flow::Jump(target) | Flow::Call(target) => next == target,
+            Flow::Trap => next == self.end(),
             _ => true,
         }
     }

@@ -7,6 +7,8 @@ mod code;
 mod code_book;
 mod cpuid;
 mod instruction;
+mod locked_memory;
+mod protection_keys;
 mod recorded;
 mod repeatable;
 mod return_stack;
@@ -15,7 +17,9 @@ mod space;
 mod stepper;
 mod stream;
 mod syscalls;
+mod thread_names;
 mod trap_guard;
+mod uprobes;
 mod wanted;
 
 use std::cell::RefCell;
@@ -23,12 +27,12 @@ use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use ptrec_raw::{Address, EventKind, Tid};
 use rustc_hash::FxHashMap;
 
 use crate::engine::{Ending, Engine, Origin, Thread, Verdict};
-use crate::linux::{Bell, Stop};
+use crate::linux::{self, Bell, SpaceFiles, Stop};
 use crate::only::Only;
 use crate::options::Options;
 use crate::output::Output;
@@ -38,6 +42,7 @@ use recorded::Recorded;
 use soft::Switchboard;
 use space::Space;
 use stream::Stream;
+use thread_names::Renaming;
 
 #[derive(Clone, Copy)]
 pub struct Settings {
@@ -48,6 +53,9 @@ pub struct Settings {
 
 impl Settings {
     pub fn new(options: &Options, translates: bool) -> Result<Self> {
+        if options.repeatable {
+            linux::check_fixed_addresses().context("--repeatable cannot work here")?;
+        }
         Ok(Self {
             translates,
             cpuid: Cpuid::new(options.cpuid, options.repeatable)?,
@@ -81,20 +89,35 @@ impl Software {
         }
     }
 
-    fn new_space(&self, thread: Thread) -> Result<Rc<RefCell<Space>>> {
-        Ok(Rc::new(RefCell::new(Space::new(thread, &self.output, self.settings, self.only.clone())?)))
+    fn new_space(&self, thread: Thread, files: &SpaceFiles) -> Rc<RefCell<Space>> {
+        Rc::new(RefCell::new(Space::new(thread, files, &self.output, self.settings, self.only.clone())))
+    }
+
+    /// Notes the name that a stopped thread has just given to itself or to another.
+    fn after_renaming(&mut self, renaming: Renaming) {
+        let likely = renaming.likely_thread.and_then(|tid| self.threads.get_mut(&tid));
+        if !likely.is_some_and(Recorded::look_for_new_name) {
+            for recorded in self.threads.values_mut() {
+                recorded.look_for_new_name();
+            }
+        }
     }
 }
 
 impl Engine for Software {
-    fn begin(&mut self, thread: Thread, origin: Origin) -> Result<()> {
+    fn begin(&mut self, thread: Thread, origin: Origin, files: &SpaceFiles) -> Result<()> {
         let parent = match origin {
             Origin::Sharing(tid) | Origin::Forked(tid) => self.threads.get(&tid),
             Origin::Launched | Origin::Running => None,
         };
         let space = match (origin, parent) {
             (Origin::Sharing(_), Some(sibling)) => Rc::clone(&sibling.space),
-            _ => self.new_space(thread)?,
+            (_, Some(parent)) => {
+                let space = self.new_space(thread, files);
+                space.borrow_mut().inherit(&parent.space.borrow());
+                space
+            }
+            (_, None) => self.new_space(thread, files),
         };
         match origin {
             Origin::Launched => space.borrow().prepare_program(thread)?,
@@ -110,16 +133,22 @@ impl Engine for Software {
         Ok(())
     }
 
-    fn exec(&mut self, thread: Thread, former: Tid, path: &[u8]) -> Result<()> {
-        let Some(mut recorded) = self.threads.remove(&former) else { return Ok(()) };
-        recorded.leave_program(thread, path, &mut self.switchboard);
-        let space = self.new_space(thread);
+    fn exec(&mut self, thread: Thread, former: Tid, path: &[u8], files: Option<&SpaceFiles>) -> Result<()> {
+        let Some(recorded) = self.threads.remove(&former) else { return Ok(()) };
+        let space = files.map(|files| self.new_space(thread, files));
         let recorded = self.threads.entry(thread.tid()).insert_entry(recorded).into_mut();
-        recorded.enter_program(space?)
+        recorded.leave_program(thread, path, &mut self.switchboard);
+        space.map_or(Ok(()), |space| recorded.enter_program(space))
     }
 
     fn stopped(&mut self, thread: Thread, stop: &Stop) -> Result<Verdict> {
-        self.threads.get_mut(&thread.tid()).map_or(Ok(Verdict::default()), |recorded| recorded.stopped(stop))
+        let Some(recorded) = self.threads.get_mut(&thread.tid()) else { return Ok(Verdict::default()) };
+        let verdict = recorded.stopped(stop)?;
+        let renaming = recorded.space.borrow_mut().renaming.take();
+        if let Some(renaming) = renaming {
+            self.after_renaming(renaming);
+        }
+        Ok(verdict)
     }
 
     fn resume(&mut self, thread: Thread) -> Result<()> {

@@ -18,6 +18,8 @@ use crate::linux::{Stop, procfs};
 use crate::machine;
 use crate::output::lock;
 
+const SEGV_PKUERR: i32 = 4;
+
 pub struct Recorded {
     pub thread: Thread,
     pub space: Rc<RefCell<Space>>,
@@ -28,17 +30,21 @@ pub struct Recorded {
     pub only_steps: bool,
     pub runner: Option<Runner>,
     state: State,
+    /// The step under way, in the state [`State::Stepping`].
+    step: Option<Box<Step>>,
     /// An instruction that translated code has handed back.
     to_step: Option<Address>,
     /// What went wrong while the thread was running. It is reported when the thread has stopped.
     failure: Option<anyhow::Error>,
     name: Vec<u8>,
+    /// Whether it has been renamed since it last stopped.
+    may_have_new_name: bool,
 }
 
 enum State {
     /// Between instructions, with its own registers.
     Stopped,
-    Stepping(Box<Step>),
+    Stepping,
     Translated,
 }
 
@@ -54,40 +60,59 @@ impl Recorded {
             only_steps,
             runner: None,
             state: State::Stopped,
+            step: None,
             to_step: None,
             failure: None,
             name: procfs::name(thread.tid()),
+            may_have_new_name: false,
         }
     }
 
+    /// After an error or a panic, the state still says what [`Self::end`] has to undo.
     pub fn stopped(&mut self, stop: &Stop) -> Result<Verdict> {
-        match std::mem::replace(&mut self.state, State::Stopped) {
-            State::Stopped => Ok(Verdict::default()),
-            State::Stepping(mut step) => {
-                let verdict = step.stopped(self, stop)?;
-                if verdict.unfinished {
-                    self.state = State::Stepping(step);
-                }
-                Ok(verdict)
-            }
-            State::Translated => {
-                let Some(runner) = &self.runner else { return Ok(Verdict::default()) };
-                // A thread that is killed just now stops once more, still in translated code.
-                let registers =
-                    self.thread.tracee.registers().inspect_err(|_| self.state = State::Translated)?;
-                runner.leave(self.thread, registers, stop, &mut self.space.borrow_mut(), &mut self.random)?;
-                // With alignment checks on, our own loads may fault. Stepping shows whether the program's would.
-                let own_trap = matches!(stop, Stop::Signal(info) if (info.number(), info.code()) == (libc::SIGBUS, libc::BUS_ADRALN));
-                if own_trap {
-                    self.to_step = Some(self.thread.tracee.registers()?.ip());
-                }
-                Ok(Verdict { own_trap, unfinished: false })
-            }
+        let verdict = match &self.state {
+            State::Stopped => Verdict::default(),
+            State::Stepping => self.stopped_in_step(stop)?,
+            State::Translated => self.stopped_in_translated_code(stop)?,
+        };
+        if !verdict.unfinished {
+            lock(&self.stream).add_new_name();
         }
+        self.may_have_new_name &= verdict.unfinished;
+        Ok(verdict)
+    }
+
+    fn stopped_in_step(&mut self, stop: &Stop) -> Result<Verdict> {
+        let Some(mut step) = self.step.take() else { return Ok(Verdict::default()) };
+        let verdict = step.stopped(self, stop);
+        if verdict.as_ref().is_ok_and(|verdict| !verdict.unfinished) {
+            self.state = State::Stopped;
+        } else {
+            self.step = Some(step);
+        }
+        verdict
+    }
+
+    fn stopped_in_translated_code(&mut self, stop: &Stop) -> Result<Verdict> {
+        let Some(runner) = &self.runner else { return Ok(Verdict::default()) };
+        let mut space = self.space.borrow_mut();
+        // A thread that is killed just now stops once more, still in translated code.
+        let departure = runner.restore_registers(self.thread, &space)?;
+        self.state = State::Stopped;
+        runner.leave(self.thread, &departure, stop, &mut space, &mut self.random)?;
+        // Our own loads may fault where alignment checks are on, or on a page whose protection key we have not seen
+        // being set. Stepping shows whether the program's would.
+        let may_be_ours = [(libc::SIGBUS, libc::BUS_ADRALN), (libc::SIGSEGV, SEGV_PKUERR)];
+        let own_trap =
+            matches!(stop, Stop::Signal(info) if may_be_ours.contains(&(info.number(), info.code())));
+        if own_trap {
+            self.to_step = Some(departure.address());
+        }
+        Ok(Verdict { own_trap, unfinished: false })
     }
 
     pub fn resume(&mut self, switchboard: &mut Switchboard) -> Result<()> {
-        if let State::Stepping(step) = &self.state {
+        if let Some(step) = &self.step {
             return Ok(step.resume(self.thread.tracee)?);
         }
         if let Some(failure) = self.failure.take() {
@@ -101,7 +126,7 @@ impl Recorded {
         while self.only_steps || self.must_step(registers.ip()) {
             if let Some(step) = Step::prepare(self, &mut registers)? {
                 let resumed = step.resume(self.thread.tracee);
-                self.state = State::Stepping(Box::new(step));
+                (self.state, self.step) = (State::Stepping, Some(Box::new(step)));
                 return Ok(resumed?);
             }
         }
@@ -122,6 +147,10 @@ impl Recorded {
     /// Serves what the thread's translated code has asked for.
     pub fn answer(&mut self, switchboard: &Switchboard) {
         let (State::Translated, Some(runner)) = (&self.state, &self.runner) else { return };
+        // It was waiting for us, and not in a syscall of its own, when it was renamed.
+        if std::mem::take(&mut self.may_have_new_name) && lock(&self.stream).has_new_name() {
+            self.thread.tracee.interrupt().ok();
+        }
         match runner.answer(self.thread, &mut self.space.borrow_mut(), &mut self.random, switchboard) {
             Ok(Answer::Given) => return,
             Ok(Answer::Stop) => {}
@@ -141,7 +170,7 @@ impl Recorded {
 
     /// The first half of an exec. The thread may have taken its leader's id.
     pub fn leave_program(&mut self, thread: Thread, path: &[u8], switchboard: &mut Switchboard) {
-        (self.thread, self.state, self.to_step) = (thread, State::Stopped, None);
+        (self.thread, self.state, self.step, self.to_step) = (thread, State::Stopped, None, None);
         self.leave_space(switchboard, false);
         self.note(EventKind::Exec { path: path.to_vec() });
         self.note_new_name();
@@ -156,9 +185,15 @@ impl Recorded {
     }
 
     pub fn end(mut self, ending: Ending, switchboard: &mut Switchboard) {
+        let runs_on = matches!(ending, Ending::Detach(_));
+        if runs_on {
+            self.undo_unfinished_work();
+        }
         let is_whole = match (&self.state, &self.runner) {
+            // The cause of the failure that has left it so is the gap's.
+            _ if runs_on => true,
             (State::Translated, Some(runner)) => runner.salvage(),
-            (State::Stepping(step), _) => step.is_in_syscall(),
+            (State::Stepping, _) => self.step.as_ref().is_some_and(|step| step.is_in_syscall()),
             _ => true,
         };
         if !is_whole {
@@ -171,18 +206,53 @@ impl Recorded {
             let address = self.thread.tracee.registers().ok().map(|registers| registers.ip());
             self.note(EventKind::Gap { cause: cause.clone(), address });
         }
-        let runs_on = matches!(ending, Ending::Detach(_));
         self.note(if runs_on { EventKind::Detach } else { EventKind::Exit });
         self.leave_space(switchboard, runs_on);
         lock(&self.stream).flush();
     }
 
-    fn note_new_name(&mut self) {
-        let name = procfs::name(self.thread.tid());
-        if !name.is_empty() && name != self.name {
-            self.name.clone_from(&name);
+    /// Makes a thread fit to run natively after an error or a panic has cut the handling of its stop short.
+    /// Failures here mean that it has died.
+    fn undo_unfinished_work(&mut self) {
+        match (&self.state, &self.runner) {
+            (State::Translated, Some(runner)) => {
+                drop(runner.restore_registers(self.thread, &self.space.borrow()))
+            }
+            (State::Stepping, _) => drop(Step::abandon(self.thread.tracee)),
+            _ => {}
+        }
+    }
+
+    /// Reads the name of a thread that is paused or outside user space.
+    pub fn note_new_name(&mut self) {
+        if let Some(name) = self.new_name() {
+            lock(&self.stream).add_new_name();
             self.note(EventKind::Name(name));
         }
+    }
+
+    /// Reads the name of a thread in any state, and returns whether it has changed.
+    ///
+    /// A thread that is running is stopped, to find the instruction at which the name begins. One that sleeps in a
+    /// syscall is left alone, since waking it could cut that syscall short. Its name goes before the syscall's result.
+    pub fn look_for_new_name(&mut self) -> bool {
+        let Some(name) = self.new_name() else { return false };
+        let mut stream = lock(&self.stream);
+        stream.rename(name);
+        self.may_have_new_name = true;
+        match self.state {
+            State::Stopped => stream.add_new_name(),
+            State::Stepping => {}
+            State::Translated if procfs::Status::of(self.thread.tid()).is_ok_and(|it| it.is_asleep()) => {}
+            State::Translated => drop(self.thread.tracee.interrupt()),
+        }
+        true
+    }
+
+    fn new_name(&mut self) -> Option<Vec<u8>> {
+        let name = procfs::try_name(self.thread.tid()).ok().filter(|name| *name != self.name)?;
+        self.name.clone_from(&name);
+        Some(name)
     }
 
     fn leave_space(&mut self, switchboard: &mut Switchboard, runs_on: bool) {

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use ptrec_raw::Address;
 
 use crate::engine::Thread;
-use crate::linux::{Memory, procfs};
+use crate::linux::{self, Memory, procfs};
 
 const WORD: u64 = 8;
 
@@ -19,18 +19,17 @@ impl Random {
     }
 
     /// Replaces the bytes that a syscall has just delivered. A negative length is its failure.
-    pub fn overwrite(&mut self, memory: &Memory, address: Address, length: i64) {
+    pub fn overwrite(&mut self, memory: &Memory, address: Address, length: i64) -> io::Result<()> {
         let mut bytes = vec![0; length.try_into().unwrap_or(0)];
         blake3::Hasher::new().update(&self.0.to_le_bytes()).finalize_xof().fill(&mut bytes);
         self.0 += 1;
-        // Only another thread's unmapping the buffer can make this fail.
-        memory.write(address, &bytes).ok();
+        memory.write(address, &bytes)
     }
 }
 
 /// Fixes the sixteen bytes that seed stack canaries and pointer guards.
 pub fn fix_startup_bytes(thread: Thread, memory: &Memory) -> io::Result<()> {
-    let address = procfs::auxiliary(thread.tid(), libc::AT_RANDOM);
+    let address = procfs::auxiliary(thread.tid(), libc::AT_RANDOM)?;
     address.map_or(Ok(()), |address| memory.write(Address(address), b"ptrec repeatable"))
 }
 
@@ -57,10 +56,19 @@ pub fn hide_vdso(thread: Thread, memory: &Memory) -> io::Result<()> {
     }
 }
 
-pub fn is_random_device(thread: Thread, descriptor: i32) -> bool {
-    let about = procfs::path(thread.tid(), &format!("fd/{descriptor}")).metadata();
-    about.is_ok_and(|about| {
-        about.mode() & libc::S_IFMT == libc::S_IFCHR
-            && [libc::makedev(1, 8), libc::makedev(1, 9)].contains(&about.rdev())
-    })
+pub fn is_random_device(thread: Thread, descriptor: i32) -> io::Result<bool> {
+    let path = procfs::path(thread.tid(), &format!("fd/{descriptor}"));
+    match linux::as_user_of(thread.tid(), || path.metadata()) {
+        Ok(about) => Ok(about.mode() & libc::S_IFMT == libc::S_IFCHR
+            && [libc::makedev(1, 8), libc::makedev(1, 9)].contains(&about.rdev())),
+        // Another thread has closed it since.
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            crate::say_once(
+                "warning: a process is not dumpable, so --repeatable cannot fix what it reads from /dev/urandom",
+            );
+            Ok(false)
+        }
+        Err(error) => Err(error),
+    }
 }

@@ -4,18 +4,21 @@ use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use object::Object;
 use ptrec_raw::{Address, SpaceId};
 use rustc_hash::FxHashSet;
 
 use super::code::Code;
 use super::soft::Cache;
+use super::thread_names::{CommFiles, Renaming};
 use super::{Settings, repeatable};
 use crate::engine::Thread;
-use crate::linux::{Injector, procfs};
+use crate::linux::limits::Resource;
+use crate::linux::{Injector, SpaceFiles, procfs};
 use crate::only::Only;
 use crate::output::Output;
+use crate::say_once;
 
 pub struct Space {
     pub id: SpaceId,
@@ -25,6 +28,11 @@ pub struct Space {
     pub watched: FxHashSet<Address>,
     /// If so, glibc may have registered for rseq, and aborts when a new thread cannot.
     pub ran_unrecorded: bool,
+    /// Whether `mlockall` with MCL_FUTURE is in force.
+    pub locks_new_mappings: bool,
+    pub comm_files: CommFiles,
+    /// What the latest syscall has done to a thread's name, until the engine has seen to it.
+    pub renaming: Option<Renaming>,
     pub cache: Cache,
     output: Arc<Output>,
 }
@@ -32,44 +40,59 @@ pub struct Space {
 impl Space {
     pub fn new(
         thread: Thread,
+        files: &SpaceFiles,
         output: &Arc<Output>,
         settings: Settings,
         only: Option<Rc<Only>>,
-    ) -> Result<Self> {
+    ) -> Self {
+        name_changed_limits(thread, settings);
         let id = output.new_space();
-        let code = Code::new(thread.tid(), id, output, only).context("its memory cannot be read")?;
-        Ok(Self {
+        Self {
             id,
             settings,
-            code,
+            code: Code::new(files, id, output, only),
             watched: FxHashSet::default(),
             ran_unrecorded: false,
+            locks_new_mappings: false,
+            comm_files: CommFiles::default(),
+            renaming: None,
             cache: Cache::default(),
             output: Arc::clone(output),
-        })
+        }
+    }
+
+    /// Takes over what a fork copies.
+    pub fn inherit(&mut self, parent: &Self) {
+        self.code.keys = parent.code.keys.clone();
+        self.comm_files = parent.comm_files.clone();
+        self.cache.step_descriptor_syscalls(self.comm_files.any_is_open());
     }
 
     /// Called before a program's first instruction.
     pub fn prepare_program(&self, thread: Thread) -> Result<()> {
         if self.settings.repeatable {
-            repeatable::fix_startup_bytes(thread, &self.code.memory)?;
-            repeatable::hide_vdso(thread, &self.code.memory)?;
+            repeatable::fix_startup_bytes(thread, &self.code.memory)
+                .and_then(|()| repeatable::hide_vdso(thread, &self.code.memory))
+                .context("it cannot be made repeatable")?;
         }
         Ok(())
     }
 
     /// Refuses a program that has already set up something that we would have had to see.
     pub fn check_running_program(&self, thread: Thread) -> Result<()> {
-        let filters = |status: procfs::Status| (status.number("Seccomp"), status.number("Seccomp_filters"));
-        if self.settings.translates
-            && filters(procfs::Status::of(thread.tid())?) != filters(procfs::Status::ours()?)
-        {
+        let status = procfs::Status::of(thread.tid())?;
+        ensure!(
+            !self.settings.translates
+                || !status.words("x86_Thread_features").any(|feature| feature == "shstk"),
+            "it has a shadow stack, which translated returns would not pop; record it from its start"
+        );
+        if self.settings.translates && status.has_other_seccomp_filters_than(&procfs::Status::ours()?) {
             bail!(
                 "its seccomp filter might kill it for the soft engine's syscalls; record it from its start"
             );
         }
         for region in self.code.maps(thread.tid())?.iter().filter(|region| region.executable) {
-            let Some(file) = region.open(thread.tid()).map(object::ReadCache::new) else { continue };
+            let Some(file) = region.try_open(thread.tid())?.map(object::ReadCache::new) else { continue };
             if object::File::parse(&file).is_ok_and(|elf| elf.section_by_name("__rseq_cs").is_some()) {
                 let path = String::from_utf8_lossy(&region.path);
                 bail!(
@@ -108,5 +131,21 @@ impl Space {
             // If this fails, the memory only stays mapped.
             self.injector(thread).and_then(|mut injector| cache.unmap(&mut injector)).ok();
         }
+    }
+}
+
+/// Tells the user of the program's limits that recording makes it reach sooner.
+pub fn name_changed_limits(thread: Thread, settings: Settings) {
+    let limit = |resource: Resource| resource.limit_of(thread.tid()).ok().flatten();
+    if let Some(seconds) = limit(Resource::CpuSeconds) {
+        say_once(format_args!(
+            "warning: recording takes CPU time in the program, which counts against its `ulimit -t` of {seconds}s"
+        ));
+    }
+    if let Some(bytes) = limit(Resource::AddressSpace).filter(|_| settings.translates) {
+        say_once(format_args!(
+            "warning: the soft engine maps about 70 MB into each process, which counts against its `ulimit -v` of {}",
+            ptrec_cli::file_size(bytes)
+        ));
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use iced_x86::{Code, Mnemonic};
 use ptrec_raw::{Abi, Address, EventKind, View};
 
@@ -10,10 +10,12 @@ use super::instruction::{Decoded, Flow};
 use super::recorded::Recorded;
 use super::syscalls::{self, Call};
 use super::trap_guard::TrapGuard;
+use super::uprobes::{self, Probe, ProbeStep};
 use crate::engine::{Unsupported, Verdict};
 use crate::linux::{Registers, Stop, TRAP_FLAG, Tracee};
 use crate::machine;
 use crate::output::lock;
+use crate::panic_point::panic_point;
 
 /// Each turn of a `rep` traps, so longer ones run to a breakpoint.
 const STEPPED_TURNS: u64 = 4;
@@ -32,6 +34,7 @@ pub struct Step {
 enum Method {
     SingleStep(TrapGuard),
     ToBreakpoint(TrapGuard),
+    OverProbe(ProbeStep),
     /// The instruction raises a signal by itself.
     ToTrap,
     /// Syscall stops need no trap flag, which would show in R11.
@@ -49,6 +52,10 @@ impl Step {
             Address(registers.rip.wrapping_sub(if registers.will_restart() { SYSCALL_LENGTH } else { 0 }));
         let (code, cpuid) = (fetch(recorded, address)?, recorded.space.borrow().settings.cpuid);
         let method = match (code, cpuid) {
+            (Some((decoded, _)), _) if decoded.probe == Some(Probe::Breakpoint) => {
+                let memory = &recorded.space.borrow().code.memory;
+                Method::OverProbe(ProbeStep::begin(tracee, memory, &decoded, registers)?)
+            }
             (Some((decoded, view)), Some(cpuid)) if decoded.instruction.code() == Code::Cpuid => {
                 let answer = cpuid.answer(registers.rax as u32, registers.rcx as u32).map(u64::from);
                 [registers.0.rax, registers.0.rbx, registers.0.rcx, registers.0.rdx] = answer;
@@ -74,8 +81,10 @@ impl Step {
             }
             _ => {
                 let guard = TrapGuard::new(recorded)?;
-                let is_long =
-                    |decoded: &Decoded| decoded.is_repeated_string() && registers.rcx > STEPPED_TURNS;
+                let is_long = |decoded: &Decoded| {
+                    (decoded.is_repeated_string() && registers.rcx > STEPPED_TURNS)
+                        || decoded.probe == Some(Probe::Call)
+                };
                 match code.filter(|(decoded, _)| is_long(decoded)) {
                     Some((decoded, _)) if tracee.break_at(Some(decoded.end())).is_ok() => {
                         Method::ToBreakpoint(guard)
@@ -106,10 +115,18 @@ impl Step {
             return Ok(());
         }
         match self.method {
-            Method::SingleStep(_) => tracee.single_step(),
+            Method::SingleStep(_) | Method::OverProbe(_) => tracee.single_step(),
             Method::ToBreakpoint(_) => tracee.resume(),
             Method::ToTrap | Method::ToSyscall { .. } => tracee.resume_to_syscall(0),
         }
+    }
+
+    /// Takes back what any kind of step may have left in a thread that is to run on natively.
+    pub fn abandon(tracee: Tracee) -> io::Result<()> {
+        let mut registers = tracee.registers()?;
+        registers.eflags &= !TRAP_FLAG;
+        tracee.set_registers(&registers)?;
+        tracee.break_at(None)
     }
 
     pub fn is_in_syscall(&self) -> bool {
@@ -135,7 +152,6 @@ impl Step {
                 } else {
                     registers.rax.cast_signed()
                 };
-                recorded.note(EventKind::SyscallResult(result));
                 syscalls::after_stepping(recorded, call, result, &mut registers)?;
                 Ok(Verdict::default())
             }
@@ -145,13 +161,38 @@ impl Step {
                 lock(&recorded.stream).pause(self.address);
                 Ok(Verdict::default())
             }
+            (Method::OverProbe(probe), Stop::Signal(info)) if ProbeStep::was_programs_own(info) => {
+                probe.restore_mask(tracee)?;
+                self.run_again_as_trap(recorded)?;
+                Ok(Verdict { own_trap: true, unfinished: true })
+            }
+            (Method::ToTrap, Stop::Syscall) => {
+                lock(&recorded.stream).pause(self.address);
+                bail!(
+                    "it ran on from {} unseen, as it does past a uprobe in code that has no file",
+                    self.address
+                )
+            }
             (_, Stop::Signal(_) | Stop::Exiting(_)) => self.finish(recorded, stop),
             // The instruction's trap may be waiting behind this stop.
             _ => unfinished,
         }
     }
 
+    /// Goes back to an `int3` that the program itself has put into its code, so that it traps as it would natively.
+    fn run_again_as_trap(&mut self, recorded: &Recorded) -> io::Result<()> {
+        let (tracee, code) = (recorded.thread.tracee, &mut recorded.space.borrow_mut().code);
+        let mut registers = tracee.registers()?;
+        registers.rip = self.address.0;
+        tracee.set_registers(&registers)?;
+        let found = code.fetch_as_is(tracee.0, self.address);
+        self.code = found.map(|(decoded, _)| (decoded, code.publish(self.address, decoded.bytes())));
+        self.method = Method::ToTrap;
+        Ok(())
+    }
+
     fn finish(&self, recorded: &mut Recorded, stop: &Stop) -> Result<Verdict> {
+        panic_point("step");
         let tracee = recorded.thread.tracee;
         let mut registers = tracee.registers()?;
         let has_moved = registers.ip() != self.address;
@@ -170,6 +211,14 @@ impl Step {
         {
             verdict.own_trap = guard.repair(recorded, info, has_moved)?;
         }
+        if let (Method::OverProbe(probe), Stop::Signal(info)) = (&self.method, stop) {
+            probe.restore_mask(tracee)?;
+            verdict.own_trap = info.number() == libc::SIGTRAP;
+            let code = &recorded.space.borrow().code;
+            probe.cancel_return_probe(tracee, &code.memory, |address| {
+                code.is_in_mapping_named(tracee.0, address, uprobes::RETURN_TRAMPOLINE)
+            })?;
+        }
 
         let has_run = has_moved || verdict.own_trap;
         let code = if has_run { self.version_that_ran(recorded, registers.ip()) } else { self.code };
@@ -181,14 +230,18 @@ impl Step {
                 if matches!(decoded.instruction.mnemonic(), Mnemonic::Pushf | Mnemonic::Pushfq) {
                     let (memory, second_byte) =
                         (&recorded.space.borrow().code.memory, Address(registers.rsp).plus(1));
-                    let [flags] = memory.read_array(second_byte)?;
-                    memory.write(second_byte, &[flags & !(TRAP_FLAG >> 8) as u8])?;
+                    let [flags] = memory.read_stopped(tracee, second_byte)?;
+                    memory.write_stopped(tracee, second_byte, &[flags & !(TRAP_FLAG >> 8) as u8])?;
                 }
                 // A step aborts a transaction, so `xbegin` goes on elsewhere.
                 stream.pause(if decoded.flow == Flow::Next { decoded.end() } else { registers.ip() });
             }
             None if has_moved => {
                 stream.pause(self.address);
+                crate::say_once(
+                    "warning: the program runs instructions that ptrec cannot read or decode, such as those of APX; \
+                     each is single-stepped, and is a gap",
+                );
                 let cause =
                     ptrec_raw::GapCause::Unsupported("code that cannot be read or decoded".to_owned());
                 stream.event(machine::now(), EventKind::Gap { cause, address: Some(self.address) });
@@ -203,6 +256,10 @@ impl Step {
         let (read, _) = self.code?;
         if read.may_lead_to(next) {
             return self.code;
+        }
+        // A trap or a probe that ends elsewhere has had the kernel run code that we did not see.
+        if read.flow == Flow::Trap || read.probe == Some(Probe::Call) {
+            return None;
         }
         let now = fetch(recorded, self.address).ok().flatten();
         now.filter(|(now, _)| now.may_lead_to(next) || now.bytes() == read.bytes())

@@ -48,6 +48,8 @@ pub struct Stream {
     time: Ticks,
     work: u32,
     events: Vec<Event>,
+    /// A name that another thread gave this one during a syscall, and when.
+    new_name: Option<(Ticks, Vec<u8>)>,
     slice_began: Instant,
     output: StreamOutput,
 }
@@ -67,6 +69,7 @@ impl Stream {
             time: machine::now(),
             work: 0,
             events: Vec::new(),
+            new_name: None,
             slice_began: Instant::now(),
             output,
         };
@@ -176,6 +179,9 @@ impl Stream {
 
     /// Adds an event to a thread that is paused or outside user space.
     pub fn event(&mut self, time: Ticks, kind: EventKind) {
+        if let Some((named, name)) = self.new_name.take_if(|(named, _)| *named <= time) {
+            self.event(named, EventKind::Name(name));
+        }
         self.advance_time(time);
         if self.is_outside && matches!(kind, EventKind::Syscall { .. } | EventKind::SyscallResult(_)) {
             return;
@@ -193,6 +199,22 @@ impl Stream {
         if is_awaited {
             self.flush();
         }
+    }
+
+    /// Gives the thread a name from now on. It is added before the first later event, or by [`Self::add_new_name`].
+    pub fn rename(&mut self, name: Vec<u8>) {
+        self.new_name = Some((machine::now(), name));
+    }
+
+    /// Adds the name that waits, if there is one, to a thread that is paused or outside user space.
+    pub fn add_new_name(&mut self) {
+        if let Some((named, name)) = self.new_name.take() {
+            self.event(named, EventKind::Name(name));
+        }
+    }
+
+    pub fn has_new_name(&self) -> bool {
+        self.new_name.is_some()
     }
 
     pub fn advance_time(&mut self, time: Ticks) {

@@ -6,24 +6,65 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use iced_x86::Code;
 use libc::*;
 use ptrec_raw::{Abi, Address, EventKind, Tid};
+use syscalls::x86::Sysno as I386;
 
 use super::instruction::Decoded;
 use super::recorded::Recorded;
 use super::repeatable::{self, Random};
-use super::space::Space;
-use super::trap_guard;
+use super::space::{self, Space};
+use super::{locked_memory, trap_guard};
 use crate::engine::{Thread, Unsupported};
-use crate::linux::{Registers, Tracee, procfs};
+use crate::linux::{self, Memory, Registers, Tracee, procfs};
+use crate::say_once;
 
 const PR_SET_SYSCALL_USER_DISPATCH: i32 = 59;
 const ERESTART_RESTARTBLOCK: i64 = 516;
+const ARCH_SHSTK_ENABLE: u64 = 0x5001;
+
+/// The advice that leaves what a page holds, and whether it can be run, as it was. Any other may not, also one that
+/// a later kernel adds.
+const HARMLESS_ADVICE: [i32; 18] = [
+    MADV_NORMAL,
+    MADV_RANDOM,
+    MADV_SEQUENTIAL,
+    MADV_WILLNEED,
+    MADV_DONTFORK,
+    MADV_DOFORK,
+    MADV_MERGEABLE,
+    MADV_UNMERGEABLE,
+    MADV_HUGEPAGE,
+    MADV_NOHUGEPAGE,
+    MADV_DONTDUMP,
+    MADV_DODUMP,
+    MADV_WIPEONFORK,
+    MADV_KEEPONFORK,
+    MADV_COLD,
+    MADV_PAGEOUT,
+    MADV_POPULATE_READ,
+    MADV_POPULATE_WRITE,
+];
+
+/// The syscalls of `int 0x80` that change mappings. They reach only the lowest 4 GiB.
+const I386_CHANGE_CODE: [I386; 11] = [
+    I386::mmap,
+    I386::mmap2,
+    I386::munmap,
+    I386::mremap,
+    I386::mprotect,
+    I386::pkey_mprotect,
+    I386::madvise,
+    I386::remap_file_pages,
+    I386::ipc,
+    I386::shmat,
+    I386::shmdt,
+];
 
 /// Translated code hands these back, to be run at the program's own address with its own registers.
-pub const STEPPED: [i64; 11] = [
+pub const STEPPED: [i64; 13] = [
     SYS_clone,
     SYS_clone3,
     SYS_fork,
@@ -35,6 +76,8 @@ pub const STEPPED: [i64; 11] = [
     SYS_seccomp,
     SYS_ptrace,
     SYS_rseq,
+    SYS_mlockall,
+    SYS_munlockall,
 ];
 
 /// Translated code runs these, and waits for [`after`] before it goes on.
@@ -46,6 +89,7 @@ pub fn reported(repeatable: bool) -> impl Iterator<Item = i64> {
         SYS_mprotect,
         SYS_pkey_mprotect,
         SYS_madvise,
+        SYS_process_madvise,
         SYS_shmat,
         SYS_shmdt,
     ];
@@ -96,9 +140,23 @@ impl Call {
 
 /// The result of a syscall that must not reach the kernel.
 pub fn emulate(space: &Space, call: &Call) -> Option<i64> {
-    // Restartable sequences are not atomic when translated, and never finish when stepped. glibc does without them.
-    (call.native() == SYS_rseq && !space.ran_unrecorded).then_some(-i64::from(ENOSYS))
+    match call.native() {
+        // Restartable sequences are not atomic when translated, and never finish when stepped. glibc does without them.
+        SYS_rseq if !space.ran_unrecorded => Some(-i64::from(ENOSYS)),
+        // A translated return does not pop the shadow stack. This is the answer on a CPU that has none.
+        SYS_arch_prctl if call.arguments[0] == ARCH_SHSTK_ENABLE => {
+            say_once(
+                "warning: the program asks for a shadow stack, and runs without one while it is recorded",
+            );
+            Some(-i64::from(EOPNOTSUPP))
+        }
+        _ => None,
+    }
 }
+
+const NOT_REPEATABLE: &str = "its random bytes cannot be made repeatable";
+const ESCAPES: &str = "it starts a thread that cannot be traced (CLONE_UNTRACED), as LeakSanitizer does at the end of \
+                       an AddressSanitizer build; for that, set ASAN_OPTIONS=detect_leaks=0";
 
 /// Prepares a stepped syscall, or refuses it while the thread can still be let go to run it.
 pub fn before(recorded: &mut Recorded, call: &Call, registers: &mut Registers) -> Result<()> {
@@ -110,27 +168,15 @@ pub fn before(recorded: &mut Recorded, call: &Call, registers: &mut Registers) -
             let wants_to_trace =
                 [PTRACE_ATTACH, PTRACE_SEIZE].contains(&(first as u32)).then_some(Tid(second as i32));
             let reason = "it calls ptrace, and a thread can have only one tracer";
-            return Err(Unsupported { reason, wants_to_trace, pending_signal: 0 }.into());
+            return Err(Unsupported { reason, wants_to_trace, pending_signal: None }.into());
         }
-        SYS_clone if escapes(first) => bail!("it starts a thread that cannot be traced (CLONE_UNTRACED)"),
-        SYS_clone3 if memory.read_word(Address(first)).is_ok_and(escapes) => {
-            bail!("it starts a thread that cannot be traced (CLONE_UNTRACED)")
-        }
+        SYS_clone if escapes(first) => bail!(ESCAPES),
+        SYS_clone3 if memory.read_word(Address(first)).is_ok_and(escapes) => bail!(ESCAPES),
         SYS_prctl if first as i32 == PR_SET_SYSCALL_USER_DISPATCH && second != 0 => {
             bail!("it intercepts its own syscalls by address (syscall user dispatch)")
         }
-        SYS_execve => {
-            let name = memory.read_string(Address(first));
-            let name = Path::new(OsStr::from_bytes(&name));
-            let base = procfs::path(thread.tid(), if name.is_absolute() { "root" } else { "cwd" });
-            if procfs::would_lose_privilege(thread.tid(), &base.join(name.strip_prefix("/").unwrap_or(name)))
-            {
-                bail!(
-                    "it runs {}, which is setuid or setgid; to record that, run ptrec as root",
-                    name.display()
-                );
-            }
-        }
+        SYS_execve => refuse_privileged_program(thread, memory, AT_FDCWD, Address(first))?,
+        SYS_execveat => refuse_privileged_program(thread, memory, first as i32, Address(second))?,
         _ if call.seccomp_mode() == Some(SECCOMP_MODE_FILTER) => {
             if let Some(amended) =
                 recorded.runner.as_ref().and_then(|runner| runner.amend_filter(memory, Address(third)))
@@ -144,6 +190,30 @@ pub fn before(recorded: &mut Recorded, call: &Call, registers: &mut Registers) -
     Ok(())
 }
 
+/// Lets a thread go before an exec that would lose its privilege. The name is relative to the descriptor `folder`.
+fn refuse_privileged_program(thread: Thread, memory: &Memory, folder: i32, name: Address) -> Result<()> {
+    let name = memory.read_string(name);
+    let name = Path::new(OsStr::from_bytes(&name));
+    let base = match folder {
+        _ if name.is_absolute() => "root".to_owned(),
+        AT_FDCWD => "cwd".to_owned(),
+        descriptor => format!("fd/{descriptor}"),
+    };
+    let mut program = procfs::path(thread.tid(), &base);
+    if linux::as_user_of(thread.tid(), || program.metadata()).is_err() && name.is_absolute() {
+        // A process that is not dumpable hides its root, which is nearly always ours.
+        program = "/".into();
+    }
+    // `fexecve` gives an empty name, and means the descriptor itself.
+    program.extend(name.strip_prefix("/").unwrap_or(name));
+    let withheld = linux::withheld_privilege(thread.tid(), &program);
+    if let Some(privilege) = withheld.context("cannot tell whether its next program is setuid")? {
+        let name = if name.as_os_str().is_empty() { "a program".as_ref() } else { name };
+        bail!("it runs {}, which {privilege}; to record that, run ptrec as root", name.display());
+    }
+    Ok(())
+}
+
 /// Undoes what [`before`] did to the registers.
 pub fn restore_arguments(tracee: Tracee, call: &Call, registers: &mut Registers) -> io::Result<()> {
     if call.seccomp_mode().is_some() {
@@ -153,14 +223,32 @@ pub fn restore_arguments(tracee: Tracee, call: &Call, registers: &mut Registers)
     Ok(())
 }
 
+/// Completes and records a stepped syscall, which has returned.
 pub fn after_stepping(
     recorded: &mut Recorded,
     call: &Call,
-    result: i64,
+    mut result: i64,
     registers: &mut Registers,
 ) -> Result<()> {
-    restore_arguments(recorded.thread.tracee, call, registers)?;
+    let thread = recorded.thread;
+    restore_arguments(thread.tracee, call, registers)?;
     let [first, second, ..] = call.arguments.map(|argument| argument as i32);
+    match call.native() {
+        SYS_mlockall if recorded.runner.is_some() => {
+            result = locked_memory::finish_mlockall(thread, &mut recorded.space.borrow_mut(), first, result)
+                .context("its mlockall cannot be completed")?;
+            registers.rax = result.cast_unsigned();
+            thread.tracee.set_registers(registers)?;
+        }
+        SYS_munlockall => recorded.space.borrow_mut().locks_new_mappings = false,
+        SYS_prctl if first == PR_SET_NAME => recorded.note_new_name(),
+        SYS_clone | SYS_clone3 | SYS_fork | SYS_vfork if result == -i64::from(EAGAIN) => say_once(
+            "warning: the program could not start a thread or process; ptrec's own two processes count against \
+             `ulimit -u` and a container's limit too",
+        ),
+        _ => {}
+    }
+    recorded.note(EventKind::SyscallResult(result));
     let loses_clock = call.native() == SYS_prctl && (first, second) == (PR_SET_TSC, PR_TSC_SIGSEGV);
     if result == 0
         && !recorded.only_steps
@@ -175,21 +263,34 @@ pub fn after_stepping(
     if call.native() == SYS_rt_sigaction && first == SIGTRAP {
         trap_guard::actions_changed();
     }
-    after(recorded.thread, &mut recorded.space.borrow_mut(), &mut recorded.random, call, result);
-    Ok(())
+    after(thread, &mut recorded.space.borrow_mut(), &mut recorded.random, call, result)
 }
 
 /// Takes in the effects of a syscall, before its thread runs another instruction.
-pub fn after(thread: Thread, space: &mut Space, random: &mut Random, call: &Call, result: i64) {
-    let [first, second, third, ..] = call.arguments;
+pub fn after(thread: Thread, space: &mut Space, random: &mut Random, call: &Call, result: i64) -> Result<()> {
+    let [first, second, third, fourth, ..] = call.arguments;
+    if call.native() == SYS_pkey_mprotect && result == 0 {
+        space.code.keys.assign(fourth as i32, Address(first)..Address(first.saturating_add(second)));
+    }
+    if let Ok(result @ 0..) = i32::try_from(result) {
+        space.renaming = space.comm_files.after(&space.code.memory, call.native(), call.arguments, result);
+        space.cache.step_descriptor_syscalls(space.comm_files.any_is_open());
+    }
     let mut forget =
         |start: u64, length: u64| space.code.forget(Address(start)..Address(start.saturating_add(length)));
-    let drops_pages = [MADV_DONTNEED, MADV_FREE, MADV_REMOVE, MADV_DONTNEED_LOCKED].contains(&(third as i32));
+    let is_harmless = |advice: u64| HARMLESS_ADVICE.contains(&(advice as i32));
     match call.native() {
+        _ if call.abi == Abi::I386 && I386_CHANGE_CODE.iter().any(|&it| it as u32 == call.number) => {
+            forget(0, 1 << 32);
+        }
         SYS_mmap if result >= 0 => forget(result.cast_unsigned(), second),
+        // The program may have set this limit on itself since it started.
+        SYS_mmap if result == -i64::from(ENOMEM) => space::name_changed_limits(thread, space.settings),
         // These may fail after they have done a part.
         SYS_munmap | SYS_mprotect | SYS_pkey_mprotect => forget(first, second),
-        SYS_madvise if drops_pages => forget(first, second),
+        SYS_madvise if !is_harmless(third) => forget(first, second),
+        // A process may give itself any advice this way, for a list of ranges.
+        SYS_process_madvise if !is_harmless(fourth) => forget(0, u64::MAX),
         SYS_mremap if result >= 0 => {
             forget(first, second);
             forget(result.cast_unsigned(), third);
@@ -201,12 +302,15 @@ pub fn after(thread: Thread, space: &mut Space, random: &mut Random, call: &Call
             space.code.forget(Address(first)..Address(first).plus(length));
         }
         SYS_getrandom if space.settings.repeatable => {
-            random.overwrite(&space.code.memory, Address(first), result)
+            random.overwrite(&space.code.memory, Address(first), result).context(NOT_REPEATABLE)?;
         }
-        SYS_read if space.settings.repeatable && repeatable::is_random_device(thread, first as i32) => {
-            random.overwrite(&space.code.memory, Address(second), result);
+        SYS_read if space.settings.repeatable && result > 0 => {
+            if repeatable::is_random_device(thread, first as i32).context(NOT_REPEATABLE)? {
+                random.overwrite(&space.code.memory, Address(second), result).context(NOT_REPEATABLE)?;
+            }
         }
         _ => {}
     }
     space.discard_outdated();
+    Ok(())
 }

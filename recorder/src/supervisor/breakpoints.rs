@@ -1,14 +1,15 @@
 //! The places that the window waits for in one address space, and the `int3` bytes that catch threads there.
 
 use std::io;
+use std::rc::Rc;
 
-use ptrec_raw::{Address, Tid};
+use ptrec_raw::Address;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::landmarks::Landmark;
 use super::window::Phase;
 use crate::engine::Thread;
-use crate::linux::{Memory, SignalInfo, Stop, TRAP_FLAG, procfs, signal_bit};
+use crate::linux::{Memory, SignalInfo, Stop, TRAP_FLAG, signal_bit};
 
 const INT3: u8 = 0xcc;
 
@@ -20,61 +21,78 @@ pub struct Breakpoints {
     pub set_for: Option<Phase>,
     /// The places that calls of the trigger function have returned to.
     pub return_sites: Vec<Address>,
-    memory: Option<Memory>,
+    memory: Option<Rc<Memory>>,
     original_bytes: FxHashMap<Address, u8>,
     /// A thread may report a breakpoint after it has been lifted.
     ever_planted: FxHashSet<Address>,
 }
 
 impl Breakpoints {
-    /// The breakpoints that a fork's child has inherited.
-    pub fn for_copy(&self, child: Tid) -> Self {
+    /// The breakpoints that a fork's child has inherited. Without its memory's file, they can only be lifted.
+    pub fn for_copy(&self, memory: Option<Rc<Memory>>) -> Self {
         Self {
             landmarks: self.landmarks.clone(),
             set_for: None,
             return_sites: self.return_sites.clone(),
-            memory: self.memory.as_ref().and_then(|_| Memory::open(child).ok()),
+            memory,
             original_bytes: self.original_bytes.clone(),
             ever_planted: self.ever_planted.clone(),
         }
     }
 
-    pub fn plant(&mut self, thread: Thread, addresses: &[Address]) -> io::Result<()> {
+    pub fn plant(&mut self, thread: Thread, memory: &Rc<Memory>, addresses: &[Address]) -> io::Result<()> {
+        self.memory = Some(Rc::clone(memory));
         for &address in addresses {
-            let memory = match &mut self.memory {
-                Some(memory) => memory,
-                empty => empty.insert(Memory::open(thread.tid())?),
-            };
-            let [original] = memory.read_array(address)?;
-            memory.write(address, &[INT3])?;
+            let original = self.read(thread, address)?;
+            self.write(thread, address, INT3)?;
             self.original_bytes.entry(address).or_insert(original);
             self.ever_planted.insert(address);
         }
         Ok(())
     }
 
-    pub fn lift(&mut self) -> io::Result<()> {
+    /// Takes all breakpoints out, through any stopped thread of the address space.
+    pub fn lift(&mut self, thread: Thread) -> io::Result<()> {
         self.set_for = None;
-        let Some(memory) = &self.memory else { return Ok(()) };
-        for (address, original) in self.original_bytes.drain() {
-            // Its library may have been unloaded.
-            if memory.read_array(address).is_ok_and(|byte| byte == [INT3]) {
-                memory.write(address, &[original])?;
+        for (address, original) in self.original_bytes.clone() {
+            match self.read(thread, address) {
+                Ok(INT3) => self.write(thread, address, original)?,
+                // The thread has been killed. Another one will lift the rest.
+                Err(error) if error.raw_os_error() == Some(libc::ESRCH) => return Err(error),
+                // Its library has been unloaded.
+                _ => {}
             }
+            self.original_bytes.remove(&address);
         }
         Ok(())
     }
 
-    pub fn lift_if_outdated(&mut self, phase: &Phase) -> io::Result<()> {
-        if self.landmarks.is_none() || self.set_for.as_ref() != Some(phase) { self.lift() } else { Ok(()) }
+    pub fn lift_if_outdated(&mut self, thread: Thread, phase: &Phase) -> io::Result<()> {
+        let is_outdated = self.landmarks.is_none() || self.set_for.as_ref() != Some(phase);
+        if is_outdated { self.lift(thread) } else { Ok(()) }
+    }
+
+    fn read(&self, thread: Thread, address: Address) -> io::Result<u8> {
+        let [byte] = match &self.memory {
+            Some(memory) => memory.read_stopped(thread.tracee, address)?,
+            None => thread.tracee.peek(address)?,
+        };
+        Ok(byte)
+    }
+
+    fn write(&self, thread: Thread, address: Address, byte: u8) -> io::Result<()> {
+        match &self.memory {
+            Some(memory) => memory.write_stopped(thread.tracee, address, &[byte]),
+            None => thread.tracee.poke(address, &[byte]),
+        }
     }
 
     /// Whether an interrupted thread has hit a breakpoint, and has yet to report it.
     pub fn awaits_trap(&self, thread: Thread, stop: &Stop) -> io::Result<bool> {
-        Ok(!self.ever_planted.is_empty()
+        let is_after_breakpoint = !self.ever_planted.is_empty()
             && matches!(stop, Stop::Interrupted | Stop::JobControl)
-            && self.ever_planted.contains(&Address(thread.tracee.registers()?.rip.wrapping_sub(1)))
-            && procfs::Status::of(thread.tid())?.mask("SigPnd") & signal_bit(libc::SIGTRAP) != 0)
+            && self.ever_planted.contains(&Address(thread.tracee.registers()?.rip.wrapping_sub(1)));
+        Ok(is_after_breakpoint && thread.tracee.has_queued_signal(libc::SIGTRAP)?)
     }
 
     /// If a signal comes from a breakpoint, puts the thread back before the instruction and returns true.
@@ -99,11 +117,10 @@ impl Breakpoints {
 
     /// Runs the instruction that a breakpoint at the thread's address stands for.
     pub fn step_over(&self, thread: Thread) -> io::Result<()> {
-        let (tracee, Some(memory)) =
-            (thread.tracee, self.memory.as_ref().filter(|_| !self.original_bytes.is_empty()))
-        else {
+        if self.original_bytes.is_empty() {
             return Ok(());
-        };
+        }
+        let tracee = thread.tracee;
         let registers = tracee.registers()?;
         let address = registers.ip();
         let Some(&original) = self.original_bytes.get(&address).filter(|_| !registers.will_restart()) else {
@@ -111,7 +128,7 @@ impl Breakpoints {
         };
         let mask = tracee.signal_mask()?;
         tracee.set_signal_mask(!signal_bit(libc::SIGTRAP))?;
-        memory.write(address, &[original])?;
+        self.write(thread, address, original)?;
         let (mut interrupted, mut held) = (false, None);
         loop {
             tracee.single_step()?;
@@ -122,7 +139,7 @@ impl Breakpoints {
                 _ => interrupted = true,
             }
         }
-        memory.write(address, &[INT3])?;
+        self.write(thread, address, INT3)?;
         let mut registers = tracee.registers()?;
         registers.eflags &= !TRAP_FLAG;
         tracee.set_registers(&registers)?;

@@ -1,30 +1,37 @@
 //! Threads come, change programs and go.
 
 use std::cell::RefCell;
+use std::io;
 use std::rc::Rc;
 
 use anyhow::Result;
-use ptrec_raw::{Address, Pid, Tid};
+use ptrec_raw::{Abi, Address, Pid, Tid};
+use syscalls::x86::Sysno as I386;
 
 use super::{AddressSpace, Followed, GRACE, Supervisor, Target, target};
 use crate::engine::{Ending, Origin, Thread};
-use crate::linux::{End, Memory, Status, Stop, Tracee, procfs};
+use crate::linux::{End, Memory, SpaceFiles, Status, Stop, Tracee, procfs};
+use crate::panic_point::panic_point;
 
 impl Supervisor<'_> {
-    /// Begins to follow the target's threads.
-    pub fn adopt(&mut self, target: &Target) {
+    /// Begins to follow the target's threads. After an error nothing has been done to them.
+    pub fn adopt(&mut self, target: &Target) -> Result<()> {
         self.ptrace_options = target.ptrace_options;
-        let space = Rc::default();
         let threads: Vec<_> =
             target.threads.iter().map(|&tid| Thread { pid: target.pid, tracee: Tracee(tid) }).collect();
+        let Some(&first) = threads.first() else { return Ok(()) };
+        let mut space = AddressSpace::default();
+        self.window.prepare(first, &space.files(first)?)?;
+        if self.window.obeys_marks() {
+            self.output.note_marks();
+        }
+        let space = Rc::new(RefCell::new(space));
         for &thread in &threads {
             self.follow(thread, Rc::clone(&space));
         }
-        let Some(&first) = threads.first() else { return };
-        self.window.prepare(first);
         if target.launched {
-            let begun = self.proceed(first, Some(Origin::Launched));
-            return self.contain(first.tid(), begun);
+            self.contain(first.tid(), |this| this.proceed(first, Some(Origin::Launched)));
+            return Ok(());
         }
         for thread in &threads {
             thread.tracee.interrupt().ok();
@@ -33,6 +40,7 @@ impl Supervisor<'_> {
         if let Ok(stop) = first.tracee.wait_for_stop() {
             self.on_status(first.tid(), Status::Stopped(stop));
         }
+        Ok(())
     }
 
     fn follow(&mut self, thread: Thread, space: Rc<RefCell<AddressSpace>>) -> &mut Followed {
@@ -40,8 +48,10 @@ impl Supervisor<'_> {
             thread,
             space,
             recorded: false,
+            is_owed_a_stream: false,
             has_options: false,
             abandoned: None,
+            undelivered_signal: None,
             delivery: None,
             stopped_by_job_control: false,
             owed_snapshots: Vec::new(),
@@ -58,25 +68,47 @@ impl Supervisor<'_> {
         else {
             return Ok(());
         };
-        let is_thread = procfs::path(Tid(parent.pid.0), &format!("task/{tid}")).exists();
-        let shares_memory = is_thread || shares_memory(parent).unwrap_or(false);
-        let Followed { space, recorded, abandoned, .. } = self.followed(parent.tid());
-        let origin = (*recorded && !shares_memory).then_some(Origin::Forked(parent.tid()));
-        let space = if shares_memory {
-            Rc::clone(space)
-        } else {
-            let breakpoints = space.borrow().breakpoints.for_copy(tid);
-            Rc::new(RefCell::new(AddressSpace { breakpoints, ..AddressSpace::default() }))
-        };
-        let (abandoned, child) =
-            (abandoned.clone(), Thread { pid: if is_thread { parent.pid } else { Pid(tid.0) }, tracee });
-        self.follow(child, space).abandoned = abandoned;
-        if matches!(stop, Stop::JobControl) {
-            // Stop again once the engine has it.
-            tracee.interrupt().ok();
-        }
-        let begun = self.proceed(child, origin);
-        self.contain(tid, begun);
+        let parents = self.followed(parent.tid());
+        let (parents_space, parent_is_recorded, abandoned) =
+            (Rc::clone(&parents.space), parents.recorded, parents.abandoned.clone());
+        let memory = parents_space.borrow().files.as_ref().map(|(files, _)| Rc::clone(&files.memory));
+        let birth = Birth::of(parent.tracee, memory.as_deref());
+        let is_thread =
+            birth.as_ref().map_or_else(|_| parent.pid.0 == thread_group(tid), |birth| birth.is_thread);
+        let shares_memory = birth.as_ref().map_or(is_thread, |birth| birth.shares_memory);
+
+        let child = Thread { pid: if is_thread { parent.pid } else { Pid(tid.0) }, tracee };
+        let followed =
+            self.follow(child, if shares_memory { Rc::clone(&parents_space) } else { Rc::default() });
+        followed.abandoned = abandoned;
+        followed.is_owed_a_stream = parent_is_recorded;
+        self.contain(tid, |this| {
+            panic_point("spawn");
+            if !shares_memory {
+                let opened = match birth.as_ref().ok().and_then(|birth| birth.syscall_instruction) {
+                    Some(instruction) => SpaceFiles::open_child(tracee, instruction),
+                    None => SpaceFiles::open(tracee),
+                };
+                let mut space = this.followed(tid).space.borrow_mut();
+                let memory = opened.as_ref().ok().map(|files| Rc::clone(&files.memory));
+                space.breakpoints = parents_space.borrow().breakpoints.for_copy(memory);
+                space.files = Some((opened.map_err(target::unreadable_memory)?, tid));
+            }
+            // A parent that was killed just now has no more use for the memory that it might have shared.
+            if let Err(error) = birth
+                && !parent.tracee.is_dying()
+            {
+                return Err(anyhow::Error::new(error).context("it is not known whose memory it has"));
+            }
+            if matches!(stop, Stop::JobControl) {
+                // Stop again once the engine has it.
+                tracee.interrupt()?;
+            }
+            this.proceed(
+                child,
+                (parent_is_recorded && !shares_memory).then_some(Origin::Forked(parent.tid())),
+            )
+        });
         Ok(())
     }
 
@@ -96,31 +128,34 @@ impl Supervisor<'_> {
             self.end_stream(tid, Ending::Vanished);
         }
         let Some(mut followed) = self.threads.remove(&former) else { return Ok(thread.tracee.detach(0)?) };
-        std::mem::take(&mut followed.space).borrow_mut().recorded.remove(&former);
+        let old_space = std::mem::take(&mut followed.space);
+        old_space.borrow_mut().recorded.remove(&former);
+        self.hand_over_files(&old_space, former);
         followed.thread = thread;
         followed.calls.clear();
-        let recorded = followed.recorded;
-        followed.space.borrow_mut().recorded.extend(recorded.then_some(tid));
+        let (recorded, space) = (followed.recorded, Rc::clone(&followed.space));
+        space.borrow_mut().recorded.extend(recorded.then_some(tid));
         self.threads.insert(tid, followed);
-        let finished = target::finish_exec(thread.tracee);
+
+        let path = target::finish_exec(thread.tracee);
+        let files = space.borrow_mut().files(thread);
         if recorded {
-            self.engine.exec(thread, former, finished.as_deref().unwrap_or_default())?;
+            self.engine.exec(thread, former, path.as_deref().unwrap_or_default(), files.as_ref().ok())?;
         }
-        finished?;
+        path?;
+        files?;
         self.proceed(thread, None)
     }
 
     pub(super) fn on_exit(&mut self, tid: Tid, end: End) -> Result<()> {
         self.unclaimed.remove(&tid);
         if let Some(&Followed { thread, recorded: true, .. }) = self.threads.get(&tid) {
-            let ending = match self.engine.stopped(thread, &Stop::Exiting(end)) {
-                Ok(_) => {
-                    self.mark_fatal_signal(thread, end);
-                    Ending::Exit
-                }
-                Err(_) => Ending::Vanished,
-            };
-            self.end_stream(tid, ending);
+            let seen = self.catching_panics(|this| {
+                this.engine.stopped(thread, &Stop::Exiting(end))?;
+                this.mark_fatal_signal(thread, end);
+                Ok(())
+            });
+            self.end_stream(tid, if seen.is_ok() { Ending::Exit } else { Ending::Vanished });
         }
         self.forget(tid);
         // The supervisor may end before the thread has, and that must not kill the rest of its process.
@@ -137,14 +172,49 @@ impl Supervisor<'_> {
     }
 }
 
-/// Whether the syscall that a thread is in gave its child the same address space.
-fn shares_memory(parent: Thread) -> std::io::Result<bool> {
-    let registers = parent.tracee.registers()?;
-    let flags = match registers.orig_rax.cast_signed() {
-        libc::SYS_vfork => return Ok(true),
-        libc::SYS_clone => registers.rdi,
-        libc::SYS_clone3 => Memory::open(parent.tid())?.read_word(Address(registers.rdi))?,
-        _ => 0,
-    };
-    Ok(flags & libc::CLONE_VM as u64 != 0)
+/// How a child was made.
+struct Birth {
+    is_thread: bool,
+    shares_memory: bool,
+    /// The instruction that made it, unless that was `int 0x80`.
+    syscall_instruction: Option<Address>,
+}
+
+impl Birth {
+    /// Reads it from the parent, which is stopped in the syscall.
+    fn of(parent: Tracee, memory: Option<&Memory>) -> io::Result<Self> {
+        const SYSCALL_LENGTH: u64 = 2;
+        let registers = parent.registers()?;
+        let number = registers.orig_rax.cast_signed();
+        // Of the syscalls that make children, only clone3 has the same number in both tables.
+        let abi = match number {
+            libc::SYS_clone | libc::SYS_fork | libc::SYS_vfork => Abi::X86_64,
+            libc::SYS_clone3 => parent.syscall_abi()?,
+            _ => Abi::I386,
+        };
+        let first_argument = if abi == Abi::X86_64 { registers.rdi } else { u64::from(registers.rbx as u32) };
+        let flags = if number == libc::SYS_clone3 {
+            let arguments = Address(first_argument);
+            u64::from_le_bytes(match memory {
+                Some(memory) => memory.read_stopped(parent, arguments)?,
+                None => parent.peek(arguments)?,
+            })
+        } else if [libc::SYS_clone, I386::clone as i64].contains(&number) {
+            first_argument
+        } else if [libc::SYS_vfork, I386::vfork as i64].contains(&number) {
+            libc::CLONE_VM as u64
+        } else {
+            0
+        };
+        Ok(Self {
+            is_thread: flags & libc::CLONE_THREAD as u64 != 0,
+            shares_memory: flags & libc::CLONE_VM as u64 != 0,
+            syscall_instruction: (abi == Abi::X86_64)
+                .then(|| Address(registers.rip.wrapping_sub(SYSCALL_LENGTH))),
+        })
+    }
+}
+
+fn thread_group(tid: Tid) -> i32 {
+    procfs::Status::of(tid).map_or(tid.0, |status| status.number("Tgid"))
 }

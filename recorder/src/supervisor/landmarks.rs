@@ -2,14 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::Result;
-use object::{Object, ObjectSection, ObjectSymbol, ReadCache};
+use anyhow::{Context, Result};
+use memmap2::Mmap;
+use object::{Object, ObjectSection, ObjectSymbol};
 use ptrec_raw::Address;
 use rustc_hash::FxHashMap;
 
 use crate::elf::{self, file_offset, functions_named, nearest_functions};
 use crate::engine::Thread;
-use crate::linux::{Maps, Region};
+use crate::linux::Maps;
 
 /// The loaders of glibc and musl call this whenever their list of libraries changes.
 const LOADER_HOOK: &str = "_dl_debug_state";
@@ -18,7 +19,7 @@ const MARK_SECTION: &str = ".note.ptrec";
 const MARK_LENGTH: usize = 28;
 const MARK_TYPE_OFFSET: usize = 8;
 
-type Elf<'a> = elf::Elf<'a, &'a ReadCache<std::fs::File>>;
+type Elf<'a> = elf::Elf<'a, &'a [u8]>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Landmark {
@@ -66,11 +67,9 @@ impl Finder {
         Self { places, searched: FxHashMap::default(), similar: BTreeSet::new() }
     }
 
-    pub fn find(&mut self, thread: Thread) -> Result<Vec<(Address, Landmark)>> {
+    pub fn find(&mut self, thread: Thread, maps: &Maps) -> Result<Vec<(Address, Landmark)>> {
         let mut found = Vec::new();
-        for region in
-            Maps::open(thread.tid())?.read()?.iter().filter(|region| region.executable && !region.shared)
-        {
+        for region in maps.read()?.iter().filter(|region| region.executable && !region.shared) {
             for (place, landmark) in &self.places {
                 if let Place::Address(address) = place
                     && region.range.contains(address)
@@ -80,7 +79,13 @@ impl Finder {
             }
             let key = (region.inode, region.path.clone());
             if !self.searched.contains_key(&key) {
-                let offsets = self.search(thread, region).unwrap_or_default();
+                let cannot_read = || format!("cannot read {}", String::from_utf8_lossy(&region.path));
+                let file = region.try_open(thread.tid()).with_context(cannot_read)?;
+                // A `Mmap` cannot fail halfway, as reads could, and so be taken for a file without the name.
+                // SAFETY: the program runs this file's code, so a change to it now would break the program too.
+                let content =
+                    file.map(|file| unsafe { Mmap::map(&file) }).transpose().with_context(cannot_read)?;
+                let offsets = content.and_then(|content| self.search(&content)).unwrap_or_default();
                 self.searched.insert(key.clone(), offsets);
             }
             let mapped = |&(offset, landmark)| Some((region.address_of(offset)?, landmark));
@@ -93,9 +98,8 @@ impl Finder {
         ptrec_cli::nearest_names(wanted, self.similar.iter().map(String::as_str))
     }
 
-    fn search(&mut self, thread: Thread, region: &Region) -> Option<Vec<(u64, Landmark)>> {
-        let file = ReadCache::new(region.open(thread.tid())?);
-        let elf = Elf::parse(&file).ok()?;
+    fn search(&mut self, content: &[u8]) -> Option<Vec<(u64, Landmark)>> {
+        let elf = Elf::parse(content).ok()?;
         let mut found = Vec::new();
         for (place, landmark) in &self.places {
             let addresses = match place {

@@ -1,6 +1,7 @@
 //! Follows threads, forks, execs and signals with ptrace, and hands each thread to the engine while the window is open.
 
 mod breakpoints;
+mod failure;
 mod family;
 mod landmarks;
 mod root;
@@ -12,14 +13,16 @@ mod window;
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use ptrec_raw::{GapCause, Pid, Tid};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::engine::{Ending, Engine, Origin, Thread, Verdict};
-use crate::linux::{self, Bell, Patience, Status, Stop, Tracee, procfs};
+use crate::linux::limits::CpuBudget;
+use crate::linux::{self, Bell, Patience, SpaceFiles, Status, Stop, Tracee};
 use crate::options::Options;
 use crate::output::Output;
 use crate::say;
@@ -35,7 +38,7 @@ const GRACE: Duration = Duration::from_secs(1);
 
 pub struct Supervisor<'a> {
     engine: &'a mut dyn Engine,
-    output: &'a Output,
+    output: &'a Arc<Output>,
     bell: &'a Bell,
     options: &'a Options,
     window: Window,
@@ -48,6 +51,7 @@ pub struct Supervisor<'a> {
     /// Dying processes that have their fatal-signal marker.
     marked_fatal: FxHashSet<Pid>,
     root: &'a mut Root,
+    cpu_budget: Option<CpuBudget>,
     /// Whether something that the user asked for could not be recorded.
     failed: bool,
 }
@@ -56,9 +60,13 @@ struct Followed {
     thread: Thread,
     space: Rc<RefCell<AddressSpace>>,
     recorded: bool,
+    /// Whether its parent's stream shows its start, and it has no stream of its own yet.
+    is_owed_a_stream: bool,
     has_options: bool,
     /// Why the engine has given up on this thread's process.
     abandoned: Option<GapCause>,
+    /// The signal that it has stopped for, until that has been passed on or found to be ours.
+    undelivered_signal: Option<i32>,
     delivery: Option<Delivery>,
     stopped_by_job_control: bool,
     /// The snapshots that lack this thread's part.
@@ -70,13 +78,26 @@ struct Followed {
 struct AddressSpace {
     recorded: BTreeSet<Tid>,
     breakpoints: Breakpoints,
+    /// Its open files under `/proc`, and the thread that they were opened through.
+    files: Option<(SpaceFiles, Tid)>,
+}
+
+impl AddressSpace {
+    fn files(&mut self, thread: Thread) -> Result<SpaceFiles> {
+        if let Some((files, _)) = &self.files {
+            return Ok(files.clone());
+        }
+        let files = SpaceFiles::open(thread.tracee).map_err(target::unreadable_memory)?;
+        self.files = Some((files.clone(), thread.tid()));
+        Ok(files)
+    }
 }
 
 impl<'a> Supervisor<'a> {
     pub fn new(
         options: &'a Options,
         engine: &'a mut dyn Engine,
-        output: &'a Output,
+        output: &'a Arc<Output>,
         bell: &'a Bell,
         root: &'a mut Root,
     ) -> Self {
@@ -93,6 +114,7 @@ impl<'a> Supervisor<'a> {
             waiting_to_trace: Vec::new(),
             marked_fatal: FxHashSet::default(),
             root,
+            cpu_budget: CpuBudget::new(),
             failed: false,
         }
     }
@@ -102,11 +124,11 @@ impl<'a> Supervisor<'a> {
         let patience = Patience::default();
         let (mut root_ended, mut said_waiting, mut was_rung) = (None, false, true);
         loop {
-            self.engine.poll();
+            self.poll_engine();
             if self.bell.take_child_report() {
                 while let Some((tid, status)) = linux::next_status()? {
                     self.on_status(tid, status);
-                    self.engine.poll();
+                    self.poll_engine();
                     self.check_for_end();
                 }
             }
@@ -122,8 +144,8 @@ impl<'a> Supervisor<'a> {
                 );
                 said_waiting = true;
             }
-            let limit =
-                self.engine.work().min(POLL_INTERVAL).min(self.window.time_left().unwrap_or(Duration::MAX));
+            let next_work = self.catching_panics(|this| Ok(this.engine.work())).unwrap_or(POLL_INTERVAL);
+            let limit = next_work.min(POLL_INTERVAL).min(self.window.time_left().unwrap_or(Duration::MAX));
             // More requests usually follow one.
             if was_rung && !limit.is_zero() {
                 patience.note(patience.should_spin() && self.bell.spin());
@@ -132,6 +154,15 @@ impl<'a> Supervisor<'a> {
         }
         let missed_code = self.engine.missed_code().inspect(|miss| say(format_args!("error: {miss}")));
         Ok(!(self.window.report_misses() || missed_code.is_some() || self.failed))
+    }
+
+    fn poll_engine(&mut self) {
+        // A thread whose request a panic has left unanswered is interrupted when the window closes.
+        let poll = |this: &mut Self| {
+            this.engine.poll();
+            Ok(())
+        };
+        self.catching_panics(poll).ok();
     }
 
     fn check_for_end(&mut self) {
@@ -150,6 +181,8 @@ impl<'a> Supervisor<'a> {
             || self.window.time_left() == Some(Duration::ZERO)
         {
             self.enter(Phase::Closed(self.root.closing_gap()));
+        } else {
+            self.stay_within_limits();
         }
     }
 
@@ -164,10 +197,7 @@ impl<'a> Supervisor<'a> {
     fn on_status(&mut self, tid: Tid, status: Status) {
         match status {
             Status::Ended(end) => self.on_death(tid, end),
-            Status::Stopped(stop) => {
-                let handled = self.on_stop(tid, stop);
-                self.contain(tid, handled);
-            }
+            Status::Stopped(stop) => self.contain(tid, |this| this.on_stop(tid, stop)),
         }
     }
 
@@ -177,13 +207,23 @@ impl<'a> Supervisor<'a> {
             Stop::Exiting(end) => return self.on_exit(tid, end),
             _ => {}
         }
-        let Some(followed) = self.threads.get(&tid) else {
+        let Some(followed) = self.threads.get_mut(&tid) else {
             self.unclaimed.insert(tid, (stop, Instant::now()));
             return Ok(());
         };
         let thread = followed.thread;
+        // If handling this stop fails, a fault comes again by itself and a trap is probably ours.
+        followed.undelivered_signal = match stop {
+            Stop::Signal(info) if !info.is_synchronous() || info.number() == libc::SIGSYS => {
+                Some(info.number())
+            }
+            _ => None,
+        };
         let verdict =
             if followed.recorded { self.engine.stopped(thread, &stop)? } else { Verdict::default() };
+        if verdict.own_trap {
+            self.followed(tid).undelivered_signal = None;
+        }
         let awaits_trap = self.followed(tid).space.borrow().breakpoints.awaits_trap(thread, &stop)?;
         match stop {
             Stop::Spawned(child) => self.on_spawn(thread, child)?,
@@ -217,14 +257,20 @@ impl<'a> Supervisor<'a> {
     fn proceed(&mut self, thread: Thread, origin: Option<Origin>) -> Result<()> {
         let tid = thread.tid();
         let space = Rc::clone(&self.followed(tid).space);
-        if let Some(phase) = self.window.on_arrival(thread, &mut space.borrow_mut().breakpoints)? {
-            self.enter(phase);
+        if self.reason_to_leave(tid).is_none() {
+            let files = space.borrow_mut().files(thread)?;
+            let breakpoints = &mut space.borrow_mut().breakpoints;
+            if let Some(phase) = self.window.on_arrival(thread, &files, breakpoints)? {
+                self.enter(phase);
+            }
+            self.time_calls(thread, &files, breakpoints)?;
         }
-        self.time_calls(thread, &mut space.borrow_mut().breakpoints)?;
         self.add_to_snapshots(thread);
         if let Some(cause) = self.reason_to_leave(tid) {
-            return self.release(thread, cause, 0);
+            self.release(thread, cause, None);
+            return Ok(());
         }
+        let files = space.borrow_mut().files(thread)?;
         if !std::mem::replace(&mut self.followed(tid).has_options, true) {
             thread.tracee.set_options(self.ptrace_options)?;
         }
@@ -232,20 +278,24 @@ impl<'a> Supervisor<'a> {
         if changes {
             signals::undo_spurious_failure(thread)?;
         }
-        space.borrow_mut().breakpoints.lift_if_outdated(self.window.phase())?;
+        space.borrow_mut().breakpoints.lift_if_outdated(thread, self.window.phase())?;
         if changes && self.window.is_open() {
             let sibling = space.borrow().recorded.first().copied();
-            self.engine.begin(thread, sibling.map(Origin::Sharing).or(origin).unwrap_or(Origin::Running))?;
+            let origin = sibling.map(Origin::Sharing).or(origin).unwrap_or(Origin::Running);
+            self.engine.begin(thread, origin, &files)?;
             self.followed(tid).recorded = true;
             space.borrow_mut().recorded.insert(tid);
         } else if changes {
             self.end_stream(tid, Ending::Detach(None));
         }
+        if std::mem::take(&mut self.followed(tid).is_owed_a_stream) && !self.window.is_open() {
+            self.note_unrecorded(thread, None);
+        }
         let (recorded, breakpoints) = (self.window.is_open(), &mut space.borrow_mut().breakpoints);
-        if let Some(addresses) = self.window.renew(thread, breakpoints)?
+        if let Some(addresses) = self.window.renew(thread, &files, breakpoints)?
             && !(recorded && self.engine.watch(thread, &addresses))
         {
-            breakpoints.plant(thread, &addresses)?;
+            breakpoints.plant(thread, &files.memory, &addresses).context("cannot set a breakpoint")?;
         }
         breakpoints.step_over(thread)?;
         if recorded { self.engine.resume(thread) } else { Ok(thread.tracee.resume()?) }
@@ -268,17 +318,31 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    /// Lets a stopped thread go for good.
-    fn release(&mut self, thread: Thread, cause: Option<GapCause>, signal: i32) -> Result<()> {
+    /// Lets a stopped thread go for good, with this signal.
+    ///
+    /// Each step is taken whether or not the one before it worked, since a thread that stays stopped is the worst end.
+    fn release(&mut self, thread: Thread, cause: Option<GapCause>, signal: Option<i32>) {
         let tid = thread.tid();
-        self.followed(tid).space.borrow_mut().breakpoints.lift()?;
-        signals::undo_spurious_failure(thread)?;
-        self.end_stream(tid, Ending::Detach(cause));
-        if !self.waiting_to_trace.iter().any(|&(waiter, _)| waiter == tid) {
-            thread.tracee.detach(signal)?;
+        let followed = self.followed(tid);
+        let lifted = followed.space.borrow_mut().breakpoints.lift(thread);
+        if let Err(error) = lifted.and_then(|()| signals::undo_spurious_failure(thread))
+            && !thread.tracee.is_dying()
+        {
+            say(format_args!("error: cannot undo all that was done to thread {tid}: {error}"));
+            self.failed = true;
         }
-        self.forget(tid);
-        Ok(())
+        let followed = self.followed(tid);
+        let is_missed = followed.is_owed_a_stream || followed.abandoned.is_some();
+        if followed.recorded {
+            self.end_stream(tid, Ending::Detach(cause));
+        } else if is_missed {
+            self.note_unrecorded(thread, cause);
+        }
+        let is_waiting = self.waiting_to_trace.iter().any(|&(waiter, _)| waiter == tid);
+        // Detaching fails only for a thread that has been killed, and its last stop is yet to come.
+        if is_waiting || thread.tracee.detach(signal.unwrap_or(0)).is_ok() {
+            self.forget(tid);
+        }
     }
 
     fn end_stream(&mut self, tid: Tid, ending: Ending) {
@@ -286,48 +350,36 @@ impl<'a> Supervisor<'a> {
             && std::mem::take(&mut followed.recorded)
         {
             followed.space.borrow_mut().recorded.remove(&tid);
-            self.engine.end(followed.thread, ending);
+            let thread = followed.thread;
+            let end = |this: &mut Self| {
+                this.engine.end(thread, ending);
+                Ok(())
+            };
+            // After a panic the stream has no end, which the converter marks as a gap.
+            self.catching_panics(end).ok();
         }
     }
 
     fn forget(&mut self, tid: Tid) {
-        self.threads.remove(&tid);
+        if let Some(followed) = self.threads.remove(&tid) {
+            self.hand_over_files(&followed.space, tid);
+        }
         for (waiter, _) in self.waiting_to_trace.extract_if(.., |(_, wanted)| *wanted == tid) {
             Tracee(waiter).detach(0).ok();
         }
     }
 
-    /// Limits an error about a stopped thread to that thread's process, which runs on unrecorded.
-    fn contain(&mut self, tid: Tid, result: Result<()>) {
-        let Err(error) = result else { return };
-        // A dying thread makes calls fail in many ways.
-        let is_dying = linux::is_gone(&error) || Tracee(tid).is_dying();
-        let Some(thread) = self.threads.get(&tid).map(|followed| followed.thread).filter(|_| !is_dying)
-        else {
+    /// Opens an address space's files anew if they were opened through a thread that is leaving it.
+    fn hand_over_files(&self, space: &Rc<RefCell<AddressSpace>>, leaving: Tid) {
+        let mut contents = space.borrow_mut();
+        let Some((files, opener)) = contents.files.as_mut().filter(|(_, opener)| *opener == leaving) else {
             return;
         };
-        let name = String::from_utf8_lossy(&procfs::name(tid)).into_owned();
-        if self.followed(tid).abandoned.is_none() {
-            say(format_args!("error: cannot record {name:?} (process {}) further: {error:#}", thread.pid));
-        }
-        self.failed = true;
-        let cause = GapCause::Unsupported(format!("{error:#}"));
-        self.abandon(thread.pid, &cause);
-        let unsupported = error.downcast_ref::<crate::engine::Unsupported>();
-        if let Some(wanted) =
-            unsupported.and_then(|what| what.wants_to_trace).and_then(|tid| self.threads.get(&tid))
-        {
-            let wanted = wanted.thread;
-            self.abandon(wanted.pid, &cause);
-            self.waiting_to_trace.extend((wanted.pid != thread.pid).then_some((tid, wanted.tid())));
-        }
-        self.release(thread, Some(cause), unsupported.map_or(0, |what| what.pending_signal)).ok();
-    }
-
-    fn abandon(&mut self, pid: Pid, cause: &GapCause) {
-        for followed in self.threads.values_mut().filter(|followed| followed.thread.pid == pid) {
-            followed.abandoned.get_or_insert_with(|| cause.clone());
-            followed.thread.tracee.interrupt().ok();
+        let heir = self.threads.values().find(|followed| Rc::ptr_eq(&followed.space, space));
+        if let Some(heir) = heir {
+            // The old files serve most purposes still. A use that they do not serve fails with an error of its own.
+            files.reopen_through(heir.thread.tracee).ok();
+            *opener = heir.thread.tid();
         }
     }
 

@@ -1,19 +1,17 @@
 //! The process whose status is ptrec's, and to which signals are passed on.
 
-use std::sync::mpsc::Receiver;
-
 use anyhow::Result;
 use ptrec_raw::{GapCause, Pid, Tid};
 
 use super::{GRACE, Target};
-use crate::front::Notice;
+use crate::front::{Notice, Notices};
 use crate::linux::{self, Bell, End, Status, Tracee};
 
 /// The process that was started or attached to.
 pub struct Root {
     pid: Pid,
     is_child: bool,
-    notices: Receiver<Notice>,
+    notices: Notices,
     front_died: bool,
     /// If so, SIGUSR2 asks for one and is not passed on.
     pub(super) takes_snapshots: bool,
@@ -23,7 +21,7 @@ pub struct Root {
 }
 
 impl Root {
-    pub fn new(target: &Target, notices: Receiver<Notice>) -> Self {
+    pub fn new(target: &Target, notices: Notices) -> Self {
         Self {
             pid: target.pid,
             is_child: target.launched,
@@ -44,7 +42,7 @@ impl Root {
     /// Passes signals on to the command. Returns whether the recording is asked to end.
     pub(super) fn take_notices(&mut self) -> bool {
         let mut asked = false;
-        for notice in self.notices.try_iter() {
+        for notice in self.notices.take() {
             match notice {
                 Notice::Died => (asked, self.front_died) = (true, true),
                 Notice::Signal { number: libc::SIGUSR2, .. } if self.takes_snapshots => {

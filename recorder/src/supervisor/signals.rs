@@ -11,7 +11,7 @@ use ptrec_raw::{EventKind, FatalSignal};
 
 use super::Supervisor;
 use crate::engine::Thread;
-use crate::linux::{End, Memory, Registers, SignalInfo, Stop};
+use crate::linux::{End, Registers, SignalInfo, Stop};
 
 const LONGEST_INSTRUCTION: usize = 15;
 
@@ -26,7 +26,9 @@ impl Supervisor<'_> {
         let registers = thread.tracee.registers()?;
         // The engine may have put the program's own address into it.
         let info = if info.is_synchronous() { thread.tracee.signal_info()? } else { info };
-        self.followed(thread.tid()).delivery = Some(Delivery { info, registers });
+        let followed = self.followed(thread.tid());
+        followed.delivery = Some(Delivery { info, registers });
+        followed.undelivered_signal = None;
         thread.tracee.interrupt()?;
         Ok(thread.tracee.resume_with(info.number())?)
     }
@@ -66,8 +68,8 @@ impl Supervisor<'_> {
         };
         let Ok(registers) = thread.tracee.registers() else { return };
         let mut code = [0; LONGEST_INSTRUCTION];
-        let code =
-            Memory::open(thread.tid()).map_or(&[][..], |memory| memory.read_some(registers.ip(), &mut code));
+        let files = self.followed(thread.tid()).space.borrow_mut().files(thread);
+        let code = files.map_or(&[][..], |files| files.memory.read_some(registers.ip(), &mut code));
         let decoded = iced_x86::Decoder::new(64, code, 0).decode();
         let fatal = FatalSignal {
             number: signal as u8,

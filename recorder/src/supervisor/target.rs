@@ -12,6 +12,8 @@ use crate::linux::{self, Inheritance, Launch, Stop, Tracee, procfs};
 use crate::options::Options;
 use crate::say;
 
+const WITH_PRIVILEGE: &str = "run ptrec as root, and in a container with CAP_SYS_PTRACE";
+
 /// Threads that are traced, and that nothing has been done to yet.
 pub struct Target {
     pub pid: Pid,
@@ -53,8 +55,7 @@ impl Target {
     }
 
     pub fn attach(given: Pid, alters_program: bool) -> Result<Self> {
-        let status = procfs::Status::of(Tid(given.0)).map_err(|_| anyhow!("there is no process {given}"))?;
-        let pid = Pid(status.number("Tgid"));
+        let pid = procfs::process_of(Tid(given.0))?;
         if alters_program {
             say(format_args!(
                 "warning: process {pid} dies if ptrec's supervisor (process {}) is killed with SIGKILL; Ctrl-C detaches safely",
@@ -64,7 +65,10 @@ impl Target {
         let (mut threads, mut seen) = (Vec::new(), std::collections::HashSet::new());
         // A thread that is not traced yet may start others.
         loop {
-            let mut new = procfs::threads(pid).unwrap_or_default();
+            let mut new = match procfs::threads(pid) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+                listed => listed.with_context(|| format!("cannot list the threads of process {pid}"))?,
+            };
             new.retain(|&tid| seen.insert(tid));
             if new.is_empty() {
                 break;
@@ -89,13 +93,24 @@ pub fn finish_exec(tracee: Tracee) -> Result<Vec<u8>> {
     tracee.resume_to_syscall(0)?;
     tracee.wait_for_stop()?;
     let program = procfs::program(tracee.0);
-    if procfs::would_lose_privilege(tracee.0, &procfs::path(tracee.0, "exe")) {
+    let withheld = linux::withheld_privilege(tracee.0, &procfs::path(tracee.0, "exe"))
+        .context("cannot tell whether the program is setuid")?;
+    if let Some(privilege) = withheld {
         let program = Path::new(OsStr::from_bytes(&program)).display();
-        bail!(
-            "{program} is setuid or setgid, and Linux withholds that from a traced program; run ptrec as root"
-        );
+        bail!("{program} {privilege}, and Linux withholds that from a traced program; {WITH_PRIVILEGE}");
     }
     Ok(program)
+}
+
+/// Explains a failure to open a thread's memory.
+pub fn unreadable_memory(error: io::Error) -> anyhow::Error {
+    if error.kind() != io::ErrorKind::PermissionDenied {
+        return anyhow::Error::new(error).context("cannot open the program's memory");
+    }
+    anyhow!(
+        "Linux keeps its memory from ptrec, as it does when a program is setuid, has file capabilities or \
+         cannot be read; {WITH_PRIVILEGE}"
+    )
 }
 
 fn ptrace_options(alters_program: bool) -> i32 {
@@ -104,7 +119,10 @@ fn ptrace_options(alters_program: bool) -> i32 {
 
 fn is_gone_or_ours(tid: Tid) -> bool {
     let ours = std::process::id().cast_signed();
-    procfs::Status::of(tid).map_or(true, |status| status.is_zombie() || status.number("TracerPid") == ours)
+    match procfs::Status::of(tid) {
+        Ok(status) => status.is_zombie() || status.number("TracerPid") == ours,
+        Err(error) => error.raw_os_error() == Some(libc::ESRCH),
+    }
 }
 
 fn refusal(tid: Tid, error: &io::Error) -> anyhow::Error {

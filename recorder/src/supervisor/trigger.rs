@@ -9,7 +9,7 @@ use super::Supervisor;
 use super::breakpoints::Breakpoints;
 use super::landmarks::Landmark;
 use crate::engine::Thread;
-use crate::linux::Memory;
+use crate::linux::SpaceFiles;
 use crate::say;
 
 /// A call of the trigger function that is under way.
@@ -37,7 +37,12 @@ impl Supervisor<'_> {
     }
 
     /// Notes a thread that enters the trigger function, or has returned from it.
-    pub(super) fn time_calls(&mut self, thread: Thread, breakpoints: &mut Breakpoints) -> Result<()> {
+    pub(super) fn time_calls(
+        &mut self,
+        thread: Thread,
+        files: &SpaceFiles,
+        breakpoints: &mut Breakpoints,
+    ) -> Result<()> {
         let Some(landmarks) = breakpoints.landmarks.as_mut().filter(|_| self.window.has_trigger()) else {
             return Ok(());
         };
@@ -53,7 +58,7 @@ impl Supervisor<'_> {
             took = (returns && call.slot + 8 == registers.rsp).then(|| call.began.elapsed());
         }
         if enters {
-            let site = Address(Memory::open(thread.tid())?.read_word(Address(registers.rsp))?);
+            let site = Address(files.memory.read_word(Address(registers.rsp))?);
             calls.push(Call { slot: registers.rsp, began: Instant::now() });
             if !breakpoints.return_sites.contains(&site) {
                 breakpoints.return_sites.push(site);

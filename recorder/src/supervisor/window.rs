@@ -8,6 +8,7 @@ use ptrec_raw::{Address, GapCause};
 use super::breakpoints::Breakpoints;
 use super::landmarks::{Finder, Landmark, Place};
 use crate::engine::Thread;
+use crate::linux::SpaceFiles;
 use crate::options::Options;
 use crate::say;
 
@@ -52,15 +53,10 @@ impl Window {
     }
 
     /// Decides, from the first program, whether recording begins at once.
-    pub fn prepare(&mut self, thread: Thread) {
+    pub fn prepare(&mut self, thread: Thread, files: &SpaceFiles) -> Result<()> {
         if self.looks_for_marks {
             let mut finder = Finder::new(vec![(Place::Mark, Landmark::Start), (Place::Mark, Landmark::Stop)]);
-            if finder
-                .find(thread)
-                .unwrap_or_default()
-                .iter()
-                .any(|(_, landmark)| *landmark == Landmark::Start)
-            {
+            if finder.find(thread, &files.maps)?.iter().any(|(_, landmark)| *landmark == Landmark::Start) {
                 say(
                     "the program has PTREC_START marks, so only its marked parts are recorded (see --ignore-marks)",
                 );
@@ -70,6 +66,12 @@ impl Window {
         if self.place(Landmark::Start).is_none() {
             self.enter(Phase::Open);
         }
+        Ok(())
+    }
+
+    /// Whether the program's own marks say what is recorded.
+    pub fn obeys_marks(&self) -> bool {
+        self.place(Landmark::Start) == Some(&Place::Mark)
     }
 
     pub fn phase(&self) -> &Phase {
@@ -101,37 +103,48 @@ impl Window {
     }
 
     /// The phase that begins because a thread stands where it does.
-    pub fn on_arrival(&mut self, thread: Thread, breakpoints: &mut Breakpoints) -> Result<Option<Phase>> {
+    pub fn on_arrival(
+        &mut self,
+        thread: Thread,
+        files: &SpaceFiles,
+        breakpoints: &mut Breakpoints,
+    ) -> Result<Option<Phase>> {
         if self.awaited().is_none() && !self.has_trigger() {
             return Ok(None);
         }
         let address = thread.tracee.registers()?.ip();
-        if self.landmarks(thread, breakpoints)?.contains(&(address, Landmark::Loader)) {
+        if self.landmarks(thread, files, breakpoints)?.contains(&(address, Landmark::Loader)) {
             (breakpoints.landmarks, breakpoints.set_for) = (None, None);
         }
-        let landmarks = self.landmarks(thread, breakpoints)?;
+        let landmarks = self.landmarks(thread, files, breakpoints)?;
         let reached = self.awaited().filter(|awaited| landmarks.contains(&(address, *awaited)));
         Ok(reached.map(|landmark| match landmark {
             Landmark::Start => Phase::Open,
             // Marks may enclose several parts of a run.
-            _ if self.place(Landmark::Start) == Some(&Place::Mark) => Phase::Waiting,
+            _ if self.obeys_marks() => Phase::Waiting,
             _ => Phase::Closed(None),
         }))
     }
 
     /// The addresses to watch in the thread's address space, if they may have changed.
-    pub fn renew(&mut self, thread: Thread, breakpoints: &mut Breakpoints) -> Result<Option<Vec<Address>>> {
+    pub fn renew(
+        &mut self,
+        thread: Thread,
+        files: &SpaceFiles,
+        breakpoints: &mut Breakpoints,
+    ) -> Result<Option<Vec<Address>>> {
         let mut kinds = Vec::from_iter(self.awaited());
         kinds.extend([Landmark::Trigger, Landmark::Return].into_iter().filter(|_| self.has_trigger()));
         if !self.has_trigger() && !breakpoints.return_sites.is_empty() {
             breakpoints.return_sites.clear();
-            breakpoints.lift()?;
+            breakpoints.lift(thread)?;
         } else if kinds.is_empty() || breakpoints.set_for.as_ref() == Some(&self.phase) {
             return Ok(None);
         }
         breakpoints.set_for = Some(self.phase.clone());
         kinds.extend(kinds.first().map(|_| Landmark::Loader));
-        let watched = self.landmarks(thread, breakpoints)?.iter().filter(|(_, kind)| kinds.contains(kind));
+        let watched =
+            self.landmarks(thread, files, breakpoints)?.iter().filter(|(_, kind)| kinds.contains(kind));
         Ok(Some(watched.map(|(address, _)| *address).collect()))
     }
 
@@ -181,10 +194,11 @@ impl Window {
     fn landmarks<'a>(
         &mut self,
         thread: Thread,
+        files: &SpaceFiles,
         breakpoints: &'a mut Breakpoints,
     ) -> Result<&'a [(Address, Landmark)]> {
         if breakpoints.landmarks.is_none() {
-            let mut landmarks = self.finder.find(thread)?;
+            let mut landmarks = self.finder.find(thread, &files.maps)?;
             landmarks.extend(breakpoints.return_sites.iter().map(|site| (*site, Landmark::Return)));
             for (_, landmark) in &landmarks {
                 self.found.extend((!self.found.contains(landmark)).then_some(*landmark));

@@ -10,7 +10,7 @@ use ptrec_raw::{Address, Tid};
 
 use super::routes::FragmentId;
 use crate::engine::Thread;
-use crate::linux::{Injector, PAGE, Region, SharedMemory, procfs};
+use crate::linux::{self, Injector, PAGE, Region, SharedMemory, procfs};
 
 /// Code that is this near to an arena reaches its module's data from there with a new displacement.
 pub const REACH: u64 = 3 << 29;
@@ -19,11 +19,21 @@ const DISTANCE: u64 = 1 << 30;
 const ALIGNMENT: u64 = 2 << 20;
 const ATTEMPTS: usize = 8;
 
+const IN_OTHER_NAMESPACE: &str =
+    "it is in another IPC namespace, where the soft engine cannot share memory; run ptrec in that namespace";
+
+/// This limit of the program's leaves no room for our memory.
+#[derive(Debug, thiserror::Error)]
+#[error("its `{0}` leaves no room for translated code")]
+pub struct NoRoom(&'static str);
+
 /// Maps our memory into a stopped thread's process.
 pub struct Mapper<'a> {
     pub thread: Thread,
     pub injector: Injector,
     pub code: &'a crate::software::code::Code,
+    /// Whether the program has had `mlockall` lock all its future mappings.
+    pub locks_new_mappings: bool,
 }
 
 impl Mapper<'_> {
@@ -34,12 +44,9 @@ impl Mapper<'_> {
         neighbour: Address,
         is_code: bool,
     ) -> Result<Range<Address>> {
-        let namespace = |tid| fs::read_link(procfs::path(tid, "ns/ipc")).ok();
-        ensure!(
-            namespace(self.thread.tid())
-                .is_none_or(|theirs| Some(theirs) == namespace(Tid(std::process::id().cast_signed()))),
-            "it is in another IPC namespace, where the soft engine cannot share memory; run ptrec in that namespace"
-        );
+        let namespace = |tid| linux::as_user_of(tid, || fs::read_link(procfs::path(tid, "ns/ipc"))).ok();
+        let namespaces = namespace(self.thread.tid()).zip(namespace(Tid(std::process::id().cast_signed())));
+        ensure!(namespaces.as_ref().is_none_or(|(theirs, ours)| theirs == ours), IN_OTHER_NAMESPACE);
         let length = memory.length() as u64;
         let flags = if is_code { libc::SHM_RDONLY | libc::SHM_EXEC } else { 0 };
         for _ in 0..ATTEMPTS {
@@ -47,11 +54,21 @@ impl Mapper<'_> {
                 .context("its address space is full")?;
             match self.injector.syscall(libc::SYS_shmat, &[memory.id(), place.0, flags as u64]) {
                 Ok(_) => {
+                    // A process that is not dumpable hides its namespace, where this id may be another segment's.
+                    if namespaces.is_none() && !memory.is_attached_elsewhere()? {
+                        self.injector.syscall(libc::SYS_munmap, &[place.0, length])?;
+                        bail!(IN_OTHER_NAMESPACE);
+                    }
                     // A fork's child gets memory of its own.
                     self.injector
                         .syscall(libc::SYS_madvise, &[place.0, length, libc::MADV_DONTFORK as u64])?;
+                    if self.locks_new_mappings {
+                        self.injector.syscall(libc::SYS_munlock, &[place.0, length])?;
+                    }
                     return Ok(place..place.plus(length));
                 }
+                Err(error) if error.raw_os_error() == Some(libc::EAGAIN) => bail!(NoRoom("ulimit -l")),
+                Err(error) if error.raw_os_error() == Some(libc::ENOMEM) => bail!(NoRoom("ulimit -v")),
                 Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
                     memory.grant(procfs::Status::of(self.thread.tid())?.effective("Uid"))?;
                 }

@@ -110,6 +110,15 @@ impl Assembler {
         self.put(&address.0.to_le_bytes());
     }
 
+    /// Makes RCX zero unless PKRU has one of these bits set. It overwrites RAX and RDX.
+    /// Every CPU with protection keys has `pext`, which unlike `and` leaves the flags alone.
+    pub fn test_protection_keys(&mut self, bits: u32) {
+        self.constant(super::point::RCX, 0);
+        self.put(&[0x0f, 0x01, 0xee]); // rdpkru
+        self.constant(super::point::RCX, bits.into());
+        self.put(&[0xc4, 0xe2, 0x7a, 0xf5, 0xc9]); // pext ecx, eax, ecx
+    }
+
     /// `mov r10, [rsp]`
     pub fn load_r10_from_stack(&mut self) {
         self.put(&[0x4c, 0x8b, 0x14, 0x24]);

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
 
 use anyhow::{Context, Result};
 use ptrec_raw::Address;
@@ -22,7 +23,7 @@ use super::runtime::{self, Routine, class};
 use super::script::Scripts;
 use crate::linux::{Bell, Injector, SharedMemory};
 use crate::software::code::page_of;
-use crate::software::syscalls;
+use crate::software::{syscalls, thread_names};
 
 /// The first arena begins with a table from the low sixteen bits of an address to a chain of fragments, and one from
 /// a syscall's number to its class.
@@ -50,6 +51,7 @@ pub struct Cache {
     bell: Option<Address>,
     free_areas: Vec<Area>,
     area_count: usize,
+    steps_descriptor_syscalls: bool,
 }
 
 struct Fragment {
@@ -80,6 +82,36 @@ struct Target {
 impl Cache {
     pub fn is_mapped(&self) -> bool {
         !self.mapped.is_empty()
+    }
+
+    /// Our memory in the traced process.
+    pub fn mapped(&self) -> &[Range<Address>] {
+        &self.mapped
+    }
+
+    /// Sets whether translated code hands back the syscalls of [`thread_names::ON_DESCRIPTORS`].
+    pub fn step_descriptor_syscalls(&mut self, wanted: bool) {
+        if std::mem::replace(&mut self.steps_descriptor_syscalls, wanted) != wanted {
+            self.classify_descriptor_syscalls();
+        }
+    }
+
+    fn classify_descriptor_syscalls(&self) {
+        let Some(first) = self.arenas.first() else { return };
+        let class = if self.steps_descriptor_syscalls { class::STEPPED } else { class::ORDINARY };
+        for number in thread_names::ON_DESCRIPTORS {
+            first.memory.u8s()[CLASSES_OFFSET + number as usize].store(class, Release);
+        }
+    }
+
+    /// Whether some arena can take more fragments, however far it is from the code.
+    pub fn has_room(&self) -> bool {
+        self.arenas.iter().any(|arena| arena.room() > ARENA_RESERVE)
+    }
+
+    /// Has the code around `address` translated into any arena, because no nearer one can be had.
+    pub fn do_without_near_arena(&mut self, address: Address) {
+        self.crowded.insert(address.0 >> 30);
     }
 
     pub fn unmap(&mut self, injector: &mut Injector) -> io::Result<()> {
@@ -120,11 +152,13 @@ impl Cache {
             let classes = (syscalls::STEPPED.into_iter().map(|number| (number, class::STEPPED)))
                 .chain(syscalls::reported(repeatable).map(|number| (number, class::REPORTED)))
                 .chain([(libc::SYS_rt_sigreturn, class::SIGRETURN)])
+                .chain([(libc::SYS_open, class::OPEN), (libc::SYS_openat, class::OPEN_AT)])
                 .chain([libc::SYS_exit, libc::SYS_exit_group].map(|number| (number, class::EXIT)));
             classes
                 .for_each(|(number, class)| arena.memory.write(CLASSES_OFFSET + number as usize, &[class]));
         }
         self.arenas.push(arena);
+        self.classify_descriptor_syscalls();
         self.mapped.push(range);
         Ok(())
     }
@@ -145,10 +179,10 @@ impl Cache {
         self.arenas[0].runtime.plus(runtime::offset_of(routine))
     }
 
-    pub fn scripts(&mut self) -> io::Result<&Arc<Scripts>> {
+    pub fn scripts(&mut self) -> Result<&Arc<Scripts>> {
         Ok(match &mut self.scripts {
             Some(scripts) => scripts,
-            none => none.insert(Arc::new(Scripts::new()?)),
+            none => none.insert(Arc::new(Scripts::new().context("there is no memory for the translator")?)),
         })
     }
 
@@ -167,7 +201,8 @@ impl Cache {
             self.bell = Some(range.start);
             self.mapped.push(range);
         }
-        let count = self.area_count.clamp(1, MOST_AREAS_AT_ONCE);
+        // While it is being mapped, it counts against the program's limit on locked memory.
+        let count = if mapper.locks_new_mappings { 1 } else { self.area_count.clamp(1, MOST_AREAS_AT_ONCE) };
         let memory =
             Arc::new(SharedMemory::new(count * AREA_BYTES).context("there is no shared memory for its log")?);
         let range = mapper.map(&memory, self.table(), false)?;

@@ -11,7 +11,7 @@ use super::area::{OVERRUN_BYTES, Slot};
 use super::assembler::{Assembler, Offset, Unbound};
 use super::operand;
 use super::path::{self, End, Path, PathStep};
-use super::point::{Place, Point, R10, R11, RAX, RCX, Spilled};
+use super::point::{Place, Point, R10, R11, RAX, RCX, RDX, Spilled};
 use super::routes::{Branch, Exit};
 use super::runtime::{self, Routine};
 use super::script::{ExitId, ExitWriter};
@@ -64,7 +64,7 @@ enum WayKind {
     Direct(Address),
     /// R10 holds the target.
     Indirect,
-    /// The code is no longer what was translated.
+    /// The code is no longer what was translated, or may not be.
     Stale,
 }
 
@@ -301,9 +301,20 @@ impl Emitter<'_> {
     /// Leaves the fragment if memory no longer holds these steps.
     fn check_unchanged(&mut self, index: usize, steps: &[PathStep]) -> Result<()> {
         let (start, bytes) = (steps[0].decoded.address(), path::bytes_of(steps));
-        let exit = self.exit(index, Branch::Stale, Some(start))?;
         self.spill(RCX);
         self.spill(RAX);
+        let forbidding_keys = steps.iter().fold(0, |bits, step| bits | step.forbidding_keys);
+        if forbidding_keys != 0 {
+            let exit = self.exit(index, Branch::Unreadable, Some(start))?;
+            self.spill(RDX);
+            self.code.test_protection_keys(forbidding_keys);
+            self.restore(RDX);
+            let may_read = self.code.jump_if_rcx_zero();
+            let forbidden = self.code.jump();
+            self.side_exit(forbidden, exit);
+            self.code.bind(may_read);
+        }
+        let exit = self.exit(index, Branch::Stale, Some(start))?;
         // The last word overlaps the one before, so that no byte beyond the code is read.
         let width = 1 << bytes.len().min(8).ilog2();
         let offsets = (0..bytes.len()).step_by(width).map(|offset| offset.min(bytes.len() - width));
@@ -371,7 +382,7 @@ impl Emitter<'_> {
         let exit = Exit { fragment: self.exits.fragment, steps: steps as u16, branch, target };
         let id =
             self.exits.add(exit).context("it has run more distinct code than the soft engine can hold")?;
-        let kind = if branch == Branch::Stale {
+        let kind = if matches!(branch, Branch::Stale | Branch::Unreadable) {
             WayKind::Stale
         } else {
             target.map_or(WayKind::Indirect, WayKind::Direct)

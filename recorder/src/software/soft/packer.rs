@@ -12,6 +12,7 @@ use super::routes::Exit;
 use super::runtime::syscall_record as record;
 use super::script::{ExitId, MOST_INDIRECT_BRANCHES, Outcomes, Scripts, Summary, WINDOW};
 use crate::output::lock;
+use crate::panic_point::panic_point;
 use crate::software::instruction::{Effect, Retired};
 use crate::software::return_stack::{ReturnStack, SEVERAL};
 use crate::software::stream::{Awaiting, Stream};
@@ -122,6 +123,7 @@ impl Log {
 
     /// Packs a few microseconds' worth of entries, and returns their number.
     fn pack_some(&self, stream: &mut Stream, entries: &[AtomicU32]) -> usize {
+        panic_point("pack");
         let packed = if entries[0].load(Relaxed) == record::MARK {
             SyscallRecord::new(entries).map(|syscall| syscall.pack(stream))
         } else if stream.is_filtered() {

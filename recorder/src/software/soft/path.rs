@@ -35,6 +35,8 @@ impl Path {
 pub struct PathStep {
     pub decoded: Decoded,
     pub stability: Stability,
+    /// The bits of PKRU that would forbid reading the instruction.
+    pub forbidding_keys: u32,
     /// Whether the path goes on at a conditional branch's target.
     pub taken: bool,
 }
@@ -100,6 +102,7 @@ impl Reader<'_> {
             self.code.fetch(self.tid, address).filter(|_| !self.watched.contains(&address))?;
         let instruction = &decoded.instruction;
         let must_step = match decoded.flow {
+            _ if decoded.probe.is_some() => true,
             Flow::Far | Flow::Trap => true,
             Flow::Syscall => decoded.bytes() != [0x0f, 0x05],
             // Our log would be part of the transaction.
@@ -109,9 +112,16 @@ impl Reader<'_> {
                     || operand::needs_own_gs(instruction)
             }
         };
-        (!must_step && stability != Stability::Unreadable).then_some(PathStep {
+        let keys_at = |address| self.code.keys.bits_that_forbid_reading(address);
+        let is_read = stability != Stability::Fixed;
+        (!must_step && stability != Stability::Unreadable).then(|| PathStep {
             decoded,
             stability,
+            forbidding_keys: if is_read {
+                keys_at(address) | keys_at(Address(decoded.end().0 - 1))
+            } else {
+                0
+            },
             taken: false,
         })
     }

@@ -35,6 +35,8 @@ pub enum Branch {
     Step,
     /// The fragment finds that its code has changed.
     Stale,
+    /// The fragment may not read its code to find that out, so the next instruction must be stepped.
+    Unreadable,
 }
 
 #[derive(Default)]

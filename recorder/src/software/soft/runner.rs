@@ -1,5 +1,6 @@
 //! Takes one thread into translated code, serves it there, and brings it back with the program's own state.
 
+use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::{Duration, Instant};
@@ -8,7 +9,7 @@ use anyhow::{Context, Result};
 use ptrec_raw::{Address, EventKind, Tid};
 
 use super::area::Slot;
-use super::arena::Mapper;
+use super::arena::{Mapper, NoRoom};
 use super::packer::{Log, SyscallRecord};
 use super::path::Reader;
 use super::point::{Place, R10, R11, RCX, Spilled};
@@ -20,6 +21,7 @@ use crate::engine::{Thread, Unsupported};
 use crate::linux::{Bell, Injector, Memory, Patience, Registers, Stop, TRAP_FLAG};
 use crate::machine;
 use crate::output::lock;
+use crate::panic_point::panic_point;
 use crate::software::instruction::Flow;
 use crate::software::repeatable::Random;
 use crate::software::space::Space;
@@ -51,6 +53,25 @@ pub struct Runner {
     patience: Patience,
 }
 
+/// A thread that has just been given its own registers back, and whose log is yet to be packed.
+pub struct Departure {
+    /// The program's registers.
+    registers: Registers,
+    /// Where it stopped in translated code.
+    stopped_at: Address,
+    place: Place,
+    fragment: Option<FragmentId>,
+    /// The log's write position.
+    position: Address,
+}
+
+impl Departure {
+    /// The program's next instruction.
+    pub fn address(&self) -> Address {
+        self.registers.ip()
+    }
+}
+
 /// What a thread's request has led to.
 pub enum Answer {
     Given,
@@ -72,7 +93,12 @@ impl Runner {
             match space.cache.take_area() {
                 Some(taken) => break taken,
                 None => {
-                    let mut mapper = Mapper { thread, injector: space.injector(thread)?, code: &space.code };
+                    let mut mapper = Mapper {
+                        thread,
+                        injector: space.injector(thread)?,
+                        code: &space.code,
+                        locks_new_mappings: space.locks_new_mappings,
+                    };
                     space.cache.add_areas(&mut mapper, &switchboard.bell)?;
                 }
             }
@@ -122,16 +148,12 @@ impl Runner {
         Ok(thread.tracee.set_registers(&registers)?)
     }
 
-    /// Gives a thread that has stopped in translated code the program's own registers, and packs all that it ran.
-    pub fn leave(
-        &self,
-        thread: Thread,
-        mut registers: Registers,
-        stop: &Stop,
-        space: &mut Space,
-        random: &mut Random,
-    ) -> Result<()> {
-        let (area, translated) = (&self.log.area, registers);
+    /// Gives a thread that has stopped in translated code the program's own registers.
+    ///
+    /// This is all that the program needs to run on natively. It does no packing, so it works after a panic there too.
+    pub fn restore_registers(&self, thread: Thread, space: &Space) -> Result<Departure> {
+        let (area, translated) = (&self.log.area, thread.tracee.registers()?);
+        let mut registers = translated;
         let (point, fragment) =
             space.cache.point_at(registers.ip()).context("it has left translated code")?;
         for register in (0..16).filter(|&register| point.spilled.has(register)) {
@@ -139,15 +161,11 @@ impl Runner {
         }
         let position =
             Address(if point.spilled.has(Spilled::LOG) { area.get(Slot::LOG) } else { translated.r11 });
-        let mut stream = lock(&self.log.stream);
-        self.log.drain(&mut stream, position);
 
         let (in_r10, in_slot) = (Address(translated.r10), Address(area.get(Slot::TARGET)));
         let next = match point.place {
-            Place::Step(steps) => self.retire_steps(&mut stream, fragment, steps),
-            Place::Leaving(id) => {
-                self.log.retire_exit(&mut stream, id).map(|exit| exit.target.unwrap_or(in_r10))
-            }
+            Place::Step(steps) => fragment.and_then(|fragment| self.address_after(fragment, steps)),
+            Place::Leaving(id) => self.exit(id).map(|exit| exit.target.unwrap_or(in_r10)),
             Place::LastExit => self.last_exit(position).and_then(|exit| exit.target),
             Place::InR10 | Place::Entering => Some(in_r10),
             Place::Restarting => Some(Address(in_r10.0.wrapping_sub(SYSCALL_LENGTH))),
@@ -161,39 +179,56 @@ impl Runner {
             registers.forget_syscall();
         }
         match point.place {
-            Place::Returning | Place::AfterSyscall | Place::AfterSigreturn => {
-                if point.place != Place::AfterSigreturn {
-                    registers.rcx = registers.rip;
-                }
+            Place::Returning | Place::AfterSyscall => registers.rcx = registers.rip,
+            Place::BeforeSyscall if area.get(Slot::CLASS) == u64::from(class::SIGRETURN) => {
+                self.restore_signal_frame(thread, &registers, space)?;
+            }
+            _ => {}
+        }
+        thread.tracee.set_registers(&registers)?;
+        Ok(Departure { registers, stopped_at: translated.ip(), place: point.place, fragment, position })
+    }
+
+    /// Packs all that a thread ran up to its departure from translated code.
+    pub fn leave(
+        &self,
+        thread: Thread,
+        departure: &Departure,
+        stop: &Stop,
+        space: &mut Space,
+        random: &mut Random,
+    ) -> Result<()> {
+        let Departure { registers, stopped_at, place, fragment, position } = *departure;
+        if let Stop::Signal(info) = stop
+            && info.address() == Some(stopped_at)
+        {
+            thread.tracee.set_signal_info(&info.with_address(registers.ip()))?;
+        }
+        let mut stream = lock(&self.log.stream);
+        self.log.drain(&mut stream, position);
+        match (place, fragment) {
+            (Place::Step(steps), Some(fragment)) => self.retire_steps(&mut stream, fragment, steps),
+            (Place::Leaving(id), _) => drop(self.log.retire_exit(&mut stream, id)),
+            (Place::Returning | Place::AfterSyscall | Place::AfterSigreturn, _) => {
                 let syscall = self.syscall_at(position)?;
                 syscall.pack_entry(&mut stream);
                 let was_refused = matches!(stop, Stop::Signal(info) if (info.number(), info.code()) == (libc::SIGSYS, BY_SECCOMP));
-                if point.place != Place::Returning || !(was_refused || matches!(stop, Stop::Exiting(_))) {
+                if place != Place::Returning || !(was_refused || matches!(stop, Stop::Exiting(_))) {
                     stream.event(machine::now(), EventKind::SyscallResult(registers.rax.cast_signed()));
-                    if area.get(Slot::CLASS) == class::REPORTED.into() {
-                        syscalls::after(thread, space, random, &syscall.call(), registers.rax.cast_signed());
+                    if self.log.area.get(Slot::CLASS) == u64::from(class::REPORTED) {
+                        syscalls::after(thread, space, random, &syscall.call(), registers.rax.cast_signed())?;
                     }
                 }
-            }
-            Place::BeforeSyscall if area.get(Slot::CLASS) == class::SIGRETURN.into() => {
-                self.restore_signal_frame(&registers, space);
             }
             _ => {}
         }
         stream.pause(registers.ip());
-        thread.tracee.set_registers(&registers)?;
 
-        let Stop::Signal(info) = stop else { return Ok(()) };
-        if info.address() == Some(translated.ip()) {
-            thread.tracee.set_signal_info(&info.with_address(registers.ip()))?;
-        }
-        if info.number() == libc::SIGTRAP && registers.eflags & TRAP_FLAG != 0 {
-            return Err(Unsupported {
-                reason: USES_TRAP_FLAG,
-                pending_signal: libc::SIGTRAP,
-                wants_to_trace: None,
-            }
-            .into());
+        if matches!(stop, Stop::Signal(info) if info.number() == libc::SIGTRAP)
+            && registers.eflags & TRAP_FLAG != 0
+        {
+            let pending_signal = Some(libc::SIGTRAP);
+            return Err(Unsupported { reason: USES_TRAP_FLAG, pending_signal, wants_to_trace: None }.into());
         }
         Ok(())
     }
@@ -201,7 +236,7 @@ impl Runner {
     /// Packs what can be known of a thread that has died without a last stop. Returns whether that is all it ran.
     pub fn salvage(&self) -> bool {
         let (area, mut stream) = (&self.log.area, lock(&self.log.stream));
-        if area.get(Slot::CLASS) == class::EXIT.into() {
+        if area.get(Slot::CLASS) == u64::from(class::EXIT) {
             let position = Address(area.get(Slot::LOG));
             self.log.drain(&mut stream, position);
             return self.syscall_at(position).map(|exit| exit.pack_entry(&mut stream)).is_ok();
@@ -227,6 +262,9 @@ impl Runner {
                 if exit.branch == Branch::Stale {
                     space.cache.discard_fragment(exit.fragment);
                 }
+                if exit.branch == Branch::Unreadable {
+                    return Ok(Answer::Step(exit.target.unwrap_or_default()));
+                }
                 if position.0 > area.get(Slot::MINUS_LIMIT).wrapping_neg() {
                     return Ok(Answer::Stop);
                 }
@@ -242,8 +280,8 @@ impl Runner {
                     self.log.make_room();
                 } else {
                     let syscall = self.syscall_at(position)?;
-                    syscalls::after(thread, space, random, &syscall.call(), syscall.result());
                     area.set(Slot::CLASS, class::ORDINARY.into());
+                    syscalls::after(thread, space, random, &syscall.call(), syscall.result())?;
                 }
                 self.release();
                 return Ok(Answer::Given);
@@ -280,17 +318,27 @@ impl Runner {
         self.log.area.set(Slot::SPINS, if self.patience.should_spin() { *SPINS } else { 0 });
     }
 
-    fn retire_steps(&self, stream: &mut Stream, fragment: Option<FragmentId>, count: u16) -> Option<Address> {
+    /// Where the program is when this many of a fragment's instructions have retired.
+    fn address_after(&self, fragment: FragmentId, count: u16) -> Option<Address> {
         let routes = self.log.scripts.routes();
-        let route = routes.route(fragment?);
-        let (retired, rest) = routes.steps(fragment?).split_at_checked(count.into())?;
-        retired.iter().for_each(|&step| stream.retire(step, route.view));
-        Some(rest.first().map_or(route.end, |next| next.address))
+        let rest = routes.steps(fragment).get(count.into()..)?;
+        Some(rest.first().map_or(routes.route(fragment).end, |next| next.address))
+    }
+
+    fn retire_steps(&self, stream: &mut Stream, fragment: FragmentId, count: u16) {
+        let routes = self.log.scripts.routes();
+        for &step in routes.steps(fragment).iter().take(count.into()) {
+            stream.retire(step, routes.route(fragment).view);
+        }
+    }
+
+    fn exit(&self, id: ExitId) -> Option<Exit> {
+        self.log.scripts.exit(&self.log.scripts.routes(), id).copied()
     }
 
     fn last_exit(&self, position: Address) -> Option<Exit> {
         let entry = self.log.area.words_at(Address(position.0.wrapping_sub(4)), 1)?;
-        self.log.scripts.exit(&self.log.scripts.routes(), ExitId(entry[0].load(Relaxed))).copied()
+        self.exit(ExitId(entry[0].load(Relaxed)))
     }
 
     fn syscall_at(&self, position: Address) -> Result<SyscallRecord<'_>> {
@@ -299,11 +347,14 @@ impl Runner {
     }
 
     /// Undoes the redirection of an `rt_sigreturn` that has not run.
-    fn restore_signal_frame(&self, registers: &Registers, space: &Space) {
+    fn restore_signal_frame(&self, thread: Thread, registers: &Registers, space: &Space) -> io::Result<()> {
         let (memory, slot) = (&space.code.memory, Address(registers.rsp).plus(FRAME_RIP));
-        if memory.read_word(slot).is_ok_and(|saved| space.cache.point_at(Address(saved)).is_some()) {
-            memory.write(slot, &self.log.area.get(Slot::RESUMED).to_le_bytes()).ok();
+        // If there is no frame, the redirection has faulted.
+        let saved = memory.read_stopped(thread.tracee, slot).map(u64::from_le_bytes);
+        if saved.is_ok_and(|saved| space.cache.point_at(Address(saved)).is_some()) {
+            memory.write_stopped(thread.tracee, slot, &self.log.area.get(Slot::RESUMED).to_le_bytes())?;
         }
+        Ok(())
     }
 }
 
@@ -315,6 +366,7 @@ fn translate(
     arena: usize,
     ahead: &mut Vec<Address>,
 ) -> Result<()> {
+    panic_point("translate");
     let emulates_cpuid = space.settings.cpuid.is_some();
     let path = Reader { tid, code: &mut space.code, watched: &space.watched, emulates_cpuid }
         .straight_path(address, |address| space.cache.entry(address).is_some());
@@ -344,8 +396,18 @@ fn ensure_arena(thread: Thread, space: &mut Space, address: Address) -> Result<(
         let near_libraries =
             space.cache.first_arena().map_or_else(|| space.code.syscall_instruction(thread.tid()), Ok)?;
         let neighbour = if is_in_file && address.0 >> 31 != 0 { address } else { near_libraries };
-        let mut mapper = Mapper { thread, injector: space.injector(thread)?, code: &space.code };
-        space.cache.add_arena(&mut mapper, address, neighbour, space.settings.repeatable)?;
+        let mut mapper = Mapper {
+            thread,
+            injector: space.injector(thread)?,
+            code: &space.code,
+            locks_new_mappings: space.locks_new_mappings,
+        };
+        match space.cache.add_arena(&mut mapper, address, neighbour, space.settings.repeatable) {
+            Err(error) if error.is::<NoRoom>() && space.cache.has_room() => {
+                space.cache.do_without_near_arena(address);
+            }
+            added => added?,
+        }
     }
     Ok(())
 }

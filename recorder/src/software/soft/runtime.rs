@@ -28,6 +28,10 @@ pub mod class {
     pub const REPORTED: u8 = 2;
     pub const SIGRETURN: u8 = 3;
     pub const EXIT: u8 = 4;
+    /// As [`REPORTED`] if the flags in the second argument ask for writing, and otherwise as [`ORDINARY`].
+    pub const OPEN: u8 = 5;
+    /// As [`OPEN`], with the flags in the third argument.
+    pub const OPEN_AT: u8 = 6;
 }
 
 /// A syscall in the log, by offset. It begins with [`syscall_record::MARK`] where an exit's number would be.
@@ -114,6 +118,9 @@ std::arch::global_asm!(
     ask_report = const request::REPORT,
     class_stepped = const class::STEPPED,
     class_reported = const class::REPORTED,
+    class_open = const class::OPEN,
+    class_open_at = const class::OPEN_AT,
+    class_ordinary = const class::ORDINARY,
     class_sigreturn = const class::SIGRETURN,
     record_mark = const syscall_record::MARK,
     record_number = const syscall_record::NUMBER,

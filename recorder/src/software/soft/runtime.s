@@ -213,6 +213,24 @@ ptrec_runtime_code:
     ptrec_if_rcx_zero .Lhand_back
     lea ecx, [rcx + {class_stepped} - {class_sigreturn}]
     jrcxz .Lredirect_sigreturn
+    lea ecx, [rcx + {class_sigreturn} - {class_open}]
+    jrcxz .Lopen
+    lea ecx, [rcx + {class_open} - {class_open_at}]
+    jrcxz .Lopen_at
+    jmp .Lrun_syscall
+.Lopen:
+    mov ecx, esi
+    jmp .Lclassify_open
+.Lopen_at:
+    mov ecx, edx
+.Lclassify_open:
+    // The flags' lowest two bits are zero for O_RDONLY. Multiplying by 64 leaves only those in the low byte.
+    lea ecx, [8 * rcx]
+    lea ecx, [8 * rcx]
+    movzx ecx, cl
+    mov dword ptr gs:[{class}], {class_ordinary}
+    jrcxz .Lrun_syscall
+    mov dword ptr gs:[{class}], {class_reported}
     jmp .Lrun_syscall
 .Lredirect_sigreturn:
     mov rcx, [rsp + {frame_rip}]

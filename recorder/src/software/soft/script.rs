@@ -21,12 +21,15 @@ use smallvec::SmallVec;
 use super::routes::{Exit, FragmentId, Routes};
 use super::runtime::syscall_record;
 use crate::linux::SharedMemory;
+use crate::linux::limits::Resource;
 use crate::software::instruction::{Effect, Retired};
 use crate::software::return_stack::SEVERAL;
 use crate::software::stream::Awaiting;
 
 /// Enough for some six million exits. Only what is used takes memory.
 const SCRIPT_BYTES: usize = 256 << 20;
+/// Under `ulimit -v`, each process's table takes at most this part of our address space.
+const PART_OF_LIMIT: usize = 32;
 /// Lower numbers mean other things in a log.
 const FIRST_SCRIPT: usize = 4;
 /// A packer looks at this many words of every script, whatever its length.
@@ -175,7 +178,9 @@ pub struct Scripts {
 
 impl Scripts {
     pub fn new() -> io::Result<Self> {
-        let table = SharedMemory::new(SCRIPT_BYTES)?;
+        let share_of_limit =
+            Resource::AddressSpace.our_limit().map_or(usize::MAX, |limit| limit as usize / PART_OF_LIMIT);
+        let table = SharedMemory::new(SCRIPT_BYTES.min(share_of_limit))?;
         // A view that never comes stops a packer's loop at a syscall's mark.
         table.u64s()[syscall_record::MARK as usize + 1].store(u32::MAX.into(), Relaxed);
         Ok(Self { table, used: AtomicU64::new(FIRST_SCRIPT as u64), routes: RwLock::default() })

@@ -6,8 +6,16 @@ use ptrec_raw::Address;
 use super::area::Area;
 use crate::linux::{Injector, Memory};
 
-const OURS: [i64; 5] =
-    [libc::SYS_futex, libc::SYS_shmat, libc::SYS_madvise, libc::SYS_munmap, libc::SYS_rt_sigaction];
+const OURS: [i64; 8] = [
+    libc::SYS_futex,
+    libc::SYS_shmat,
+    libc::SYS_madvise,
+    libc::SYS_munmap,
+    libc::SYS_rt_sigaction,
+    libc::SYS_mlock2,
+    libc::SYS_mlockall,
+    libc::SYS_munlock,
+];
 const NUMBER: u32 = 0;
 const SIXTH_ARGUMENT: u32 = 56;
 const INSTRUCTION_BYTES: usize = 8;

@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use ptrec_raw::Tid;
 
 use super::packer::Log;
+use crate::linux::limits::Resource;
 use crate::linux::{self, Bell};
 use crate::output::lock;
 
@@ -35,7 +36,9 @@ pub struct Switchboard {
 
 impl Switchboard {
     pub fn new(bell: Arc<Bell>) -> Self {
-        let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+        // Each thread's stack and heap would take tens of megabytes of a limited address space.
+        let has_room = Resource::AddressSpace.our_limit().is_none();
+        let cpus = std::thread::available_parallelism().ok().filter(|_| has_room).map_or(1, usize::from);
         Self {
             bell,
             cpus,
@@ -60,7 +63,8 @@ impl Switchboard {
         // The supervisor packs too, between requests.
         if self.packers + 1 < (logs.len() + 1).min(self.cpus / 2) {
             let logs = Arc::downgrade(&self.logs);
-            linux::spawn_worker("packer", move || pack(&logs));
+            // Without this thread, the supervisor does all the packing.
+            linux::start_worker("packer", move || pack(&logs)).ok();
             self.packers += 1;
         }
         Ok(line)
