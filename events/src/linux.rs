@@ -74,6 +74,16 @@ pub fn syscall_name(abi: Abi, number: u32) -> Option<&'static str> {
     }
 }
 
+/// Whether a syscall returns from a signal's handler. Its number depends on the ABI.
+pub fn is_sigreturn(abi: Abi, number: u32) -> bool {
+    matches!(syscall_name(abi, number), Some("sigreturn" | "rt_sigreturn"))
+}
+
+/// Whether a syscall replaces the thread's program.
+pub fn is_exec(abi: Abi, number: u32) -> bool {
+    matches!(syscall_name(abi, number), Some("execve" | "execveat"))
+}
+
 /// Every syscall with a name.
 pub fn syscalls() -> impl Iterator<Item = (Abi, u32, &'static str)> {
     let native = x86_64::Sysno::iter().map(|syscall| (Abi::X86_64, syscall.id() as u32, syscall.name()));
