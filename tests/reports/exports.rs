@@ -52,7 +52,7 @@ fn callgrind_annotate_has_the_profiles_counts() {
 }
 
 #[test]
-fn genhtml_has_the_coverages_totals() {
+fn lcovs_genhtml_has_the_coverages_totals() {
     let (scratch, _) = traced("calls.c", &["-g"]);
     export(&scratch, "lcov", "coverage.info", &["out"]);
     let summary =
@@ -64,6 +64,26 @@ fn genhtml_has_the_coverages_totals() {
         "(7 of 8 branches)".into(),
     ] {
         assert!(summary.contains(&expected), "{expected}: {summary}");
+    }
+}
+
+#[test]
+fn lcov_finds_no_contradiction_in_optimised_code() {
+    for level in ["-O0", "-O2"] {
+        let (scratch, _) = traced("optimised.cc", &["-g", level]);
+        for selectors in [&["out"][..], &["--from", "checked", "out"]] {
+            export(&scratch, "lcov", "coverage.info", selectors);
+            scratch.run("genhtml", &["--branch-coverage", "-o", "pages", "coverage.info"]).success();
+        }
+        export(&scratch, "lcov", "coverage.info", &["out"]);
+        let records = std::fs::read_to_string(scratch.path("coverage.info")).unwrap();
+        assert!(!records.contains(".cold"), "{records}");
+        assert!(!scratch.json(&["coverage", "out"])["functions"].to_string().contains(".cold"));
+        for record in
+            ["FNDA:0,never_called", "FNDA:1,only_inlined", "FNDA:1,inlined_and_kept", "FNDA:4,checked"]
+        {
+            assert!(records.contains(record), "{level} lacks {record}: {records}");
+        }
     }
 }
 

@@ -89,11 +89,11 @@ pub fn write(selection: &Selection, options: &Options) -> Result<Report> {
         }
         Target::Champsim => champsim::write(selection, output)?,
         Target::Perf => notes = perf::write(selection, output)?,
-        Target::Parquet => notes.push(parquet::write(selection, output, trace_id.as_deref(), *runs)?),
+        Target::Parquet => notes.extend(parquet::write(selection, output, trace_id.as_deref(), *runs)?),
         Target::Perfetto => write_file(output, |out| perfetto::write(selection, *min, out))?,
         Target::Callgrind => write_file(output, |out| callgrind::write(selection, out))?,
         Target::Folded => write_file(output, |out| folded::write(selection, out))?,
-        Target::Lcov => write_file(output, |out| lcov::write(selection, out))?,
+        Target::Lcov => notes.extend(lcov::write(selection, output)?),
     }
     notes.extend(matches!(to, Target::Drmemtrace | Target::Champsim).then(|| NO_DATA.to_owned()));
     Ok(Report::printed(notes))

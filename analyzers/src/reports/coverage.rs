@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use serde_json::json;
 
 use crate::Selection;
-use crate::code::Image;
+use crate::code::{Image, demangle};
 use crate::output::{Column, Report, Table};
 
 pub const NO_LINES: &str = "the selected code has no source lines; \
@@ -28,6 +28,8 @@ pub struct Coverage<'a> {
 pub struct File<'a> {
     pub lines: BTreeMap<u32, u64>,
     pub functions: Vec<FunctionCoverage<'a>>,
+    /// The functions that were inlined somewhere, each with the first of its lines that has code.
+    pub inlined: BTreeMap<String, u32>,
     pub branches: Vec<Branch>,
 }
 
@@ -37,7 +39,7 @@ pub struct FunctionCoverage<'a> {
     pub line: u32,
     /// How often its first instruction ran.
     pub entries: u64,
-    has_run: bool,
+    pub has_run: bool,
 }
 
 pub struct Branch {
@@ -90,8 +92,11 @@ impl<'a> Coverage<'a> {
         with_lines: bool,
     ) {
         let symbols = &image.symbols;
-        let chosen =
-            || symbols.functions.iter().enumerate().filter(|(index, it)| !it.is_stub && has_symbol(*index));
+        // A part that the compiler moved out of line, `name.cold`, is no function of its own.
+        let is_function = |it: &ptrec_trace::symbols::Function| !it.is_stub && !it.name.contains(".cold");
+        let chosen = || {
+            symbols.functions.iter().enumerate().filter(|(index, it)| is_function(it) && has_symbol(*index))
+        };
         let has_run = |function: &ptrec_trace::symbols::Function| {
             sites.range(function.start..function.end()).next().is_some()
         };
@@ -111,13 +116,21 @@ impl<'a> Coverage<'a> {
 
         // A line ran as often as its busiest instruction, in each function that has a copy of it.
         let mut copies = FxHashMap::<(Position, usize), u64>::default();
+        let mut inlined = FxHashMap::<(u32, &str), Position>::default();
         for line in &source.lines {
             let end = LinkAddress(line.start.0.saturating_add(line.size.into()));
             if let Some(symbol) = holder(line.start) {
                 let busiest = copies.entry((line.position, symbol)).or_default();
                 *busiest =
                     sites.range(line.start..end).map(|(_, site)| site.executed).fold(*busiest, u64::max);
+                if let Some(call) = source.inlined_calls(line).next() {
+                    let first = inlined.entry((line.position.file, &call.name)).or_insert(line.position);
+                    *first = line.position.min(*first);
+                }
             }
+        }
+        for ((_, name), first) in inlined {
+            file(first, &mut |file| _ = file.inlined.insert(demangle(name).into_owned(), first.line));
         }
         for ((position, _), count) in copies {
             file(position, &mut |file| *file.lines.entry(position.line).or_default() += count);

@@ -30,14 +30,15 @@ pub(super) fn parse_trace_id(text: &str) -> Result<String, String> {
         .ok_or("expected a letter, and then letters, digits, -, _ or .".to_owned())
 }
 
-/// Returns a remark on where the tables are.
+/// Says where the tables are, unless the user chose that.
 pub(super) fn write(
     selection: &Selection,
     data_set: &Path,
     id: Option<&str>,
     with_runs: bool,
-) -> Result<String> {
+) -> Result<Option<String>> {
     ensure!(data_set != Path::new("-"), "--to parquet writes a folder, so -o must name one");
+    let is_named = id.is_some();
     let id = id.map_or_else(|| id_from_content(selection.trace()), |id| Ok(id.to_owned()))?;
     let counts = selection.counts()?;
     let is_missing = |folder: &&Path| !folder.as_os_str().is_empty() && !folder.exists();
@@ -61,7 +62,7 @@ pub(super) fn write(
         }
     }
     written?;
-    Ok(format!("the tables are in {}", partition.display()))
+    Ok((!is_named).then(|| format!("the tables are in {}", partition.display())))
 }
 
 /// Exporting a trace twice then replaces it, and never counts it twice.
