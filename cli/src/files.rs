@@ -79,12 +79,17 @@ pub fn replace_folder(
             ensure!(is_ours, "{} holds other files; name a new or empty folder", path.display());
         }
     }
-    let (temporary, _lock) = partial_folder(&parent).with_context(|| cannot_write(path))?;
+    let (temporary, lock) = partial_folder(&parent).with_context(|| cannot_write(path))?;
     // One level down, so that a pattern such as `*/counts.parquet` never finds what a killed export left.
     let new = temporary.path().join(NEW);
     fs::create_dir(&new).with_context(|| cannot_write(path))?;
     fs::set_permissions(&new, Permissions::from_mode(0o700))?;
-    fill(&new).map_err(|error| explain_lack_of_room(error, path))?;
+    if let Err(error) = fill(&new) {
+        // If descriptors ran out, this frees the one that it takes to remove one level at a time.
+        drop(lock);
+        fs::remove_dir_all(&new).ok();
+        return Err(explain_lack_of_room(error, path));
+    }
     hand_over(&File::open(&new)?);
     if renameat_with(CWD, &new, CWD, &target, RenameFlags::EXCHANGE).is_ok() {
         return Ok(());
@@ -151,5 +156,8 @@ fn resolve(path: &Path) -> Result<(PathBuf, PathBuf)> {
 }
 
 fn cannot_write(path: &Path) -> String {
+    if path == Path::new("-") {
+        return "cannot write to standard output".to_owned();
+    }
     format!("cannot write {}", path.display())
 }
