@@ -14,6 +14,11 @@ pub(crate) fn call_name(call: Syscall) -> Cow<'static, str> {
     name.map_or_else(|| format!("syscall_{number}").into(), Cow::from)
 }
 
+/// Whether a syscall returns from a signal's handler.
+pub(crate) fn is_sigreturn(call: Syscall) -> bool {
+    call.number.is_some_and(|number| ptrec_events::linux::is_sigreturn(call.abi, number))
+}
+
 /// What a fatal signal's `si_code` says.
 pub(crate) fn signal_cause(number: u8, code: i32) -> Option<&'static str> {
     Some(match (&*signal_name(number), code) {

@@ -18,7 +18,12 @@ fn only_features_that_ran_count() {
         (vec!["avx2", "bmi1", "cet_ibt", "syscall", "x86-64"], &"x86-64-v3".into())
     );
     assert_eq!(row(&isa["rows"], "feature", "avx2")["first_n"], 3);
-    assert_eq!(row(&isa["functions"], "feature", "avx2")["function"], "with_avx2");
+    let beyond = crate::columns(items(&isa["functions"]), "feature function");
+    assert_eq!(
+        beyond,
+        serde_json::json!([["avx2", "with_avx2"]]),
+        "a function that passes the gate is not beyond it"
+    );
 
     assert_eq!(
         scratch.json(&["isa", "--function", "_start", "out"])["level"],

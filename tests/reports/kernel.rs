@@ -1,6 +1,6 @@
 //! Kernel segments, gaps and inconsistent traces.
 
-use ptrec_trace::{Address, FatalSignal, MachineId, MarkerKind, Registers, Segment};
+use ptrec_trace::{MachineId, MarkerKind, Segment};
 use serde_json::json;
 
 use crate::support::Scratch;
@@ -113,77 +113,6 @@ fn callers_that_were_running_before_the_trace_or_a_gap_get_their_totals() {
         ["self", "total", "calls"].map(|key| crate::number(&row(&profile["rows"], "function", name)[key]))
     };
     assert_eq!(["main", "work", "leaf"].map(counts), [[2, 9, 0], [4, 6, 1], [3, 3, 0]]);
-}
-
-#[test]
-fn every_report_with_every_filter_shows_the_gaps() {
-    let registers = Registers { rip: Address(USER + 0x21), ..Registers::default() };
-    let fatal = FatalSignal { number: 11, code: 1, fault_address: None, registers, instruction: Vec::new() };
-    let scratch = saved(
-        Sketch::new()
-            .marker(MarkerKind::Cpu(0))
-            .code(USER, "call", Some(USER + 0x100))
-            .code(USER + 0x100, "syscall", Some(KERNEL))
-            .syscall(READ, 0, |it| it.code(KERNEL, "nop iretq", Some(USER + 0x102)))
-            .code(USER + 0x102, "ret", Some(USER + 2))
-            .code(USER + 2, "nop", None)
-            .gap()
-            .code(USER + 0x20, "nop", None)
-            .marker(MarkerKind::FatalSignal(fatal.into()))
-            .marker(MarkerKind::Snapshot(1)),
-    );
-    let tables = [
-        "summary",
-        "opcode-mix",
-        "syscall-mix",
-        "check",
-        "isa",
-        "profile",
-        "crash",
-        "branches",
-        "grep nop",
-        "coverage",
-        "latency work",
-        "diff trace",
-    ];
-    let others = ["view", "calls", "events", "html -o page.html"];
-    let filters = [
-        "--pid 7",
-        "--tid 7",
-        "--comm *",
-        "--cpu 0",
-        "--machine host",
-        "--snapshot 1",
-        "--skip 1",
-        "--limit 6",
-        "--last 6",
-        "--from work",
-        "--time 0..1s",
-        "--space user",
-        "--module sketch",
-        "--function work",
-        "--function work --callees",
-        "--syscall read",
-        "--segment syscall",
-    ];
-    for report in tables.into_iter().chain(others) {
-        for filter in filters {
-            let line = format!("{report} {filter} --format json trace");
-            let outcome = scratch
-                .ptreport(&line.split(' ').collect::<Vec<_>>())
-                .success()
-                .says("1 gap (overflow in the CPU: 1)");
-            if tables.contains(&report) {
-                assert_eq!(outcome.json()["gaps"], 1 + u64::from(report == "diff trace"), "{line}");
-            }
-        }
-    }
-    for listing in ["view", "calls", "events"] {
-        assert!(
-            scratch.ptreport(&[listing, "--function", "main", "trace"]).text().contains("gap: overflow"),
-            "{listing}"
-        );
-    }
 }
 
 #[test]

@@ -3,17 +3,21 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod attribution;
+mod evidence;
 mod exports;
 mod gates;
 mod kernel;
 mod listing;
 mod machines;
 mod names;
+mod options;
 mod page;
 mod parquet_export;
 mod parts;
 mod perf_export;
 mod questions;
+mod resources;
 mod stacks;
 mod symbols;
 mod synthetic;

@@ -85,5 +85,7 @@ fn events_agree_with_strace() {
     ]);
     assert!(!failed.is_empty());
     assert_eq!(failed, events.into_iter().filter(|event| event["errno"] == "ENOENT").collect::<Vec<_>>());
-    scratch.ptreport(&["syscall-mix", "out"]).success().says("ptrec --engine vm --kernel");
+    assert!(
+        scratch.ptreport(&["syscall-mix", "out"]).success().text().contains("ptrec --engine vm --kernel")
+    );
 }

@@ -143,6 +143,41 @@ fn latency_names_the_sleep_and_the_long_path() {
 }
 
 #[test]
+fn crash_shortens_the_stack_of_an_overflow() {
+    let scratch = Scratch::new();
+    let program = scratch.compile("reports/crashes.c", &[]);
+    for (way, left_out) in [("overflow", "the 2 frames above"), ("irregular", "more frames")] {
+        scratch
+            .trace(way, &["--engine", "soft"], &["prlimit", "--stack=262144", &program, way])
+            .exits_with(139);
+        let text = scratch.ptreport(&["crash", way]).success().text();
+        assert!(text.lines().count() < 150 && text.contains(left_out) && text.contains(" main+"), "{text}");
+        let frames = items(&scratch.json(&["crash", way])["frames"]).len();
+        assert!(
+            frames > 5000 && scratch.ptreport(&["crash", "--top", "0", way]).text().lines().count() > frames
+        );
+    }
+}
+
+#[test]
+fn crash_shows_the_calls_that_led_to_an_abort() {
+    for linking in ["-pie", "-static"] {
+        let scratch = Scratch::new();
+        let program = scratch.compile("reports/crashes.c", &[linking]);
+        for (way, ending) in [("abort", &["abort"][..]), ("assert", &["load", "__assert_fail"])] {
+            scratch.trace(way, &["--engine", "soft"], &[&program, way]).exits_with(134);
+            let crash = scratch.json(&["crash", way]);
+            let calls: Vec<_> =
+                items(&crash["last_calls"]).iter().map(|it| it["function"].as_str().unwrap()).collect();
+            assert!(
+                calls.ends_with(ending) && calls.iter().any(|it| it.contains("strcmp")),
+                "{linking}: {calls:?}"
+            );
+        }
+    }
+}
+
+#[test]
 fn crash_gives_the_true_stack() {
     let scratch = Scratch::new();
     let program =
@@ -168,7 +203,7 @@ fn crash_gives_the_true_stack() {
         assert_eq!(crash["address"], crash["registers"]["rip"]);
     }
     let text = scratch.ptreport(&["crash", "load"]).success().text();
-    assert!(text.contains("crashes.c:12") && text.contains("rax 0000000000001234"), "{text}");
+    assert!(text.contains("crashes.c:13") && text.contains("rax 0000000000001234"), "{text}");
     let listing = scratch.ptreport(&["view", "--last", "1", "load"]).text();
     assert!(listing.contains("not retired: ") && listing.contains("mov eax, dword ptr [rax]"), "{listing}");
     scratch.trace("fine", &["--engine", "soft"], &[&program, "fine"]).success();

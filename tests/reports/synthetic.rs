@@ -1,6 +1,6 @@
 //! Writes traces by hand, for what no engine here produces on demand: kernel segments, gaps and faults in the trace.
 
-use ptrec_trace::symbols::Symbols;
+use ptrec_trace::symbols::{Line, LinkAddress, Position, Symbols};
 use ptrec_trace::write::{ChunkDraft, CodeTables, EncodedSymbols, Writer};
 use ptrec_trace::*;
 
@@ -40,11 +40,17 @@ pub struct Sketch {
     threads: Vec<Thread>,
     context: Context,
     has_guest: bool,
+    has_lines: bool,
 }
 
 impl Sketch {
     pub fn new() -> Self {
         Self::default().begin_thread("sketch")
+    }
+
+    /// Gives each byte of code a source line of its own.
+    pub fn with_lines(self) -> Self {
+        Self { has_lines: true, ..self }
     }
 
     /// Ends the thread, and begins another with the next tid.
@@ -148,15 +154,24 @@ impl Sketch {
     }
 
     pub fn finish(self) -> Vec<u8> {
-        let Self { code, drafts, threads, has_guest, .. } =
+        let Self { code, drafts, threads, has_guest, has_lines, .. } =
             self.marker(MarkerKind::ThreadEnd { exited: true }).next_chunk();
         let mut writer = Writer::new(Vec::new()).unwrap();
         drafts.into_iter().for_each(|draft| writer.append(draft.encode().unwrap()).unwrap());
         let mut module = |machine: u32, path: &str, start: u64, names: &[&str]| {
             let names =
                 names.iter().zip(0..).map(|(name, index)| (start + 0x100 * index, 0x100, name.as_bytes()));
-            let symbols =
-                writer.add_symbols(&EncodedSymbols::new(&Symbols::from_names(names)).unwrap()).unwrap();
+            let mut symbols = Symbols::from_names(names);
+            if has_lines {
+                symbols.source.files.push(format!("{path}.c"));
+                symbols.source.lines.extend((0..0x300).map(|offset| Line {
+                    start: LinkAddress(start + u64::from(offset)),
+                    size: 1,
+                    position: Position { file: 0, line: offset + 1 },
+                    inlined: None,
+                }));
+            }
+            let symbols = writer.add_symbols(&EncodedSymbols::new(&symbols).unwrap()).unwrap();
             let mut module = Module::default();
             (module.path, module.machine, module.symbols) = (path.into(), MachineId(machine), Some(symbols));
             module

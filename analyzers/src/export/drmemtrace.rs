@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::archive::Archive;
 use crate::code::decode;
-use crate::linux::is_error;
+use crate::linux::{is_error, is_sigreturn};
 use crate::output::{counted, create_private, replace_folder};
 use crate::{Analyzer, Needs, Place, Retired, Selection, Stretch};
 
@@ -20,7 +20,6 @@ const VERSION_WITH_OUTCOMES: u64 = 5;
 const CHUNK_INSTRUCTIONS: u64 = 10_000_000;
 const MICROSECONDS_FROM_1601_TO_1970: u64 = 11_644_473_600_000_000;
 const PLACEHOLDER_ADDRESS: u64 = 0x1000;
-const SIGRETURN: u32 = 15;
 
 #[derive(Clone, Copy)]
 enum Record {
@@ -301,7 +300,7 @@ impl Analyzer for Writer<'_> {
             MarkerKind::Syscall { call, .. } => {
                 self.write_stamp(place.time, place.cpu);
                 call.number.into_iter().for_each(|number| self.note(Note::Syscall, number.into()));
-                if call.number == Some(SIGRETURN) {
+                if is_sigreturn(call) {
                     self.note(Note::ContextChange, self.last.0.0);
                 }
             }

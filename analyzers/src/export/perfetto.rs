@@ -8,7 +8,7 @@ use ptrec_trace::Thread;
 
 use crate::Selection;
 use crate::stack::{CallLimits, Happening, Minimum};
-use crate::time::{Clock, origin};
+use crate::time::{Clock, Cost, origin};
 
 /// Field numbers and values from Perfetto's `trace_packet.proto` and the files that it includes.
 mod field {
@@ -95,6 +95,14 @@ fn track(thread: &Thread) -> u64 {
     u64::from(thread.id.0) + 1
 }
 
+/// A call whose end has not been written yet.
+struct Slice {
+    start: u64,
+    end: u64,
+    /// The cost of the thread's selected instructions before it.
+    spent: Cost,
+}
+
 pub(super) fn write(selection: &Selection, minimum: Option<Minimum>, out: &mut dyn Write) -> Result<()> {
     let (trace, functions) = (selection.trace(), selection.functions()?);
     let (has_clock, origin) = (Clock::of(trace)?.exists(), origin(trace)?.0);
@@ -116,36 +124,49 @@ pub(super) fn write(selection: &Selection, minimum: Option<Minimum>, out: &mut d
             new().number(field::TRACK_UUID, track(thread)).message(field::TRACK_THREAD, description);
         write_packet(out, field::NEEDS_STATE, new().message(field::TRACK_DESCRIPTOR, description))?;
 
-        // When each open slice ends.
-        let mut ends: Vec<u64> = Vec::new();
+        let mut open: Vec<Slice> = Vec::new();
+        // How much earlier than its true time the latest slice is shown.
+        let mut advance = 0;
+        let length = |cost: Cost| if has_clock { cost.elapsed } else { cost.instructions };
         selection.list_calls(thread, CallLimits { levels: None, minimum }, &mut |entry| {
             let time = if has_clock { entry.time.0.saturating_sub(origin) } else { entry.number };
             match entry.what {
                 Happening::Call { function, cost, .. } => {
-                    for end in ends.drain(entry.depth.min(ends.len())..).rev() {
-                        write_event(out, thread, end, field::SLICE_END, new())?;
+                    for slice in open.drain(entry.depth.min(open.len())..).rev() {
+                        write_event(out, thread, slice.end, field::SLICE_END, new())?;
                     }
-                    // A callee's time can outlast its caller's where the selection leaves instructions out.
-                    let limit = ends.last().copied().unwrap_or(u64::MAX);
-                    ends.push(limit.min(time.saturating_add(if has_clock {
-                        cost.elapsed
-                    } else {
-                        cost.instructions
-                    })));
+                    // A slice is as long as its selected instructions took. Its callees must fit in it, so they move
+                    // up by the time of whatever was left out before them.
+                    let limit = open.last().map_or(u64::MAX, |caller| caller.end);
+                    let in_caller =
+                        |caller: &Slice| caller.start.saturating_add(length(entry.spent - caller.spent));
+                    let start = open.last().map_or(time, in_caller).min(limit);
+                    advance = time.saturating_sub(start);
+                    open.push(Slice {
+                        start,
+                        end: limit.min(start.saturating_add(length(cost))),
+                        spent: entry.spent,
+                    });
                     let count = new()
                         .text(field::ANNOTATION_NAME, "instructions")
                         .number(field::ANNOTATION_NUMBER, cost.instructions);
                     let event = new()
                         .number(field::EVENT_NAME_ID, function.index() as u64 + 1)
                         .message(field::EVENT_ANNOTATION, count);
-                    write_event(out, thread, time.min(limit), field::SLICE_BEGIN, event)
+                    write_event(out, thread, start, field::SLICE_BEGIN, event)
                 }
-                Happening::Event(text) | Happening::Gap(text) => {
-                    write_event(out, thread, time, field::INSTANT, new().text(field::EVENT_NAME, &text))
-                }
+                Happening::Event(text) | Happening::Gap(text) => write_event(
+                    out,
+                    thread,
+                    time.saturating_sub(advance),
+                    field::INSTANT,
+                    new().text(field::EVENT_NAME, &text),
+                ),
             }
         })?;
-        ends.into_iter().rev().try_for_each(|end| write_event(out, thread, end, field::SLICE_END, new()))?;
+        open.iter()
+            .rev()
+            .try_for_each(|slice| write_event(out, thread, slice.end, field::SLICE_END, new()))?;
         progress.inc(1);
     }
     Ok(())

@@ -11,6 +11,7 @@ use clap::ValueEnum;
 use ptrec_cli::printable;
 use serde_json::{Map, Value};
 
+use crate::walk::RecorderShare;
 pub(crate) use ptrec_cli::{counted, create_private, replace_file, replace_folder, write_file};
 pub(crate) use table::{Column, Table};
 
@@ -31,8 +32,13 @@ pub(crate) struct Report {
     pub fields: Map<String, Value>,
     /// CSV holds only the first.
     pub tables: Vec<Table>,
-    /// Remarks for standard error.
+    /// What changes how this answer must be read, in any format. It goes to standard error.
     pub notes: Vec<String>,
+    /// What holds for most traces, such as how exact the times are. It closes the text, and JSON has it in fields.
+    /// On standard error it would teach users to overlook the notes.
+    pub remarks: Vec<String>,
+    /// The recorder's part of the instructions that it counts, if the report has worked that out itself.
+    pub recorder: Option<RecorderShare>,
     /// Why a gate or a check failed.
     pub failures: Vec<String>,
     /// Lines that close the text.
@@ -60,7 +66,11 @@ impl Report {
     }
 
     pub fn to_json(&self) -> Value {
-        let tables = self.tables.iter().map(|table| (table.key.to_owned(), table.to_json()));
+        let tables = self
+            .tables
+            .iter()
+            .filter(|table| table.is_data())
+            .map(|table| (table.key.to_owned(), table.to_json()));
         self.fields.clone().into_iter().chain(tables).collect()
     }
 
@@ -83,8 +93,17 @@ impl Report {
             }
             table.write_text(out, style)?;
         }
-        self.footing.iter().try_for_each(|line| writeln!(out, "{}", printable(line)))
+        self.footing.iter().try_for_each(|line| writeln!(out, "{}", printable(line)))?;
+        write_remarks(out, &self.remarks)
     }
+}
+
+/// Writes [`Report::remarks`].
+pub(crate) fn write_remarks(out: &mut impl Write, remarks: &[String]) -> io::Result<()> {
+    if !remarks.is_empty() {
+        writeln!(out)?;
+    }
+    remarks.iter().try_for_each(|remark| writeln!(out, "Note: {}.", printable(remark)))
 }
 
 /// What the text may use besides plain characters.

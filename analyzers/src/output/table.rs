@@ -155,6 +155,17 @@ impl Table {
         self
     }
 
+    /// Leaves it out of JSON.
+    #[must_use]
+    pub fn text_only(mut self) -> Self {
+        self.columns.iter_mut().for_each(|column| column.in_data = false);
+        self
+    }
+
+    pub(super) fn is_data(&self) -> bool {
+        self.columns.iter().any(|column| column.in_data)
+    }
+
     pub fn shorten(&mut self, rows: usize) {
         self.left_out += self.rows.len().saturating_sub(rows);
         self.rows.truncate(rows);

@@ -8,7 +8,7 @@ use ptrec_cli::{grouped, parse_count, printable};
 use ptrec_trace::Thread;
 use serde_json::{Value, json};
 
-use crate::output::{Format, Report, begin_records, duration, write_record};
+use crate::output::{Format, Report, begin_records, duration, write_record, write_remarks};
 use crate::stack::{CallEntry, CallLimits, Happening, Minimum};
 use crate::time::Clock;
 use crate::{Functions, Selection};
@@ -30,7 +30,7 @@ pub struct Options {
 
 pub fn print(selection: &Selection, options: &Options, format: Format) -> Result<Report> {
     let (functions, clock) = (selection.functions()?, Clock::of(selection.trace())?);
-    let columns = [&COLUMNS[..], &Clock::KEYS].concat();
+    let columns = [&COLUMNS[..], &Clock::KEYS, &["recorder_instructions"]].concat();
     let mut out = begin_records(format, &columns)?;
     let shows_events_at = |depth| {
         format == Format::Text
@@ -63,8 +63,11 @@ pub fn print(selection: &Selection, options: &Options, format: Format) -> Result
             },
         )?;
     }
+    if format == Format::Text && clock.exists() {
+        write_remarks(&mut out, &[clock.note()])?;
+    }
     out.flush()?;
-    Ok(Report::printed(clock.exists().then(|| clock.note())))
+    Ok(Report::printed(None))
 }
 
 fn record(thread: &Thread, entry: &CallEntry, functions: &Functions, clock: &Clock) -> Value {
@@ -77,6 +80,7 @@ fn record(thread: &Thread, entry: &CallEntry, functions: &Functions, clock: &Clo
             record["instructions"] = json!(cost.instructions);
             record["whole"] = json!(began && ended);
             Clock::KEYS.into_iter().zip(clock.cells(cost)).for_each(|(key, value)| record[key] = value);
+            record["recorder_instructions"] = json!(cost.recorder_instructions);
         }
         Happening::Event(ref text) | Happening::Gap(ref text) => record["gap"] = json!(text),
     }
@@ -98,7 +102,15 @@ fn write_line(
             let (count, remark) =
                 (grouped(cost.instructions).to_string(), if began { "" } else { " (continued)" });
             let (name, waits) = (printable(&functions.get(function).name), Clock::waits(cost));
-            writeln!(out, "{number:>12}  {count:>14}  {time:>8}  {:indent$}{level}{name}{remark}{waits}", "")
+            let recorder = match cost.recorder_instructions {
+                0 => String::new(),
+                count => format!(", {} for the recorder", grouped(count)),
+            };
+            writeln!(
+                out,
+                "{number:>12}  {count:>14}  {time:>8}  {:indent$}{level}{name}{remark}{waits}{recorder}",
+                ""
+            )
         }
         Happening::Event(ref text) | Happening::Gap(ref text) => {
             writeln!(out, "{number:>12}  {:26}{:indent$}{level}[{}]", "", "", printable(text))

@@ -51,13 +51,18 @@ pub fn warning(trace: &Trace) -> Option<String> {
     ))
 }
 
-/// Why a gate cannot pass.
-pub fn gate_failure(gaps: u64, allowed: bool) -> Option<String> {
-    let failure = || {
-        format!(
-            "failed: with {}, the gate cannot tell what ran; --allow-gaps judges the rest",
-            counted(gaps, "gap")
-        )
-    };
-    (gaps > 0 && !allowed).then(failure)
+/// The loss that no gap marks, in phrases. Only the first release's raw2trace left any.
+pub fn unmarked(trace: &Trace) -> Result<Vec<String>> {
+    if !trace.setup()?.is_derived {
+        return Ok(Vec::new());
+    }
+    Ok(trace.unmarked_loss()?.iter().map(ToString::to_string).collect())
+}
+
+pub fn unmarked_warning(losses: &[String]) -> Option<String> {
+    let first = losses.first()?;
+    Some(format!(
+        "warning: instructions are missing in {} that no gap marks ({first}); run raw2trace again to mark them",
+        counted(losses.len() as u64, "place")
+    ))
 }

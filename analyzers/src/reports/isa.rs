@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use clap::Args;
+use clap::{ArgGroup, Args};
 use ptrec_trace::{InstructionId, Trace};
 use rustc_hash::FxHashMap;
 use serde_json::json;
 
-use super::{fact, gaps};
+use super::ending::Ending;
+use super::fact;
+use super::gate::{Allowances, GATE, Losses};
 use crate::code::features::{self, Demand, Level, demand, squeezed};
 use crate::code::{Disassembler, Syntax, UNKNOWN};
 use crate::output::{Column, Report, Table, counted};
@@ -18,6 +20,7 @@ use crate::{FunctionId, Selection};
 
 #[derive(Args, Default)]
 #[group(skip)]
+#[command(group = ArgGroup::new(GATE).args(["max", "deny"]).multiple(true))]
 pub struct Options {
     /// Fail if anything ran that this level does not promise, such as x86-64-v2
     #[arg(long, value_name = "LEVEL", value_parser = Level::parse)]
@@ -28,9 +31,14 @@ pub struct Options {
     /// Let these features pass --max, such as aes, which no level promises
     #[arg(long, value_name = "FEATURE", value_delimiter = ',', requires = "max")]
     allow: Vec<String>,
-    /// Let a gate pass although the trace has gaps or unknown instructions
-    #[arg(long)]
-    allow_gaps: bool,
+    #[command(flatten)]
+    allowances: Allowances,
+}
+
+impl Options {
+    pub fn is_gate(&self) -> bool {
+        self.max.is_some() || !self.deny.is_empty()
+    }
 }
 
 /// Instructions that ask the same of the CPU.
@@ -48,13 +56,14 @@ struct Feature {
     required: u64,
     first: Option<FirstUse>,
     first_required: Option<FirstUse>,
+    /// The required ones, by function.
     by_function: FxHashMap<FunctionId, u64>,
 }
 
 pub fn report(selection: &Selection, options: &Options) -> Result<Report> {
     let (denied, allowed) = (find_features(&options.deny)?, find_features(&options.allow)?);
     let (trace, functions) = (selection.trace(), selection.functions()?);
-    let (features, total) = gather(selection)?;
+    let Usage { features, total, judged } = gather(selection)?;
     let required =
         || features.iter().filter(|(_, feature)| feature.required > 0).map(|(name, _)| name.as_str());
     let level = required().filter_map(Level::of).max().unwrap_or(Level::BASELINE);
@@ -95,9 +104,12 @@ pub fn report(selection: &Selection, options: &Options) -> Result<Report> {
              to see what it runs on an older one, record with `ptrec --cpuid {level}`"
         ));
     }
-    if options.max.is_some() || !denied.is_empty() {
-        report.failures.extend(gaps::gate_failure(gaps::count(trace), options.allow_gaps));
-        let unknown = features.get(UNKNOWN).and_then(|feature| feature.first).filter(|_| !options.allow_gaps);
+    if options.is_gate() {
+        demand_evidence(trace, judged, &options.allowances, &mut report)?;
+        let unknown = features
+            .get(UNKNOWN)
+            .and_then(|feature| feature.first)
+            .filter(|_| !options.allowances.allow_gaps);
         report.failures.extend(unknown.map(|first| {
             format!("failed: the features of {} are unknown; --allow-gaps judges the rest", describe(first))
         }));
@@ -143,12 +155,40 @@ pub fn report(selection: &Selection, options: &Options) -> Result<Report> {
     Ok(report.with(Table::new(columns, rows).largest_first("count")).with(users.largest_first("count")))
 }
 
-/// Each feature that ran, and the number of instructions.
-fn gather(selection: &Selection) -> Result<(BTreeMap<String, Feature>, u64)> {
+/// Code that did not run, or is not in the trace, uses no features. That must not pass for a program that needs none.
+fn demand_evidence(trace: &Trace, judged: u64, allowances: &Allowances, report: &mut Report) -> Result<()> {
+    report.failures.extend(allowances.judge_losses(&[&Losses::of(trace)?]));
+    if judged == 0 {
+        report.failures.extend(allowances.judge_emptiness("none of the program's instructions is selected"));
+    }
+    let ending = Ending::of(trace)?;
+    if ending.is_failure() {
+        report.failures.extend(allowances.judge_ending(&format!("the run ended with {ending}")));
+    }
+    let parts: Vec<String> = trace.setup()?.parts.iter().map(ToString::to_string).collect();
+    if !parts.is_empty() {
+        report.notes.push(format!(
+            "the gate judges only the part of the run that was recorded ({})",
+            parts.join(", ")
+        ));
+    }
+    Ok(())
+}
+
+struct Usage {
+    /// Each feature that ran.
+    features: BTreeMap<String, Feature>,
+    total: u64,
+    /// The instructions that could fail a gate: those that the kernel did not fit to the CPU.
+    judged: u64,
+}
+
+fn gather(selection: &Selection) -> Result<Usage> {
     let (trace, functions, counts) = (selection.trace(), selection.functions()?, selection.counts()?);
     let (mut classes, mut ids, mut known) = (Vec::new(), FxHashMap::default(), FxHashMap::default());
     let mut keys = vec![None; trace.instructions().len()];
     let mut uses = FxHashMap::<(u32, FunctionId), u64>::default();
+    let mut judged = 0;
     for (id, count) in counts.executed() {
         let (encoding, is_fitted) =
             (trace.instruction(id).encoding, selection.space != Space::Kernel && is_fitted(trace, id));
@@ -161,6 +201,7 @@ fn gather(selection: &Selection) -> Result<(BTreeMap<String, Feature>, u64)> {
             )
         });
         keys[id.index()] = Some(key);
+        judged += if is_fitted { 0 } else { count };
         *uses.entry((key, functions.of(id))).or_default() += count;
     }
     let mut features = BTreeMap::<String, Feature>::new();
@@ -175,8 +216,10 @@ fn gather(selection: &Selection) -> Result<(BTreeMap<String, Feature>, u64)> {
     for ((key, function), count) in uses {
         update(key, &|feature, is_required| {
             feature.count += count;
-            feature.required += if is_required { count } else { 0 };
-            *feature.by_function.entry(function).or_default() += count;
+            if is_required {
+                feature.required += count;
+                *feature.by_function.entry(function).or_default() += count;
+            }
         });
     }
     let mut firsts = selection.first_uses(&keys, classes.len())?;
@@ -187,7 +230,7 @@ fn gather(selection: &Selection) -> Result<(BTreeMap<String, Feature>, u64)> {
             feature.first_required = feature.first_required.or(is_required.then_some(first));
         });
     }
-    Ok((features, counts.total()))
+    Ok(Usage { features, total: counts.total(), judged })
 }
 
 fn is_fitted(trace: &Trace, id: InstructionId) -> bool {

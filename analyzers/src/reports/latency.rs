@@ -17,6 +17,7 @@ use crate::linux::call_name;
 use crate::output::{Column, Report, Table, counted};
 use crate::select::NamedCode;
 use crate::time::{Clock, Cost, Meter, origin};
+use crate::walk::RecorderShare;
 use crate::{Analyzer, FunctionId, Functions, Needs, Place, Selection, StackChange, Stretch};
 
 const PERCENTILES: [(&str, f64); 6] =
@@ -30,19 +31,23 @@ pub struct Options {
     #[arg(id = "subject", value_name = "FUNCTION")]
     function: String,
     /// How many of the slowest calls to explain
-    #[arg(long, value_name = "N", default_value_t = 5, value_parser = parse_count)]
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = parse_slowest)]
     slowest: u64,
+}
+
+fn parse_slowest(text: &str) -> Result<u64, String> {
+    Some(parse_count(text)?).filter(|&count| count > 0).ok_or_else(|| "expected at least 1".to_owned())
 }
 
 /// Calls are ranked by nanoseconds, and then by instructions.
 type Rank = (u64, u64);
 
 /// Where a call's cost went. A syscall's is also part of the callee that made it.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Part {
     OwnCode,
     Callee(FunctionId),
-    Syscall(Option<u32>),
+    Syscall(Syscall),
 }
 
 type Parts = FxHashMap<Part, Cost>;
@@ -79,9 +84,9 @@ trait Results {
 }
 
 impl<F: Results> Analyzer for Timer<'_, F> {
-    fn instructions(&mut self, stretch: &Stretch, _: &Place) -> Result<()> {
+    fn instructions(&mut self, stretch: &Stretch, place: &Place) -> Result<()> {
         if let Some((call, level)) = &mut self.open {
-            let cost = self.meter.add(stretch);
+            let cost = self.meter.add(stretch, place);
             call.cost += cost;
             if self.keeps_parts {
                 *call
@@ -104,8 +109,7 @@ impl<F: Results> Analyzer for Timer<'_, F> {
                 Some((open, _)),
             ) => {
                 if let Some((call, start)) = self.syscall.take() {
-                    open.parts.entry(Part::Syscall(call.number)).or_default().elapsed +=
-                        marker.time.0 - start.0;
+                    open.parts.entry(Part::Syscall(call)).or_default().elapsed += marker.time.0 - start.0;
                 }
             }
             _ => {}
@@ -120,7 +124,7 @@ impl<F: Results> Analyzer for Timer<'_, F> {
                 && self.is_subject[function.index()]
             {
                 let (start, cost, parts) =
-                    (Time(self.meter.timeline.at(number).elapsed), Cost::default(), Parts::default());
+                    (self.meter.timeline.time_at(number), Cost::default(), Parts::default());
                 self.open = Some((
                     Call { thread: self.thread, numbers: number..number, start, cost, parts },
                     self.stack.len(),
@@ -143,12 +147,14 @@ impl<F: Results> Analyzer for Timer<'_, F> {
 struct Ranks {
     first_selected: u64,
     all: Vec<Rank>,
+    total: Cost,
 }
 
 impl Results for Ranks {
     fn add(&mut self, call: Call) {
         if call.cost.instructions > 0 && call.numbers.start >= self.first_selected {
             self.all.push(call.rank());
+            self.total += call.cost;
         }
     }
 }
@@ -213,10 +219,17 @@ fn percentile<T: Copy>(sorted: &[T], fraction: f64) -> T {
 
 pub fn report(selection: &Selection, options: &Options) -> Result<Report> {
     let (trace, functions) = (selection.trace(), selection.functions()?);
-    let is_subject = NamedCode::find(functions, &[], std::slice::from_ref(&options.function))?.functions;
-    let mut ranks = Vec::new();
-    let begin = |first_selected| Ranks { first_selected, all: Vec::new() };
-    time_calls(selection, &is_subject, false, begin, |thread| ranks.extend(thread.all))?;
+    let mut is_subject = NamedCode::find(functions, &[], std::slice::from_ref(&options.function))?.functions;
+    // `--module` and `--function` tell functions of one name apart. With `--callees`, the walk applies them.
+    for function in functions.all() {
+        is_subject[function.id.index()] &= selection.counts_function(function.id);
+    }
+    let (mut ranks, mut total) = (Vec::new(), Cost::default());
+    let begin = |first_selected| Ranks { first_selected, all: Vec::new(), total: Cost::default() };
+    time_calls(selection, &is_subject, false, begin, |thread| {
+        ranks.extend(thread.all);
+        total += thread.total;
+    })?;
     ensure!(
         !ranks.is_empty(),
         "no call of {} both begins and ends in the selected part of the trace",
@@ -253,7 +266,8 @@ pub fn report(selection: &Selection, options: &Options) -> Result<Report> {
         json!({"function": options.function, "calls": ranks.len(), "percentiles": by_name, "clock": clock.to_json()}),
     );
     report.heading.push(format!("{} of {}", counted(ranks.len() as u64, "call"), options.function));
-    report.notes.push(clock.note());
+    report.recorder = Some(RecorderShare::new(total.recorder_instructions, total.instructions));
+    if clock.exists() { &mut report.remarks } else { &mut report.notes }.push(clock.note());
 
     let rows = PERCENTILES
         .iter()
@@ -299,9 +313,7 @@ impl Explainer<'_> {
         match part {
             Part::OwnCode => "(its own code)".to_owned(),
             Part::Callee(function) => self.functions.get(function).name.clone(),
-            Part::Syscall(number) => {
-                call_name(Syscall { abi: ptrec_trace::Abi::X86_64, number }).into_owned()
-            }
+            Part::Syscall(call) => call_name(call).into_owned(),
         }
     }
 
@@ -311,8 +323,12 @@ impl Explainer<'_> {
             |(part, cost): (&Part, &Cost)| (*part, *cost, self.usual.get(part).copied().unwrap_or_default());
         let mut parts: Vec<_> = call.parts.iter().map(with_usual).collect();
         let excess = |cost: u64, usual: u64| Reverse(i128::from(cost) - i128::from(usual));
-        parts.sort_by_key(|(part, cost, usual)| {
-            (excess(cost.elapsed, usual.elapsed), excess(cost.instructions, usual.instructions), *part)
+        parts.sort_by_cached_key(|(part, cost, usual)| {
+            (
+                excess(cost.elapsed, usual.elapsed),
+                excess(cost.instructions, usual.instructions),
+                self.name(*part),
+            )
         });
         parts
     }

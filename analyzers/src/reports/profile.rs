@@ -4,10 +4,11 @@ use anyhow::Result;
 use rustc_hash::FxHashMap;
 use serde_json::json;
 
-use super::{diff, machine_column, row};
+use super::{machine_column, row};
 use crate::output::{Column, Report, Table, counted};
 use crate::select::machine_name;
 use crate::time::{Clock, Cost, Meter};
+use crate::walk::RecorderShare;
 use crate::{Analyzer, FunctionId, Needs, Place, Selection, StackChange, Stretch};
 
 /// What a function cost, or its calls from one caller.
@@ -72,9 +73,9 @@ impl Profiler {
 
 impl Analyzer for Profiler {
     #[inline]
-    fn instructions(&mut self, stretch: &Stretch, _: &Place) -> Result<()> {
+    fn instructions(&mut self, stretch: &Stretch, place: &Place) -> Result<()> {
         let tally = &mut self.profile.functions[stretch.function().index()];
-        tally.own += self.meter.add(stretch);
+        tally.own += self.meter.add(stretch, place);
         if self.call_at.take() == Some(stretch.numbers().start) {
             tally.calls += 1;
             self.top_edge().into_iter().for_each(|edge| edge.calls += 1);
@@ -154,18 +155,26 @@ pub fn report(selection: &Selection) -> Result<Report> {
             own_time
         ]);
         let machine = machine_name(selection.trace(), function.machine);
-        row(counts, clock.cells(*total).into_iter().chain([machine.into()]))
+        row(
+            counts,
+            clock.cells(*total).into_iter().chain([machine.into(), total.recorder_instructions.into()]),
+        )
     });
-    let columns = [&columns[..], &clock.columns("total time"), &[machine_column(selection.trace())]].concat();
+    let has_recorder = shown().any(|(_, tally)| tally.total.recorder_instructions > 0);
+    let recorder = Column::count("total_recorder_instructions").titled("recorder's").in_text_if(has_recorder);
+    let last_columns = [machine_column(selection.trace()), recorder];
+    let columns = [&columns[..], &clock.columns("total time"), &last_columns].concat();
     let table = Table::new(columns, rows).largest_first("self");
-    let fields = json!({"instructions": selected, "clock": clock.to_json(), "environment": diff::environment(selection.trace())});
+    let fields = json!({"instructions": selected, "clock": clock.to_json()});
     let mut report = Report::new(fields).with(table);
     report.heading.push(format!(
         "{} in {}",
         counted(selected, "instruction"),
         counted(shown().count() as u64, "function")
     ));
-    report.notes.extend(clock.exists().then(|| clock.note()));
+    report.remarks.extend(clock.exists().then(|| clock.note()));
+    let for_recorder = shown().map(|(_, tally)| tally.own.recorder_instructions).sum();
+    report.recorder = Some(RecorderShare::new(for_recorder, selected));
 
     for (key, title, is_callers) in
         [("callers", "Callers", true), ("callees", "Callees", false)].into_iter().filter(|_| shows_edges)

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use ptrec_cli::{grouped, shell_word};
-use ptrec_trace::{MachineId, Marker, MarkerKind, Segment, Time, Trace, Transaction};
+use ptrec_trace::{MachineId, Marker, MarkerKind, Time, Trace, Transaction};
 use rustc_hash::FxHashSet;
 use serde_json::json;
 
@@ -12,6 +12,7 @@ use super::{facts, gaps, machine_column, text};
 use crate::output::{Column, Report, Table, duration};
 use crate::select::{machine_name, machines, snapshots};
 use crate::time::origin;
+use crate::walk::RecorderShare;
 use crate::{Analyzer, Counts, Needs, Place, Selection, Stretch};
 
 #[derive(Default)]
@@ -19,7 +20,6 @@ struct Totals {
     syscalls: u64,
     signals: u64,
     tracepoints: u64,
-    recorder_instructions: u64,
     aborted_instructions: u64,
     transaction_start: u64,
     times: Option<(Time, Time)>,
@@ -34,21 +34,17 @@ impl Totals {
         self.syscalls += other.syscalls;
         self.signals += other.signals;
         self.tracepoints += other.tracepoints;
-        self.recorder_instructions += other.recorder_instructions;
         self.aborted_instructions += other.aborted_instructions;
         other.times.into_iter().for_each(|times| self.cover(times));
     }
 }
 
 impl Analyzer for Totals {
-    fn marker(&mut self, marker: &Marker, place: &Place) -> Result<()> {
+    fn marker(&mut self, marker: &Marker, _: &Place) -> Result<()> {
         match marker.kind {
             MarkerKind::Syscall { .. } => self.syscalls += 1,
             MarkerKind::Signal { .. } | MarkerKind::FatalSignal(_) => self.signals += 1,
             MarkerKind::Tracepoint(_) => self.tracepoints += 1,
-            MarkerKind::SegmentEnd(Segment::Recorder) => {
-                self.recorder_instructions += place.segment_instructions()
-            }
             MarkerKind::Transaction(Transaction::Begin) => self.transaction_start = marker.position,
             MarkerKind::Transaction(Transaction::Abort) => {
                 self.aborted_instructions += marker.position - self.transaction_start;
@@ -77,6 +73,7 @@ pub fn report(selection: &Selection) -> Result<Report> {
     let encodings: FxHashSet<_> = counts.executed().map(|(id, _)| trace.instruction(id).encoding).collect();
     let kernel: u64 = selection.threads().map(|thread| counts.of_thread(thread.id)[1]).sum();
     let (total, info) = (counts.total(), trace.info());
+    let recorder = RecorderShare::new(selection.recorder_instructions()?, total);
     let command: Vec<String> = info.command.iter().map(|word| text(word)).collect();
     let elapsed = totals.times.map(|(first, last)| last.0 - first.0);
     let machines: Vec<&str> = machines(trace).collect();
@@ -87,7 +84,7 @@ pub fn report(selection: &Selection) -> Result<Report> {
         "instructions": total,
         "user_instructions": total - kernel,
         "kernel_instructions": kernel,
-        "recorder_instructions": totals.recorder_instructions,
+        "recorder_instructions": recorder.instructions,
         "aborted_instructions": totals.aborted_instructions,
         "unique_encodings": encodings.len(),
         "syscalls": totals.syscalls,
@@ -101,6 +98,7 @@ pub fn report(selection: &Selection) -> Result<Report> {
         "guest_cpus": guest_cpus.collect::<Vec<_>>(),
         "facts": facts(trace),
     }));
+    report.recorder = Some(recorder);
     let number = |count: u64| Some(grouped(count).to_string());
     let if_any = |count: u64| number(count).filter(|_| count > 0);
     let lines = [
@@ -110,7 +108,7 @@ pub fn report(selection: &Selection) -> Result<Report> {
         ("Instructions", number(total)),
         ("  user", number(total - kernel).filter(|_| kernel > 0)),
         ("  kernel", if_any(kernel)),
-        ("    for the recorder", if_any(totals.recorder_instructions)),
+        ("    for the recorder", if_any(recorder.instructions)),
         ("  in aborted transactions", if_any(totals.aborted_instructions)),
         ("Unique encodings", number(encodings.len() as u64)),
         ("Syscalls", number(totals.syscalls)),

@@ -64,7 +64,7 @@ impl CallSink for Mix {
 pub fn report(selection: &Selection) -> Result<Report> {
     let (trace, mut mix, mut with_results) =
         (selection.trace(), Mix::default(), BTreeSet::<MachineId>::new());
-    let begin = |_| Ok(SyscallFollower::new(Mix::default()));
+    let begin = |_| Ok(SyscallFollower::new(selection, Mix::default()));
     selection.analyze(Needs::Markers, begin, |thread| {
         with_results.extend(&thread.machines_with_results);
         thread.finish()?.rows.iter().for_each(|(key, row)| mix.include(*key, row));
@@ -110,8 +110,8 @@ pub fn report(selection: &Selection) -> Result<Report> {
     let with_kernel =
         if has_kernel { format!(", {}", counted(kernel, "kernel instruction")) } else { String::new() };
     report.heading.push(counted(calls, "syscall") + &with_kernel);
-    report.notes.extend(clock.exists().then(|| clock.syscall_note()).flatten());
-    report.notes.extend(no_kernel_code.filter(|note| !selection.notes().contains(note)));
+    report.remarks.extend(clock.exists().then(|| clock.syscall_note()).flatten());
+    report.remarks.extend(no_kernel_code.filter(|note| !selection.notes().contains(note)));
     if inferred > 0 {
         report.notes.push(format!(
             "the numbers of {} are inferred from the code that ran",
@@ -120,8 +120,9 @@ pub fn report(selection: &Selection) -> Result<Report> {
     }
     if is_emulated(trace) && has_kernel {
         let kernel = fact(trace, "kernel").unwrap_or("an unknown version");
-        report.notes.push(format!(
-            "the kernel is the guest's ({kernel}), and its file syscalls go through a shared filesystem, \
+        let outside = fact(trace, "disk").map_or(String::new(), |disk| format!("outside its disk ({disk}) "));
+        report.remarks.push(format!(
+            "the kernel is the guest's ({kernel}), and {outside}its file syscalls go through a shared filesystem, \
              so they run other code than on a disk"
         ));
     }

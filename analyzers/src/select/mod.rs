@@ -13,10 +13,10 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Result, bail, ensure};
 use ptrec_trace::{Address, MachineId, Segment, Syscall, Thread, ThreadId, Trace};
 
-pub(crate) use names::{NamedCode, Pattern, find_syscalls, without_clone_suffix};
+pub(crate) use names::{NamedCode, Pattern, RowFilter, find_syscalls, without_clone_suffix};
 use options::SegmentKind;
 pub use options::Selectors;
-pub(crate) use options::Space;
+pub(crate) use options::{GivenSelector, Space};
 pub(crate) use snapshots::snapshots;
 use who::{Share, Who};
 pub(crate) use who::{machine_name, machines};
@@ -50,15 +50,24 @@ pub(crate) struct ContextFilter {
     shares: Vec<Share>,
     syscalls: Vec<Syscall>,
     segments: Vec<SegmentKind>,
+    /// Whether `--no-recorder` was given, and the trace has kernel code for it to act on.
+    pub omits_recorder: bool,
 }
 
 impl ContextFilter {
     pub fn accepts_all_of(&self, thread: ThreadId) -> bool {
-        self.shares.get(thread.index()).is_none_or(|share| *share == Share::All) && !self.wants_segments()
+        self.shares.get(thread.index()).is_none_or(|share| *share == Share::All)
+            && !self.wants_segments()
+            && !self.omits_recorder
     }
 
     fn wants_segments(&self) -> bool {
         !self.syscalls.is_empty() || !self.segments.is_empty()
+    }
+
+    /// What happens while the recorder's code runs, such as a tracepoint's hit, is the program's and stays selected.
+    pub fn accepts_instructions(&self, place: &Place) -> bool {
+        self.accepts(place) && !(self.omits_recorder && place.is_in_recorder())
     }
 
     pub fn accepts(&self, place: &Place) -> bool {
@@ -98,6 +107,10 @@ impl<'t> Selection<'t> {
         if let Some(folder) = selectors.debug_dir.iter().find(|folder| !folder.exists()) {
             bail!("--debug-dir {}: no such folder", folder.display());
         }
+        ensure!(
+            !selectors.no_recorder || !selectors.segment.contains(&SegmentKind::Recorder),
+            "--no-recorder leaves out what --segment recorder selects; give only one of them"
+        );
         let who = Who::new(trace, selectors)?;
         let shares = who.shares(trace)?;
         let windows = chosen_threads(trace, selectors)?.into_iter().zip(&shares);
@@ -105,12 +118,23 @@ impl<'t> Selection<'t> {
         let mut selection = Self::of_windows(trace, &selectors.debug_dir, windows);
         selection.narrow_windows(selectors)?;
         let (syscalls, nth) = window::parse_syscalls(&selectors.syscall)?;
-        selection.context = ContextFilter { who, shares, syscalls, segments: selectors.segment.clone() };
+        let has_kernel_code = trace.chunks().iter().any(|chunk| chunk.kernel_instructions > 0);
+        selection.context = ContextFilter {
+            who,
+            shares,
+            syscalls,
+            segments: selectors.segment.clone(),
+            omits_recorder: selectors.no_recorder && has_kernel_code,
+        };
         if let Some(nth) = nth {
             selection.narrow_to_call(nth)?;
         }
         selection.choose_code(selectors)?;
         selection.explain_emptiness();
+        if !selectors.debug_dir.is_empty() {
+            // Even a report that shows no names then says if the folder's files are from another build.
+            selection.functions()?;
+        }
         Ok(selection)
     }
 

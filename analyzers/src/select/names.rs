@@ -3,8 +3,10 @@
 use anyhow::{Error, Result, anyhow};
 use ptrec_cli::{nearest_names, printable};
 use ptrec_trace::Syscall;
+use rustc_hash::FxHashSet;
 use wildmatch::WildMatch;
 
+use super::{Selection, Selectors, Space};
 use crate::code::{Image, demangle};
 use crate::{Function, Functions, linux};
 
@@ -40,10 +42,14 @@ impl Pattern {
 
     /// By path, by file name, or by that without its version: `libc` is `libc.so.6`, and `vdso` is `[vdso]`.
     pub fn matches_module(&self, image: &Image) -> bool {
-        let stem = image.name.split(".so").next().unwrap_or_default();
-        let names =
-            [&image.path, &image.name, stem, &format!("{stem}.so"), image.name.trim_matches(['[', ']'])];
-        names.iter().any(|name| self.matches(name))
+        self.matches(&image.path) || self.matches_file_name(&image.name)
+    }
+
+    fn matches_file_name(&self, name: &str) -> bool {
+        let stem = name.split(".so").next().unwrap_or_default();
+        [name, stem, &format!("{stem}.so"), name.trim_matches(['[', ']'])]
+            .iter()
+            .any(|name| self.matches(name))
     }
 
     /// For each of an image's functions, whether any of its names matches.
@@ -139,6 +145,51 @@ impl NamedCode {
 
     pub fn has_symbol(&self, image: usize, symbol: usize) -> bool {
         self.images[image] && self.symbols.as_ref().is_none_or(|symbols| symbols[image][symbol])
+    }
+}
+
+/// `--module`, `--function` and `--space`, for the rows of a saved profile.
+///
+/// A row has only one name of its function, and the file name of its module. A trace of the same program knows the
+/// other names by which a selector may mean them: aliases, mangled names and paths.
+pub(crate) struct RowFilter<'a> {
+    space: Space,
+    modules: Vec<Pattern>,
+    functions: Vec<Pattern>,
+    /// What the patterns match in the trace.
+    known_modules: FxHashSet<&'a str>,
+    known_functions: FxHashSet<&'a str>,
+}
+
+impl<'a> RowFilter<'a> {
+    /// The options that it can apply.
+    pub const OPTIONS: [&'static str; 3] = ["module", "function", "space"];
+
+    pub fn new(selectors: &Selectors, selection: &'a Selection) -> Result<Self> {
+        let all = selection.functions()?;
+        let patterns = |texts: &[String]| texts.iter().map(|text| Pattern::new(text)).collect::<Vec<_>>();
+        let modules = patterns(&selectors.module);
+        let images = all.images().iter().filter(|image| modules.iter().any(|it| it.matches_module(image)));
+        let known_modules = images.map(|image| &*image.name).collect();
+        let chosen = all.all().iter().filter(|function| selection.has_function(function.id));
+        Ok(Self {
+            space: selectors.space,
+            modules,
+            functions: patterns(&selectors.function),
+            known_modules,
+            known_functions: chosen.map(|function| &*function.name).collect(),
+        })
+    }
+
+    pub fn accepts(&self, function: &str, module: &str, is_kernel: bool) -> bool {
+        let is_in_space = self.space == Space::All || is_kernel == (self.space == Space::Kernel);
+        let is_in_module = self.modules.is_empty()
+            || self.known_modules.contains(module)
+            || self.modules.iter().any(|pattern| pattern.matches_file_name(module));
+        let is_named = self.functions.is_empty()
+            || self.known_functions.contains(function)
+            || self.functions.iter().any(|pattern| pattern.matches_function(function));
+        is_in_space && is_in_module && is_named
     }
 }
 

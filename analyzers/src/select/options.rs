@@ -1,12 +1,15 @@
 //! The options that choose a part of a trace.
 
 use std::collections::BTreeSet;
+use std::fmt;
 use std::ops::Range;
 use std::path::PathBuf;
 
-use clap::{Args, ValueEnum};
-use ptrec_cli::{parse_count, parse_cpus, parse_duration};
+use anyhow::{Result, anyhow};
+use clap::{Args, FromArgMatches, ValueEnum};
+use ptrec_cli::{parse_count, parse_cpus, parse_duration, shell_word};
 use ptrec_trace::Segment;
+use serde::{Deserialize, Serialize};
 
 const WHO: &str = "Who";
 const WHEN: &str = "When (in each thread, before the other filters)";
@@ -74,6 +77,82 @@ pub struct Selectors {
     /// Only kernel code that ran for this reason
     #[arg(long, value_enum, value_delimiter = ',', ignore_case = true, help_heading = KERNEL)]
     pub(super) segment: Vec<SegmentKind>,
+    /// Leave out kernel code that ran only for the recorder
+    #[arg(long, help_heading = KERNEL)]
+    pub(super) no_recorder: bool,
+}
+
+/// One selector with one of its values, in a spelling that does not depend on how it was typed.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct GivenSelector {
+    /// Its long name, without the dashes.
+    pub option: String,
+    pub value: Option<String>,
+}
+
+impl fmt::Display for GivenSelector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.value {
+            Some(value) => write!(f, "--{} {}", self.option, shell_word(value)),
+            None => write!(f, "--{}", self.option),
+        }
+    }
+}
+
+impl Selectors {
+    /// The selectors that narrow the selection. `--debug-dir` is not one.
+    pub(crate) fn given(&self) -> BTreeSet<GivenSelector> {
+        fn texts<T: ToString>(values: impl IntoIterator<Item = T>) -> Vec<Option<String>> {
+            values.into_iter().map(|value| Some(value.to_string().trim().to_owned())).collect()
+        }
+        fn name(value: &impl ValueEnum) -> String {
+            value.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+        }
+        let flag = |is_set: bool| if is_set { vec![None] } else { Vec::new() };
+        // Each field is named, so that a new selector cannot be forgotten here.
+        #[rustfmt::skip]
+        let Self {
+            debug_dir: _, pid, tid, comm, cpu, machine, snapshot, skip, limit, last, from, time, space, module,
+            function, callees, syscall, segment, no_recorder,
+        } = self;
+        let options = [
+            ("pid", texts(pid)),
+            ("tid", texts(tid)),
+            ("comm", texts(comm)),
+            ("cpu", texts(cpu.iter().flatten())),
+            ("machine", texts(machine)),
+            ("snapshot", texts(snapshot)),
+            ("skip", texts(skip)),
+            ("limit", texts(limit)),
+            ("last", texts(last)),
+            ("from", texts(from)),
+            ("time", texts(time.as_ref().map(times_text))),
+            ("space", texts((*space != Space::All).then(|| name(space)))),
+            ("module", texts(module)),
+            ("function", texts(function)),
+            ("callees", flag(*callees)),
+            ("syscall", texts(syscall)),
+            ("segment", texts(segment.iter().map(name))),
+            ("no-recorder", flag(*no_recorder)),
+        ];
+        let mut given = BTreeSet::new();
+        for (option, values) in options {
+            given.extend(values.into_iter().map(|value| GivenSelector { option: option.to_owned(), value }));
+        }
+        given
+    }
+
+    /// The reverse of [`Self::given`], with the debug folders of `self`.
+    pub(crate) fn replaced_by<'a>(&self, given: impl IntoIterator<Item = &'a GivenSelector>) -> Result<Self> {
+        let arguments = given.into_iter().map(|selector| match &selector.value {
+            Some(value) => format!("--{}={value}", selector.option),
+            None => format!("--{}", selector.option),
+        });
+        let parser = Self::augment_args(clap::Command::new("selectors").no_binary_name(true));
+        let parsed = parser.try_get_matches_from(arguments).and_then(|it| Self::from_arg_matches(&it));
+        let parsed = parsed.map_err(|_| anyhow!("this ptreport does not know those selectors"))?;
+        Ok(Self { debug_dir: self.debug_dir.clone(), ..parsed })
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
@@ -106,6 +185,13 @@ impl SegmentKind {
 
 fn parse_id<T: std::str::FromStr>(text: &str) -> Result<T, String> {
     text.trim().parse().map_err(|_| "expected a number".to_owned())
+}
+
+fn times_text(times: &Range<u64>) -> String {
+    match times.end {
+        u64::MAX => format!("{}ns..", times.start),
+        end => format!("{}ns..{end}ns", times.start),
+    }
 }
 
 /// Nanoseconds.

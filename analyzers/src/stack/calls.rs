@@ -49,6 +49,8 @@ pub(crate) struct CallLimits {
 pub(crate) struct CallEntry {
     pub number: u64,
     pub time: Time,
+    /// The cost of the thread's selected instructions before it.
+    pub spent: Cost,
     pub depth: usize,
     pub what: Happening,
 }
@@ -141,8 +143,8 @@ impl<'a, 't> Lister<'a, 't> {
                 began: frame.called_at == Some(number),
                 ended,
             };
-            let time = Time(self.meter.timeline.at(number).elapsed);
-            self.waiting.push_back((CallEntry { number, time, depth, what }, known.is_some()));
+            let (time, spent) = (self.meter.timeline.time_at(number), self.meter.total);
+            self.waiting.push_back((CallEntry { number, time, spent, depth, what }, known.is_some()));
         }
         self.entries += 1;
         self.flush()
@@ -181,10 +183,10 @@ impl<'a, 't> Lister<'a, 't> {
 }
 
 impl Analyzer for Lister<'_, '_> {
-    fn instructions(&mut self, stretch: &Stretch, _: &Place) -> Result<()> {
+    fn instructions(&mut self, stretch: &Stretch, place: &Place) -> Result<()> {
         let unopened = std::mem::replace(&mut self.opened, self.stack.len())..self.stack.len();
         unopened.into_iter().try_for_each(|index| self.open(index, stretch.numbers().start))?;
-        self.meter.add(stretch);
+        self.meter.add(stretch, place);
         Ok(())
     }
 
@@ -204,8 +206,8 @@ impl Analyzer for Lister<'_, '_> {
         if self.list.is_some() {
             let what = kind(describe(self.selection, marker, place, |_| None).0);
             let depth = self.depth_below(self.stack.len());
-            self.waiting
-                .push_back((CallEntry { number: marker.position, time: marker.time, depth, what }, true));
+            let (number, time, spent) = (marker.position, marker.time, self.meter.total);
+            self.waiting.push_back((CallEntry { number, time, spent, depth, what }, true));
         }
         self.flush()
     }

@@ -66,6 +66,12 @@ impl<'t> Place<'t> {
         self.segments.iter().map(|(segment, _)| *segment)
     }
 
+    /// Whether the code that runs here does so only for the recorder. An interrupt that arrives meanwhile does not.
+    #[inline]
+    pub(crate) fn is_in_recorder(&self) -> bool {
+        matches!(self.segments.last(), Some((Segment::Recorder, _)))
+    }
+
     /// The calls under way, innermost first, without those that left by a tail call. Empty unless the walk has a stack.
     pub fn stack(&self) -> Vec<FunctionId> {
         self.frames().into_iter().filter(|(_, has_left)| !has_left).map(|(function, _)| function).collect()

@@ -6,6 +6,7 @@ use anyhow::Result;
 use ptrec_trace::{MachineId, Marker, MarkerKind, Segment, Syscall, Time};
 
 use super::{Analyzer, Place};
+use crate::Selection;
 use crate::time::{Cost, Stopwatch};
 
 /// One call, with as much as the trace knows of it.
@@ -47,9 +48,15 @@ pub(crate) struct SyscallFollower<S> {
 }
 
 impl<S: CallSink> SyscallFollower<S> {
-    pub fn new(sink: S) -> Self {
-        let (machines_with_results, stopwatch, machine, open, ended) = Default::default();
-        Self { sink, machines_with_results, stopwatch, machine, open, ended }
+    pub fn new(selection: &Selection, sink: S) -> Self {
+        Self {
+            sink,
+            machines_with_results: BTreeSet::new(),
+            stopwatch: Stopwatch::new(selection),
+            machine: MachineId::default(),
+            open: BTreeMap::new(),
+            ended: Vec::new(),
+        }
     }
 
     /// Hands over the calls that never returned.

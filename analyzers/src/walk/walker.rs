@@ -4,17 +4,14 @@ use std::cell::OnceCell;
 use std::ops::Range;
 
 use anyhow::Result;
-use ptrec_trace::{
-    Abi, BlockCount, ChunkInfo, Entry, Item, MachineId, Marker, MarkerKind, Pass, Segment, Syscall, Thread,
-};
+use ptrec_trace::{BlockCount, ChunkInfo, Entry, Item, MachineId, Marker, MarkerKind, Pass, Segment, Thread};
 use rustc_hash::FxHashMap;
 
 use super::plan::{Part, Plan, changes_stack};
 use super::{Analyzer, Needs, Place, Stretch};
+use crate::linux::is_sigreturn;
 use crate::stack::{Foresight, Stack};
 use crate::{Functions, Selection, StackChange};
-
-const SIGRETURN: Syscall = Syscall { abi: Abi::X86_64, number: Some(15) };
 
 pub(super) struct Walker<'w, 't, A> {
     listener: Listener<'w, 't, A>,
@@ -109,7 +106,7 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
         let (selection, functions) = (self.listener.selection, self.functions);
         let Some(first) = chunks.first() else { return Ok(()) };
         self.place.begin(&first.start, first.first_instruction);
-        self.is_in_context = selection.context.accepts(&self.place);
+        self.is_in_context = selection.context.accepts_instructions(&self.place);
         self.follow_machine(first.first_instruction);
         let mut counts = GroupCounts::default();
         let mut prepared = None;
@@ -237,7 +234,7 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
             self.listener.analyzer.unselected_marker(marker);
         }
         self.place.leave(marker);
-        self.is_in_context = self.listener.selection.context.accepts(&self.place);
+        self.is_in_context = self.listener.selection.context.accepts_instructions(&self.place);
         match marker.kind {
             MarkerKind::Machine(_) => self.follow_machine(marker.position),
             MarkerKind::Snapshot(_) => self.snapshot_end = Some(marker.position),
@@ -261,7 +258,7 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
             MarkerKind::SegmentStart(_) => stack.enter_kernel(),
             MarkerKind::SegmentEnd(_) => stack.leave_kernel(changed),
             MarkerKind::Signal { .. } => stack.enter_signal_handler(changed),
-            MarkerKind::Syscall { call: SIGRETURN, .. } => stack.leave_signal_handler(changed),
+            MarkerKind::Syscall { call, .. } if is_sigreturn(call) => stack.leave_signal_handler(changed),
             MarkerKind::Filtered => stack.skip(changed),
             MarkerKind::Gap(_) | MarkerKind::GuestSwitch => stack.lose_track(changed),
             MarkerKind::Exec { .. } => stack.clear(changed),
@@ -292,6 +289,11 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
         };
         let is_chosen = match marker.kind {
             MarkerKind::Gap(_) => true,
+            MarkerKind::SegmentStart(Segment::Recorder) | MarkerKind::SegmentEnd(Segment::Recorder)
+                if selection.context.omits_recorder =>
+            {
+                false
+            }
             MarkerKind::Syscall { call, .. } => {
                 let is_chosen = self.follows_named_code && selection.context.accepts_syscall(place, call);
                 self.chosen_syscalls.insert(place.machine, is_chosen);

@@ -54,7 +54,7 @@ pub(super) fn write_syscalls(selection: &Selection, folder: &Path) -> Result<()>
                 made.kernel_instructions.into(),
             ])
         };
-        let mut follower = SyscallFollower::new(&mut add);
+        let mut follower = SyscallFollower::new(selection, &mut add);
         selection.walk_with_progress(thread, Needs::Markers, &mut follower, &progress)?;
         follower.finish()?;
     }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use ptrec_events::{Condition, Field, Filter, Meaning, Value, names_tracepoint, unknown_tracepoint};
-use ptrec_trace::{MarkerKind, Thread};
+use ptrec_trace::{Abi, MarkerKind, Thread};
 use rustc_hash::FxHashMap;
 
 use super::Event;
@@ -103,6 +103,12 @@ fn value_of(thread: &Thread, event: &Event, field: &str) -> Option<Value> {
         ("errno", _) => event.result.map(|result| if is_error(result) { -result } else { 0 })?.into(),
         ("duration", _) => event.time?.elapsed.into(),
         ("signal" | "sig", _) => event.signal()?.into(),
+        // A filter knows names by their x86-64 numbers, so the same call of another ABI stands under that number.
+        ("name", MarkerKind::Syscall { call, .. }) if call.abi != Abi::X86_64 => {
+            let name = call_name(*call);
+            let native = linux::syscalls().find(|&(abi, _, known)| abi == Abi::X86_64 && known == name);
+            native.map_or(-1, |(_, number, _)| number.into())
+        }
         ("name" | "nr" | "number", MarkerKind::Syscall { call, .. }) => call.number?.into(),
         (_, MarkerKind::Syscall { arguments, .. }) => {
             arguments.as_ref()?.get(field.strip_prefix("arg")?.parse::<usize>().ok()?)?.cast_signed().into()

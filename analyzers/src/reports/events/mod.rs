@@ -70,14 +70,16 @@ pub fn print(selection: &Selection, options: &Options, format: Format) -> Result
             settings: &settings,
             thread,
             sink,
-            stopwatch: Stopwatch::default(),
+            stopwatch: Stopwatch::new(selection),
             waiting: Vec::new(),
         };
         selection.walk(thread, if options.stacks { Needs::Stack } else { Needs::Markers }, &mut lister)?;
         lister.flush()
     })?;
     out.flush()?;
-    Ok(Report::printed(settings.clock.syscall_note()))
+    // Only a filter on durations lets the engine's distortion decide which events are listed.
+    let chooses_by_time = options.filter.as_ref().is_some_and(|filter| filter.contains("duration"));
+    Ok(Report::printed(settings.clock.syscall_note().filter(|_| chooses_by_time)))
 }
 
 struct Event {

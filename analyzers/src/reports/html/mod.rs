@@ -12,6 +12,7 @@ use super::{isa, opcode_mix, profile, summary, syscall_mix};
 use crate::Selection;
 use crate::output::{Report, inert_json, protect, write_file};
 
+/// Without `--top`, each table ends here.
 const MOST_ROWS: usize = 500;
 
 #[derive(Args)]
@@ -22,12 +23,17 @@ pub struct Options {
     output: PathBuf,
 }
 
-pub fn write(selection: &Selection, options: &Options) -> Result<Report> {
+pub fn write(selection: &Selection, options: &Options, top: Option<usize>) -> Result<Report> {
     protect(selection.trace(), &options.output)?;
+    let rows = match top {
+        None => MOST_ROWS,
+        Some(0) => usize::MAX,
+        Some(rows) => rows,
+    };
     let embed = |mut report: Report| {
-        report.tables.iter_mut().for_each(|table| table.shorten(MOST_ROWS));
+        report.tables.iter_mut().for_each(|table| table.shorten(rows));
         let mut data = report.to_json();
-        data["notes"] = json!(report.notes);
+        data["notes"] = json!([report.notes, report.remarks].concat());
         data
     };
     let by_category = opcode_mix::Options { by: opcode_mix::Grouping::Category };
@@ -51,9 +57,5 @@ pub fn write(selection: &Selection, options: &Options) -> Result<Report> {
         data = data
     );
     write_file(&options.output, |out| Ok(out.write_all(page.as_bytes())?))?;
-    Ok(Report::printed([format!(
-        "wrote {} ({})",
-        options.output.display(),
-        ptrec_cli::file_size(page.len() as u64)
-    )]))
+    Ok(Report::printed(None))
 }

@@ -87,6 +87,7 @@ function drawHeader() {
   const figures = [
     ["instructions", grouped(summary.instructions)],
     summary.kernel_instructions > 0 && ["in the kernel", percent(summary.kernel_instructions, summary.instructions)],
+    summary.recorder_instructions > 0 && ["only for the recorder", percent(summary.recorder_instructions, summary.instructions)],
     summary.nanoseconds != null && ["while recording", duration(summary.nanoseconds)],
     [data.timeline.all_threads === 1 ? "thread" : "threads", grouped(data.timeline.all_threads)],
     ["syscalls", grouped(summary.syscalls)],

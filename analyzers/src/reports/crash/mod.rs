@@ -1,6 +1,7 @@
 //! How a thread died.
 
-use std::collections::VecDeque;
+mod last_calls;
+mod recursion;
 
 use anyhow::{Context, Result};
 use clap::Args;
@@ -12,8 +13,10 @@ use super::view::{excerpts, markers::unretired_text};
 use crate::linux::{signal_cause, signal_name};
 use crate::output::{Column, Report, Table};
 use crate::{Analyzer, FunctionId, Functions, Needs, Place, Selection, StackChange, Stretch};
+use last_calls::{LastCalls, Surrender};
 
-const LAST_CALLS: usize = 10;
+/// The `si_code` of a signal from `raise` or `tgkill`.
+const SI_TKILL: i32 = -6;
 const REGISTERS: [&str; 16] = [
     "rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi", "r8", "r9", "r10", "r11", "r12", "r13", "r14",
     "r15",
@@ -30,10 +33,12 @@ pub struct Options {
 /// The user's side of a thread up to its death.
 struct Witness<'a> {
     functions: &'a Functions<'a>,
-    last_calls: VecDeque<(u64, usize, FunctionId)>,
+    last_calls: LastCalls<'a>,
     /// The latest instruction of each function on the stack, by depth.
     positions: Vec<Option<InstructionId>>,
     end_of_user_code: u64,
+    /// The call that would have raised the signal, if the thread sent it itself.
+    surrender: Option<Surrender>,
     /// Whether calls of the program that died may be missing from the trace.
     is_partial: bool,
     frames: Vec<(FunctionId, bool, Option<InstructionId>)>,
@@ -57,6 +62,7 @@ impl Analyzer for Witness<'_> {
             _ => {}
         }
         if let MarkerKind::FatalSignal(_) = marker.kind {
+            self.surrender = self.last_calls.surrender();
             let frames = place.frames().into_iter().zip(self.positions.iter().rev());
             let user = frames.filter(|((function, _), _)| !self.functions.get(*function).is_kernel);
             self.frames =
@@ -70,21 +76,12 @@ impl Analyzer for Witness<'_> {
             StackChange::Call(_) | StackChange::Resume(_) => self.positions.push(None),
             _ => drop(self.positions.pop()),
         }
-        if let StackChange::Call(id) = change
-            && let function = self.functions.get(id)
-            && !function.is_kernel
-            && !function.is_trampoline
-        {
-            if self.last_calls.len() == LAST_CALLS {
-                self.last_calls.pop_front();
-            }
-            self.last_calls.push_back((number, self.positions.len() - 1, id));
-        }
-        Ok(())
+        self.last_calls.stack_changed(change, number)
     }
 }
 
-pub fn report(selection: &Selection, options: &Options) -> Result<Report> {
+/// If `folds_stack`, the text shows a recursion once, and only the two ends of a stack that is still very deep.
+pub fn report(selection: &Selection, options: &Options, folds_stack: bool) -> Result<Report> {
     let functions = selection.functions()?;
     let mut deaths = deaths(selection)?;
     // A fault or an abort tells more than the signals with which others then end the rest.
@@ -96,13 +93,20 @@ pub fn report(selection: &Selection, options: &Options) -> Result<Report> {
     )?;
     let mut witness = Witness {
         functions,
-        last_calls: VecDeque::new(),
+        last_calls: LastCalls::new(functions, None),
+        surrender: None,
         positions: Vec::new(),
         end_of_user_code: 0,
         is_partial: false,
         frames: Vec::new(),
     };
     selection.excerpt(thread.id, 0..marker.position).walk(thread, Needs::Stack, &mut witness)?;
+    let was_raised = fatal.code == SI_TKILL || signal_name(fatal.number) == "SIGABRT";
+    if let Some(surrender) = witness.surrender.filter(|_| was_raised) {
+        witness.last_calls = LastCalls::new(functions, Some(surrender));
+        let until_then = selection.excerpt(thread.id, 0..surrender.number + 1);
+        until_then.walk(thread, Needs::Stack, &mut witness.last_calls)?;
+    }
 
     let rip = fatal.registers.rip;
     let frames = frames(selection, thread, &witness, rip)?;
@@ -166,20 +170,16 @@ pub fn report(selection: &Selection, options: &Options) -> Result<Report> {
         Column::name("source").in_text_if(has_source),
         Column::text("left_by_tail_call").titled("tail call").in_text_if(has_tail_calls),
     ];
-    let shallowest = witness.last_calls.iter().map(|call| call.1).min().unwrap_or(0);
-    let calls = witness.last_calls.iter().map(|&(number, depth, id)| {
-        let name = &functions.get(id).name;
-        json!([number, depth, name, format!("{}{name}", "  ".repeat((depth - shallowest).min(LAST_CALLS)))])
-    });
-    let call_columns = [
-        Column::id("n"),
-        Column::id("depth").in_text_if(false),
-        Column::text("function").in_text_if(false),
-        Column::name("call").text_only(),
-    ];
-    Ok(report
-        .with(Table::new(columns, frames.clone()).keyed("frames").titled("Stack, innermost first"))
-        .with(Table::new(call_columns, calls).keyed("last_calls").titled("Last calls")))
+    let title = "Stack, innermost first";
+    let table = Table::new(columns.clone(), frames.clone()).keyed("frames").titled(title);
+    if folds_stack {
+        let left_out = |text: String| json!(["", "", "", text, "", ""]);
+        let folded = Table::new(columns, recursion::fold(&frames, left_out)).titled(title);
+        report.tables.extend([table.data_only(), folded.text_only()]);
+    } else {
+        report.tables.push(table);
+    }
+    Ok(report.with(witness.last_calls.table()))
 }
 
 /// The fatal signals that the choice of who and of a snapshot leaves.

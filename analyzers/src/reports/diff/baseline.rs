@@ -1,0 +1,162 @@
+//! A saved baseline: the output of `profile --format json`.
+//!
+//! Every release must read what earlier ones saved, so each field beyond the rows' names and counts is optional.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{BufReader, Read};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use ptrec_trace::Trace;
+use ptrec_trace::write::MAGIC;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::conditions::{Conditions, Platform};
+use super::run::Run;
+use crate::output::Report;
+use crate::reports::gate::Losses;
+use crate::reports::outdated;
+use crate::select::{GivenSelector, RowFilter};
+use crate::{Selection, Selectors};
+
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+const HOW_TO_SAVE: &str = "`ptreport profile --format json`";
+
+/// Adds to a profile what a later `diff` must know of how it was made.
+pub fn remember(profile: &mut Report, trace: &Trace, selectors: &Selectors) -> Result<()> {
+    let setup = trace.setup()?;
+    let fields = [
+        ("environment", json!(Platform::of(trace, &setup))),
+        ("run", json!(Conditions::of(trace, &setup)?)),
+        ("selectors", json!(selectors.given())),
+        ("outdated", json!(outdated::explain(trace).is_some())),
+    ];
+    profile.fields.extend(fields.map(|(key, value)| (key.to_owned(), value)));
+    Ok(())
+}
+
+#[derive(Deserialize)]
+pub struct Baseline {
+    rows: Vec<Row>,
+    instructions: Option<u64>,
+    #[serde(default)]
+    gaps: u64,
+    #[serde(default)]
+    unmarked_losses: u64,
+    #[serde(default)]
+    outdated: bool,
+    environment: Option<Platform>,
+    run: Option<Conditions>,
+    /// The first release did not save them.
+    selectors: Option<BTreeSet<GivenSelector>>,
+}
+
+#[derive(Deserialize)]
+struct Row {
+    function: String,
+    #[serde(default)]
+    module: String,
+    #[serde(rename = "self")]
+    count: u64,
+    #[serde(default)]
+    kernel: bool,
+}
+
+impl Baseline {
+    /// `None` if the path is a folder or a trace. It may be a pipe, so it is opened and read only once.
+    pub fn read(path: &Path) -> Result<Option<Self>> {
+        if path.is_dir() {
+            return Ok(None);
+        }
+        let name = path.display();
+        let mut file = File::open(path).with_context(|| name.to_string())?;
+        let mut start = Vec::new();
+        file.by_ref().take(MAGIC.len() as u64).read_to_end(&mut start).with_context(|| name.to_string())?;
+        if start == MAGIC {
+            ensure!(path.is_file(), "{name} is a trace, which cannot be read from a pipe; name its file");
+            return Ok(None);
+        }
+        ensure!(
+            !start.trim_ascii().is_empty() || start.len() == MAGIC.len(),
+            "{name} is empty, as a baseline is if the command that saved it failed; save it again with {HOW_TO_SAVE}"
+        );
+        let json = start.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&start).chain(BufReader::new(file));
+        let baseline: Self = serde_json::from_reader(json)
+            .with_context(|| format!("{name} is neither a trace nor the whole output of {HOW_TO_SAVE}"))?;
+
+        let sum = baseline.rows.iter().try_fold(0i64, |sum, row| sum.checked_add_unsigned(row.count));
+        let is_whole = sum.is_some_and(|sum| baseline.instructions.is_none_or(|total| total == sum as u64));
+        ensure!(is_whole, "the rows of {name} do not add up to its total; save it without --top");
+        Ok(Some(baseline))
+    }
+
+    /// The selectors that it was saved with, as far as it says.
+    pub fn selectors(&self) -> BTreeSet<GivenSelector> {
+        self.selectors.clone().unwrap_or_default()
+    }
+
+    /// The run that it stands for, narrowed to what `selectors` choose. `selection` is their choice in the later run.
+    ///
+    /// A profile has no order and no threads. So beyond the selectors that it was saved with, only those can be
+    /// applied to it that choose whole rows. Any other would narrow one side alone, and is refused.
+    pub fn into_run(
+        self,
+        selectors: &Selectors,
+        selection: &Selection,
+        assumes_same_selectors: bool,
+    ) -> Result<Run> {
+        let given = selectors.given();
+        let saved = match &self.selectors {
+            None if assumes_same_selectors => given.clone(),
+            _ => self.selectors(),
+        };
+        let has_saved = |option: &str| saved.iter().any(|selector| selector.option == option);
+        let has_kernel_code = self.rows.iter().any(|row| row.kernel);
+        let can_be_added = |selector: &&GivenSelector| match &*selector.option {
+            "no-recorder" => !has_kernel_code,
+            // A second value widens a choice, and the rows of callees cannot be told from the others.
+            option if has_saved(option) => false,
+            "module" | "function" if has_saved("callees") => false,
+            option => RowFilter::OPTIONS.contains(&option),
+        };
+        let added: Vec<&GivenSelector> = given.difference(&saved).collect();
+        if !saved.is_subset(&given) || !added.iter().all(can_be_added) {
+            let typed = listed(&given);
+            match self.selectors {
+                Some(_) => bail!(
+                    "it was saved with {}, and cannot be narrowed to {typed}; save it again with those selectors, \
+                     or name the earlier run's trace",
+                    listed(&saved)
+                ),
+                None => bail!(
+                    "it does not say which selectors it was saved with, and cannot be narrowed to {typed}; save it \
+                     again with them, or pass --assume-same-selectors if it was"
+                ),
+            }
+        }
+        let filter = RowFilter::new(&selectors.replaced_by(added)?, selection)?;
+        let outdated =
+            self.outdated.then(|| "the baseline was saved from an outdated trace; save it again".to_owned());
+        let mut run = Run {
+            losses: Losses { gaps: self.gaps, unmarked: self.unmarked_losses, outdated },
+            platform: self.environment,
+            conditions: self.run,
+            ..Run::default()
+        };
+        for row in self.rows.iter().filter(|row| filter.accepts(&row.function, &row.module, row.kernel)) {
+            run.add(&row.function, row.kernel, row.count);
+        }
+        Ok(run)
+    }
+}
+
+/// Selectors as they would be typed.
+pub fn listed(selectors: &BTreeSet<GivenSelector>) -> String {
+    if selectors.is_empty() {
+        return "no selectors".to_owned();
+    }
+    let words: Vec<String> = selectors.iter().map(ToString::to_string).collect();
+    format!("`{}`", words.join(" "))
+}

@@ -1,0 +1,236 @@
+//! Instructions per function, between two runs.
+
+mod baseline;
+mod conditions;
+mod run;
+mod verdict;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::{ArgGroup, Args};
+use ptrec_cli::{grouped, parse_count};
+use ptrec_trace::Trace;
+use serde_json::json;
+
+use super::gate::{Allowances, GATE};
+use crate::output::{Column, Format, Report, Table, counted};
+use crate::select::GivenSelector;
+use crate::{Selection, Selectors};
+use baseline::Baseline;
+pub use baseline::remember;
+use run::{FunctionKey, Run};
+use verdict::MaxIncrease;
+
+/// A warning names no more environment variables than this. JSON has all.
+const MOST_VARIABLES: usize = 30;
+
+#[derive(Args)]
+#[group(skip)]
+#[command(group = ArgGroup::new(GATE).arg("max_increase"))]
+pub struct Options {
+    /// The earlier run: a folder, a trace, or the output of `ptreport profile --format json`
+    before: PathBuf,
+    /// Fail if user instructions grew by more than this share or count, such as 2% or 10k
+    #[arg(long, value_name = "PERCENT%|COUNT", value_parser = MaxIncrease::parse)]
+    max_increase: Option<MaxIncrease>,
+    /// Ignore growth by fewer instructions than this, such as 10k
+    #[arg(long, value_name = "COUNT", value_parser = parse_count, requires = GATE)]
+    min_increase: Option<u64>,
+    /// Apply --max-increase to each function, and not to the total
+    #[arg(long, requires = GATE)]
+    per_function: bool,
+    #[command(flatten)]
+    allowances: Allowances,
+    /// Let the gate pass although the runs were recorded differently, or cut where growth cannot show
+    #[arg(long, requires = GATE)]
+    allow_incomparable: bool,
+    /// Take a baseline that does not list its selectors to have been saved with those given here
+    #[arg(long)]
+    assume_same_selectors: bool,
+}
+
+impl Options {
+    pub fn is_gate(&self) -> bool {
+        self.max_increase.is_some()
+    }
+}
+
+/// Instructions in the two runs.
+#[derive(Clone, Copy, Default)]
+struct Counts {
+    before: u64,
+    after: u64,
+}
+
+impl Counts {
+    fn increase(self) -> u64 {
+        self.after.saturating_sub(self.before)
+    }
+
+    fn relative_change(self) -> String {
+        let Self { before, after } = self;
+        match before {
+            0 if after > 0 => "new".to_owned(),
+            _ => format!("{:+.2}%", 100.0 * (after as f64 - before as f64) / before.max(1) as f64),
+        }
+    }
+}
+
+impl fmt::Display for Counts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "from {} to {} ({})", grouped(self.before), grouped(self.after), self.relative_change())
+    }
+}
+
+struct Comparison<'a> {
+    before: &'a Run,
+    after: &'a Run,
+    /// Those that hold for both runs.
+    selectors: BTreeSet<GivenSelector>,
+    rows: BTreeMap<&'a FunctionKey, Counts>,
+    /// Of user instructions.
+    totals: Counts,
+}
+
+impl<'a> Comparison<'a> {
+    fn new(before: &'a Run, after: &'a Run, selectors: &Selectors) -> Self {
+        let mut rows = BTreeMap::<&FunctionKey, Counts>::new();
+        for (key, &count) in &before.functions {
+            rows.entry(key).or_default().before = count;
+        }
+        for (key, &count) in &after.functions {
+            rows.entry(key).or_default().after = count;
+        }
+        let totals = Counts { before: before.user_instructions(), after: after.user_instructions() };
+        Self { before, after, selectors: selectors.given(), rows, totals }
+    }
+
+    fn table(&self, format: Format) -> Table {
+        let shown =
+            self.rows.iter().filter(|(_, counts)| format != Format::Text || counts.before != counts.after);
+        let rows = shown.map(|(key, counts)| {
+            let change = counts.after.wrapping_sub(counts.before).cast_signed();
+            json!([key.name, counts.before, counts.after, change, counts.relative_change(), key.is_kernel])
+        });
+        let columns = [
+            Column::name("function"),
+            Column::count("before"),
+            Column::count("after"),
+            Column::change("change"),
+            Column::count("relative").text_only(),
+            Column::text("kernel").in_text_if(false),
+        ];
+        Table::new(columns, rows).largest_first("change")
+    }
+}
+
+pub fn report(
+    selection: &Selection,
+    options: &Options,
+    selectors: &Selectors,
+    format: Format,
+) -> Result<Report> {
+    let in_earlier_run = || format!("in {}", options.before.display());
+    let Some(baseline) = Baseline::read(&options.before)? else {
+        let trace = Trace::open(&options.before)?;
+        let before = Run::of(&Selection::new(&trace, selectors).with_context(in_earlier_run)?)?;
+        return compare(&before, selection, selectors, options, format);
+    };
+    let compare_with_baseline = |baseline: Baseline, selection: &Selection, selectors: &Selectors| {
+        let before = baseline.into_run(selectors, selection, options.assume_same_selectors);
+        compare(&before.with_context(in_earlier_run)?, selection, selectors, options, format)
+    };
+    let saved = baseline.selectors();
+    if saved.is_empty() || !selectors.given().is_empty() {
+        return compare_with_baseline(baseline, selection, selectors);
+    }
+    // With no selectors given, the baseline's hold for the later run too.
+    let context = || format!("the baseline was saved with {}", baseline::listed(&saved));
+    let selectors = selectors.replaced_by(&saved).with_context(context)?;
+    let selection = Selection::new(selection.trace(), &selectors).with_context(context)?;
+    let mut report = compare_with_baseline(baseline, &selection, &selectors)?;
+    report.heading.push(format!("Both runs are narrowed to the baseline's {}", baseline::listed(&saved)));
+    Ok(report)
+}
+
+fn compare(
+    before: &Run,
+    selection: &Selection,
+    selectors: &Selectors,
+    options: &Options,
+    format: Format,
+) -> Result<Report> {
+    let after = &Run::of(selection)?;
+    let comparison = Comparison::new(before, after, selectors);
+    let conditions = before.conditions.as_ref().zip(after.conditions.as_ref());
+    let variables = conditions.and_then(|(earlier, later)| earlier.differing_variables(later));
+    let mut report = Report::new(json!({
+        "before": comparison.totals.before,
+        "after": comparison.totals.after,
+        "gaps": before.losses.gaps.saturating_add(after.losses.gaps),
+        "unmarked_losses": before.losses.unmarked.saturating_add(after.losses.unmarked),
+        "selectors": comparison.selectors,
+        "differing_variables": variables,
+    }));
+    report.heading.push(format!("User instructions went {}", comparison.totals));
+    report.recorder = Some(selection.recorder_share()?);
+    report.notes = warnings(&comparison, options);
+
+    let mut influences = Vec::from_iter(variables.filter(|names| !names.is_empty()).map(describe_variables));
+    influences.extend(
+        verdict::commands_differ(before, after).then(|| "the runs had different commands".to_owned()),
+    );
+    if comparison.rows.values().all(|counts| counts.before == counts.after) {
+        report.remarks = influences;
+    } else {
+        report
+            .notes
+            .extend(influences.iter().map(|it| format!("warning: {it}; that alone can change the counts")));
+    }
+
+    if let Some(most) = options.max_increase {
+        report.failures = verdict::growth(&comparison, most, options);
+        let may_vary = |run: &Run| run.platform.as_ref().is_some_and(|platform| !platform.repeatable);
+        if !report.failures.is_empty() && (may_vary(before) || may_vary(after)) {
+            let advice = "counts can vary from run to run unless both are recorded with `ptrec --repeatable`";
+            report.notes.push(advice.to_owned());
+        }
+        report.failures.extend(verdict::lack_of_evidence(&comparison, options));
+    }
+    Ok(report.with(comparison.table(format)))
+}
+
+fn describe_variables(names: BTreeSet<&str>) -> String {
+    let shown: Vec<&str> = names.iter().copied().take(MOST_VARIABLES).collect();
+    let rest = match names.len() - shown.len() {
+        0 => String::new(),
+        count => format!(" and {count} more"),
+    };
+    format!("the runs' environments differ in {}{rest}", shown.join(", "))
+}
+
+/// What a gate would fail for is still worth a warning where there is no gate, or it is allowed.
+fn warnings(comparison: &Comparison, options: &Options) -> Vec<String> {
+    let Comparison { before, after, .. } = comparison;
+    let mut warnings = Vec::new();
+    if !options.is_gate() || options.allow_incomparable {
+        let differences = verdict::different_setups(before, after);
+        warnings.extend(differences.iter().map(|what| format!("{what}, which alone can change the counts")));
+    }
+    match (verdict::different_endings(comparison), &after.conditions) {
+        (Some(how), _) if !options.is_gate() || options.allowances.allow_any_exit => warnings.push(how),
+        (None, Some(later)) if later.ending.is_failure() => {
+            warnings.push(format!("both runs ended with {}", later.ending));
+        }
+        _ => {}
+    }
+    let earlier_gaps = before.losses.gaps.saturating_add(before.losses.unmarked);
+    if earlier_gaps > 0 {
+        warnings.push(format!("the earlier run has {}", counted(earlier_gaps, "gap")));
+    }
+    warnings.extend(before.losses.outdated.clone().filter(|_| !options.is_gate()));
+    warnings.iter().map(|warning| format!("warning: {warning}")).collect()
+}

@@ -1,0 +1,205 @@
+//! When each of a thread's instructions ran, and what it cost.
+//!
+//! Between two clock readings, time is spread evenly over the instructions. That is wrong if the trace lacks
+//! instructions there, at a gap or where code was left out on request: the time is mostly theirs. Such a place is a
+//! *break*. Instructions that have a break on one side, with no reading between them and it, are given the pace that
+//! the thread keeps elsewhere, or no time if that is unknown. The rest of the time across the break is nobody's.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use ptrec_trace::{Marker, MarkerKind, ThreadId, Time, Trace};
+
+use super::{Cost, Stopwatch};
+
+pub(super) fn is_break(marker: &Marker) -> bool {
+    matches!(marker.kind, MarkerKind::Filtered | MarkerKind::Gap(_))
+}
+
+/// The markers between two instructions, where they hold a new clock reading or a break.
+struct Point {
+    /// The number of the instruction after it.
+    number: u64,
+    /// The first reading here, if it comes before any break.
+    arrival: Option<Cost>,
+    /// The time from then until the last reading or the first break. It belongs to the instruction before: a syscall.
+    wait: Cost,
+    /// The stopwatch after the last marker here.
+    last: Cost,
+    has_break: bool,
+    /// Whether `last` was read after every break here, and so says when the next instruction began.
+    has_departure: bool,
+}
+
+impl Point {
+    /// The cost of the instructions up to the next point, if the clock was read at both of their ends.
+    fn measured_until(&self, next: &Self) -> Option<Cost> {
+        next.arrival.filter(|_| self.has_departure).map(|arrival| arrival - self.last)
+    }
+}
+
+/// Instructions that each take the same time.
+#[derive(Clone, Copy, Default)]
+struct Span {
+    /// The cost of all instructions before it. Their number is that of its first.
+    before: Cost,
+    /// When its first instruction began.
+    start: u64,
+    /// Nanoseconds an instruction.
+    pace: f64,
+}
+
+impl Span {
+    #[inline]
+    fn time_until(&self, number: u64) -> u64 {
+        ((number - self.before.instructions).cast_signed() as f64 * self.pace) as i64 as u64
+    }
+}
+
+/// One thread's clock readings.
+pub(crate) struct Timeline {
+    /// In order. The first begins at instruction 0.
+    spans: Vec<Span>,
+    /// The span last used, and its instructions.
+    recent: (Span, Range<u64>),
+}
+
+impl Timeline {
+    pub fn read(trace: &Trace, thread: ThreadId) -> Result<Self> {
+        Ok(Self { spans: spans(&points(trace, thread)?), recent: Default::default() })
+    }
+
+    /// The cost of all instructions before this one.
+    #[inline]
+    pub fn cost_before(&mut self, number: u64) -> Cost {
+        let span = self.span_of(number);
+        let elapsed = span.before.elapsed.wrapping_add(span.time_until(number));
+        Cost { instructions: number, elapsed, ..span.before }
+    }
+
+    /// When an instruction began.
+    pub fn time_at(&mut self, number: u64) -> Time {
+        let span = self.span_of(number);
+        Time(span.start.saturating_add(span.time_until(number)))
+    }
+
+    #[inline]
+    fn span_of(&mut self, number: u64) -> &Span {
+        if !self.recent.1.contains(&number) {
+            self.seek(number);
+        }
+        &self.recent.0
+    }
+
+    #[cold]
+    fn seek(&mut self, number: u64) {
+        let next = self.spans.partition_point(|span| span.before.instructions <= number);
+        let span = self.spans[next - 1];
+        let end = self.spans.get(next).map_or(u64::MAX, |next| next.before.instructions);
+        self.recent = (span, span.before.instructions..end);
+    }
+
+    /// When these instructions began and ended.
+    pub fn times_of(&mut self, numbers: Range<u64>) -> [u64; 2] {
+        let start = self.time_at(numbers.start).0;
+        let Some(last) = numbers.clone().next_back() else { return [start; 2] };
+        let length_of_last = self.cost_before(numbers.end) - self.cost_before(last);
+        [start, self.time_at(last).0.saturating_add(length_of_last.elapsed).max(start)]
+    }
+
+    /// The first of a thread's instructions that began at this time or later.
+    pub fn number_at(&mut self, time: Time, instructions: u64) -> u64 {
+        let (mut low, mut high) = (0, instructions);
+        while low < high {
+            let middle = low.midpoint(high);
+            if self.time_at(middle) < time { low = middle + 1 } else { high = middle }
+        }
+        low
+    }
+}
+
+fn points(trace: &Trace, thread: ThreadId) -> Result<Vec<Point>> {
+    let mut points = Vec::<Point>::new();
+    let mut stopwatch = Stopwatch::default();
+    for chunk in trace.chunks_of(thread) {
+        for marker in trace.markers(chunk)? {
+            let before = stopwatch.reading.elapsed;
+            stopwatch.advance(&marker);
+            let (now, is_break) = (stopwatch.reading, is_break(&marker));
+            if now.elapsed == 0 || (now.elapsed == before && !is_break) {
+                continue;
+            }
+            // A break's own time may be that of either side of it, so it counts as neither arrival nor departure.
+            if let Some(point) = points.last_mut().filter(|point| point.number == marker.position) {
+                point.has_break |= is_break;
+                if !point.has_break {
+                    point.wait += now - point.last;
+                }
+                point.last = now;
+                point.has_departure = !is_break;
+                continue;
+            }
+            // Of breaks with no reading between them only the last matters, and `--only` can make millions.
+            if is_break && points.len() > 1 {
+                points.pop_if(|point| {
+                    point.arrival.is_none() && !point.has_departure && point.last.elapsed == now.elapsed
+                });
+            }
+            points.push(Point {
+                number: marker.position,
+                arrival: (!is_break).then_some(now),
+                wait: Cost::default(),
+                last: now,
+                has_break: is_break,
+                has_departure: !is_break,
+            });
+        }
+    }
+    Ok(points)
+}
+
+/// The median of the paces between readings that have no break between them.
+fn usual_pace(points: &[Point]) -> f64 {
+    let measured = points.windows(2).filter_map(|pair| pair[0].measured_until(&pair[1]));
+    let mut paces: Vec<f64> = measured.map(|cost| cost.elapsed as f64 / cost.instructions as f64).collect();
+    paces.sort_by(f64::total_cmp);
+    paces.get(paces.len().saturating_sub(1) / 2).copied().unwrap_or(0.0)
+}
+
+fn spans(points: &[Point]) -> Vec<Span> {
+    let Some(first) = points.first() else { return vec![Span::default()] };
+    let usual_pace = if points.iter().any(|point| point.has_break) { usual_pace(points) } else { 0.0 };
+    let mut spans = vec![Span { start: first.arrival.unwrap_or(first.last).elapsed, ..Span::default() }];
+    let mut spent = Cost::default();
+    // When the latest span ended, and the first point after the current one that has a later time.
+    let mut reached = 0;
+    let mut later = 0;
+    for (index, point) in points.iter().enumerate() {
+        spent += point.wait;
+        let before = Cost { instructions: point.number, ..spent };
+        let earliest = point.last.elapsed.max(reached);
+        let Some(next) = points.get(index + 1) else {
+            spans.push(Span { before, start: earliest, pace: 0.0 });
+            break;
+        };
+        let length = (next.number - point.number) as f64;
+        let (start, cost) = match point.measured_until(next) {
+            Some(cost) => (point.last.elapsed, cost),
+            None => {
+                // An estimate never takes more time than the readings around it leave.
+                while points.get(later).is_some_and(|it| it.last.elapsed <= point.last.elapsed) {
+                    later += 1;
+                }
+                let latest =
+                    points.get(later).map_or(0, |it| it.arrival.unwrap_or(it.last).elapsed).max(earliest);
+                let elapsed = ((length * usual_pace) as u64).min(latest - earliest);
+                let start = if next.arrival.is_some() { latest - elapsed } else { earliest };
+                (start, Cost { elapsed, ..Cost::default() })
+            }
+        };
+        spans.push(Span { before, start, pace: cost.elapsed as f64 / length });
+        spent += cost;
+        reached = start + cost.elapsed;
+    }
+    spans
+}
