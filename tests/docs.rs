@@ -6,7 +6,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 
 use support::guest::Guest;
-use support::{Scratch, binary, project_file};
+use support::{Outcome, Scratch, binary, project_file};
 
 fn blocks(page: &str) -> Vec<String> {
     let text = fs::read_to_string(project_file(page)).unwrap();
@@ -20,11 +20,42 @@ fn needs_guest(block: &str) -> bool {
     block.contains("--engine vm") || block.contains("perf record")
 }
 
-/// One line at a time, since a shell's `-e` overlooks a failure before `&&`.
-fn run(scratch: &Scratch, lines: &str) {
+/// Runs lines as a careful CI script would.
+fn script(scratch: &Scratch, lines: &str) -> Outcome {
     let path = format!("{}:{}", binary("").display(), std::env::var("PATH").unwrap());
-    for line in lines.lines() {
-        support::run(scratch.command("bash", &["-c", line]).env("PATH", &path)).success();
+    support::run(scratch.command("bash", &["-euo", "pipefail", "-c", lines]).env("PATH", &path))
+}
+
+fn run(scratch: &Scratch, lines: &str) {
+    script(scratch, lines).success();
+}
+
+#[test]
+fn no_recipe_hides_a_failure_from_the_shell() {
+    for page in ["README.md", "docs/guide.md", "docs/reports.md", "docs/exports.md"] {
+        for line in fs::read_to_string(project_file(page)).unwrap().lines() {
+            // `set -e` overlooks a failure before `&&`, and the next line then reads an earlier trace.
+            let is_command = line.starts_with("ptrec ") || line.starts_with("raw2trace ");
+            assert!(!(is_command && line.contains(" && ")), "{page}: {line}");
+        }
+    }
+}
+
+#[test]
+fn the_recipes_for_gates_stop_when_the_program_is_broken() {
+    let scratch = Scratch::new();
+    symlink(project_file("examples"), scratch.path("examples")).unwrap();
+    let guide = blocks("docs/guide.md");
+    let is_gate = |block: &&String| block.contains("--max ") || block.contains("--max-increase ");
+    let gates: Vec<&String> = guide.iter().filter(is_gate).collect();
+    assert_eq!(gates.len(), 2);
+    run(&scratch, &guide[0]);
+    run(&scratch, guide.iter().find(|block| block.contains("> baseline.json")).unwrap());
+    for gate in gates {
+        run(&scratch, gate);
+        for (broken, status) in [("-- ./missing", 127), ("-- ./service crash", 139)] {
+            script(&scratch, &gate.replace("-- ./service", broken)).exits_with(status);
+        }
     }
 }
 
