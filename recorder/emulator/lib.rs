@@ -17,14 +17,14 @@ mod tracer;
 mod variants;
 
 use std::cell::UnsafeCell;
-use std::ffi::{CStr, OsStr, c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, OsStr, c_char, c_int, c_uint};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use cpu::Cpu;
 use instruction::{Instruction, Kind};
-use qemu::{Block, PluginId};
+use qemu::{Block, Info, Plugin, PluginId};
 
 const MAX_CPUS: usize = 64;
 
@@ -33,7 +33,7 @@ struct Slot(UnsafeCell<Option<Box<Cpu>>>);
 unsafe impl Sync for Slot {}
 static CPUS: [Slot; MAX_CPUS] = [const { Slot(UnsafeCell::new(None)) }; MAX_CPUS];
 
-static PLUGIN: OnceLock<PluginId> = OnceLock::new();
+static PLUGIN: OnceLock<Plugin> = OnceLock::new();
 /// Whether translations report branches. That slows QEMU down, so it waits until the guest first uses the PT unit.
 static FOLLOWING: AtomicBool = AtomicBool::new(false);
 
@@ -44,7 +44,7 @@ static FOLLOWING: AtomicBool = AtomicBool::new(false);
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn qemu_plugin_install(
     id: PluginId,
-    _info: *const c_void,
+    info: &Info,
     count: c_int,
     arguments: *const *const c_char,
 ) -> c_int {
@@ -64,26 +64,24 @@ pub unsafe extern "C" fn qemu_plugin_install(
         };
         address_log::write_into(OsStr::from_bytes(folder).into());
     }
-    watch_translations(*PLUGIN.get_or_init(|| id));
+    PLUGIN.get_or_init(|| Plugin::new(id, info)).on_translation(instrument);
     0
 }
 
 /// Has all code translated anew, to report branches. It takes effect when the current block ends.
 fn follow_control_flow() {
-    extern "C" fn begin(id: PluginId) {
+    extern "C" fn begin(_: usize) {
         FOLLOWING.store(true, Relaxed);
-        watch_translations(id);
+        if let Some(plugin) = PLUGIN.get() {
+            plugin.on_translation(instrument);
+        }
     }
-    if let Some(&id) = PLUGIN.get().filter(|_| !FOLLOWING.load(Relaxed)) {
-        qemu::drop_translations(id, begin);
+    if let Some(plugin) = PLUGIN.get().filter(|_| !FOLLOWING.load(Relaxed)) {
+        plugin.drop_translations(begin);
     }
 }
 
-extern "C" fn watch_translations(id: PluginId) {
-    qemu::on_translation(id, instrument);
-}
-
-extern "C" fn instrument(_: PluginId, block: Block) {
+fn instrument(block: Block) {
     let following = FOLLOWING.load(Relaxed);
     block.on_start(block_starts);
     let mut follows_emulated = false;

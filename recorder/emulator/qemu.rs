@@ -12,7 +12,11 @@ use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
 pub type PluginId = u64;
 pub type Callback = extern "C" fn(cpu: c_uint, data: usize);
 
-/// QEMU reads this before it calls the plugin, and no one value suits both 7.2 and 9.0.
+/// From this version of the plugin interface on, callbacks get a word of the plugin's own in place of its id.
+const FIRST_INTERFACE_WITH_USER_DATA: c_int = 7;
+
+/// QEMU reads this before it calls the plugin, and no one value suits all releases. So ptrec, which has asked QEMU
+/// for its release, puts the value in the environment, and the plugin takes it from there as it is loaded.
 #[unsafe(export_name = "qemu_plugin_version")]
 static INTERFACE_VERSION: AtomicI32 = AtomicI32::new(1);
 
@@ -20,12 +24,29 @@ static INTERFACE_VERSION: AtomicI32 = AtomicI32::new(1);
 #[unsafe(link_section = ".init_array")]
 static ON_LOAD: extern "C" fn() = {
     extern "C" fn choose_interface_version() {
-        if find(&[c"qemu_plugin_get_registers"]).is_some() {
-            INTERFACE_VERSION.store(2, Relaxed);
+        if let Some(version) = std::env::var("PTREC_PLUGIN_INTERFACE").ok().and_then(|text| text.parse().ok())
+        {
+            INTERFACE_VERSION.store(version, Relaxed);
         }
     }
     choose_interface_version
 };
+
+/// The start of what QEMU tells a plugin about itself, `qemu_info_t`.
+#[repr(C)]
+pub struct Info {
+    target_name: *const c_char,
+    oldest_interface: c_int,
+    interface: c_int,
+}
+
+/// The plugin, as QEMU knows it.
+#[derive(Clone, Copy)]
+pub struct Plugin {
+    id: PluginId,
+    /// The version of the interface that QEMU speaks, which may be later than the one that the plugin declared.
+    interface: c_int,
+}
 
 unsafe extern "C" {
     fn dlsym(library: *mut c_void, name: *const c_char) -> *mut c_void;
@@ -60,11 +81,12 @@ macro_rules! functions {
     };
 }
 
+// Where releases differ by a last argument, the signature has it. A function without it ignores that register.
 functions! {
-    on_translation = c"qemu_plugin_register_vcpu_tb_trans_cb": fn(PluginId, extern "C" fn(PluginId, Block));
+    on_translation = c"qemu_plugin_register_vcpu_tb_trans_cb": fn(PluginId, *const c_void, usize);
     on_block = c"qemu_plugin_register_vcpu_tb_exec_cb": fn(Block, Callback, c_int, usize);
     on_instruction = c"qemu_plugin_register_vcpu_insn_exec_cb": fn(Translated, Callback, c_int, usize);
-    reset = c"qemu_plugin_reset": fn(PluginId, extern "C" fn(PluginId));
+    reset = c"qemu_plugin_reset": fn(PluginId, extern "C" fn(usize), usize);
     block_address = c"qemu_plugin_tb_vaddr": fn(Block) -> u64;
     block_length = c"qemu_plugin_tb_n_insns": fn(Block) -> usize;
     block_instruction = c"qemu_plugin_tb_get_insn": fn(Block, usize) -> Translated;
@@ -77,7 +99,8 @@ functions! {
     read_register = c"x86_cpu_gdb_read_register": fn(*mut u64, *mut ByteArray, c_int) -> c_int;
     write_register = c"x86_cpu_gdb_write_register": fn(*mut u64, *const u64, c_int) -> c_int;
     access_virtual = c"cpu_memory_rw_debug": fn(*mut u64, u64, *mut u64, usize, bool) -> c_int;
-    access_physical = c"cpu_physical_memory_rw": fn(u64, *mut u8, u64, bool);
+    read_physical = c"physical_memory_read" | c"cpu_physical_memory_read" | c"cpu_physical_memory_rw": fn(u64, *mut u8, u64, bool);
+    write_physical = c"physical_memory_write" | c"cpu_physical_memory_write" | c"cpu_physical_memory_rw": fn(u64, *const u8, u64, bool);
     interrupt = c"cpu_interrupt": fn(*mut u64, c_int);
     ticks = c"cpu_get_ticks": fn() -> u64;
     lock = c"qemu_mutex_lock_iothread_impl" | c"bql_lock_impl": fn(*const c_char, c_int);
@@ -90,16 +113,39 @@ fn qemu() -> &'static Functions {
     FUNCTIONS.get().expect("installing the plugin found the functions")
 }
 
-/// Calls `instrument` with every block that QEMU translates.
-pub fn on_translation(id: PluginId, instrument: extern "C" fn(PluginId, Block)) {
-    // SAFETY: the id is the one that QEMU gave.
-    unsafe { (qemu().on_translation)(id, instrument) }
-}
+impl Plugin {
+    pub fn new(id: PluginId, info: &Info) -> Self {
+        Self { id, interface: info.interface }
+    }
 
-/// Soon drops all translations and callbacks, and calls `then` before any virtual CPU goes on.
-pub fn drop_translations(id: PluginId, then: extern "C" fn(PluginId)) {
-    // SAFETY: the id is the one that QEMU gave.
-    unsafe { (qemu().reset)(id, then) }
+    /// Calls `instrument` with every block that QEMU translates. It must be the same function each time.
+    pub fn on_translation(self, instrument: fn(Block)) {
+        static INSTRUMENT: OnceLock<fn(Block)> = OnceLock::new();
+        extern "C" fn with_user_data(block: Block, _: usize) {
+            if let Some(instrument) = INSTRUMENT.get() {
+                instrument(block);
+            }
+        }
+        extern "C" fn with_id(_: PluginId, block: Block) {
+            with_user_data(block, 0);
+        }
+
+        INSTRUMENT.get_or_init(|| instrument);
+        let callback = if self.interface >= FIRST_INTERFACE_WITH_USER_DATA {
+            with_user_data as *const c_void
+        } else {
+            with_id as *const c_void
+        };
+        // SAFETY: the id is the one that QEMU gave, and the callback has the signature that this QEMU calls.
+        unsafe { (qemu().on_translation)(self.id, callback, 0) }
+    }
+
+    /// Soon drops all translations and callbacks, and calls `then` before any virtual CPU goes on.
+    /// Its argument is the id or the user data, depending on the interface.
+    pub fn drop_translations(self, then: extern "C" fn(usize)) {
+        // SAFETY: the id is the one that QEMU gave.
+        unsafe { (qemu().reset)(self.id, then, 0) }
+    }
 }
 
 /// The guest's time stamp counter.
@@ -111,13 +157,13 @@ pub fn guest_ticks() -> u64 {
 pub fn read_physical(address: u64) -> u64 {
     let mut bytes = [0; 8];
     // SAFETY: the buffer has the length given. QEMU checks the guest's address.
-    unsafe { (qemu().access_physical)(address, bytes.as_mut_ptr(), 8, false) };
+    unsafe { (qemu().read_physical)(address, bytes.as_mut_ptr(), 8, false) };
     u64::from_le_bytes(bytes)
 }
 
 pub fn write_physical(address: u64, bytes: &[u8]) {
     // SAFETY: a write only reads the buffer, which has the length given. QEMU checks the guest's address.
-    unsafe { (qemu().access_physical)(address, bytes.as_ptr().cast_mut(), bytes.len() as u64, true) }
+    unsafe { (qemu().write_physical)(address, bytes.as_ptr(), bytes.len() as u64, true) }
 }
 
 /// A block under translation. Only QEMU makes one, and it lasts for that callback.
@@ -185,7 +231,7 @@ struct ByteArray {
     length: c_uint,
 }
 
-/// Positions in QEMU's register file, where RIP follows the sixteen general registers.
+/// A general register's value is its position in QEMU's register file.
 #[derive(Clone, Copy)]
 pub enum Register {
     Rax = 0,
@@ -193,18 +239,21 @@ pub enum Register {
     Rdx = 2,
     Rbx = 3,
     Rsp = 4,
-    Rip = 16,
+    Rip,
 }
 
 /// A virtual CPU, for use on its own thread.
 pub struct VirtualCpu {
     state: *mut u64,
     registers: *mut u64,
+    /// RIP follows the general registers, of which a QEMU that knows APX has more.
+    instruction_pointer: *mut u64,
     scratch: *mut ByteArray,
 }
 
 impl VirtualCpu {
     const GDB_RAX: c_int = 0;
+    const GDB_RIP: c_int = 16;
     const GDB_CR3: c_int = 29;
     const NMI: c_int = 0x200;
 
@@ -214,36 +263,52 @@ impl VirtualCpu {
             Self {
                 state: (qemu().cpu)(index),
                 registers: ptr::null_mut(),
+                instruction_pointer: ptr::null_mut(),
                 scratch: (qemu().new_byte_array)(),
             }
         };
-        // The debugger's functions are too slow for every block, and the registers' offset differs between builds.
-        // So change RAX through those functions, and see which word follows.
-        let saved = cpu.debugger_register(Self::GDB_RAX);
+        cpu.registers = cpu.locate(Self::GDB_RAX);
+        cpu.instruction_pointer = cpu.locate(Self::GDB_RIP);
+        cpu
+    }
+
+    /// Finds where QEMU keeps a register.
+    ///
+    /// The debugger's functions are too slow for every block, and the registers' offsets differ between builds.
+    /// So this changes the register through those functions, sees which word follows, and puts the value back.
+    fn locate(&self, number: c_int) -> *mut u64 {
+        let saved = self.debugger_register(number);
         let holds = |word: *mut u64, value: u64| {
-            // SAFETY: the search ends at RAX, so each word read is inside QEMU's state for this CPU.
+            // SAFETY: the search ends at the register, so each word read is inside QEMU's state for this CPU.
             unsafe {
-                (qemu().write_register)(cpu.state, &value, Self::GDB_RAX);
+                (qemu().write_register)(self.state, &value, number);
                 word.read_volatile() == value
             }
         };
-        let mut words = (0..1 << 14).map(|offset| cpu.state.wrapping_add(offset));
+        let mut words = (0..1 << 14).map(|offset| self.state.wrapping_add(offset));
         let found =
             words.find(|&word| [0x7074_7265, 0x6365_7274, saved].iter().all(|&value| holds(word, value)));
-        cpu.registers = found.expect("this QEMU keeps its registers in an unknown place");
-        cpu
+        found.expect("this QEMU keeps its registers in an unknown place")
+    }
+
+    #[inline(always)]
+    fn place_of(&self, register: Register) -> *mut u64 {
+        match register {
+            Register::Rip => self.instruction_pointer,
+            general => self.registers.wrapping_add(general as usize),
+        }
     }
 
     /// A register's value. RIP is current only at the start of a block.
     #[inline(always)]
     pub fn get(&self, register: Register) -> u64 {
-        // SAFETY: `new` found the register file, and the CPU stands still during a callback.
-        unsafe { self.registers.add(register as usize).read() }
+        // SAFETY: `new` found the registers, and the CPU stands still during a callback.
+        unsafe { self.place_of(register).read() }
     }
 
     pub fn set(&mut self, register: Register, value: u64) {
         // SAFETY: as in `get`.
-        unsafe { self.registers.add(register as usize).write(value) }
+        unsafe { self.place_of(register).write(value) }
     }
 
     pub fn cr3(&self) -> u64 {

@@ -198,9 +198,7 @@ fn choose_pt(options: &Options) -> Result<Choice> {
 pub fn hardware_header(options: &Options) -> Header {
     let name = if options.engine == EngineName::Vm { EngineName::Vm } else { EngineName::Pt };
     let mut header = machine::header(name, options);
-    header.facts.extend(
-        options.vm.vm_inside.iter().map(|version| ("emulated".to_owned(), format!("QEMU {version}"))),
-    );
+    header.facts.extend(options.vm.facts());
     header
 }
 

@@ -32,6 +32,7 @@ pub fn run(options: &Options) -> Result<u8> {
     // This comes first, so that after any failure a script's next step cannot take an earlier run for this one.
     RecordingWriter::set_aside(&options.output)?;
     procfs::check_namespace()?;
+    options.vm.refuse_unless(options.engine)?;
     let session: Session = if observer::works_alone(options) {
         let (plan, header) = observer::Plan::alone(options)?;
         Box::new(move |inheritance, front| observer::run(options, plan, &header, inheritance, front))

@@ -6,9 +6,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
-use crate::convert_whole;
 use crate::support::guest::Guest;
 use crate::support::{Scratch, binary, run_within};
+use crate::{STATIC, convert_whole};
 
 #[test]
 fn the_program_has_the_users_files_arguments_environment_and_streams() {
@@ -33,10 +33,25 @@ fn the_program_has_the_users_files_arguments_environment_and_streams() {
 }
 
 #[test]
-fn the_guest_has_the_cpus_and_memory_asked_for() {
+fn appended_and_mapped_writes_reach_the_host_once() {
     let Some(guest) = Guest::new() else { return };
-    let commands = ["nproc", "grep MemTotal /proc/meminfo | tr -dc 0-9"];
-    let [cpus, memory] = guest.shell_with(&["--vm-cpus", "1", "--vm-memory", "512M"], commands);
+    let program = guest.compile("guest/writes_files.c", &STATIC);
+    guest.vm(&["--vm-unrecorded", "--", &program]).success();
+    for name in ["write-only", "read-write", "mapped"] {
+        assert_eq!(fs::read_to_string(guest.path(name)).unwrap(), "abc", "{name}");
+    }
+}
+
+#[test]
+fn the_guest_has_the_cpus_memory_and_disk_asked_for() {
+    let Some(guest) = Guest::new() else { return };
+    let options = ["--vm-cpus", "1", "--vm-memory", "512M", "--vm-disk", "XFS"];
+    let use_disk = "stat -f -c %T /mnt && ls -A /mnt && as_user touch /mnt/file && sync";
+    let [cpus, memory, disk] =
+        guest.shell_with(&options, ["nproc", "grep MemTotal /proc/meminfo | tr -dc 0-9", use_disk]);
+    assert_eq!(disk.success().text(), "xfs\n");
+    let [next_disk] = guest.shell_with(&options, [use_disk]);
+    assert_eq!(next_disk.success().text(), "xfs\n", "each run has a new disk");
     assert_eq!(cpus.success().text(), "1\n");
     let mebibytes = memory.success().text().parse::<u64>().unwrap() >> 10;
     assert!((400..=512).contains(&mebibytes), "{mebibytes}");
@@ -78,7 +93,67 @@ fn no_qemu_outlives_ptrec() {
 }
 
 #[test]
-fn what_cannot_work_is_refused_before_anything_is_changed() {
+fn a_failed_start_leaves_no_earlier_recording_in_place() {
+    let scratch = Scratch::new();
+    let failures: [&[&str]; 3] =
+        [&["--", "./missing"], &["--vm-kernel", "/bin/true", "--", "true"], &["--repeatable", "--", "true"]];
+    for arguments in failures {
+        scratch.record("out", &["--engine", "soft"], &["true"]).success();
+        let earlier = fs::read(scratch.path("out/recording")).unwrap();
+        // The second failure must not cost the recording that the first one kept.
+        for _ in 0..2 {
+            assert_ne!(scratch.ptrec(&[&["--engine", "vm"], arguments].concat()).status, 0);
+            assert!(!scratch.path("out").exists(), "{arguments:?}");
+            assert!(fs::read(scratch.path("out.old/recording")).unwrap() == earlier, "{arguments:?}");
+        }
+    }
+}
+
+#[test]
+fn the_guests_options_are_refused_with_other_engines() {
+    let scratch = Scratch::new();
+    let help = scratch.ptrec(&["--help"]).success().text();
+    let options = [
+        ("--vm-kernel", "vmlinuz"),
+        ("--vm-cpus", "1"),
+        ("--vm-memory", "1G"),
+        ("--vm-boot-options", "pti=on"),
+        ("--vm-disk", "ext4"),
+    ];
+    assert_eq!(help.lines().filter(|line| line.trim_start().starts_with("--vm-")).count(), options.len());
+    for (option, value) in options {
+        for engine in ["auto", "soft", "step", "pt", "none"] {
+            let refused = scratch.ptrec(&["--engine", engine, option, value, "--", "touch", "ran"]);
+            refused.exits_with(125).says(option).says("--engine vm");
+        }
+    }
+    assert!(!scratch.path("ran").exists());
+}
+
+#[test]
+fn a_lack_of_threads_or_descriptors_is_an_error_and_the_command_does_not_start() {
+    let Some(guest) = Guest::new() else { return };
+    guest.vm(&["--vm-unrecorded", "--", "true"]).success();
+    let ptrec = binary("ptrec");
+    let run_after = |setup: &str| {
+        let script = format!("{setup}; exec \"$0\" --engine vm --vm-unrecorded -- touch ran");
+        guest.run("sh", &["-c", &script, ptrec.to_str().unwrap()])
+    };
+    // No thread can have a stack this large. Unlike a limit on processes, this holds for root and spares QEMU.
+    run_after(&format!("export RUST_MIN_STACK={}", 1u64 << 60)).exits_with(125).says("cannot start a thread");
+    for limit in 4..64 {
+        assert!(!guest.path("ran").exists());
+        let outcome = run_after(&format!("ulimit -S -n {limit}"));
+        if outcome.status == 0 {
+            break;
+        }
+        outcome.exits_with(125).says("Too many open files");
+    }
+    assert!(guest.path("ran").exists());
+}
+
+#[test]
+fn what_cannot_work_is_refused_before_a_recording_is_made() {
     let Some(guest) = Guest::new() else { return };
     guest.vm(&["--", "no-such-program"]).exits_with(127);
     guest.vm(&["-p", "1"]).exits_with(125).says("cannot attach");

@@ -2,6 +2,7 @@
 //!
 //! Starting a guest and copying its kernel take seconds, so each test makes several checks.
 
+mod disk;
 mod exactness;
 mod kernel_code;
 mod kvm;
@@ -11,6 +12,7 @@ mod parts;
 mod perf_import;
 mod permissions;
 mod protected_memory;
+mod requirements;
 mod splice;
 #[path = "../support/mod.rs"]
 mod support;

@@ -21,6 +21,9 @@ fn record_user_code(options: &str) -> String {
     format!("mount --bind /dev/null /proc/kallsyms; trap 'umount /proc/kallsyms' EXIT; {}", record(options))
 }
 
+/// The options of `perf script` that list each instruction's thread and address.
+const EVERY_INSTRUCTION: &str = "-f --itrace=i1i -F tid,event,ip";
+
 type Addresses = BTreeMap<i32, Vec<u64>>;
 
 /// Runs a program with perf's build-id cache in the scratch folder.
@@ -50,9 +53,13 @@ fn ours(guest: &Guest) -> (Addresses, Vec<GapCause>) {
 fn perfs(guest: &Guest, file: &str) -> Addresses {
     // perf reads its pipe format only from a pipe.
     let reader = if file == "piped.data" { "cat $0 | perf script -i -" } else { "perf script -i $0" };
-    let script = at_home(guest, "sh", &["-c", &format!("{reader} -f --itrace=i1i -F tid,event,ip"), file]);
+    let script = at_home(guest, "sh", &["-c", &format!("{reader} {EVERY_INSTRUCTION}"), file]);
+    parse_script(&script.success().text())
+}
+
+fn parse_script(text: &str) -> Addresses {
     let mut addresses = Addresses::new();
-    for line in script.success().text().lines().filter(|line| line.contains("instructions")) {
+    for line in text.lines().filter(|line| line.contains("instructions")) {
         let words = Vec::from_iter(line.split_whitespace());
         let address = u64::from_str_radix(words[2], 16).unwrap();
         addresses.entry(words[0].parse().unwrap()).or_default().push(address);
@@ -134,6 +141,36 @@ fn every_mode_of_recording_user_code() {
     convert(&guest, "thread.data", &[]).exits_with(1).says("long_run: it was rebuilt");
     convert(&guest, "thread.data", &["--symfs", "root"]).success();
     assert_same_addresses(&ours(&guest).0.pop_first().unwrap().1, &whole);
+}
+
+/// `date` reads the clock in the vDSO, of which a recording with build-ids in its mappings has no copy. Both
+/// decoders then depend on the kernel that they run under, so both run in the guest.
+#[test]
+fn the_default_recording_of_date_equals_perf_script() {
+    let Some(guest) = Guest::new() else { return };
+    let version = guest.run("perf", &["version"]).success().text();
+    let major: u32 = version.trim_start_matches("perf version ").split('.').next().unwrap().parse().unwrap();
+    let newest_default = if major >= 7 { "" } else { "--buildid-mmap" };
+    let [date, no_branches, converted, script] = guest.shell([
+        &format!(
+            "export LC_ALL=C; {}",
+            record_user_code(&format!("-e intel_pt//u {newest_default} -o $M/date.data date"))
+        ),
+        &record_user_code("-e intel_pt/branch=0/u -B -N -o $M/no-branches.data true"),
+        &format!("HOME=$PWD '{}' date.data -o trace.itr", binary("raw2trace").display()),
+        &format!(
+            "HOME=$PWD perf script -i date.data {EVERY_INSTRUCTION} >/dev/shm/script && cat /dev/shm/script"
+        ),
+    ]);
+    [date, no_branches, converted].into_iter().for_each(|it| drop(it.success()));
+
+    let ((addresses, gaps), expected) = (ours(&guest), parse_script(&script.success().text()));
+    assert_eq!(gaps, []);
+    assert_eq!(Vec::from_iter(addresses.keys()), Vec::from_iter(expected.keys()));
+    addresses.values().zip(expected.values()).for_each(|(ours, perfs)| assert_same_addresses(ours, perfs));
+    assert!(!guest.addresses(&["trace.itr", "--module", "[vdso]"]).is_empty());
+
+    convert(&guest, "no-branches.data", &[]).exits_with(1).says("branch=0");
 }
 
 #[test]

@@ -9,6 +9,7 @@
 use std::fs;
 use std::ops::Deref;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use super::{Outcome, Scratch, binary, run_within, skip};
@@ -16,6 +17,12 @@ use super::{Outcome, Scratch, binary, run_within, skip};
 /// A first run boots the guest, and others may have to wait for that.
 const TIME_LIMIT: Duration = Duration::from_secs(900);
 const NOBODY: u32 = 65534;
+
+/// The folder of the host's `perf`, so that the guest records with the one that the host reads with.
+fn perf_folder() -> PathBuf {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    std::env::split_paths(&path).find(|folder| folder.join("perf").is_file()).unwrap_or("/usr/bin".into())
+}
 
 /// A scratch folder that guests share with the test.
 pub struct Guest(Scratch);
@@ -69,8 +76,9 @@ impl Guest {
         // Shared files belong to whoever runs QEMU, so only root can give them to another user.
         let user =
             Some(fs::metadata(self.path(".")).unwrap().uid()).filter(|&uid| uid != 0).unwrap_or(NOBODY);
+        let perf_folder = perf_folder().display().to_string();
         let mut script = format!(
-            "PATH=$PWD/bin:/usr/sbin:/usr/bin:/sbin:/bin\n\
+            "PATH=$PWD/bin:'{perf_folder}':/usr/sbin:/usr/bin:/sbin:/bin\n\
              as_user() {{ setpriv --reuid={user} --regid={user} --clear-groups \"$@\"; }}\n"
         );
         for (index, command) in commands.iter().enumerate() {

@@ -18,7 +18,7 @@ pub use self_test::{compare_with_step, self_test};
 
 /// Prints which engines work. Fails if the one that `--engine` names does not.
 pub fn check(options: &Options) -> Result<u8> {
-    let (ptrace, unit, vm) = (try_ptrace(), access::unit(), vm::describe(&options.vm));
+    let (ptrace, unit, vm) = (try_ptrace(), access::unit(), vm::check(&options.vm));
     let mut report = Report::default();
     let pt_works = match (&ptrace, &unit) {
         (Err(error), _) => report.line("pt", "no", error),

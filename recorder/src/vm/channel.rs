@@ -2,11 +2,14 @@
 
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+
+use super::disk::FileSystem;
 
 pub const CHUNK: usize = 64 << 10;
 /// Far above Linux's limit on a command's arguments and environment.
@@ -24,6 +27,8 @@ pub struct Job {
     pub environment: Vec<(OsString, OsString)>,
     pub work_folder: OsString,
     pub output_folder: Option<OsString>,
+    /// The file system on the guest's disk, if it has one.
+    pub disk: Option<FileSystem>,
     pub umask: u32,
     /// Whether output and errors go to the same place, where their order matters.
     pub merge_output: bool,
@@ -77,7 +82,7 @@ impl Sender {
     pub fn send(&self, message: &impl Serialize) -> io::Result<()> {
         let body = postcard::to_stdvec(message).map_err(io::Error::other)?;
         let whole = [&(body.len() as u32).to_le_bytes(), body.as_slice()].concat();
-        self.0.lock().expect("no sender panics").write_all(&whole)
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).write_all(&whole)
     }
 }
 
@@ -91,6 +96,12 @@ pub fn receive<T: DeserializeOwned>(port: &mut impl Read) -> io::Result<T> {
     let mut body = vec![0; length];
     port.read_exact(&mut body)?;
     postcard::from_bytes(&body).map_err(io::Error::other)
+}
+
+/// Starts a thread that carries one stream of messages. Unlike `thread::spawn`, it does not panic if it cannot.
+pub fn start_thread(work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    let started = thread::Builder::new().spawn(work);
+    started.map_err(|error| io::Error::new(error.kind(), format!("cannot start a thread: {error}")))
 }
 
 /// The next bytes of a stream. There are none at its end, or if it cannot be read.

@@ -1,5 +1,6 @@
 //! Finding a Linux kernel for the guest, and the modules that it needs to reach the user's files.
 
+use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io::Read;
@@ -9,9 +10,16 @@ use std::process::Command;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use object::{Object, ObjectSection};
 
-const NEEDED_MODULES: [&str; 5] = ["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay"];
+use super::disk::FileSystem;
+
+const BASIC_MODULES: [&str; 5] = ["virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay"];
+/// Older kernels' file systems ask the crypto API for their checksum, so no module names these as dependencies.
+/// Newer kernels do not have them.
+const CHECKSUM_MODULES: [&str; 2] = ["crc32c_generic", "crc32c_intel"];
+/// Where the folders of modules are, under the root of a system or of an unpacked package.
+const MODULE_FOLDERS: [&str; 2] = ["lib/modules", "usr/lib/modules"];
 const HOW_TO_GET_ONE: &str = "Install the package linux-image-amd64 (on Ubuntu, linux-image-generic), \
-    or unpack it anywhere with `dpkg -x` and give its boot/vmlinuz-* to --vm-kernel";
+    or unpack a kernel's packages into one folder with `dpkg -x` and give its vmlinuz to --vm-kernel";
 
 pub struct Kernel {
     pub image: PathBuf,
@@ -20,18 +28,21 @@ pub struct Kernel {
     /// Each needed module that is not built in has a file here, under the name that others depend on.
     module_files: HashMap<String, PathBuf>,
     built_in: HashSet<String>,
+    /// The modules that the guest loads, with those that they depend on.
+    needed: Vec<&'static str>,
 }
 
 impl Kernel {
     /// The kernel that the user named, or else the newest usable one that is installed or unpacked in `cache`.
-    pub fn find(named: Option<&Path>, cache: Option<&Path>) -> Result<Self> {
+    pub fn find(named: Option<&Path>, cache: Option<&Path>, disk: Option<FileSystem>) -> Result<Self> {
         if let Some(image) = named {
-            return Self::open(image).with_context(|| format!("cannot use the kernel {}", image.display()));
+            return Self::open(image, disk)
+                .with_context(|| format!("cannot use the kernel {}", image.display()));
         }
         let mut refusals = String::new();
-        for folder in [Some("/boot".into()), cache.map(|cache| cache.join("kernel/boot"))].iter().flatten() {
-            for image in images_in(folder) {
-                match Self::open(&image) {
+        for root in [Some("/".into()), cache.map(|cache| cache.join("kernel"))].iter().flatten() {
+            for image in images_under(root) {
+                match Self::open(&image, disk) {
                     Ok(kernel) => return Ok(kernel),
                     Err(error) => refusals += &format!("\n  {}: {error:#}", image.display()),
                 }
@@ -40,22 +51,29 @@ impl Kernel {
         bail!("there is no kernel for the guest. {HOW_TO_GET_ONE}{refusals}")
     }
 
-    fn open(image: &Path) -> Result<Self> {
+    fn open(image: &Path, disk: Option<FileSystem>) -> Result<Self> {
         let image = std::path::absolute(image)?;
         let release = release_of(&image)?;
-        let real = image.canonicalize()?;
-        let places = [&image, &real].map(|file| ["../lib", "../usr/lib"].map(|lib| file.with_file_name(lib)));
-        let mut folders = places.as_flattened().iter().map(|lib| lib.join("modules").join(&release));
-        let modules = folders
-            .find(|folder| folder.is_dir())
-            .with_context(|| format!("its modules are not beside it, in ../lib/modules/{release}"))?;
-        let list =
-            |name| fs::read_to_string(modules.join(name)).with_context(|| format!("cannot read its {name}"));
-        let module_files =
+        let modules = find_modules(&image, &release)?;
+        let list = |name| {
+            fs::read_to_string(modules.join(name)).with_context(|| {
+                let file = modules.join(name);
+                format!(
+                    "cannot read {}, which Debian may keep in the package linux-base-{release}",
+                    file.display()
+                )
+            })
+        };
+        let module_files: HashMap<_, _> =
             list("modules.order")?.lines().map(|file| (module_name(file), modules.join(file))).collect();
         let built_in = list("modules.builtin")?.lines().map(module_name).collect();
-        let kernel = Self { image, release, modules, module_files, built_in };
-        for name in NEEDED_MODULES {
+        let mut needed = BASIC_MODULES.to_vec();
+        if let Some(file_system) = disk {
+            needed.extend(CHECKSUM_MODULES.into_iter().filter(|name| module_files.contains_key(*name)));
+            needed.extend(["virtio_blk", file_system.name()]);
+        }
+        let kernel = Self { image, release, modules, module_files, built_in, needed };
+        for name in &kernel.needed {
             kernel.module_file(name)?;
         }
         Ok(kernel)
@@ -69,14 +87,15 @@ impl Kernel {
         let mut files = self.module_files.get(name).into_iter().flat_map(|plain| {
             ["ko", "ko.xz", "ko.zst", "ko.gz"].map(|extension| plain.with_extension(extension))
         });
-        let missing = || anyhow!("{} has no module {name}; cloud kernels lack it", self.modules.display());
+        let hint = if name.starts_with("9p") { "; cloud kernels lack it" } else { "" };
+        let missing = || anyhow!("{} has no module {name}{hint}", self.modules.display());
         files.find(|file| file.is_file()).map(Some).ok_or_else(missing)
     }
 
     /// The needed modules, each after those that it depends on.
     pub fn modules(&self) -> Result<Vec<(String, Vec<u8>)>> {
         let (mut seen, mut ordered) = (HashSet::new(), Vec::new());
-        for name in NEEDED_MODULES {
+        for name in &self.needed {
             self.add_module(name, &mut seen, &mut ordered)?;
         }
         Ok(ordered)
@@ -101,15 +120,53 @@ impl Kernel {
     }
 }
 
-/// Kernel images, newest first.
-fn images_in(folder: &Path) -> Vec<PathBuf> {
-    let names =
-        fs::read_dir(folder).into_iter().flatten().flatten().filter_map(|e| e.file_name().into_string().ok());
-    let mut names: Vec<String> = names.filter(|name| name.starts_with("vmlinuz-")).collect();
-    names.sort_by_cached_key(|name| {
-        name.split(|c: char| !c.is_ascii_digit()).filter_map(|part| part.parse().ok()).collect::<Vec<u64>>()
+/// The kernel images of a system or of unpacked packages, newest first.
+///
+/// An image is `boot/vmlinuz-RELEASE`, or `vmlinuz` in the folder of the release's modules. Newer packages hold
+/// only the second, and their installation copies it to the first.
+fn images_under(root: &Path) -> Vec<PathBuf> {
+    let names_in = |folder: &str| {
+        let entries = fs::read_dir(root.join(folder)).into_iter().flatten().flatten();
+        entries.filter_map(|entry| entry.file_name().into_string().ok())
+    };
+    let mut images = Vec::new();
+    for name in names_in("boot") {
+        if let Some(release) = name.strip_prefix("vmlinuz-") {
+            images.push((release.to_owned(), root.join("boot").join(&name)));
+        }
+    }
+    for folder in MODULE_FOLDERS {
+        for release in names_in(folder) {
+            let image = root.join(folder).join(&release).join("vmlinuz");
+            // The two folders are often one.
+            if image.is_file() && !images.iter().any(|(_, other)| is_same_file(other, &image)) {
+                images.push((release, image));
+            }
+        }
+    }
+    images.sort_by_cached_key(|(release, _)| {
+        let numbers = release.split(|c: char| !c.is_ascii_digit()).filter_map(|part| part.parse().ok());
+        Reverse(numbers.collect::<Vec<u64>>())
     });
-    names.iter().rev().map(|name| folder.join(name)).collect()
+    images.into_iter().map(|(_, image)| image).collect()
+}
+
+fn is_same_file(one: &Path, other: &Path) -> bool {
+    matches!((one.canonicalize(), other.canonicalize()), (Ok(one), Ok(other)) if one == other)
+}
+
+/// The folder of a kernel's modules. The image may be a link, and then either end of it may be beside them.
+fn find_modules(image: &Path, release: &str) -> Result<PathBuf> {
+    let mut candidates = Vec::new();
+    for file in [image.to_owned(), image.canonicalize()?] {
+        let Some(folder) = file.parent() else { continue };
+        if folder.ends_with(release) {
+            candidates.push(folder.to_owned());
+        }
+        candidates.extend(MODULE_FOLDERS.map(|modules| folder.join("..").join(modules).join(release)));
+    }
+    let found = candidates.into_iter().find(|folder| folder.is_dir());
+    found.with_context(|| format!("its modules are neither beside it nor in ../lib/modules/{release}"))
 }
 
 /// Reads the release from the header that Linux's x86 boot protocol defines.

@@ -13,11 +13,16 @@ use std::process::{self, Child, Command, Stdio};
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::channel::{OUTPUT_SHARE, ROOT_SHARE, WORK_SHARE};
+use super::disk::Disk;
 
 const PLUGIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/emulator.so"));
 const PROGRAM: &str = "qemu-system-x86_64";
-const TESTED_VERSION: &str = "7.2.";
-const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin";
+/// The releases that `make test-platforms` runs.
+const TESTED_RELEASES: [Release; 3] =
+    [Release { major: 7, minor: 2 }, Release { major: 10, minor: 0 }, Release { major: 11, minor: 1 }];
+/// The variable that tells the plugin which version of QEMU's plugin interface to declare.
+const INTERFACE_VARIABLE: &str = "PTREC_PLUGIN_INTERFACE";
+const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
 /// A CPU that has PT in reality. The plugin adds it, with the CPUID leaves up to 0x15.
 /// QEMU runs `rep movsb` a byte at a time, so software must not be told that it is fast.
 const CPU: &str = "Skylake-Client-v4,check=off,level=0x15,erms=off";
@@ -27,6 +32,12 @@ pub fn find_tool(name: &str) -> Option<PathBuf> {
     let paths = [std::env::var_os("PATH").unwrap_or_default(), SYSTEM_PATH.into()];
     let folders = paths.iter().flat_map(std::env::split_paths).filter(|folder| folder.is_absolute());
     folders.map(|folder| folder.join(name)).find(|file| file.is_file())
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Release {
+    major: u32,
+    minor: u32,
 }
 
 pub struct Qemu {
@@ -47,7 +58,30 @@ impl Qemu {
     }
 
     pub fn is_tested(&self) -> bool {
-        self.version.starts_with(TESTED_VERSION)
+        self.release().is_some_and(|release| TESTED_RELEASES.contains(&release))
+    }
+
+    /// The value of `-incoming` that reads a saved guest from standard input. QEMU 8.2 brought `file:`, and newer
+    /// releases refuse a plain file under `fd:`.
+    pub fn incoming_from_stdin(&self) -> &'static str {
+        match self.release() {
+            Some(release) if release < (Release { major: 8, minor: 2 }) => "fd:0",
+            _ => "file:/proc/self/fd/0",
+        }
+    }
+
+    fn release(&self) -> Option<Release> {
+        let mut numbers = self.version.split('.');
+        Some(Release { major: numbers.next()?.parse().ok()?, minor: numbers.next()?.parse().ok()? })
+    }
+
+    /// The oldest version of the plugin interface that this QEMU accepts.
+    fn plugin_interface(&self) -> u32 {
+        match self.release() {
+            Some(release) if release < (Release { major: 9, minor: 0 }) => 1,
+            Some(release) if release < (Release { major: 11, minor: 1 }) => 2,
+            _ => 7,
+        }
     }
 }
 
@@ -57,6 +91,8 @@ pub struct Machine {
     pub cpus: u8,
     pub memory_mib: u64,
     pub boot_options: String,
+    /// A saved guest has not yet mounted it, so each run can have a new one.
+    pub disk: Option<Disk>,
     /// What the emulated unit does beyond its usual packets. It is no part of a saved state.
     pub packets: Vec<String>,
 }
@@ -72,7 +108,7 @@ pub struct Access<'a> {
 
 /// A running QEMU. It ends when this is dropped, or when ptrec dies.
 pub struct Guest {
-    pub process: Child,
+    process: Child,
     pub port: UnixStream,
     version: String,
     /// QEMU's messages and the guest's console.
@@ -84,7 +120,7 @@ impl Machine {
     /// Starts QEMU. `complete` adds what it boots or resumes from.
     pub fn start(&self, access: Access, complete: impl FnOnce(&mut Command)) -> Result<Guest> {
         let (plugin, messages, console) = (memory_file(PLUGIN)?, memory_file(&[])?, memory_file(&[])?);
-        let (port, guest_port) = UnixStream::pair()?;
+        let (port, guest_port) = UnixStream::pair().context("cannot make a socket for the guest")?;
         let mut plugin_option = path_of(&plugin).into_os_string();
         if let Some(folder) = access.address_log {
             plugin_option.push(option(",address-log=", folder));
@@ -111,6 +147,12 @@ impl Machine {
             command.arg("-chardev").arg(option("socket,id=monitor,server=on,wait=off,path=", socket));
             command.args(["-mon", "monitor,mode=control"]);
         }
+        if let Some(disk) = &self.disk {
+            // The disk ends with the run, so QEMU need neither lock its file nor flush it.
+            let settings = "if=none,id=disk,format=raw,cache=unsafe,file.locking=off,file=";
+            command.arg("-drive").arg(option(settings, &path_of(&disk.file)));
+            command.args(["-device", "virtio-blk-pci,drive=disk"]);
+        }
         let shares =
             [(ROOT_SHARE, None), (WORK_SHARE, access.work_folder), (OUTPUT_SHARE, access.output_folder)];
         for (tag, writable) in shares {
@@ -121,13 +163,20 @@ impl Machine {
         }
         // Its own process group keeps Ctrl-C from it: that is meant for the program in the guest.
         command.process_group(0).env("PATH", SYSTEM_PATH);
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(messages.try_clone()?);
+        command.env(INTERFACE_VARIABLE, self.qemu.plugin_interface().to_string());
+        let errors = messages.try_clone().context("cannot make a file for QEMU's messages")?;
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(errors);
         let (parent, inherited) = (process::id(), guest_port.as_raw_fd());
         // SAFETY: the closure makes only syscalls.
         unsafe {
             command.pre_exec(move || {
                 libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
                 libc::fcntl(inherited, libc::F_SETFD, 0);
+                // QEMU holds a descriptor for each shared file that the guest has open.
+                let mut files = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+                if libc::getrlimit(libc::RLIMIT_NOFILE, &mut files) == 0 {
+                    libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: files.rlim_max, ..files });
+                }
                 if libc::getppid() as u32 == parent { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
             })
         };
@@ -171,15 +220,17 @@ impl Drop for Guest {
 }
 
 /// A file that leaves nothing behind, however ptrec ends.
-pub fn memory_file(content: &[u8]) -> io::Result<File> {
+pub fn memory_file(content: &[u8]) -> Result<File> {
+    const CANNOT_MAKE: &str = "cannot make a file in memory for QEMU";
     // SAFETY: the name is a C string, and nothing else owns the new descriptor.
     let mut file = unsafe {
         match libc::memfd_create(c"ptrec".as_ptr(), libc::MFD_CLOEXEC) {
-            -1 => return Err(io::Error::last_os_error()),
+            -1 => return Err(io::Error::last_os_error()).context(CANNOT_MAKE),
             descriptor => File::from_raw_fd(descriptor),
         }
     };
-    file.write_all(content).map(|()| file)
+    file.write_all(content).context(CANNOT_MAKE)?;
+    Ok(file)
 }
 
 /// Where QEMU finds a file that we hold open.

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc;
-use std::{mem, ptr, thread};
+use std::{mem, ptr};
 
 use super::channel::{self, Job, Sender, Stream, ToGuest, ToHost};
 
@@ -22,12 +22,15 @@ pub enum Outcome {
 
 pub fn run(job: Job, port: &mut UnixStream) -> io::Result<Outcome> {
     let to_guest = Sender::new(port.try_clone()?);
+    // All that can fail comes first, so that the command either runs to its end or does not start.
+    let (announce_job, job_is_sent) = mpsc::channel();
+    let abandoned = forward_signals(to_guest.clone(), port.try_clone()?, job_is_sent)?;
+    let want_input = forward_input(to_guest.clone(), unbuffered(io::stdin().as_fd())?)?;
+    let mut streams = [unbuffered(io::stdout().as_fd())?, unbuffered(io::stderr().as_fd())?];
     if to_guest.send(&ToGuest::Job(Box::new(job))).is_err() {
         return Ok(Outcome::GuestDied);
     }
-    let abandoned = forward_signals(to_guest.clone(), port.try_clone()?);
-    let want_input = forward_input(to_guest.clone(), unbuffered(io::stdin().as_fd())?);
-    let mut streams = [unbuffered(io::stdout().as_fd())?, unbuffered(io::stderr().as_fd())?];
+    announce_job.send(()).ok();
     loop {
         match channel::receive(port) {
             Ok(ToHost::Data(stream, bytes)) => {
@@ -58,20 +61,24 @@ fn unbuffered(stream: BorrowedFd) -> io::Result<File> {
     stream.try_clone_to_owned().map(File::from)
 }
 
-fn forward_input(to_guest: Sender, mut input: File) -> mpsc::Sender<()> {
+fn forward_input(to_guest: Sender, mut input: File) -> io::Result<mpsc::Sender<()>> {
     let (want_input, requests) = mpsc::channel();
-    thread::spawn(move || {
+    channel::start_thread(move || {
         // In the background of a terminal, reading then fails instead of stopping a program that may want no input.
         block(&[libc::SIGTTIN]);
         for () in requests {
             to_guest.send(&ToGuest::Input(channel::read_chunk(&mut input))).ok();
         }
-    });
-    want_input
+    })?;
+    Ok(want_input)
 }
 
 /// Passes signals on. The third request to end gives up on the guest, and is reported through the result.
-fn forward_signals(to_guest: Sender, port: UnixStream) -> mpsc::Receiver<i32> {
+fn forward_signals(
+    to_guest: Sender,
+    port: UnixStream,
+    job_is_sent: mpsc::Receiver<()>,
+) -> io::Result<mpsc::Receiver<i32>> {
     // SAFETY: a null action only reads the current one, into plain data.
     let is_ignored = |signal| unsafe {
         let mut action: libc::sigaction = mem::zeroed();
@@ -79,7 +86,11 @@ fn forward_signals(to_guest: Sender, port: UnixStream) -> mpsc::Receiver<i32> {
     };
     let blocked = block(&FORWARDED.into_iter().filter(|&signal| !is_ignored(signal)).collect::<Vec<_>>());
     let (abandon, abandoned) = mpsc::channel();
-    thread::spawn(move || {
+    channel::start_thread(move || {
+        // The guest expects the job as its first message.
+        if job_is_sent.recv().is_err() {
+            return;
+        }
         let (mut signal, mut requests_to_end) = (0, 0);
         while requests_to_end < 3 {
             // SAFETY: both arguments are valid.
@@ -88,9 +99,9 @@ fn forward_signals(to_guest: Sender, port: UnixStream) -> mpsc::Receiver<i32> {
             to_guest.send(&ToGuest::Signal(signal)).ok();
         }
         abandon.send(signal).ok();
-        port.shutdown(Shutdown::Both)
-    });
-    abandoned
+        port.shutdown(Shutdown::Both).ok();
+    })?;
+    Ok(abandoned)
 }
 
 fn block(signals: &[i32]) -> libc::sigset_t {

@@ -4,10 +4,9 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{self, BufRead, BufReader, Write};
+use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Stdio};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
@@ -15,6 +14,7 @@ use anyhow::{Context, Result};
 use super::channel::{self, ToHost};
 use super::initramfs::{self, INIT, LIBRARIES};
 use super::kernel::Kernel;
+use super::monitor::Monitor;
 use super::qemu::{Access, Machine, memory_file, path_of};
 
 const EXTENSION: &str = "guest";
@@ -61,13 +61,11 @@ pub fn identity(machine: &Machine, kernel: &Kernel) -> Result<u64> {
         let file = fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
         (file.dev(), file.ino(), file.size(), file.mtime(), file.mtime_nsec()).hash(&mut hasher);
     }
-    (
-        machine.cpus,
-        machine.memory_mib,
-        &machine.boot_options,
-        fs::read("/proc/sys/kernel/random/boot_id").ok(),
-    )
-        .hash(&mut hasher);
+    let file_system = machine.disk.as_ref().map(|disk| disk.file_system);
+    (machine.cpus, machine.memory_mib, &machine.boot_options, file_system).hash(&mut hasher);
+    // The program may be a script that starts the real QEMU.
+    machine.qemu.version.hash(&mut hasher);
+    fs::read("/proc/sys/kernel/random/boot_id").ok().hash(&mut hasher);
     Ok(hasher.finish())
 }
 
@@ -106,45 +104,31 @@ fn boot(machine: &Machine, kernel: &Kernel) -> Result<File> {
         tsc_khz(),
         machine.boot_options
     );
+    let (mut monitor, other_end) = Monitor::pair().context("cannot make a socket for QEMU's monitor")?;
     let mut guest = machine.start(Access::default(), |qemu| {
         qemu.arg("-kernel").arg(&kernel.image).arg("-initrd").arg(path_of(&initramfs));
-        qemu.args(["-append", &options, "-qmp", "stdio"]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        other_end.give_to(qemu.args(["-append", &options]));
     })?;
     guest.port.set_read_timeout(Some(BOOT_LIMIT))?;
     if !matches!(channel::receive(&mut guest.port), Ok(ToHost::Booted)) {
         return Err(guest.failure(&format!("Linux {} did not boot", kernel.release)));
     }
-    match save(&mut guest.process, &path_of(&state)) {
+    match save(&mut monitor, &path_of(&state)) {
         Ok(()) => Ok(state),
         Err(error) => Err(guest.failure(&format!("the booted guest could not be saved: {error}"))),
     }
 }
 
-/// Has QEMU "migrate" the guest into a file, through its JSON monitor.
-fn save(qemu: &mut Child, file: &Path) -> io::Result<()> {
-    let (mut commands, replies) = qemu.stdin.take().zip(qemu.stdout.take()).expect("both are pipes");
-    let mut replies = BufReader::new(replies).lines();
-    let mut execute = |command: &str, arguments: &str| {
-        writeln!(commands, r#"{{"execute": "{command}", "arguments": {{{arguments}}}}}"#)?;
-        for reply in replies.by_ref() {
-            match reply? {
-                reply if reply.starts_with(r#"{"error""#) || reply.contains(r#""failed""#) => {
-                    return Err(io::Error::other(reply));
-                }
-                reply if reply.starts_with(r#"{"return""#) => return Ok(reply),
-                _event => {}
-            }
-        }
-        Err(io::Error::from(io::ErrorKind::UnexpectedEof))
-    };
+/// Has QEMU "migrate" the guest into a file.
+fn save(monitor: &mut Monitor, file: &Path) -> io::Result<()> {
     // QEMU 7.2 migrates only into sockets and commands. The pipe's end says that the command wrote it all.
     let (mut reader, writer) = io::pipe()?;
     let writer = File::from(std::os::fd::OwnedFd::from(writer));
-    execute("qmp_capabilities", "")?;
-    execute("migrate-set-parameters", r#""max-bandwidth": 1000000000000"#)?;
+    monitor.begin()?;
+    monitor.execute("migrate-set-parameters", r#""max-bandwidth": 1000000000000"#)?;
     let copy = format!("exec cat >{} 3>{}", file.display(), path_of(&writer).display());
-    execute("migrate", &format!(r#""uri": "exec:{copy}""#))?;
-    while !execute("query-migrate", "")?.contains(r#""completed""#) {
+    monitor.execute("migrate", &format!(r#""uri": "exec:{copy}""#))?;
+    while !monitor.execute("query-migrate", "")?.contains(r#""completed""#) {
         std::thread::sleep(Duration::from_millis(20));
     }
     drop(writer);

@@ -6,9 +6,9 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use crate::vm::channel::{self, Job, Program, Sender, Stream, ToGuest, ToHost};
 
@@ -27,6 +27,11 @@ pub fn run(job: &Job, port: File, to_host: &Sender) -> Result<i32> {
         let pipe = File::from(std::os::fd::OwnedFd::from(pipe.try_clone()?));
         pipe.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666))?;
     }
+    let carriers = [
+        carry_output(Stream::Output, output, to_host.clone())?,
+        carry_output(Stream::Errors, errors, to_host.clone())?,
+    ];
+    let host_input = carry_input(feed, to_host.clone())?;
     let program = match &job.program {
         Program::Ptrec => "/proc/self/exe".as_ref(),
         Program::Other(program) => program.as_os_str(),
@@ -43,17 +48,14 @@ pub fn run(job: &Job, port: File, to_host: &Sender) -> Result<i32> {
         .with_context(|| format!("cannot run {}", program.display()))?
         .id() as i32;
 
-    let carriers = [(Stream::Output, output), (Stream::Errors, errors)]
-        .map(|(stream, pipe)| carry_output(stream, pipe, to_host.clone()));
-    let input = carry_input(feed, to_host.clone());
-    thread::spawn(move || obey_host(port, child, &input));
+    channel::start_thread(move || obey_host(port, child, &host_input))?;
 
     let status = reap_until(child)?;
     // Whatever the job left running would hold its pipes open.
     // SAFETY: kill has no requirements. This is the guest's init, so all other processes are the job's.
     unsafe { libc::kill(-1, libc::SIGKILL) };
     for carrier in carriers {
-        carrier.join().expect("carrying output does not panic");
+        ensure!(carrier.join().is_ok(), "some of the command's output was lost");
     }
     Ok(status.code().unwrap_or(128 + status.signal().unwrap_or(0)))
 }
@@ -71,8 +73,8 @@ fn reap_until(child: i32) -> io::Result<ExitStatus> {
     }
 }
 
-fn carry_output(stream: Stream, mut pipe: PipeReader, to_host: Sender) -> JoinHandle<()> {
-    thread::spawn(move || {
+fn carry_output(stream: Stream, mut pipe: PipeReader, to_host: Sender) -> io::Result<JoinHandle<()>> {
+    channel::start_thread(move || {
         while !CLOSED[stream as usize].load(Relaxed) {
             let chunk = channel::read_chunk(&mut pipe);
             if chunk.is_empty() || to_host.send(&ToHost::Data(stream, chunk)).is_err() {
@@ -82,14 +84,14 @@ fn carry_output(stream: Stream, mut pipe: PipeReader, to_host: Sender) -> JoinHa
     })
 }
 
-fn carry_input(mut pipe: PipeWriter, to_host: Sender) -> mpsc::Sender<Vec<u8>> {
+fn carry_input(mut pipe: PipeWriter, to_host: Sender) -> io::Result<mpsc::Sender<Vec<u8>>> {
     let (input, chunks) = mpsc::channel::<Vec<u8>>();
-    thread::spawn(move || {
+    channel::start_thread(move || {
         while to_host.send(&ToHost::WantInput).is_ok()
             && chunks.recv().is_ok_and(|chunk| !chunk.is_empty() && pipe.write_all(&chunk).is_ok())
         {}
-    });
-    input
+    })?;
+    Ok(input)
 }
 
 fn obey_host(mut port: File, child: i32, input: &mpsc::Sender<Vec<u8>>) {

@@ -12,6 +12,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use crate::vm::channel::{Job, OUTPUT_SHARE, ROOT_SHARE, WORK_SHARE};
+use crate::vm::disk;
 use crate::vm::initramfs::MODULES;
 
 const NINE_P: &str = "trans=virtio,version=9p2000.L,msize=512000,access=client";
@@ -52,7 +53,9 @@ pub fn prepare_for(job: &Job) -> Result<()> {
 
 /// The user's files, under a layer in memory that takes all writes but those to the job's own folders.
 fn enter_users_files(job: &Job) -> Result<()> {
-    let writable = format!("{NINE_P},cache=mmap");
+    // `cache=mmap` lets programs share mappings. In newer kernels it also holds back writes, and then sends the same
+    // bytes twice to a file that is open for reading and appending. `directio` stops that, and older kernels ignore it.
+    let writable = format!("{NINE_P},cache=mmap,directio");
     if job.work_folder == "/" {
         mount(WORK_SHARE, "/new", "9p", 0, &writable)?;
     } else {
@@ -81,6 +84,11 @@ fn enter_users_files(job: &Job) -> Result<()> {
     fs::set_permissions("/dev/shm", fs::Permissions::from_mode(0o1777))?;
     for (name, descriptor) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
         symlink(format!("/proc/self/fd{descriptor}"), format!("/dev/{name}"))?;
+    }
+    // The job's own folders are mounted later, so the disk does not hide them.
+    if let Some(file_system) = job.disk {
+        mount(disk::DEVICE, disk::MOUNT_POINT, file_system.name(), 0, file_system.mount_options())?;
+        fs::set_permissions(disk::MOUNT_POINT, fs::Permissions::from_mode(0o1777))?;
     }
     let mut folders = vec![(job.work_folder.as_os_str(), WORK_SHARE)];
     folders.extend(job.output_folder.as_deref().map(|folder| (folder, OUTPUT_SHARE)));
