@@ -6,7 +6,7 @@ VENV := $(TARGET)/venv
 ECOSYSTEM := $(TARGET)/ecosystem
 export PATH := $(TARGET)/release:$(PATH)
 
-.PHONY: build dist test test-install test-ecosystem demo demo-kernel bench lint
+.PHONY: build dist test test-install test-ecosystem test-platforms demo demo-kernel bench lint
 
 build:
 	@scripts/install-packages build
@@ -34,6 +34,11 @@ test-ecosystem: $(ECOSYSTEM)/installed
 	@scripts/install-packages build test
 	ECOSYSTEM_PYTHON=$(ECOSYSTEM)/bin/python INFERNO_FLAMEGRAPH=$(ECOSYSTEM)/bin/inferno-flamegraph \
 		cargo test --workspace --locked --test reports -- exports:: _export:: names::
+
+# Tests on other kernels, QEMUs, perfs and libraries. PAIRINGS picks from those that docs/platforms.md lists.
+test-platforms:
+	@scripts/install-packages build platforms
+	scripts/platforms/run $(PAIRINGS)
 
 demo: build $(WORKLOADS)/text
 	@scripts/install-packages demo
