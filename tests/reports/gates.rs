@@ -18,12 +18,14 @@ fn only_features_that_ran_count() {
         (vec!["avx2", "bmi1", "cet_ibt", "syscall", "x86-64"], &"x86-64-v3".into())
     );
     assert_eq!(row(&isa["rows"], "feature", "avx2")["first_n"], 3);
-    let beyond = crate::columns(items(&isa["functions"]), "feature function");
+    assert_eq!(row(&isa["functions"], "feature", "avx2")["function"], "with_avx2");
     assert_eq!(
-        beyond,
-        serde_json::json!([["avx2", "with_avx2"]]),
-        "a function that passes the gate is not beyond it"
+        ["avx2", "bmi1"].map(|name| &row(&isa["functions"], "feature", name)["required"]),
+        [true, false]
     );
+    let text = scratch.ptreport(&["isa", "out"]).success().text();
+    let beyond = text.split_once("go beyond x86-64-v1").unwrap().1;
+    assert!(beyond.contains("with_avx2") && !beyond.contains("bmi1"), "{text}");
 
     assert_eq!(
         scratch.json(&["isa", "--function", "_start", "out"])["level"],

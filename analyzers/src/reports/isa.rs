@@ -16,7 +16,7 @@ use crate::code::{Disassembler, Syntax, UNKNOWN};
 use crate::output::{Column, Report, Table, counted};
 use crate::select::{Pattern, Space};
 use crate::walk::FirstUse;
-use crate::{FunctionId, Selection};
+use crate::{FunctionId, Functions, Selection};
 
 #[derive(Args, Default)]
 #[group(skip)]
@@ -56,8 +56,13 @@ struct Feature {
     required: u64,
     first: Option<FirstUse>,
     first_required: Option<FirstUse>,
-    /// The required ones, by function.
-    by_function: FxHashMap<FunctionId, u64>,
+    by_function: FxHashMap<FunctionId, FunctionUse>,
+}
+
+#[derive(Default)]
+struct FunctionUse {
+    count: u64,
+    required: u64,
 }
 
 pub fn report(selection: &Selection, options: &Options) -> Result<Report> {
@@ -143,16 +148,34 @@ pub fn report(selection: &Selection, options: &Options) -> Result<Report> {
         Column::id("first_tid").in_text_if(false),
         Column::id("first_n").in_text_if(false),
     ];
-    let above_baseline = features.iter().filter(|(name, _)| Level::of(name) != Some(Level::BASELINE));
-    let users = above_baseline.flat_map(|(name, feature)| {
-        let users = feature.by_function.iter().map(|(&id, count)| (functions.get(id), count));
-        users.map(move |(function, count)| json!([name, function.name, function.module, count]))
-    });
-    let user_columns =
-        [Column::text("feature"), Column::name("function"), Column::text("module"), Column::count("count")];
-    let users =
-        Table::new(user_columns, users).keyed("functions").titled("Functions that go beyond x86-64-v1");
-    Ok(report.with(Table::new(columns, rows).largest_first("count")).with(users.largest_first("count")))
+    let report = report.with(Table::new(columns, rows).largest_first("count"));
+    let (all_users, needing_users) = function_tables(&features, functions);
+    Ok(report.with(all_users).with(needing_users))
+}
+
+/// The functions that use each feature beyond x86-64-v1: all of them for JSON, and for the text those that need it.
+/// A function whose only `bmi1` is `tzcnt` passes every gate, and must not be shown as going beyond a level.
+fn function_tables(features: &BTreeMap<String, Feature>, functions: &Functions) -> (Table, Table) {
+    let (mut all, mut needing) = (Vec::new(), Vec::new());
+    for (name, feature) in features.iter().filter(|(name, _)| Level::of(name) != Some(Level::BASELINE)) {
+        for (&id, &FunctionUse { count, required }) in &feature.by_function {
+            let function = functions.get(id);
+            let row = |count: u64| json!([name, function.name, function.module, count, required > 0]);
+            all.push(row(count));
+            needing.extend((required > 0).then(|| row(required)));
+        }
+    }
+    let columns = [
+        Column::text("feature"),
+        Column::name("function"),
+        Column::text("module"),
+        Column::count("count"),
+        Column::text("required").in_text_if(false),
+    ];
+    let all = Table::new(columns.clone(), all).keyed("functions").largest_first("count");
+    let needing =
+        Table::new(columns, needing).titled("Functions that go beyond x86-64-v1").largest_first("count");
+    (all.data_only(), needing.text_only())
 }
 
 /// Code that did not run, or is not in the trace, uses no features. That must not pass for a program that needs none.
@@ -216,10 +239,11 @@ fn gather(selection: &Selection) -> Result<Usage> {
     for ((key, function), count) in uses {
         update(key, &|feature, is_required| {
             feature.count += count;
-            if is_required {
-                feature.required += count;
-                *feature.by_function.entry(function).or_default() += count;
-            }
+            let required = if is_required { count } else { 0 };
+            feature.required += required;
+            let in_function = feature.by_function.entry(function).or_default();
+            in_function.count += count;
+            in_function.required += required;
         });
     }
     let mut firsts = selection.first_uses(&keys, classes.len())?;
