@@ -34,8 +34,6 @@ impl Output {
 
     fn create(path: PathBuf) -> Result<Self> {
         let partial = partial_file(&path).with_context(|| cannot_write(&path))?;
-        // An empty one would never count as abandoned.
-        partial.as_file().set_len(1).with_context(|| cannot_write(&path))?;
         Ok(Self { partial, path })
     }
 

@@ -192,7 +192,7 @@ fn parts(recording: &Recording, id: StreamId, is_whole: bool) -> anyhow::Result<
     });
     Ok(Box::new(items.map(|item| {
         Ok(match item? {
-            StreamItem::Slice(stored) => Part { slice: stored.unpack(), weight: stored.stored_length() },
+            StreamItem::Slice(stored) => Part { slice: stored.try_unpack()?, weight: stored.stored_length() },
             StreamItem::Damage => Part { slice: None, weight: 0 },
         })
     })))

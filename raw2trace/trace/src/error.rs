@@ -1,5 +1,5 @@
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// Why a trace cannot be read.
 #[derive(Debug, thiserror::Error)]
@@ -29,6 +29,20 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 /// The rule that a file breaks, before its path is known.
 pub(crate) type Parsed<T> = std::result::Result<T, &'static str>;
+
+/// Stands in a [`Parsed`] for the one failure that is not the file's fault.
+pub(crate) const OUT_OF_MEMORY: &str = "out of memory";
+
+impl Error {
+    /// The error for a failure to parse the file at `path`.
+    pub(crate) fn of_parsing(path: &Path, what: &'static str) -> Self {
+        let path = path.to_owned();
+        match what {
+            OUT_OF_MEMORY => Self::Io { path, cause: io::ErrorKind::OutOfMemory.into() },
+            what => Self::Damaged { path, what },
+        }
+    }
+}
 
 pub(crate) fn require(holds: bool, what: &'static str) -> Parsed<()> {
     if holds { Ok(()) } else { Err(what) }

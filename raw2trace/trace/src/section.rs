@@ -6,7 +6,7 @@ use ptrec_raw::{LARGEST_EXPANSION, pad_for_expansion};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Parsed, require};
+use crate::error::{OUT_OF_MEMORY, Parsed, require};
 
 /// The version of the trace format that this crate writes. It reads every version up to this one.
 pub const FORMAT_VERSION: u32 = 1;
@@ -111,7 +111,8 @@ impl<'a> Section<'a> {
         require(self.kind == kind, "a section is of the wrong kind")?;
         let longest = kind.limit().min(kind.free_length() + LARGEST_EXPANSION * self.body.len());
         require(self.length <= longest, TOO_LONG)?;
-        let content = zstd::bulk::decompress(self.body, self.length).ok();
+        let mut decompressor = zstd::bulk::Decompressor::new().or(Err(OUT_OF_MEMORY))?;
+        let content = decompressor.decompress(self.body, self.length).ok();
         content.filter(|content| content.len() == self.length).ok_or("a section cannot be decompressed")
     }
 

@@ -43,7 +43,7 @@ impl Trace {
         let file = File::open(&path).and_then(|file| unsafe { Mmap::map(&file) });
         let file = file.map_err(|cause| Error::Io { path: path.clone(), cause })?;
         let directory = read_directory(&path, &file)?;
-        let damaged = |what| Error::Damaged { path: path.clone(), what };
+        let damaged = |what| Error::of_parsing(&path, what);
         let of_kind = |kind| directory.iter().filter(move |entry| entry.0 == kind).map(|entry| entry.1);
         let only = |kind| Section::at(&file, of_kind(kind).next().ok_or("a section is missing")?);
 
@@ -193,7 +193,7 @@ impl Trace {
 
     fn parse<T>(&self, offset: Offset, parse: impl FnOnce(Section) -> Parsed<T>) -> Result<T> {
         let parsed = Section::at(&self.file, offset).and_then(parse);
-        parsed.map_err(|what| Error::Damaged { path: self.path.clone(), what })
+        parsed.map_err(|what| Error::of_parsing(&self.path, what))
     }
 }
 
@@ -236,7 +236,7 @@ fn read_directory(path: &Path, file: &[u8]) -> Result<Directory> {
         require(directory.is_sorted_by(|a, b| a.1.0 < b.1.0), "its directory is out of order")?;
         Ok(directory)
     });
-    let directory = directory.map_err(|what| Error::Damaged { path: path.clone(), what })?;
+    let directory = directory.map_err(|what| Error::of_parsing(&path, what))?;
     match directory.iter().find(|(kind, _)| !kind.is_optional() && ![Kind::INDEX, Kind::CODE].contains(kind))
     {
         Some((kind, _)) => Err(Error::NewerSection { path, kind: kind.0 }),

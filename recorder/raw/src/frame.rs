@@ -75,8 +75,10 @@ impl Frame {
         self.body.len()
     }
 
-    pub fn content(&self) -> Option<Vec<u8>> {
-        zstd::bulk::decompress(&self.body, self.content_length).ok()
+    /// The content, or `None` if it is damaged. An error means that memory ran out, and says nothing about the frame.
+    pub fn content(&self) -> io::Result<Option<Vec<u8>>> {
+        let mut decompressor = zstd::bulk::Decompressor::new().or(Err(io::ErrorKind::OutOfMemory))?;
+        Ok(decompressor.decompress(&self.body, self.content_length).ok())
     }
 }
 

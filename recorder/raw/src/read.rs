@@ -55,10 +55,12 @@ impl Recording {
         }
 
         let mut frames = Frames::new(&log);
-        let mut header = frames.next().at(&path)?.and_then(parse_header).ok_or_else(damaged)?;
+        let first = frames.next().at(&path)?.ok_or_else(damaged)?;
+        let mut header = table(first).at(&path)?.and_then(parse_header).ok_or_else(damaged)?;
         let (mut records, mut damage, mut streams) = (Vec::new(), None, 0);
         while let Some(next) = frames.next().at(&path)? {
-            let Some(more) = parse_records(next, &mut header.settings) else {
+            let table = table(next).at(&path)?;
+            let Some(more) = table.and_then(|table| parse_records(table, &mut header.settings)) else {
                 damage = damage.or(Some(records.len()));
                 continue;
             };
@@ -120,27 +122,32 @@ fn file_lengths(folder: &Path) -> HashMap<OsString, u64> {
     files.filter_map(|file| Some((file.file_name(), file.metadata().ok()?.len()))).collect()
 }
 
-/// The content of a frame of the log, and how many records it may list.
-fn table(next: Next) -> Option<(Vec<u8>, usize)> {
+/// The content of a frame of the log.
+struct Table {
+    content: Vec<u8>,
+    most_records: usize,
+}
+
+/// Gives `None` for damage.
+fn table(next: Next) -> io::Result<Option<Table>> {
     match next {
         Next::Frame(frame) if frame.content_length <= frame.longest_table() => {
-            Some((frame.content()?, frame.most_entries()))
+            Ok(frame.content()?.map(|content| Table { content, most_records: frame.most_entries() }))
         }
-        _ => None,
+        _ => Ok(None),
     }
 }
 
-fn parse_header(next: Next) -> Option<Header> {
-    let (content, _) = table(next)?;
+fn parse_header(Table { content, .. }: Table) -> Option<Header> {
     let (header, extensions) = postcard::take_from_bytes::<v1::Header>(&content).ok()?;
     let mut header = header.load();
     parse_extensions(extensions, &mut header.settings)?;
     Some(header)
 }
 
-fn parse_records(next: Next, settings: &mut Option<Settings>) -> Option<Vec<Record>> {
-    let (content, most) = table(next)?;
-    postcard::from_bytes::<usize>(&content).ok().filter(|&records| records <= most)?;
+fn parse_records(table: Table, settings: &mut Option<Settings>) -> Option<Vec<Record>> {
+    let Table { content, most_records } = table;
+    postcard::from_bytes::<usize>(&content).ok().filter(|&records| records <= most_records)?;
     let (records, extensions) = postcard::take_from_bytes::<Vec<v1::Record>>(&content).ok()?;
     parse_extensions(extensions, settings)?;
     Some(records.load())
@@ -207,9 +214,17 @@ impl StoredSlice {
         self.0.body.len() as u64
     }
 
-    /// The packets and events, or `None` if they are damaged.
+    /// The packets and events, or `None` if they are damaged. An error means that memory ran out.
+    pub fn try_unpack(&self) -> io::Result<Option<Slice>> {
+        Ok(self.0.content()?.and_then(|content| self.parse(content)))
+    }
+
+    /// As [`Self::try_unpack`], for a caller that gives up whatever the cause.
     pub fn unpack(&self) -> Option<Slice> {
-        let mut content = self.0.content()?;
+        self.try_unpack().ok()?
+    }
+
+    fn parse(&self, mut content: Vec<u8>) -> Option<Slice> {
         let table = &content[..content.len().min(self.0.longest_table())];
         let (_, events): (StreamOffset, usize) = postcard::from_bytes(table).ok()?;
         if events > self.0.most_entries() {
