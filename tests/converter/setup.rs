@@ -33,6 +33,14 @@ fn each_option_that_selects_a_part_is_remembered() {
 }
 
 #[test]
+fn marks_are_remembered_if_they_were_obeyed() {
+    let scratch = Scratch::new();
+    let program = scratch.compile("windows/marked.c", &["-static"]);
+    assert_eq!(setup_of(&scratch, &[], &program).parts, [Part::Marks]);
+    assert_eq!(setup_of(&scratch, &["--ignore-marks"], &program).parts, []);
+}
+
+#[test]
 fn a_limit_counts_when_it_ends_the_recording() {
     let scratch = Scratch::new();
     // The program ends only once its tracer has let it go.

@@ -1,10 +1,11 @@
 //! Checks that each instruction is one that the instruction before could lead to.
 
 use ptrec_trace::{
-    Abi, Address, Flow as Branch, Instruction, Marker, MarkerKind, Pass, Segment, Step, Trace, Transaction,
+    Address, Flow as Branch, Instruction, Marker, MarkerKind, Pass, Segment, Step, Trace, Transaction,
 };
 
 use super::Problems;
+use crate::linux::is_sigreturn;
 
 /// How a block ends.
 #[derive(Clone, Copy)]
@@ -100,11 +101,8 @@ impl Flow {
                 problems.require(follows_one, marker.position, || {
                     "a syscall marker follows no syscall".to_owned()
                 });
-                // These are `sigreturn`, or may be.
-                if matches!(
-                    (call.abi, call.number),
-                    (_, None) | (Abi::X86_64, Some(15)) | (Abi::I386, Some(119 | 173))
-                ) {
+                // `sigreturn` may lead anywhere, and so may a syscall that could be one.
+                if call.number.is_none() || is_sigreturn(*call) {
                     *self.user_code() = Expected::default();
                 }
             }
