@@ -85,7 +85,6 @@ fn a_circle_of_direct_branches_that_packets_lead_past_is_a_contradiction() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "libipt"), ignore = "only libipt measures an instruction that has no name")]
 fn an_unnamed_instruction_stays_as_unknown() {
     let packets = packets(|encoder| encoder.packet(TIP, Some(0x1000)));
     let code = [b"\x90\x90\x0f\x38\xff\xc0".as_slice(), b"\xff\xe0"].concat();

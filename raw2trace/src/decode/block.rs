@@ -3,16 +3,15 @@
 use std::hash::{Hash, Hasher};
 use std::sync::OnceLock;
 
-use iced_x86::{Decoder, DecoderError, DecoderOptions, FlowControl, Instruction, Mnemonic};
+use iced_x86::{Decoder, DecoderError, DecoderOptions};
 use ptrec_raw::{Address, SpaceId, View};
 use ptrec_trace::{BlockId, Encoding, Flow, GapCause, Mode};
 
+use super::encoding::decode;
 use crate::memory::{Absent, Memory, OriginId, Views};
 
 /// Keeps the work that one jump into padding can cause small.
 const LONGEST_BLOCK: usize = 256;
-const LEGACY_PREFIXES: [u8; 11] = [0x26, 0x2e, 0x36, 0x3e, 0x64, 0x65, 0x66, 0x67, 0xf0, 0xf2, 0xf3];
-const REX2: u8 = 0xd5;
 
 /// Instructions at consecutive addresses, of which only the last may branch.
 #[derive(Debug)]
@@ -134,26 +133,10 @@ impl Block {
     }
 }
 
-fn decode(decoder: &mut Decoder, bytes: &[u8], mode: Mode) -> Option<Encoding> {
-    let (start, instruction) = (decoder.position(), decoder.decode());
-    let code = bytes.get(start..start + instruction.len()).filter(|_| !instruction.is_invalid())?;
-    let flow = flow_of(&instruction);
-    let distance = instruction.near_branch_target().wrapping_sub(instruction.next_ip());
-    let displacement = match flow.is_direct() {
-        true if instruction.op0_kind() == iced_x86::OpKind::NearBranch16 => (distance as i16).into(),
-        true => distance as i32,
-        false => 0,
-    };
-    Encoding::new(code, mode, flow, displacement, false)
-}
-
 fn decode_alone(bytes: &[u8], mode: Mode, may_be_unknown: bool) -> Result<Encoding, GapCause> {
     let mut decoder = Decoder::new(mode.bits(), bytes, DecoderOptions::NONE);
     let known = decode(&mut decoder, bytes, mode);
-    let measure = || match rex2_position(bytes, mode) {
-        Some(at) => measure_with_rex2(bytes, at),
-        None => super::libipt::measure(bytes, mode),
-    };
+    let measure = || super::length::measure(bytes, mode);
     known.or_else(|| may_be_unknown.then(measure)?).ok_or(
         if decoder.last_error() == DecoderError::NoMoreBytes {
             GapCause::MissingCode
@@ -161,49 +144,4 @@ fn decode_alone(bytes: &[u8], mode: Mode, may_be_unknown: bool) -> Result<Encodi
             GapCause::InvalidInstruction
         },
     )
-}
-
-/// Where an instruction has APX's prefix.
-pub fn rex2_position(bytes: &[u8], mode: Mode) -> Option<usize> {
-    let at = bytes.iter().position(|byte| !LEGACY_PREFIXES.contains(byte))?;
-    (bytes[at] == REX2 && mode == Mode::Bits64).then_some(at)
-}
-
-/// Neither iced nor libipt knows that prefix. The instruction is as long as the one with REX in its place.
-fn measure_with_rex2(bytes: &[u8], at: usize) -> Option<Encoding> {
-    let (&payload, rest) = bytes[at + 1..].split_first()?;
-    let escape: &[u8] = if payload >> 7 == 1 { &[0x0f] } else { &[] };
-    let plain = [&bytes[..at], &[0x40 | payload & 0xf], escape, rest].concat();
-    let like = decode(&mut Decoder::new(64, &plain, DecoderOptions::NONE), &plain, Mode::Bits64)?;
-    let is_jmpabs = escape.is_empty() && rest.first() == Some(&0xa1);
-    let flow = if is_jmpabs { Flow::IndirectJump } else { like.flow };
-    Encoding::new(
-        bytes.get(..like.bytes().len() + 1 - escape.len())?,
-        Mode::Bits64,
-        flow,
-        like.displacement,
-        true,
-    )
-}
-
-fn flow_of(instruction: &Instruction) -> Flow {
-    use Mnemonic::*;
-    match instruction.mnemonic() {
-        Syscall | Sysenter => Flow::Syscall,
-        Int if instruction.immediate8() == 0x80 => Flow::Syscall,
-        Int | Int1 | Int3 | Vmcall => Flow::FarCall,
-        Iret | Iretd | Iretq | Sysret | Sysretq | Sysexit | Sysexitq | Retf | Erets | Eretu | Uiret => {
-            Flow::FarReturn
-        }
-        Vmlaunch | Vmresume => Flow::FarJump,
-        Ret => Flow::Return,
-        Call if instruction.is_call_near() => Flow::Call,
-        Call if instruction.is_call_near_indirect() => Flow::IndirectCall,
-        Call => Flow::FarCall,
-        Jmp if instruction.is_jmp_short_or_near() => Flow::Jump,
-        Jmp if instruction.is_jmp_near_indirect() => Flow::IndirectJump,
-        Jmp => Flow::FarJump,
-        _ if instruction.flow_control() == FlowControl::ConditionalBranch => Flow::Conditional,
-        _ => Flow::Next,
-    }
 }

@@ -153,9 +153,11 @@ impl Memo {
                 Ending::Target => {
                     (target.place, Cursor { outcome: target.outcome, target: cursor.target + 1 })
                 }
+                // The TIP was deferred and then lost, so the next target is a stop, with outcomes still before it.
+                Ending::DeferredTarget if target.place == Place::NONE => break,
                 Ending::DeferredTarget => (target.place, Cursor { outcome, target: cursor.target + 1 }),
             };
-            // A target without a place is a stop, which lies at or past the limit.
+            // Any other target without a place is a stop, which lies at or past the limit.
             if after.progress() >= limit {
                 break;
             }

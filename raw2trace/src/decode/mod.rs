@@ -3,7 +3,9 @@
 mod block;
 mod clock;
 mod code;
+mod encoding;
 mod follower;
+mod length;
 #[cfg_attr(not(feature = "libipt"), path = "libipt/absent.rs")]
 mod libipt;
 mod memo;

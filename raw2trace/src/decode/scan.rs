@@ -100,6 +100,7 @@ pub struct Tokens {
     pub marks: Vec<Mark>,
     /// The first time in the next PSB+.
     pub end_time: Option<Ticks>,
+    pub has_long_tnt: bool,
 }
 
 /// The 8 outcomes from `position` on.
@@ -125,6 +126,7 @@ impl Tokens {
         self.stops.clear();
         self.marks.clear();
         self.end_time = None;
+        self.has_long_tnt = false;
         let (reader, bits, state) =
             (PacketReader::new(&bytes[..end], start), Bits::default(), State::default());
         let (clock_before, mode) = (clock.clone(), Mode::Bits64);
@@ -228,7 +230,10 @@ impl Scanner<'_> {
             if header & 1 == 0 {
                 let (payload, length) = match header {
                     4.. => (u64::from(header >> 1), 1),
-                    _ if word as u16 == 0xa302 && word >> 16 != 0 => (word >> 16, 8),
+                    _ if word as u16 == 0xa302 && word >> 16 != 0 => {
+                        self.tokens.has_long_tnt = true;
+                        (word >> 16, 8)
+                    }
                     _ => break,
                 };
                 bits.push(outcomes, payload ^ 1 << payload.ilog2(), payload.ilog2());
@@ -258,6 +263,7 @@ impl Scanner<'_> {
             Packet::Tnt { .. } if in_guest => {}
             Packet::Tnt { .. } if from.is_some() || in_header => return Err(PacketError::Malformed),
             Packet::Tnt { bits, count } => {
+                self.tokens.has_long_tnt |= self.reader.offset - offset > 1;
                 self.bits.push(&mut self.tokens.outcomes, bits, count);
                 self.state = State { resumes, ..settled };
             }

@@ -210,11 +210,16 @@ impl Walker<'_, '_, '_> {
         self.forgot_calls = Some(cause.clone());
         follower.lose(cause);
         self.stack.clear();
-        // Hardware may put a near branch's TIP after later outcomes, but never that of a change of privilege.
+        // Hardware may defer a TIP, which then follows outcomes that are later than its branch, and without the code
+        // nothing says how many. A change of privilege is taken to be in its place, so that the user code after a hole
+        // in the kernel's survives. Intel's manual does not promise that, so it is not relied on for a CPU that holds
+        // packets back for long enough to write long TNTs.
+        let far_tips_are_in_order = !follower.tokens.has_long_tnt;
         let is_sure = |Target { outcome, place }| {
             outcome == follower.cursor.outcome
                 || follower.code.source.hardware.is_none()
-                || was_kernel == Some(!follower.code.places.address(place).is_kernel())
+                || (far_tips_are_in_order
+                    && was_kernel == Some(!follower.code.places.address(place).is_kernel()))
         };
         let mut targets =
             (follower.cursor.target..stop.cursor.target).map(|at| (at, follower.tokens.targets[at as usize]));

@@ -10,7 +10,7 @@ use std::ptr::{NonNull, null};
 
 use libipt_sys as sys;
 use ptrec_raw::{Address, CpuModel};
-use ptrec_trace::{Flow, Mode};
+use ptrec_trace::Mode;
 
 /// Fills a buffer with the code at an address, and gives how many bytes there were.
 pub type ReadCode<'a> = &'a dyn Fn(Address, &mut [u8]) -> usize;
@@ -166,8 +166,8 @@ impl Drop for BlockDecoder<'_> {
     }
 }
 
-/// The length and flow of the first instruction that `packets` leads to.
-pub fn first_instruction(packets: &[u8], read: ReadCode) -> Option<(usize, Flow)> {
+/// The length of the first instruction that `packets` leads to, unless it is a branch.
+pub fn first_instruction(packets: &[u8], read: ReadCode) -> Option<usize> {
     // SAFETY: all zeros is a valid event and instruction. The decoder is freed before what it points to.
     let instruction = unsafe {
         let decoder = NonNull::new(sys::pt_insn_alloc_decoder(&configure(packets, None)))?.as_ptr();
@@ -185,7 +185,7 @@ pub fn first_instruction(packets: &[u8], read: ReadCode) -> Option<(usize, Flow)
         sys::pt_insn_free_decoder(decoder);
         instruction
     };
-    (instruction.iclass == sys::pt_insn_class_ptic_other).then_some((instruction.size.into(), Flow::Next))
+    (instruction.iclass == sys::pt_insn_class_ptic_other).then_some(instruction.size.into())
 }
 
 fn configure(packets: &[u8], cpu: Option<CpuModel>) -> sys::pt_config {

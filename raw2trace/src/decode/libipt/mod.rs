@@ -4,12 +4,11 @@ mod ffi;
 
 use std::cell::Cell;
 
-use ptrec_raw::packet::{PSB, PacketReader};
+use ptrec_raw::packet::{PSB, Packet, PacketReader};
 use ptrec_raw::{Address, SpaceId, View};
 use ptrec_trace::{Encoding, Flow, GapCause, Mode, Transaction};
 
 use self::ffi::{BlockDecoder, Found, Halt, SectionId, Sections};
-use super::block::rex2_position;
 use super::code::{Node, Scope};
 use super::follower::Follower;
 use super::memo::ReturnStack;
@@ -75,13 +74,20 @@ impl Libipt {
             has_stale_returns: false,
         };
         let (mut start, mut earlier) = (HEADER_LENGTH, None);
+        if !header_has_mode(segment) {
+            // An overflow may take the MODE.Exec that is still to come, and libipt would then read the code as if it
+            // had 16 bits. It is given the mode that our own decoder begins with.
+            let psb_with_mode = [PSB.as_slice(), &mode_packet(Mode::Bits64)].concat();
+            start -= psb_with_mode.len() - PSB.len();
+            packets[start..][..psb_with_mode.len()].copy_from_slice(&psb_with_mode);
+        }
         loop {
             let mut decoder = BlockDecoder::new(&packets[start..], source.cpu, &self.sections, mapped, &read);
             let Err(cause) = driver.run(&mut decoder, &scope) else { break };
             drop(decoder);
-            // An earlier gap also explains a compressed return without its call.
+            // An earlier gap also explains a compressed return without its call. After an overflow the CPU writes none.
             let cause = earlier.filter(|_| cause == GapCause::Mismatch).unwrap_or(cause);
-            earlier = Some(cause.clone());
+            earlier = Some(cause.clone()).filter(|cause| *cause != GapCause::Overflow);
             let Some((at, place)) = driver.recover(cause) else { return };
             // libipt begins only at a PSB, so one is made up in place of the packets that are done with.
             let mut reader = PacketReader::new(segment, at - offset);
@@ -155,10 +161,29 @@ impl Driver<'_, '_, '_> {
                         Halt::NoCode => GapCause::MissingCode,
                         Halt::BadInstruction => GapCause::InvalidInstruction,
                         Halt::BadPacket => GapCause::BadPacket,
-                        Halt::End | Halt::Mismatch => GapCause::Mismatch,
+                        Halt::End | Halt::Mismatch => self.lost_deferred_tip().unwrap_or(GapCause::Mismatch),
                     });
                 }
             }
+        }
+    }
+
+    /// libipt sees a contradiction where a TNT came out and the TIP that was deferred behind it did not.
+    /// If that is the case at the current block, gives the cause of the loss.
+    fn lost_deferred_tip(&mut self) -> Option<GapCause> {
+        let cursor = self.follower.cursor;
+        let next_stop = *self.follower.tokens.stops.get(self.next_stop)?;
+        let has_only_outcomes_left =
+            next_stop.cursor.target == cursor.target && cursor.outcome < next_stop.cursor.outcome;
+        if self.follower.place == Place::NONE || !has_only_outcomes_left {
+            return None;
+        }
+        let node = self.follower.node().ok()?;
+        match next_stop.kind {
+            _ if !needs_packet(&node) || matches!(node.flow, Flow::Conditional | Flow::Return) => None,
+            StopKind::Overflow => Some(GapCause::Overflow),
+            StopKind::End => Some(GapCause::CutShort),
+            _ => None,
         }
     }
 
@@ -287,7 +312,7 @@ impl Driver<'_, '_, '_> {
                     }
                     let node = self.follower.node()?;
                     let block = self.follower.code.block(node.block);
-                    if has_rex2(&block.encodings[0]) || is_fred_return(block.last()) {
+                    if is_misread(&block.encodings[0]) || is_fred_return(block.last()) {
                         return Err(GapCause::InvalidInstruction);
                     }
                     (node, 0)
@@ -353,20 +378,28 @@ impl Driver<'_, '_, '_> {
     /// It counts if its own packet came, and what libipt supposes beyond the last packet does not.
     fn settle_unknown(&mut self) -> Result<(), GapCause> {
         let Some((node, length)) = self.pending.take() else { return Ok(()) };
-        if length == self.length(&node)
-            && let (taken, true) = self.use_packet(&node)
-        {
-            self.follower.step(&node, taken || node.flow != Flow::Conditional, Place::NONE);
-            self.follower.path.exit(None);
-            self.follower.place = node.next;
+        if length < self.length(&node) {
+            return Ok(());
+        }
+        let before = self.follower.cursor;
+        let (outcome, true) = self.use_packet(&node) else { return Ok(()) };
+        let next = match node.flow {
+            Flow::Conditional if outcome => Some(node.target),
+            Flow::Conditional => Some(node.next),
+            Flow::Return if self.follower.cursor.outcome > before.outcome => self.returns.pop(),
+            _ => Some(self.follower.tokens.targets[before.target as usize].place),
+        };
+        // A compressed return whose call is unknown leaves the path at that return.
+        if let Some(next) = next {
+            self.follower.step(&node, outcome || node.flow != Flow::Conditional, next);
         }
         Ok(())
     }
 }
 
-/// libipt takes that prefix for an instruction, and loses step.
-fn has_rex2(encoding: &Encoding) -> bool {
-    encoding.unknown && rex2_position(encoding.bytes(), encoding.mode).is_some()
+/// libipt gives a wrong length to many instructions that are newer than it is, and would lose step.
+fn is_misread(encoding: &Encoding) -> bool {
+    encoding.unknown && measure(encoding) != Some(encoding.bytes().len())
 }
 
 /// libipt takes `erets` and `eretu` for `clac`, and runs on past them.
@@ -380,18 +413,33 @@ fn needs_packet(node: &Node) -> bool {
 
 /// A PSB+ that says where the path is.
 fn header(address: Address, mode: Mode) -> Vec<u8> {
-    let (mode_packet, end) = ([0x99, [0, 2, 1][mode as usize]], [0x02, 0x23]);
-    [PSB.as_slice(), &mode_packet, &[FULL_FUP], &address.0.to_le_bytes(), &end].concat()
+    const PSBEND: [u8; 2] = [0x02, 0x23];
+    [PSB.as_slice(), &mode_packet(mode), &[FULL_FUP], &address.0.to_le_bytes(), &PSBEND].concat()
 }
 
-/// An instruction that iced does not know, if libipt knows its length and that it is no branch.
-pub fn measure(bytes: &[u8], mode: Mode) -> Option<Encoding> {
-    let packets = [header(Address(0), mode), vec![TIP_PGD]].concat();
-    let (length, flow) = ffi::first_instruction(&packets, &|address, buffer| {
-        let rest = bytes.get(address.0 as usize..).unwrap_or_default();
+fn mode_packet(mode: Mode) -> [u8; 2] {
+    [0x99, [0, 2, 1][mode as usize]]
+}
+
+/// Whether the PSB+ with which a segment begins has a MODE.Exec.
+fn header_has_mode(segment: &[u8]) -> bool {
+    let mut reader = PacketReader::new(segment, 0);
+    loop {
+        match reader.read() {
+            Ok(Packet::ModeExec { .. }) => return true,
+            Ok(Packet::PsbEnd | Packet::Ovf) | Err(_) => return false,
+            Ok(_) => {}
+        }
+    }
+}
+
+/// The length that libipt finds for an instruction, if it takes that for no branch.
+fn measure(encoding: &Encoding) -> Option<usize> {
+    let packets = [header(Address(0), encoding.mode), vec![TIP_PGD]].concat();
+    ffi::first_instruction(&packets, &|address, buffer| {
+        let rest = encoding.bytes().get(address.0 as usize..).unwrap_or_default();
         let length = rest.len().min(buffer.len());
         buffer[..length].copy_from_slice(&rest[..length]);
         length
-    })?;
-    Encoding::new(bytes.get(..length)?, mode, flow, 0, true)
+    })
 }

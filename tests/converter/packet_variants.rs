@@ -1,0 +1,102 @@
+//! Overflows and deferred TIPs, in the smallest streams that show each case.
+
+use crate::support::Scratch;
+use crate::{DECODERS, convert};
+
+const TIP: u8 = 0x6d;
+const FUP: u8 = 0x7d;
+const TIP_PGE: u8 = 0x71;
+const TIP_PGD: &[u8] = b"\x01";
+const OVF: &[u8] = b"\x02\xf3";
+
+fn ip(packet: u8, address: u64) -> Vec<u8> {
+    [&[packet], &address.to_le_bytes()[..6]].concat()
+}
+
+fn long_tnt_all_taken(outcomes: u32) -> Vec<u8> {
+    (((2u64 << outcomes) - 1) << 16 | 0xa302).to_le_bytes().to_vec()
+}
+
+/// A stream that begins at 0x1000.
+fn stream(packets: &[&[u8]]) -> Vec<u8> {
+    [&b"\x02\x82".repeat(8)[..], b"\x99\x01\x02\x23", &ip(TIP_PGE, 0x1000), &packets.concat()].concat()
+}
+
+#[test]
+fn an_overflow_may_take_deferred_tips_and_leave_their_tnt() {
+    let jne_to_next_then_jmp_rax = [(0x1000, b"\x75\x01\x90\xff\xe0".to_vec())];
+    // The loop is hot by the time that its TIPs run out, so the decoder replays it from its table.
+    let (outcomes, five_targets) = (long_tnt_all_taken(40), ip(TIP, 0x1000).repeat(5));
+    let packets = stream(&[&outcomes, &five_targets, OVF, &ip(FUP, 0x1002), &ip(FUP, 0x1003), TIP_PGD]);
+    let scratch = Scratch::new();
+    for decoder in DECODERS {
+        let converted = convert(&scratch, &packets, &jne_to_next_then_jmp_rax, &["--decoder", decoder]);
+        converted.success().says("warning: 1 gap: overflow");
+        assert_eq!(
+            scratch.addresses(&["trace"]),
+            [&[0x1000, 0x1003].repeat(5)[..], &[0x1000, 0x1002]].concat(),
+            "{decoder}"
+        );
+    }
+}
+
+#[test]
+fn so_may_the_end_of_the_packets() {
+    let jne_to_next_then_jmp_rax = [(0x1000, b"\x75\x01\x90\xff\xe0".to_vec())];
+    let packets = stream(&[&long_tnt_all_taken(40), &ip(TIP, 0x1000).repeat(5)]);
+    let scratch = Scratch::new();
+    for decoder in DECODERS {
+        let converted = convert(&scratch, &packets, &jne_to_next_then_jmp_rax, &["--decoder", decoder]);
+        converted.success().says(&format!("1 gap: {}", ptrec_trace::GapCause::CutShort));
+        assert_eq!(
+            scratch.addresses(&["trace"]),
+            [&[0x1000, 0x1003].repeat(5)[..], &[0x1000]].concat(),
+            "{decoder}"
+        );
+    }
+}
+
+#[test]
+fn the_path_does_not_resume_at_a_far_tip_that_may_be_deferred() {
+    const KERNEL: u64 = 0xffff_ffff_8100_0000;
+    let code = [(0x1000, b"\xff\xe0".to_vec()), (KERNEL, b"\x90\x75\xfd\x90\x90".to_vec())];
+    // Missing code makes a syscall. Any number of the eight outcomes may be turns of the kernel's loop.
+    let (into_missing_code, not_taken) = (ip(TIP, 0x7000), b"\x04");
+    let end = [ip(FUP, KERNEL + 4), TIP_PGD.to_vec()].concat();
+    let packets = stream(&[&into_missing_code, &long_tnt_all_taken(8), &ip(TIP, KERNEL), not_taken, &end]);
+    let scratch = Scratch::new();
+    for decoder in DECODERS {
+        convert(&scratch, &packets, &code, &["--ignore-decode-failures", "--decoder", decoder])
+            .success()
+            .says("1 gap");
+        assert_eq!(scratch.addresses(&["trace"]), [0x1000], "{decoder}");
+    }
+}
+
+#[test]
+fn an_overflow_may_take_the_mode_packet() {
+    let mov_rax_rbx_then_nop = [(0x1000, b"\x48\x89\xd8\x90\xc3".to_vec())];
+    let scratch = Scratch::new();
+    // It cuts the PSB+ short, or comes after one that was written while tracing was off.
+    for rest_of_header in [b"".as_slice(), b"\x02\x23"] {
+        let packets =
+            [&b"\x02\x82".repeat(8)[..], rest_of_header, OVF, &ip(FUP, 0x1000), &ip(FUP, 0x1004), TIP_PGD]
+                .concat();
+        for decoder in DECODERS {
+            convert(&scratch, &packets, &mov_rax_rbx_then_nop, &["--decoder", decoder]).success();
+            assert_eq!(scratch.addresses(&["trace"]), [0x1000, 0x1003], "{decoder}");
+        }
+    }
+}
+
+#[test]
+fn an_overflow_begins_where_the_last_packet_led() {
+    let scratch = Scratch::new();
+    let packets = stream(&[&ip(TIP, 0x1003), OVF]);
+    for decoder in DECODERS {
+        convert(&scratch, &packets, &[(0x1000, b"\xff\xe0\x90\xc3".to_vec())], &["--decoder", decoder])
+            .success();
+        let listing = scratch.ptreport(&["view", "trace"]).success().text();
+        assert!(listing.contains("overflow in the CPU, from 0x1003"), "{decoder}: {listing}");
+    }
+}
