@@ -3,6 +3,9 @@
 //! It has a callback of its own at every instruction, and sees no packets. All that it shares with the tracer is
 //! the recognition of interrupts. Each trace buffer gets a file, numbered in order of first use, with one hex
 //! address a line. Buffers that begin while the folder is missing are not logged.
+//!
+//! The lines `overflow` and `resumed` stand where the unit began to drop packets and where it stopped. The addresses
+//! between them are logged like all others.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -30,6 +33,8 @@ pub struct AddressLog {
     file: BufWriter<File>,
     /// It is logged once something else starts, because until then it may fault.
     running: Option<Started>,
+    /// How many beginnings and ends of overflows have been logged.
+    overflow_changes: u64,
 }
 
 impl AddressLog {
@@ -41,14 +46,15 @@ impl AddressLog {
             files.insert(buffer, File::create(folder.join(name)).ok());
         }
         let file = files.get(&buffer)?.as_ref()?.try_clone().ok()?;
-        Some(Self { file: BufWriter::with_capacity(1 << 16, file), running: None })
+        Some(Self { file: BufWriter::with_capacity(1 << 16, file), running: None, overflow_changes: 0 })
     }
 
-    pub fn instruction_starts(&mut self, instruction: Started, traced: bool) {
+    pub fn instruction_starts(&mut self, instruction: Started, traced: bool, overflow_changes: u64) {
         // QEMU starts a `rep` instruction anew for each repetition, and restarts others for reasons of its own.
         if !self.running.is_some_and(|running| running.address == instruction.address && !can_loop(running)) {
             self.retire();
         }
+        self.note_overflows(overflow_changes);
         self.running = traced.then_some(instruction);
     }
 
@@ -63,9 +69,18 @@ impl AddressLog {
     }
 
     /// Tracing ended before the instruction at `address`.
-    pub fn close(mut self, address: u64) {
+    pub fn close(mut self, address: u64, overflow_changes: u64) {
         self.running.take_if(|running| running.address == address);
         self.retire();
+        self.note_overflows(overflow_changes);
+    }
+
+    fn note_overflows(&mut self, changes: u64) {
+        while self.overflow_changes < changes {
+            let line = if self.overflow_changes.is_multiple_of(2) { "overflow" } else { "resumed" };
+            writeln!(self.file, "{line}").expect("the address log can be written");
+            self.overflow_changes += 1;
+        }
     }
 
     fn retire(&mut self) {

@@ -80,7 +80,7 @@ impl Cpu {
         if let Some((log, tracer)) = self.log.as_mut().zip(self.tracer.as_mut()) {
             let started = instruction.in_block(self.block);
             let traced = self.msrs.control.traces(started.address) && !tracer.output().has_stopped();
-            log.instruction_starts(started, traced);
+            log.instruction_starts(started, traced, tracer.overflow_changes());
         }
     }
 
@@ -103,7 +103,7 @@ impl Cpu {
             tracer.retire(&self.qemu, branch, self.block);
         }
         tracer.reach(self.block);
-        tracer.synchronize_if_due(&self.qemu, self.block);
+        tracer.begin_block(&self.qemu, self.block);
         if std::mem::take(&mut tracer.output().wants_interrupt) {
             self.raise_interrupt();
         }
@@ -187,7 +187,7 @@ impl Cpu {
         } else if let Some(mut tracer) = self.tracer.take_if(|_| !control.enabled()) {
             tracer.stop(&mut self.msrs, write.address);
             if let Some(log) = self.log.take() {
-                log.close(write.address);
+                log.close(write.address, tracer.overflow_changes());
             }
             if tracer.output().wants_interrupt {
                 self.raise_interrupt();

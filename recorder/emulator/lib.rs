@@ -10,6 +10,7 @@ mod instruction;
 mod interrupts;
 mod msr;
 mod output;
+mod overflow;
 mod packets;
 mod qemu;
 mod timing;

@@ -49,6 +49,9 @@ impl Clock {
             }
         }
         packets.cbr(BUS_RATIO);
+        if packets.overflow.is_dropping() {
+            return;
+        }
         self.cycles_counted_to = now;
         self.last_mtc = crystal >> self.control.mtc_shift().unwrap_or(0);
     }
@@ -66,10 +69,23 @@ impl Clock {
                 self.count_cycles(packets, now);
                 return self.stamp(packets);
             }
-            while self.last_mtc < due {
+            while self.last_mtc < due && !packets.overflow.is_dropping() {
                 self.last_mtc += 1;
                 self.count_cycles(packets, (self.last_mtc << shift) * TICKS_PER_CRYSTAL);
                 packets.mtc(self.last_mtc);
+            }
+        }
+        self.count_cycles(packets, now);
+    }
+
+    /// The MTC packets of an overflow are lost, while cycles go on counting and give the OVF a CYC packet.
+    /// A long stall stays owed, because the 8 bits of the next MTC could not show it.
+    pub fn skip_overflow(&mut self, packets: &mut Packets) {
+        let now = self.read();
+        if let Some(shift) = self.control.mtc_shift() {
+            let due = (now / TICKS_PER_CRYSTAL) >> shift;
+            if due - self.last_mtc <= MAX_OWED_MTCS {
+                self.last_mtc = due;
             }
         }
         self.count_cycles(packets, now);
@@ -80,7 +96,9 @@ impl Clock {
         let cycles = until.saturating_sub(self.cycles_counted_to);
         if self.control.cycle_threshold().is_some_and(|threshold| cycles >= threshold) {
             packets.cyc(cycles);
-            self.cycles_counted_to = until;
+            if !packets.overflow.is_dropping() {
+                self.cycles_counted_to = until;
+            }
         }
     }
 }

@@ -3,9 +3,11 @@
 use crate::instruction::{Kind, Started};
 use crate::msr::{Control, Msrs};
 use crate::output::Output;
+use crate::overflow::Overflow;
 use crate::packets::{IpPacket, Packets};
 use crate::qemu::VirtualCpu;
 use crate::timing::Clock;
+use crate::variants::Variants;
 
 pub struct Tracer {
     control: Control,
@@ -20,10 +22,14 @@ pub struct Tracer {
 impl Tracer {
     /// Begins tracing with the instruction at `next`.
     pub fn start(cpu: &VirtualCpu, msrs: &Msrs, next: u64) -> Self {
+        let variants = Variants::chosen();
+        // Tracing starts anew at every context switch, and the place in the buffer gives each start its own schedule.
+        let overflow =
+            if variants.overflow { Overflow::scheduled(msrs.output_position) } else { Overflow::NEVER };
         let mut tracer = Self {
             control: msrs.control,
             filters: msrs.filters(),
-            packets: Packets::new(Output::open(msrs)),
+            packets: Packets::new(Output::open(msrs), overflow, variants),
             clock: Clock::new(msrs.control),
             in_scope: false,
             returns: ReturnStack::EMPTY,
@@ -44,7 +50,16 @@ impl Tracer {
             self.packets.ip(IpPacket::Source, address);
             self.packets.disable();
         }
+        if self.packets.overflow.is_dropping() {
+            self.in_scope = false;
+            self.resume(address);
+        }
         self.packets.output.close(msrs);
+    }
+
+    /// How often an overflow has begun or ended.
+    pub fn overflow_changes(&self) -> u64 {
+        self.packets.overflow.changes
     }
 
     #[inline]
@@ -56,24 +71,40 @@ impl Tracer {
     #[inline]
     pub fn retire(&mut self, cpu: &VirtualCpu, branch: Started, target: u64) {
         match branch.kind {
-            Kind::Far | Kind::InterruptReturn => self.transfer(None, target),
+            Kind::Far | Kind::InterruptReturn => self.jump(target),
             _ if !self.in_scope => {}
             _ if !self.passes_filters(target) => self.reach(target),
             Kind::Conditional => self.outcome(target != branch.next),
             Kind::Call => self.returns.push(branch.next),
             Kind::IndirectCall => {
                 self.returns.push(branch.next);
-                self.transfer(None, target);
+                self.jump(target);
             }
+            Kind::IndirectJump => self.jump(target),
             Kind::Return if self.returns.pop() == Some(target) && self.control.compresses_returns() => {
                 self.outcome(true);
             }
-            Kind::Return | Kind::IndirectJump => self.transfer(None, target),
+            // Its TIP is never deferred, since a decoder takes a waiting outcome for a compressed return.
+            Kind::Return => self.transfer(None, target),
             Kind::WriteCr3 => {
                 self.before_packet();
                 self.packets.paging(cpu.cr3());
             }
             _ => {}
+        }
+    }
+
+    /// A branch whose TIP may be deferred. The manual allows that for near and far branches alike.
+    #[inline]
+    fn jump(&mut self, target: u64) {
+        if self.packets.would_defer()
+            && self.in_scope
+            && self.control.traces(target)
+            && self.passes_filters(target)
+        {
+            self.packets.defer(target);
+        } else {
+            self.transfer(None, target);
         }
     }
 
@@ -118,10 +149,26 @@ impl Tracer {
 
     /// The instruction at `next` is about to run, with all before it described.
     #[inline]
-    pub fn synchronize_if_due(&mut self, cpu: &VirtualCpu, next: u64) {
+    pub fn begin_block(&mut self, cpu: &VirtualCpu, next: u64) {
         if self.packets.output.bytes_since_psb >= self.control.bytes_between_psbs() {
             self.before_packet();
             self.synchronize(cpu, next);
+        }
+        if self.packets.overflow.ends_at_block() {
+            self.resume(next);
+        }
+    }
+
+    /// Ends an overflow. Outside the traced code there is no FUP, and the next TIP.PGE says where the path goes on.
+    #[cold]
+    fn resume(&mut self, next: u64) {
+        self.returns = ReturnStack::EMPTY;
+        self.packets.end_overflow();
+        self.clock.skip_overflow(&mut self.packets);
+        self.packets.ovf();
+        self.clock.catch_up(&mut self.packets);
+        if self.in_scope {
+            self.packets.ip(IpPacket::Source, next);
         }
     }
 

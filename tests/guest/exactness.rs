@@ -74,6 +74,12 @@ fn so_they_do_with_return_compression_and_cycle_packets() {
     every_way_into_the_kernel_equals_the_log(&["--return-compression", "true", "--timing", "fine"]);
 }
 
+/// `packet_variants.rs` adds overflows.
+#[test]
+fn so_they_do_with_long_tnt_and_deferred_tips() {
+    every_way_into_the_kernel_equals_the_log(&["--vm-packets", "long-tnt,deferred-tips"]);
+}
+
 #[test]
 fn three_syscalls_are_three_segments() {
     let Some(guest) = Guest::new() else { return };

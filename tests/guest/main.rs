@@ -8,6 +8,7 @@ mod kernel_code;
 mod kvm;
 mod launching;
 mod machine;
+mod packet_variants;
 mod parts;
 mod perf_import;
 mod permissions;
