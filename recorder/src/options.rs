@@ -37,7 +37,7 @@ const ONLY_FOR_RECORDING: [&str; 9] = [
     group = ArgGroup::new("subject").args(["command", "pid", "all_cpus", "cpu", "check", "self_test"]).multiple(true).required(true)
 )]
 pub struct Options {
-    /// The folder to record into. An earlier recording there moves to DIR.old
+    /// The folder to record into. An earlier recording there moves to DIR.old. For --self-test, its archive
     #[arg(short, long, value_name = "DIR", default_value = "out")]
     pub output: PathBuf,
 
@@ -53,7 +53,7 @@ pub struct Options {
     #[arg(long, group = "target", conflicts_with_all = ONLY_FOR_RECORDING)]
     pub check: bool,
 
-    /// Record built-in programs with the engine, and compare with the step engine
+    /// Record built-in programs with the engine, check the traces, and write ptrec-self-test.zip
     #[arg(long, group = "target", conflicts_with_all = ONLY_FOR_RECORDING)]
     pub self_test: bool,
 

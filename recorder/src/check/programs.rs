@@ -1,4 +1,4 @@
-//! The self-test's programs. Each runs the same instructions every time, and few enough to single-step.
+//! The self-test's programs. Each runs the same instructions every time.
 
 use object::elf;
 
@@ -29,10 +29,14 @@ macro_rules! assembled {
     }};
 }
 
-/// Names, and ELF files.
+/// The names and ELF files of the programs that are short enough to single-step.
 pub fn all() -> [(&'static str, Vec<u8>); 3] {
-    // Branches on pseudo-random bits, an indirect jump, recursion deeper than the CPU's return stack, and `rep`.
-    let branches = assembled!(
+    [("branches", branches()), ("syscalls", syscalls()), ("signals", signals())]
+}
+
+/// Branches on pseudo-random bits, an indirect jump, recursion deeper than the CPU's return stack, and `rep`.
+fn branches() -> Vec<u8> {
+    executable(assembled!(
         "mov ebx, 1; mov r12d, 600",
         "2: imul ebx, ebx, 1664525; add ebx, 1013904223; js 3f; nop",
         "3: mov eax, ebx; shr eax, 29; lea rdx, [rip + 4f]; add rax, rdx; jmp rax",
@@ -43,9 +47,12 @@ pub fn all() -> [(&'static str, Vec<u8>); 3] {
         "5: jrcxz 6f; dec ecx; call 5b",
         "6: ret",
         "7:",
-    );
-    // Syscalls that succeed, fail and sleep, and page faults.
-    let syscalls = assembled!(
+    ))
+}
+
+/// Syscalls that succeed, fail and sleep, and page faults.
+pub fn syscalls() -> Vec<u8> {
+    executable(assembled!(
         "mov r12d, 8; mov rbx, rsp",
         "2: mov eax, 39; syscall",                          // getpid()
         "mov eax, 3; mov edi, -1; syscall",                 // close(-1)
@@ -53,9 +60,12 @@ pub fn all() -> [(&'static str, Vec<u8>); 3] {
         "mov eax, 35; mov rdi, rsp; xor esi, esi; syscall", // nanosleep
         "sub rbx, 8192; mov [rbx], eax",
         "dec r12d; jnz 2b",
-    );
-    // A handler for a signal that the program sends itself.
-    let signals = assembled!(
+    ))
+}
+
+/// A handler for a signal that the program sends itself.
+fn signals() -> Vec<u8> {
+    executable(assembled!(
         "lea rax, [rip + 3f]; lea rdx, [rip + 4f]",
         "push 0; push rdx; push 0x04000000; push rax", // the handler, SA_RESTORER, the restorer and no mask
         "mov eax, 13; mov edi, 10; mov rsi, rsp; xor edx, edx; mov r10d, 8; syscall", // rt_sigaction(SIGUSR1)
@@ -65,9 +75,49 @@ pub fn all() -> [(&'static str, Vec<u8>); 3] {
         "3: ret",
         "4: mov eax, 15; syscall", // rt_sigreturn()
         "5:",
-    );
-    [("branches", branches), ("syscalls", syscalls), ("signals", signals)]
-        .map(|(name, code)| (name, executable(code)))
+    ))
+}
+
+/// A program that is too long to single-step, and whose instructions can be counted instead.
+///
+/// In each round it moves to one of two CPUs in turn, runs a loop, and sleeps. A turn of the loop writes about four
+/// bytes of packets, and has the same number of instructions whichever way its pseudo-random branch goes.
+#[derive(Clone, Copy)]
+pub struct Rounds {
+    pub count: u32,
+    pub turns: u32,
+    pub pause_nanos: u32,
+    pub cpus: [u32; 2],
+}
+
+impl Rounds {
+    pub fn executable(self) -> Vec<u8> {
+        // RBP points at the settings, which follow the code. RSP points at a mask of 8,192 CPUs.
+        let code = assembled!(
+            "lea rbp, [rip + 99f]; mov r12d, [rbp]; mov ebx, 1; sub rsp, 2048",
+            "2: mov eax, r12d; and eax, 1; mov r14d, [rbp + 4 * rax + 12]; bts [rsp], r14",
+            "mov eax, 203; xor edi, edi; mov esi, 1024; mov rdx, rsp; syscall", // sched_setaffinity
+            "btr [rsp], r14; mov r13d, [rbp + 4]",
+            "3: imul ebx, ebx, 1664525; add ebx, 1013904223; js 4f; jmp 5f",
+            "4: nop",
+            "5: call 7f; lea rax, [rip + 6f]; jmp rax",
+            "6: dec r13d; jnz 3b",
+            "mov eax, [rbp + 8]; push rax; push 0",
+            "mov eax, 35; mov rdi, rsp; xor esi, esi; syscall", // nanosleep
+            "add rsp, 16; dec r12d; jnz 2b; jmp 8f",
+            "7: ret",
+            "8:",
+        );
+        let settings = [self.count, self.turns, self.pause_nanos, self.cpus[0], self.cpus[1]];
+        executable(&[code, settings.map(u32::to_le_bytes).as_flattened()].concat())
+    }
+
+    pub fn instructions(self) -> u64 {
+        const AT_START_AND_END: u64 = 8;
+        const IN_ROUND: u64 = 21;
+        const IN_TURN: u64 = 10;
+        AT_START_AND_END + u64::from(self.count) * (IN_ROUND + u64::from(self.turns) * IN_TURN)
+    }
 }
 
 /// An ELF file with one segment, which is the whole file.
