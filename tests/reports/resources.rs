@@ -37,6 +37,29 @@ fn reports_need_no_second_thread() {
 }
 
 #[test]
+fn a_lack_of_memory_is_named() {
+    const STEP: usize = 1 << 20;
+    let (scratch, _) = traced("threads.c", &["-pthread", "-static"]);
+    let limited = |bytes: usize, report: &str| under(&scratch, &format!("prlimit --as={bytes}"), report);
+    let least =
+        (1..).map(|steps| steps * STEP).find(|&bytes| limited(bytes, "--version").status == 0).unwrap();
+    let mut refusals = 0;
+    for report in ["profile out", "events out", "export --to champsim -o - --from main out"] {
+        let usual = scratch.ptreport(&words(report)).success().stdout;
+        for bytes in (least..).step_by(STEP / 2) {
+            let outcome = limited(bytes, report);
+            if outcome.status == 0 {
+                assert!(outcome.stdout == usual, "{report} gives another answer in {bytes} bytes");
+                break;
+            }
+            assert_one_error(outcome, "memory");
+            refusals += 1;
+        }
+    }
+    assert!(refusals > 0, "no limit was low enough");
+}
+
+#[test]
 fn a_lack_of_descriptors_is_named() {
     let (scratch, _) = traced("threads.c", &["-pthread"]);
     let usual = scratch.ptreport(&words("profile out")).success().text();
