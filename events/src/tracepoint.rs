@@ -69,6 +69,14 @@ impl Tracepoint {
         self.fields.iter().any(|(field, _)| field.name == name)
     }
 
+    /// Where a field lies in every record. `None` also if its place differs between records.
+    pub fn bytes_of(&self, name: &str) -> Option<std::ops::Range<usize>> {
+        match self.fields.iter().find(|(field, _)| field.name == name)?.1 {
+            Place::Fixed(offset, length) => Some(offset..offset + length),
+            Place::Indirect { .. } => None,
+        }
+    }
+
     /// The value of one of its own fields.
     pub fn value(&self, name: &str, record: &[u8]) -> Option<Value> {
         self.fields

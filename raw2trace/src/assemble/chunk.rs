@@ -4,23 +4,22 @@ use std::ops::Range;
 
 use anyhow::Context as _;
 use ptrec_raw::{Abi, Address};
+use ptrec_trace::MarkerKind;
 use ptrec_trace::write::ChunkDraft;
-use ptrec_trace::{Flow, MarkerKind, Segment};
 
 use super::syscalls::infer_number;
 use super::thread::ThreadState;
 use crate::decode::{Block, Note, NoteKind, Path};
+use crate::memory::Entry;
 use crate::source::Source;
 
-/// Calls in the kernel whose return addresses are kept.
-const KERNEL_CALLS: usize = 256;
+/// FRED's entry code reaches the handler of an event within this many blocks.
+const BLOCKS_TO_HANDLER: usize = 1024;
 
 /// The passes of a piece, on their way into a chunk.
 pub struct ChunkBuilder<'a, 's> {
     source: &'s Source,
     thread: &'a mut ThreadState<'s>,
-    /// Return addresses in the kernel, which say where the recorder's own code ends.
-    returns: &'a mut Vec<Address>,
     path: &'a Path,
     draft: &'a mut ChunkDraft,
     /// For each run, its instructions, and those of them that are the kernel's.
@@ -35,7 +34,6 @@ impl<'a, 's> ChunkBuilder<'a, 's> {
     pub fn new(
         source: &'s Source,
         thread: &'a mut ThreadState<'s>,
-        returns: &'a mut Vec<Address>,
         path: &'a Path,
         draft: &'a mut ChunkDraft,
     ) -> Self {
@@ -46,7 +44,7 @@ impl<'a, 's> ChunkBuilder<'a, 's> {
             })
         };
         let sizes = path.runs.ids().map(size).collect();
-        Self { source, thread, returns, path, draft, sizes, done: 0, kept: Vec::new(), kept_count: 0 }
+        Self { source, thread, path, draft, sizes, done: 0, kept: Vec::new(), kept_count: 0 }
     }
 
     /// Applies the notes, and gives the passes that belong in the trace.
@@ -81,6 +79,7 @@ impl<'a, 's> ChunkBuilder<'a, 's> {
             NoteKind::Time(ticks) => self.thread.tick(ticks),
             NoteKind::Event(event) => self.thread.event(event),
             NoteKind::Enable(address) => {
+                let address = self.fred_handler(address).unwrap_or(address);
                 self.thread.enable(address, latest.is_some_and(|it| it.bytes().starts_with(&[0xc7, 0xf8])))
             }
             NoteKind::Disable => self.thread.disable(),
@@ -88,12 +87,16 @@ impl<'a, 's> ChunkBuilder<'a, 's> {
                 let is_native =
                     latest.is_some_and(|it| it.mode.bits() == 64 && it.bytes().ends_with(&[0x0f, 0x05]));
                 let abi = if is_native { Abi::X86_64 } else { Abi::I386 };
+                let to = to.map(|to| self.fred_handler(to).unwrap_or(to));
                 self.thread.far_branch(flow, abi, after, to, || infer_number(path, &path.passes[..done]));
                 if !self.thread.is_kept() {
                     self.exit(None);
                 }
             }
-            NoteKind::Interrupt { from, to } => self.thread.interrupt(from, to),
+            NoteKind::Interrupt { from, to } => match to.and_then(|to| self.fred_handler(to)) {
+                Some(handler) => self.thread.interrupt_by_fred(from, handler),
+                None => self.thread.interrupt(from, to),
+            },
             NoteKind::Transaction(step) => self.thread.mark(MarkerKind::Transaction(step)),
             NoteKind::PtWrite(value) => self.thread.mark(MarkerKind::PtWrite(value)),
             NoteKind::Machine(machine) => self.thread.enter_machine(machine),
@@ -101,6 +104,18 @@ impl<'a, 's> ChunkBuilder<'a, 's> {
             NoteKind::Gap(gap) => self.thread.gap(gap.0),
         }
         Ok(())
+    }
+
+    /// If control comes to one of FRED's shared entry points: the handler that the next passes lead to. It stands
+    /// for the entry point that the event would have had in the IDT.
+    fn fred_handler(&self, address: Address) -> Option<Address> {
+        if !address.is_kernel() || self.thread.entry(address) != Some(Entry::Shared) {
+            return None;
+        }
+        let blocks = self.path.passes[self.done..].iter().flat_map(|run| self.path.blocks_of(*run));
+        let later = blocks.skip(1).take(BLOCKS_TO_HANDLER).map(|block| block.address);
+        // If another event or user code comes first, the reason stays unknown.
+        later.take_while(|later| later.is_kernel()).find(|later| self.thread.entry(*later).is_some())
     }
 
     fn exit(&mut self, next: Option<Address>) {
@@ -127,27 +142,15 @@ impl<'a, 's> ChunkBuilder<'a, 's> {
     fn watch_for_recorder(&mut self, pass: usize) {
         let mut blocks = self.path.blocks_of(self.path.passes[pass]).peekable();
         let Some(address) = blocks.peek().map(|block| block.address) else { return };
-        if self.thread.recorder_end() == Some(address) {
+        if self.thread.arrive_in_kernel(address) {
             self.count(pass);
             self.thread.close_innermost();
         }
-        if self.thread.recorder_end().is_none()
-            && self.source.kernel.recorder.contains(&address)
-            && let Some(&end) = self.returns.last()
-        {
+        if self.thread.is_recorder_start(address) {
             self.count(pass);
-            self.thread.open(Segment::Recorder, Some(end));
+            self.thread.open_recorder(address);
         }
-        for block in blocks {
-            if block.pushes() {
-                if self.returns.len() == 2 * KERNEL_CALLS {
-                    self.returns.drain(..KERNEL_CALLS);
-                }
-                self.returns.push(block.end);
-            } else if block.last().flow == Flow::Return {
-                self.returns.pop();
-            }
-        }
+        blocks.for_each(|block| self.thread.leave_kernel_block(block));
     }
 
     fn count(&mut self, until: usize) {

@@ -10,7 +10,7 @@ mod turns;
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use ptrec_raw::{Address, Event};
+use ptrec_raw::Event;
 use ptrec_trace::write::{ChunkDraft, CodeTables};
 use ptrec_trace::{BlockId, Gap, GapCause, MarkerKind, ModuleId, Step, Thread, ThreadId};
 use rustc_hash::FxHashMap;
@@ -55,7 +55,6 @@ impl Totals {
 struct OpenThread<'s> {
     state: Option<ThreadState<'s>>,
     id: ThreadId,
-    returns: Vec<Address>,
 }
 
 pub struct Assembler<'s> {
@@ -134,27 +133,27 @@ impl<'s> Assembler<'s> {
                 losses.begin_thread(&thread);
             }
             self.threads.push(thread);
-            OpenThread { state: None, id, returns: Vec::new() }
+            OpenThread { state: None, id }
         });
     }
 
     fn add(&mut self, task: TaskId, loose: Vec<Event>, path: Path, end: PieceEnd) -> Result<Vec<ChunkDraft>> {
-        let Some(OpenThread { state, id, mut returns }) = self.open.remove(&task) else {
+        let Some(OpenThread { state, id }) = self.open.remove(&task) else {
             return Ok(Vec::new());
         };
         let mut thread = state.unwrap_or_else(|| ThreadState::new(self.source, task, &path));
         thread.loose.0.extend(loose);
-        let mut drafts = vec![self.chunk(id, &mut thread, &mut returns, path, |thread| match end {
+        let mut drafts = vec![self.chunk(id, &mut thread, path, |thread| match end {
             PieceEnd::Damaged => thread.gap(Gap { cause: GapCause::Damaged, address: None }),
             PieceEnd::Last => thread.end_some(),
             PieceEnd::Continues | PieceEnd::Lost => {}
         })?];
         if end != PieceEnd::Last {
-            self.open.insert(task, OpenThread { state: Some(thread), id, returns });
+            self.open.insert(task, OpenThread { state: Some(thread), id });
             return Ok(drafts);
         }
         while !thread.has_ended {
-            drafts.push(self.chunk(id, &mut thread, &mut returns, Path::default(), ThreadState::end_some)?);
+            drafts.push(self.chunk(id, &mut thread, Path::default(), ThreadState::end_some)?);
         }
         self.threads[id.index()].name = thread.context.name;
         Ok(drafts)
@@ -164,7 +163,6 @@ impl<'s> Assembler<'s> {
         &mut self,
         id: ThreadId,
         thread: &mut ThreadState<'s>,
-        returns: &mut Vec<Address>,
         mut path: Path,
         conclude: impl FnOnce(&mut ThreadState<'s>),
     ) -> Result<ChunkDraft> {
@@ -180,7 +178,7 @@ impl<'s> Assembler<'s> {
         }
         let (first_instruction, start) = (thread.position, thread.context.clone());
         let mut draft = ChunkDraft { thread: id, first_instruction, start, ..ChunkDraft::default() };
-        let kept = ChunkBuilder::new(self.source, thread, returns, &path, &mut draft).build(notes)?;
+        let kept = ChunkBuilder::new(self.source, thread, &path, &mut draft).build(notes)?;
         conclude(thread);
         if kept.iter().map(|passes| passes.len()).sum::<usize>() < path.passes.len() {
             let passes = kept.into_iter().flat_map(|passes| &path.passes[passes]).copied().collect();

@@ -47,8 +47,18 @@ enum Tracing {
     On,
     #[default]
     Off,
-    /// Every thread that has a turn meanwhile lacks instructions, for this cause or on request.
-    Absent(Option<GapCause>),
+    /// Every thread that has a turn meanwhile lacks instructions.
+    Absent(Absence),
+}
+
+/// Why a CPU's instructions are missing.
+#[derive(Clone, PartialEq)]
+enum Absence {
+    /// They could not be decoded.
+    Undecoded(GapCause),
+    /// The recorder lost them.
+    Unrecorded(ptrec_raw::GapCause),
+    OnRequest,
 }
 
 /// How far a stream has been cut.
@@ -212,12 +222,14 @@ impl Cutter<'_> {
             }
             NoteKind::Far { to: Some(to), .. } => follows_time = !to.is_kernel(),
             NoteKind::Gap(gap) if gap.0.cause != GapCause::UncountedLoop => {
-                tracing = Some(Tracing::Absent(Some(gap.0.cause.clone())))
+                tracing = Some(Tracing::Absent(Absence::Undecoded(gap.0.cause.clone())))
             }
-            NoteKind::Event(Event { kind: EventKind::Gap { .. }, .. }) => {
-                tracing = Some(Tracing::Absent(Some(GapCause::BufferFull)))
+            NoteKind::Event(Event { kind: EventKind::Gap { cause, .. }, .. }) => {
+                tracing = Some(Tracing::Absent(Absence::Unrecorded(cause.clone())))
             }
-            NoteKind::Event(Event { kind: EventKind::Filtered, .. }) => tracing = Some(Tracing::Absent(None)),
+            NoteKind::Event(Event { kind: EventKind::Filtered, .. }) => {
+                tracing = Some(Tracing::Absent(Absence::OnRequest))
+            }
             _ => {}
         }
         if follows_time && (self.progress.turn.is_some() || !matches!(note, NoteKind::Event(_))) {
@@ -245,8 +257,13 @@ impl Cutter<'_> {
             if let (Owner::Cpu(cpu), true) = (self.stream.owner, is_switch) {
                 self.part.event(turns[next].began, EventKind::SwitchIn { cpu });
                 match self.progress.tracing.clone() {
-                    Tracing::Absent(Some(cause)) => self.gap(cause),
-                    Tracing::Absent(None) => self.part.event(turns[next].began, EventKind::Filtered),
+                    Tracing::Absent(Absence::Undecoded(cause)) => self.gap(cause),
+                    Tracing::Absent(Absence::Unrecorded(cause)) => {
+                        self.part.event(turns[next].began, EventKind::Gap { cause, address: None })
+                    }
+                    Tracing::Absent(Absence::OnRequest) => {
+                        self.part.event(turns[next].began, EventKind::Filtered)
+                    }
                     Tracing::On | Tracing::Off => {}
                 }
             }
@@ -269,12 +286,12 @@ impl Cutter<'_> {
         let is_untraced =
             self.stream.weight == 0 && self.progress.turn.is_none() && self.progress.tracing == Tracing::Off;
         if is_untraced {
-            self.progress.tracing = Tracing::Absent(None);
+            self.progress.tracing = Tracing::Absent(Absence::OnRequest);
         }
         self.move_to(0);
         if end == PieceEnd::Damaged {
             self.gap(GapCause::Damaged);
-            self.progress.tracing = Tracing::Absent(Some(GapCause::Damaged));
+            self.progress.tracing = Tracing::Absent(Absence::Undecoded(GapCause::Damaged));
         }
         if end == PieceEnd::Last && matches!(self.progress.tracing, Tracing::Absent(_)) {
             self.move_to(self.stream.turns.len() - 1);

@@ -12,22 +12,32 @@ pub enum Entry {
     Breakpoint,
     Fault,
     Interrupt,
+    /// Under FRED, the successor of the IDT, all events enter at one address. Only the handler that this code then
+    /// calls shows the reason.
+    Shared,
 }
+
+/// The functions that take a thread's perf events off its CPU, and put them back.
+const EVENTS_SWITCH_OUT: &str = "__perf_event_task_sched_out";
+const EVENTS_SWITCH_IN: &str = "__perf_event_task_sched_in";
 
 /// Functions that run only because the thread is being recorded.
 const RECORDER_FUNCTIONS: &[&str] = &[
+    "trace_syscall_enter",
+    "trace_syscall_exit",
     "__traceiter_sys_enter",
     "__traceiter_sys_exit",
     "perf_syscall_enter",
     "perf_syscall_exit",
     "ptrace_notify",
     "ptrace_stop",
-    "__perf_event_task_sched_in",
-    "__perf_event_task_sched_out",
+    EVENTS_SWITCH_IN,
+    EVENTS_SWITCH_OUT,
     "perf_event_nmi_handler",
     "intel_pt_interrupt",
     "perf_event_exit_task",
     "perf_event_mmap_event",
+    "perf_iterate_sb",
     "pt_event_stop",
 ];
 
@@ -43,37 +53,57 @@ pub struct KernelSymbols {
     entries: FxHashMap<Address, Entry>,
     /// Where the recorder's own kernel code begins.
     pub recorder: FxHashSet<Address>,
+    /// The one of those functions inside which a thread's stream stops when it leaves its CPU.
+    pub events_switch_out: Option<Address>,
     /// Where a CPU passes from one thread to the next.
     pub switch: Option<Address>,
+    /// The build-id of the kernel's image, or nothing.
+    pub build_id: Vec<u8>,
 }
 
 impl KernelSymbols {
+    /// A recording adds the line `build-id HEX` to those of the kernel.
     pub fn parse(kallsyms: &[u8]) -> Self {
         let mut parsed = Self::default();
+        let mut fred_handlers = Vec::new();
         for line in String::from_utf8_lossy(kallsyms).lines() {
+            if let Some(digits) = line.strip_prefix("build-id ") {
+                parsed.build_id = hex::decode(digits).unwrap_or_default();
+            }
             let mut fields = line.split_ascii_whitespace();
             let address =
                 fields.next().and_then(|address| u64::from_str_radix(address, 16).ok()).map(Address);
-            let (Some(address), Some("t" | "T" | "w" | "W"), Some(name)) =
+            if let (Some(address), Some("t" | "T" | "w" | "W"), Some(name)) =
                 (address, fields.next(), fields.next())
-            else {
-                continue;
-            };
-            parsed.entries.extend(entry_of(name).map(|entry| (address, entry)));
-            let function = name.split('.').next().filter(|_| !name.contains(".cold"));
-            if function
-                .is_some_and(|it| RECORDER_FUNCTIONS.contains(&it) || it.starts_with(TRACEPOINT_HANDLERS))
             {
-                parsed.recorder.insert(address);
+                parsed.add(address, name);
+                fred_handlers.extend(function_name(name).and_then(fred_handler).map(|why| (address, why)));
             }
-            parsed.switch = parsed.switch.or((name == "__switch_to").then_some(address));
-            parsed.symbols.push((address, parsed.text.len()..parsed.text.len() + name.len()));
-            parsed.text.push_str(name);
+        }
+        if parsed.entries.values().any(|entry| *entry == Entry::Shared) {
+            parsed.entries.extend(fred_handlers);
         }
         parsed.symbols.sort_by_key(|symbol| symbol.0);
         parsed
     }
 
+    fn add(&mut self, address: Address, name: &str) {
+        self.symbols.push((address, self.text.len()..self.text.len() + name.len()));
+        self.text.push_str(name);
+        self.entries.extend(entry_of(name).map(|entry| (address, entry)));
+        if name == "__switch_to" {
+            self.switch.get_or_insert(address);
+        }
+        let Some(function) = function_name(name) else { return };
+        if RECORDER_FUNCTIONS.contains(&function) || function.starts_with(TRACEPOINT_HANDLERS) {
+            self.recorder.insert(address);
+        }
+        if function == EVENTS_SWITCH_OUT {
+            self.events_switch_out = Some(address);
+        }
+    }
+
+    /// What it means that the kernel is entered here, or that a [shared](Entry::Shared) entry point calls this.
     pub fn entry(&self, address: Address) -> Option<Entry> {
         let inside_stubs =
             || self.around(address).filter(|it| it.2.ends_with("_entries_start")).map(|_| Entry::Interrupt);
@@ -86,6 +116,20 @@ impl KernelSymbols {
         let (start, name) = self.symbols[..after].last()?;
         Some((*start, self.symbols.get(after).map_or(0, |next| next.0.0 - start.0), &self.text[name.clone()]))
     }
+
+    pub fn is_function_start(&self, address: Address) -> bool {
+        self.around(address).is_some_and(|(start, ..)| start == address)
+    }
+
+    /// Whether an address is in the function inside which a thread's stream resumes when it gets a CPU.
+    pub fn is_in_events_switch_in(&self, address: Address) -> bool {
+        self.around(address).and_then(|(.., name)| function_name(name)) == Some(EVENTS_SWITCH_IN)
+    }
+}
+
+/// A symbol's name without a suffix such as `.isra.0`. A `.cold` part is not the start of a function.
+fn function_name(symbol: &str) -> Option<&str> {
+    symbol.split('.').next().filter(|_| !symbol.contains(".cold"))
 }
 
 fn entry_of(name: &str) -> Option<Entry> {
@@ -96,8 +140,22 @@ fn entry_of(name: &str) -> Option<Entry> {
         }
         "asm_exc_int3" => Entry::Breakpoint,
         "asm_exc_nmi" => Entry::Interrupt,
+        "asm_fred_entrypoint_user" | "asm_fred_entrypoint_kernel" => Entry::Shared,
         _ if name.starts_with("asm_exc_") => Entry::Fault,
         _ if name.starts_with("asm_sysvec_") || name.ends_with("_entries_start") => Entry::Interrupt,
+        _ => return None,
+    })
+}
+
+/// The kind of event for which FRED's entry points call this function.
+fn fred_handler(function: &str) -> Option<Entry> {
+    Some(match function.strip_prefix("fred_").unwrap_or(function) {
+        "do_syscall_64" => Entry::Syscall,
+        "do_fast_syscall_32" | "int80_emulation" => Entry::CompatSyscall,
+        "exc_int3" => Entry::Breakpoint,
+        "exc_nmi" | "extint" | "common_interrupt" | "spurious_interrupt" => Entry::Interrupt,
+        name if name.starts_with("exc_") => Entry::Fault,
+        name if name.starts_with("sysvec_") => Entry::Interrupt,
         _ => return None,
     })
 }

@@ -1,8 +1,10 @@
 //! A thread's ways into the kernel and back, and the segments that they make.
 
+use ptrec_events::linux::{is_exec, is_sigreturn};
 use ptrec_raw::{Abi, Address, EventKind};
-use ptrec_trace::{Flow, MachineId, MarkerKind, Segment, Syscall};
+use ptrec_trace::{Flow, Gap, GapCause, MachineId, MarkerKind, Segment, Syscall};
 
+use super::recorder::Calls;
 use super::{ThreadState, Tracing};
 use crate::memory::Entry;
 
@@ -10,11 +12,18 @@ use crate::memory::Entry;
 const DEEPEST_NESTING: usize = 64;
 const SYSCALL_LENGTH: u64 = 2;
 
+/// A kernel segment that has begun and not ended.
+#[derive(Clone)]
+pub struct OpenSegment {
+    pub segment: Segment,
+    pub calls: Calls,
+}
+
 /// A thread's state in one machine.
 #[derive(Default)]
 pub struct Side {
-    /// The open segments, shown or not. One of the recorder's has the address at which it ends.
-    pub segments: Vec<(Segment, Option<Address>)>,
+    /// The open segments, shown or not.
+    pub segments: Vec<OpenSegment>,
     /// The syscall that has not returned yet.
     pub call: Option<Syscall>,
     /// Where user code goes on unless a signal or an exec comes between, and the syscall that it left by.
@@ -26,7 +35,7 @@ impl ThreadState<'_> {
         self.context.machine == MachineId(0)
     }
 
-    pub(super) fn entry(&self, address: Address) -> Option<Entry> {
+    pub fn entry(&self, address: Address) -> Option<Entry> {
         self.source.symbols(self.context.machine).entry(address)
     }
 
@@ -46,7 +55,7 @@ impl ThreadState<'_> {
         self.suspended.insert(self.context.machine, Side { segments, ..leaving });
         (self.context.machine, self.tracing) = (machine, Tracing::Crossing);
         self.mark(MarkerKind::Machine(machine));
-        arriving.segments.into_iter().for_each(|(segment, end)| self.open(segment, end));
+        arriving.segments.into_iter().for_each(|open| self.push_segment(open));
     }
 
     /// Where no signals were recorded, user code that resumes elsewhere than it left shows one.
@@ -60,8 +69,9 @@ impl ThreadState<'_> {
         match call.map(|call| (call.abi, call.number)) {
             _ if !self.is_in_host() => self.mark(MarkerKind::GuestSwitch),
             // `sigreturn` may lead anywhere, and so may a syscall that could be one.
-            Some((_, None) | (Abi::X86_64, Some(15)) | (Abi::I386, Some(119 | 173))) => {}
-            Some((Abi::X86_64, Some(59 | 322)) | (Abi::I386, Some(11 | 358))) => {
+            Some((_, None)) => {}
+            Some((abi, Some(number))) if is_sigreturn(abi, number) => {}
+            Some((abi, Some(number))) if is_exec(abi, number) => {
                 self.mark(MarkerKind::Exec { path: Vec::new() })
             }
             _ if self.source.is_filtered || !self.source.has_end_events => self.mark(MarkerKind::Filtered),
@@ -80,6 +90,25 @@ impl ThreadState<'_> {
                 self.leave_kernel();
                 self.skip();
             }
+        }
+    }
+
+    /// User code at `from` was interrupted through FRED's shared entry point, which then calls `handler`.
+    ///
+    /// Packets show an `int` instruction just as they show an interrupt before it. The decoder tells the two apart
+    /// by the entry point, and so under FRED it leaves the instruction out.
+    pub fn interrupt_by_fred(&mut self, from: Address, handler: Address) {
+        let entry = self.entry(handler);
+        if from.is_kernel() || !matches!(entry, Some(Entry::Breakpoint | Entry::CompatSyscall)) {
+            return self.interrupt(from, Some(handler));
+        }
+        let cause = GapCause::Unsupported("under FRED, an `int` instruction is not decoded".to_owned());
+        self.gap(Gap { cause, address: Some(from) });
+        self.tracing = Tracing::On;
+        if entry == Some(Entry::CompatSyscall) {
+            self.enter_syscall(Abi::I386, None, Some(handler), || None);
+        } else {
+            self.enter_handler(handler);
         }
     }
 
@@ -110,11 +139,9 @@ impl ThreadState<'_> {
             Some(to) if flow == Flow::FarCall || !after.is_kernel() => self.enter_handler(to),
             // The kernel also uses `iret` to the next instruction, merely to serialise.
             Some(to) if flow == Flow::FarReturn && to != after => {
-                let handler = self
-                    .side
-                    .segments
-                    .iter()
-                    .rposition(|(segment, _)| matches!(segment, Segment::Interrupt | Segment::Fault));
+                let handler = self.side.segments.iter().rposition(|open| {
+                    matches!(open.segment, Segment::Interrupt | Segment::Fault | Segment::Unknown)
+                });
                 // Only a return to user space ends the outermost segment.
                 self.close_to(handler.filter(|depth| *depth > 0).unwrap_or(self.side.segments.len()));
             }
@@ -135,20 +162,29 @@ impl ThreadState<'_> {
             self.stale_event(event);
         }
         match self.is_in_host().then(|| self.loose.pop_entry(next)).flatten() {
-            Some(event) => self.event(event),
+            Some(mut event) => {
+                // The recorder infers the ABI from registers. The instruction or the entry point is sure.
+                if let EventKind::Syscall { abi: recorded, .. } = &mut event.kind {
+                    *recorded = abi;
+                }
+                self.event(event);
+            }
             None => {
                 let call = *self.side.call.insert(Syscall { abi, number: infer() });
                 self.mark(MarkerKind::Syscall { call, arguments: None, inferred: true });
             }
         }
         if let Some(call) = self.side.call.filter(|_| to.is_some_and(Address::is_kernel)) {
-            self.open(Segment::Syscall(call), None);
+            self.open(Segment::Syscall(call));
         }
     }
 
     pub(super) fn enter_handler(&mut self, address: Address) {
-        let is_fault = matches!(self.entry(address), Some(Entry::Fault | Entry::Breakpoint));
-        self.open(if is_fault { Segment::Fault } else { Segment::Interrupt }, None);
+        self.open(match self.entry(address) {
+            Some(Entry::Fault | Entry::Breakpoint) => Segment::Fault,
+            Some(Entry::Shared) => Segment::Unknown,
+            _ => Segment::Interrupt,
+        });
     }
 
     pub(super) fn leave_kernel(&mut self) {
@@ -167,18 +203,18 @@ impl ThreadState<'_> {
         }
     }
 
-    /// The address at which the innermost segment ends, if that is the recorder's.
-    pub fn recorder_end(&self) -> Option<Address> {
-        self.side.segments.last()?.1
-    }
-
     pub fn is_in_kernel(&self) -> bool {
         !self.side.segments.is_empty()
     }
 
-    pub fn open(&mut self, segment: Segment, end: Option<Address>) {
+    pub(super) fn open(&mut self, segment: Segment) {
+        self.push_segment(OpenSegment { segment, calls: Calls::default() });
+    }
+
+    fn push_segment(&mut self, open: OpenSegment) {
+        let segment = open.segment;
         self.close_to(self.side.segments.len().min(DEEPEST_NESTING));
-        self.side.segments.push((segment, end));
+        self.side.segments.push(open);
         if self.is_kept() {
             self.context.segments.push(segment);
             self.mark(MarkerKind::SegmentStart(segment));

@@ -1,6 +1,7 @@
 //! What carries over from one piece of a thread to the next, and the markers that follow from it.
 
 mod kernel;
+mod recorder;
 
 use ptrec_raw::{Address, Event, EventKind, Ticks};
 use ptrec_trace::{
@@ -92,11 +93,11 @@ impl<'s> ThreadState<'s> {
     /// Whether the instructions that come now belong in the trace.
     pub fn is_kept(&self) -> bool {
         let Some(hardware) = &self.source.hardware else { return true };
-        match self.side.segments.first() {
+        match self.side.segments.first().map(|outermost| outermost.segment) {
             None => hardware.user,
             Some(_) if hardware.only_syscalls.is_empty() => true,
-            Some((Segment::Syscall(Syscall { abi: Abi::X86_64, number: Some(number) }), _)) => {
-                hardware.only_syscalls.contains(number)
+            Some(Segment::Syscall(Syscall { abi: Abi::X86_64, number: Some(number) })) => {
+                hardware.only_syscalls.contains(&number)
             }
             Some(_) => false,
         }
@@ -294,7 +295,7 @@ impl<'s> ThreadState<'s> {
             Some(Entry::Syscall) => self.enter_syscall(Abi::X86_64, None, Some(address), || None),
             Some(Entry::CompatSyscall) => self.enter_syscall(Abi::I386, None, Some(address), || None),
             Some(_) => self.enter_handler(address),
-            None => self.open(Segment::Unknown, None),
+            None => self.open(Segment::Unknown),
         }
     }
 
