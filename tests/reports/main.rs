@@ -21,6 +21,7 @@ mod resources;
 mod stacks;
 mod symbols;
 mod synthetic;
+mod thunks;
 
 use serde_json::Value;
 use support::Scratch;

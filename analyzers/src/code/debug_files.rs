@@ -43,6 +43,57 @@ pub(super) fn find(
     None
 }
 
+/// Searches the user's folders and the system's for the kernel's `vmlinux`.
+///
+/// If none has this build-id, the user's files go to `mismatched`. Without a build-id none can be trusted.
+pub(super) fn find_vmlinux(
+    build_id: &[u8],
+    folders: &[PathBuf],
+    mismatched: &mut Vec<PathBuf>,
+) -> Option<Found> {
+    let places = |folder: &Path| [folder.to_owned(), folder.join(SYSTEM_FOLDER.trim_start_matches('/'))];
+    let mut offered = Vec::new();
+    for folder in with_system_folder(folders) {
+        for path in places(folder).iter().flat_map(|place| vmlinux_candidates(place, build_id)) {
+            let Some(bytes) = map(&path) else { continue };
+            let is_system = folder == Path::new(SYSTEM_FOLDER);
+            if !build_id.is_empty() && has_build_id(&bytes, build_id) {
+                return Some(Found { bytes, supplement: None, is_system });
+            }
+            if !is_system && is_named_vmlinux(&path) {
+                offered.push(path);
+            }
+        }
+    }
+    mismatched.append(&mut offered);
+    None
+}
+
+/// Debian and Ubuntu have `boot/vmlinux-RELEASE`, Fedora has `lib/modules/RELEASE/vmlinux`, and a build tree `vmlinux`.
+fn vmlinux_candidates(folder: &Path, build_id: &[u8]) -> Vec<PathBuf> {
+    let entries = |folder: &Path| folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let mut named: Vec<PathBuf> = [folder.to_owned(), folder.join("boot")]
+        .iter()
+        .flat_map(|folder| entries(folder))
+        .filter(|path| is_named_vmlinux(path))
+        .collect();
+    named.sort();
+    let of_releases = entries(&folder.join("lib/modules")).map(|release| release.join("vmlinux"));
+    // Debian's are links to the files in `boot`.
+    let of_releases = of_releases.filter(|path| named.is_empty() || !path.is_symlink()).collect::<Vec<_>>();
+    [folder.to_owned()]
+        .into_iter()
+        .chain(by_build_id(folder, build_id))
+        .chain(named)
+        .chain(of_releases)
+        .collect()
+}
+
+fn is_named_vmlinux(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().as_bytes();
+    name == b"vmlinux" || name == b"vmlinux.debug" || name.starts_with(b"vmlinux-")
+}
+
 fn candidates(module: &Path, symbols: &Symbols, folders: &[PathBuf]) -> Vec<PathBuf> {
     let link =
         symbols.debug_link.as_ref().and_then(|(name, _)| Path::new(OsStr::from_bytes(name)).file_name());

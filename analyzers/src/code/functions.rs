@@ -9,8 +9,11 @@ use ptrec_trace::{Address, BlockId, Instruction, InstructionId, MachineId, Modul
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
-use super::Image;
+use super::{Image, thunks};
 use crate::stack::Landing;
+
+/// The dynamic loader's code between a PLT stub and its function's first call.
+const LAZY_BINDER: &str = "_dl_runtime_resolve";
 
 /// A function that ran. It is the same in every process that ran its file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -39,6 +42,7 @@ pub struct Function {
     pub is_kernel: bool,
     /// The machine whose module holds it.
     pub machine: MachineId,
+    /// Whether it only leads on to other code, as a PLT stub or a thunk does.
     pub(crate) is_trampoline: bool,
     pub(crate) image: usize,
     /// Its index in the image's symbols.
@@ -80,6 +84,10 @@ impl<'t> Functions<'t> {
             by_address: OnceLock::new(),
         };
         functions.assign_instructions();
+        let thunks = thunks::find(trace, &functions);
+        for (function, is_thunk) in functions.functions.iter_mut().zip(thunks) {
+            function.is_trampoline |= is_thunk;
+        }
         let stretches = functions.of_instruction.chunk_by(|a, b| a.0 == b.0);
         functions.extents = stretches.flat_map(|stretch| (1..=stretch.len() as u32).rev()).collect();
         Ok(functions)
@@ -114,11 +122,10 @@ impl<'t> Functions<'t> {
     }
 
     fn add(&mut self, image_index: usize, symbol: Option<usize>, is_kernel: bool) -> FunctionId {
-        const TRAMPOLINES: [&str; 3] = ["_dl_runtime_resolve", "__x86_indirect_", "__x86_return_thunk"];
         let image = &self.images[image_index];
         let name = symbol.map_or_else(|| format!("{}@?", image.name), |symbol| image.function_name(symbol));
         let is_stub = symbol.is_some_and(|symbol| image.symbols.functions[symbol].is_stub);
-        let is_trampoline = is_stub || TRAMPOLINES.iter().any(|prefix| name.starts_with(prefix));
+        let is_trampoline = is_stub || name.starts_with(LAZY_BINDER);
         let (id, module) = (FunctionId(self.functions.len() as u32), image.name.clone());
         self.functions.push(Function {
             id,
@@ -214,16 +221,7 @@ impl<'t> Functions<'t> {
 
     /// Warnings about debug files that could not be used.
     pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
-        self.images.iter().flat_map(|image| {
-            let warning = |path: &PathBuf| {
-                format!(
-                    "{} is not from the build of {} that was recorded, and is ignored",
-                    path.display(),
-                    image.name
-                )
-            };
-            image.mismatched.iter().map(warning)
-        })
+        self.images.iter().flat_map(Image::warnings)
     }
 }
 

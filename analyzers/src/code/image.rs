@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyhow::Result;
-use ptrec_convert::symbols::DebugFile;
+use ptrec_convert::symbols::{DebugFile, KERNEL_IMAGE};
 use ptrec_trace::symbols::{LinkAddress, Position, Source, Symbols};
 use ptrec_trace::{MachineId, Module, Trace};
 
@@ -23,7 +23,8 @@ pub(crate) struct Image {
     /// The first address of each function that ran.
     pub(super) ran: Vec<LinkAddress>,
     /// Files that the user offered for it, and that come from another build.
-    pub(super) mismatched: Vec<PathBuf>,
+    mismatched: Vec<PathBuf>,
+    is_kernel_image: bool,
     debug_file: Option<Found>,
     separate_source: OnceLock<Source>,
 }
@@ -33,12 +34,15 @@ impl Image {
         let mut symbols = module.symbols.map(|id| trace.symbols(id)).transpose()?.unwrap_or_default();
         let path = Path::new(OsStr::from_bytes(&module.path));
         let mut mismatched = Vec::new();
-        let wants_debug_file = !symbols.segments.is_empty() && symbols.source.lines.is_empty();
-        let debug_file = wants_debug_file
-            .then(|| debug_files::find(path, &symbols, debug_folders, &mut mismatched))
-            .flatten();
-        if let Some(file) = debug_file.as_ref().and_then(|found| DebugFile::parse(&found.bytes)) {
-            file.add_names(&mut symbols);
+        let is_kernel_image = module.path == KERNEL_IMAGE;
+        let mut debug_file = None;
+        if is_kernel_image {
+            debug_file = debug_files::find_vmlinux(&symbols.build_id, debug_folders, &mut mismatched);
+        } else if !symbols.segments.is_empty() && symbols.source.lines.is_empty() {
+            debug_file = debug_files::find(path, &symbols, debug_folders, &mut mismatched);
+            if let Some(file) = debug_file.as_ref().and_then(|found| DebugFile::parse(&found.bytes)) {
+                file.add_names(&mut symbols);
+            }
         }
         Ok(Self {
             path: path.to_string_lossy().into_owned(),
@@ -47,6 +51,7 @@ impl Image {
             symbols,
             ran: Vec::new(),
             mismatched,
+            is_kernel_image,
             debug_file,
             separate_source: OnceLock::new(),
         })
@@ -56,9 +61,28 @@ impl Image {
     pub fn source(&self) -> &Source {
         let Some(found) = &self.debug_file else { return &self.symbols.source };
         self.separate_source.get_or_init(|| {
+            let Some(file) = DebugFile::parse(&found.bytes) else { return Source::default() };
+            if self.is_kernel_image {
+                return file.kernel_source(&self.symbols);
+            }
             let supplement = found.supplement.as_deref().and_then(DebugFile::parse);
-            let file = DebugFile::parse(&found.bytes);
-            file.map(|file| file.source(&self.symbols, supplement.as_ref(), &self.ran)).unwrap_or_default()
+            file.source(&self.symbols, supplement.as_ref(), &self.ran)
+        })
+    }
+
+    /// Warnings about debug files that could not be used.
+    pub(super) fn warnings(&self) -> impl Iterator<Item = String> {
+        self.mismatched.iter().map(|path| {
+            let (path, name, build_id) = (path.display(), &self.name, &self.symbols.build_id);
+            if build_id.is_empty() && self.is_kernel_image {
+                return format!("{path} is ignored, because the trace does not have the kernel's build-id");
+            }
+            let wanted = if build_id.is_empty() {
+                String::new()
+            } else {
+                format!(" (build-id {})", hex::encode(build_id))
+            };
+            format!("{path} is not from the build of {name} that was recorded{wanted}, and is ignored")
         })
     }
 

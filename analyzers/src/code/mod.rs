@@ -6,6 +6,7 @@ mod disassemble;
 pub(crate) mod features;
 mod functions;
 mod image;
+mod thunks;
 mod tracepoints;
 
 pub use decode::opcode;

@@ -10,6 +10,13 @@ use crate::FunctionId;
 impl Stack {
     /// Control goes on in code that was left out. It may return, or call what is recorded.
     pub fn skip(&mut self, changed: &mut impl FnMut(StackChange)) {
+        // A thread's stream stops and resumes inside the recorder's kernel code at every context switch. The calls
+        // that led there go on afterwards.
+        if let Some(caller) = self.recorder_caller().filter(|_| self.kernel_depth > 0) {
+            self.suspend_from(caller + 1, changed);
+            self.transfer = Transfer::Start;
+            return;
+        }
         let (transfer, top) = (std::mem::replace(&mut self.transfer, Transfer::Skipped), self.frames.last());
         let returns_to = match (transfer, top.copied()) {
             (Transfer::Start | Transfer::Skipped, _) | (_, None) => None,

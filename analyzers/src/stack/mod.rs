@@ -28,10 +28,18 @@ pub(crate) struct Piece {
     pub function: FunctionId,
     pub start: Address,
     pub landing: Landing,
-    /// Whether the function only leads on to another, as a PLT stub does.
+    /// Whether the function only leads on to another, as a PLT stub or a thunk does.
     pub is_trampoline: bool,
     pub length: u64,
     pub exit: Transfer,
+}
+
+impl Piece {
+    /// The kernel generates thunks of one jump in memory that has no symbols, so no function stands for them.
+    fn leads_on(&self) -> bool {
+        self.is_trampoline
+            || (self.length == 1 && self.exit == Transfer::IndirectJump && self.start.is_kernel())
+    }
 }
 
 /// Where in its function a piece begins.
@@ -79,7 +87,7 @@ enum Kind {
     Call,
     /// Entered by a jump from the frame below, so that one return ends both.
     Tail,
-    /// A call into the middle of the same function, as in a retpoline. It is never shown.
+    /// A call into the middle of the same function, as in an inline retpoline. It is never shown.
     Local,
     /// A call whose code was left out on request. It is never shown.
     Unrecorded,
@@ -93,6 +101,10 @@ struct Frame {
     function: FunctionId,
     kind: Kind,
     is_trampoline: bool,
+    /// A trampoline is off the stack while something interrupts it, so that it is never a caller.
+    is_set_aside: bool,
+    /// Whether the frames above it are those of the recorder's own kernel code.
+    calls_recorder: bool,
     returns_to: Option<Address>,
     /// A bit for each place that this frame has called from. It tells recursive frames apart for `longjmp`.
     call_sites: u64,
@@ -100,11 +112,19 @@ struct Frame {
 
 impl Frame {
     fn new(function: FunctionId, kind: Kind, returns_to: Option<Address>) -> Self {
-        Self { function, kind, is_trampoline: false, returns_to, call_sites: 0 }
+        Self {
+            function,
+            kind,
+            is_trampoline: false,
+            is_set_aside: false,
+            calls_recorder: false,
+            returns_to,
+            call_sites: 0,
+        }
     }
 
     fn is_shown(&self) -> bool {
-        matches!(self.kind, Kind::Call | Kind::Tail)
+        matches!(self.kind, Kind::Call | Kind::Tail) && !self.is_set_aside
     }
 }
 
@@ -169,6 +189,9 @@ impl Stack {
         let stays = top.function == piece.function;
         match transfer {
             Transfer::Onward | Transfer::IndirectJump if stays => {}
+            // A thunk makes calls only to discard their return addresses.
+            Transfer::Call { .. } if top.is_trampoline && stays => {}
+            Transfer::Call { .. } if top.is_trampoline && piece.is_trampoline => self.jump(piece, changed),
             Transfer::Call { returns_to } => {
                 top.call_sites |= call_site_bit(returns_to);
                 if self.frames.len() >= DEEPEST_STACK {
@@ -202,6 +225,25 @@ impl Stack {
         if self.kernel_depth == 0 {
             std::mem::take(&mut self.deferred).into_iter().for_each(|event| self.signal(event, changed));
         }
+    }
+
+    /// Kernel code calls the recorder's own.
+    pub fn enter_recorder(&mut self) {
+        if let Some(caller) = self.frames.last_mut() {
+            caller.calls_recorder = true;
+        }
+    }
+
+    pub fn leave_recorder(&mut self) {
+        if let Some(caller) = self.recorder_caller() {
+            self.frames[caller].calls_recorder = false;
+        }
+    }
+
+    /// The frame of the innermost kernel segment that has called the recorder's code.
+    fn recorder_caller(&self) -> Option<usize> {
+        let floor = self.floor();
+        (floor..self.frames.len()).rev().find(|&index| self.frames[index].calls_recorder)
     }
 
     pub fn enter_signal_handler(&mut self, changed: &mut impl FnMut(StackChange)) {
@@ -253,10 +295,22 @@ impl Stack {
             self.transfer = under_way;
         }
         self.unwind_to(index, changed);
+        if let Some(interrupted) = self.frames.last_mut()
+            && std::mem::take(&mut interrupted.is_set_aside)
+        {
+            changed(StackChange::Resume(interrupted.function));
+        }
     }
 
     #[cold]
     fn start(&mut self, piece: &Piece, changed: &mut impl FnMut(StackChange)) {
+        if let [.., interrupted, Frame { kind: Kind::Kernel(_) | Kind::Signal(_), .. }] = &mut self.frames[..]
+            && interrupted.is_trampoline
+            && interrupted.is_shown()
+        {
+            interrupted.is_set_aside = true;
+            changed(StackChange::Suspend(interrupted.function));
+        }
         let mut returns_to = None;
         if self.frames.is_empty() {
             self.starts += 1;
@@ -305,7 +359,7 @@ impl Stack {
         changed: &mut impl FnMut(StackChange),
     ) {
         let frame = Frame::new(piece.function, kind, returns_to);
-        self.frames.push(Frame { is_trampoline: piece.is_trampoline, ..frame });
+        self.frames.push(Frame { is_trampoline: piece.leads_on(), ..frame });
         changed(if is_new_call {
             StackChange::Call(piece.function)
         } else {

@@ -27,9 +27,12 @@ impl Stack {
     /// A return goes elsewhere than to the caller.
     #[cold]
     pub(super) fn stray_return(&mut self, piece: &Piece, changed: &mut impl FnMut(StackChange)) {
+        if self.leave_thunk(piece, changed) {
+            return;
+        }
         let Some(&top) = self.frames.last() else { return self.start(piece, changed) };
         if top.kind == Kind::Local {
-            // A retpoline: its own call and return stand for one indirect jump, or for one return.
+            // An inline retpoline: its own call and return stand for one indirect jump, or for one return.
             self.frames.pop();
             return match self.frames.last() {
                 Some(frame) if frame.returns_to == Some(piece.start) => self.finish_call(piece, changed),
@@ -55,12 +58,36 @@ impl Stack {
         }
     }
 
+    /// A thunk's return stands for an indirect branch, or else for a return of the function that jumped to it.
+    /// Returns whether it was a branch, which has then been followed.
+    fn leave_thunk(&mut self, piece: &Piece, changed: &mut impl FnMut(StackChange)) -> bool {
+        let Some(&thunk) = self.frames.last().filter(|top| top.is_trampoline) else { return false };
+        let mut is_branch = piece.landing != Landing::Inside;
+        if thunk.kind == Kind::Tail {
+            self.pop(changed);
+            match self.frames.last() {
+                Some(jumper) if jumper.kind == Kind::Local => return false,
+                Some(jumper) if jumper.function == piece.function => return true,
+                _ => {}
+            }
+        } else {
+            is_branch |= thunk.returns_to.is_some();
+        }
+        if is_branch {
+            self.jump(piece, changed);
+        }
+        is_branch
+    }
+
     fn return_to_unseen_caller(&mut self, piece: &Piece, changed: &mut impl FnMut(StackChange)) {
         while self.pop(changed) == Some(Kind::Tail) {}
         if self.frames.is_empty() && self.suspended.is_empty() {
             self.discovered.entry(self.start).or_default().push((piece.function, piece.start));
         }
-        self.push(piece, Kind::Call, None, false, changed);
+        // After a context switch, the returns lead back to the function that began it.
+        if self.kernel_depth == 0 || self.frames.last().is_none_or(|top| top.function != piece.function) {
+            self.push(piece, Kind::Call, None, false, changed);
+        }
     }
 
     /// A return that skips frames.

@@ -239,8 +239,12 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
             MarkerKind::Machine(_) => self.follow_machine(marker.position),
             MarkerKind::Snapshot(_) => self.snapshot_end = Some(marker.position),
             // The kernel reaches the recorder's code by ordinary calls.
-            MarkerKind::SegmentStart(Segment::Recorder) | MarkerKind::SegmentEnd(Segment::Recorder)
-                if is_nested => {}
+            MarkerKind::SegmentStart(Segment::Recorder) if is_nested => {
+                self.place.stack.iter_mut().for_each(Stack::enter_recorder)
+            }
+            MarkerKind::SegmentEnd(Segment::Recorder) if is_nested => {
+                self.place.stack.iter_mut().for_each(Stack::leave_recorder)
+            }
             _ if self.place.is_crossing() => {}
             _ => self.change_stack(marker),
         }

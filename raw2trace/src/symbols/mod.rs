@@ -3,11 +3,15 @@
 //! Names only help people to read a trace, so a damaged table costs its names and is never an error.
 
 mod functions;
+mod kernel;
 mod source;
 mod stubs;
 
 use object::{Object, ObjectSegment};
 use ptrec_trace::symbols::{LinkAddress, Segment, Source, Symbols};
+
+/// The path of the module that holds the kernel's own code, without its loadable modules.
+pub const KERNEL_IMAGE: &[u8] = b"[kernel]";
 
 /// The tables of an ELF file, from these bytes alone. `ran` holds the file offsets of code that ran.
 pub fn from_elf(elf: &[u8], ran: &[u64]) -> Symbols {
@@ -56,5 +60,11 @@ impl<'a> DebugFile<'a> {
     /// Its lines, which take far longer to read than its names. `ran` holds addresses of code that ran.
     pub fn source(&self, symbols: &Symbols, supplement: Option<&Self>, ran: &[LinkAddress]) -> Source {
         source::read(symbols, &self.0, supplement.map(|file| &file.0), ran.iter().copied())
+    }
+
+    /// As a `vmlinux`, its lines for the kernel's functions in `symbols`, at the addresses where those ran.
+    pub fn kernel_source(&self, symbols: &Symbols) -> Source {
+        let slide = kernel::slide(symbols, &self.0);
+        slide.map(|slide| source::read_moved(symbols, &self.0, slide)).unwrap_or_default()
     }
 }

@@ -13,6 +13,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 const LARGEST_COMPRESSION_RATIO: u64 = 200;
 
 type Reader<'a> = EndianSlice<'a, LittleEndian>;
+type Sections<'a> = DwarfSections<Cow<'a, [u8]>>;
 
 pub(super) fn read(
     symbols: &Symbols,
@@ -20,12 +21,8 @@ pub(super) fn read(
     supplement: Option<&File>,
     ran: impl Iterator<Item = LinkAddress>,
 ) -> Source {
-    if file.section_by_name(".debug_line").is_none() {
-        return Source::default();
-    }
     let (own, shared) = (sections(file), supplement.map(sections));
-    let dwarf = own.borrow_with_sup(shared.as_ref(), |section| Reader::new(section, LittleEndian));
-    let Ok(context) = Context::from_dwarf(dwarf) else { return Source::default() };
+    let Some(context) = context(file, &own, shared.as_ref()) else { return Source::default() };
     let Ok(rows) = context.find_location_range(0, u64::MAX) else { return Source::default() };
 
     let functions_that_ran: FxHashSet<usize> =
@@ -43,14 +40,41 @@ pub(super) fn read(
             builder.source.lines.push(Line { start, size, position, inlined });
         }
     }
-    let mut source = builder.source;
-    source.lines.sort_by_key(|line| line.start);
-    source.lines.dedup_by_key(|line| line.start);
+    let mut source = builder.finish();
     source.branches = conditional_branches(symbols, &source, file);
     source
 }
 
-fn sections<'a>(file: &File<'a>) -> DwarfSections<Cow<'a, [u8]>> {
+/// The lines of the functions in `symbols`, which lie `slide` above their addresses in the file.
+///
+/// A kernel has millions of lines, so only these functions' are read. Its branches are left out, because it patches
+/// them at boot.
+pub(super) fn read_moved(symbols: &Symbols, file: &File, slide: u64) -> Source {
+    let own = sections(file);
+    let Some(context) = context(file, &own, None) else { return Source::default() };
+    let mut builder = Builder::default();
+    for function in &symbols.functions {
+        let (first, end) = (function.start.0.wrapping_sub(slide), function.end().0.wrapping_sub(slide));
+        for (address, size, location) in context.find_location_range(first, end).into_iter().flatten() {
+            if let Some(position) = builder.position(&location)
+                && let Ok(size @ 1..) = u32::try_from(size)
+            {
+                let inlined = builder.inlined_calls(&context, LinkAddress(address));
+                let start = LinkAddress(address.wrapping_add(slide));
+                builder.source.lines.push(Line { start, size, position, inlined });
+            }
+        }
+    }
+    builder.finish()
+}
+
+/// `None` if the file has no lines.
+fn context<'a>(file: &File, own: &'a Sections, shared: Option<&'a Sections>) -> Option<Context<Reader<'a>>> {
+    file.section_by_name(".debug_line")?;
+    Context::from_dwarf(own.borrow_with_sup(shared, |section| Reader::new(section, LittleEndian))).ok()
+}
+
+fn sections<'a>(file: &File<'a>) -> Sections<'a> {
     let content = |id: SectionId| {
         // Variables' locations are the largest part, and of no use here.
         let is_needed = !matches!(id, SectionId::DebugLoc | SectionId::DebugLocLists);
@@ -72,6 +96,12 @@ struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
+    fn finish(mut self) -> Source {
+        self.source.lines.sort_by_key(|line| line.start);
+        self.source.lines.dedup_by_key(|line| line.start);
+        self.source
+    }
+
     fn position(&mut self, location: &Location<'a>) -> Option<Position> {
         let (path, line) = (location.file?, location.line?);
         let file = *self.files.entry(path).or_insert_with(|| {
