@@ -3,14 +3,14 @@
 use std::io::{self, Write};
 use std::sync::Arc;
 
-use ptrec_raw::Address;
+use ptrec_raw::{Address, View};
 use ptrec_trace::symbols::Symbols;
 use ptrec_trace::write::{CodeTables, EncodedSymbols, Writer};
 use ptrec_trace::{Module, ModuleKind};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
-use crate::memory::{Origin, OriginId};
+use crate::memory::{KERNEL_GENERATED, Origin, OriginId};
 use crate::source::Source;
 use crate::symbols;
 
@@ -59,14 +59,40 @@ fn symbols_of(source: &Source, origin: &Origin, ran: &[u64]) -> Symbols {
     if let Some(image) = &origin.image {
         return symbols::from_elf(image.content().unwrap_or_default(), ran);
     }
-    let kernel = ran
-        .iter()
-        .filter(|_| origin.kind == ModuleKind::Kernel)
-        .filter_map(|at| source.symbols(origin.machine).around(Address(*at)));
-    let kernel = kernel.map(|(start, length, name)| (start.0, length, name.as_bytes()));
+    if origin.kind == ModuleKind::Kernel {
+        return kernel_symbols(source, origin, ran);
+    }
     let given = source.names.get(&origin.space).into_iter().flatten();
     Symbols::from_names(
-        kernel
-            .chain(given.map(|(range, name)| (range.start.0, range.end.0 - range.start.0, name.as_slice()))),
+        given.map(|(range, name)| (range.start.0, range.end.0 - range.start.0, name.as_slice())),
     )
+}
+
+/// The names of the functions that ran in the kernel's image, in one of its modules, or in code that it generated.
+fn kernel_symbols(source: &Source, origin: &Origin, ran: &[u64]) -> Symbols {
+    let kallsyms = source.symbols(origin.machine);
+    // Symbols have no sizes, so a module's last one seems to reach over whatever code was put after it.
+    let begins_here = |start: Address| {
+        let holder = source.memory.origin_at(origin.space, View(0), start);
+        origin.path != KERNEL_GENERATED
+            || holder.is_some_and(|id| source.memory.origins[id.0 as usize].path == origin.path)
+    };
+    let listed =
+        ran.iter().filter_map(|at| kallsyms.around(Address(*at))).filter(|(start, ..)| begins_here(*start));
+    let listed = listed.map(|(start, length, name)| (start.0, length, name.as_bytes()));
+
+    // Names that were given later are those of BPF programs, and after a tab those of one module.
+    let given = source.names.get(&origin.space).into_iter().flatten().filter_map(|(range, text)| {
+        let mut parts = text.split(|byte| *byte == b'\t');
+        let name = parts.next()?;
+        let has_run =
+            ran.get(ran.partition_point(|at| *at < range.start.0)).is_some_and(|at| *at < range.end.0);
+        let is_own = has_run && parts.next().is_none_or(|module| module == origin.path);
+        is_own.then(|| (range.start.0, range.end.0 - range.start.0, name))
+    });
+    let mut symbols = Symbols::from_names(listed.chain(given));
+    if origin.path == symbols::KERNEL_IMAGE {
+        symbols.build_id.clone_from(&kallsyms.build_id);
+    }
+    symbols
 }

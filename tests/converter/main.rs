@@ -10,6 +10,8 @@ mod execution;
 mod failures;
 mod graph;
 mod kept;
+mod kernel_lines;
+mod kernel_segments;
 mod lengths;
 mod loss;
 mod options;
@@ -19,6 +21,7 @@ mod perf_file;
 mod perf_settings;
 mod recordings;
 mod setup;
+mod small_kernel;
 
 use support::{Outcome, Scratch};
 

@@ -35,12 +35,18 @@ fn repeated_syscalls_store_their_code_once() {
     let Some(guest) = Guest::new() else { return };
     guest.compile_as("few", "guest/getpids.S", &["-DCOUNT=10"]);
     guest.compile_as("many", "guest/getpids.S", &["-DCOUNT=10000"]);
-    let [recorded, kaslr] =
-        guest.shell(["ptrec --kernel -- bash -c './few; ./many'", "grep -c nokaslr /proc/cmdline"]);
+    let [recorded, kaslr, notes] = guest.shell([
+        "ptrec --kernel -- bash -c './few; ./many'",
+        "grep -c nokaslr /proc/cmdline",
+        "cat /sys/kernel/notes",
+    ]);
     recorded.success();
     assert_eq!(kaslr.text(), "0\n");
     let trace = convert_whole(&guest, "out");
     assert!(syscall_row(&guest, "out", "getpid")["traced"].as_u64().unwrap() >= 10_010);
+    let kernel = trace.modules().iter().find(|module| module.path == b"[kernel]").unwrap();
+    let build_id = trace.symbols(kernel.symbols.unwrap()).unwrap().build_id;
+    assert!(notes.stdout.windows(24).any(|note| note == [b"GNU\0", &build_id[..]].concat()), "{build_id:x?}");
 
     // A call that the scheduler interrupts runs other code as well, so compare the path that most calls take.
     let mut counts = std::collections::BTreeMap::<_, u32>::new();
@@ -147,4 +153,43 @@ fn a_hole_costs_one_segment_and_options_leave_out_what_they_say() {
     assert_eq!(guest.json(&["summary", "only"])["user_instructions"], 0);
     let traced = ["getpid", "close", "exit"].map(|name| syscall_row(&guest, "only", name)["traced"].as_u64());
     assert_eq!(traced, [0, 1, 0].map(Some));
+}
+
+#[test]
+fn preempted_syscalls_keep_their_code_and_their_callers() {
+    let Some(guest) = Guest::new() else { return };
+    guest.compile("guest/writes_then_faults.c", &STATIC);
+    let [recorded] = guest.shell(["ptrec --kernel -- ./writes_then_faults"]);
+    recorded.success();
+    let trace = convert_whole(&guest, "out");
+    let writer = trace.threads()[0].tid.to_string();
+    let preemptions =
+        markers(&trace).into_iter().filter(|it| *it == MarkerKind::SwitchOut { preempted: true });
+    assert!(preemptions.count() >= 10);
+
+    let entries = |function: &str, selectors: [&str; 2]| {
+        let listing = ["view", "--fields", "symbol", "--tid", &writer, "--function", function, "out"];
+        let symbols = guest.ptreport(&[&listing[..], &selectors].concat()).success().text();
+        symbols.lines().filter(|symbol| symbol.trim() == function).count()
+    };
+    assert_eq!(entries("vfs_write", ["--syscall", "write"]), 20);
+    assert!(entries("handle_mm_fault", ["--segment", "fault"]) >= 100);
+    // Every write is charged up to its last instruction, which follows the preemption.
+    let mut returns_to_user = 0;
+    walk_syscall(&trace, libc::SYS_write as u32, |instruction| {
+        returns_to_user += u32::from(instruction.flow == ptrec_trace::Flow::FarReturn);
+    });
+    assert_eq!(returns_to_user, 20);
+
+    let profile = guest.json(&["profile", "--space", "kernel", "out"]);
+    let is_thunk = |row: &&serde_json::Value| {
+        let name = row["function"].as_str().unwrap();
+        name.ends_with("_return_thunk") || name.starts_with("__x86_indirect_")
+    };
+    let thunks: Vec<_> = profile["rows"].as_array().unwrap().iter().filter(is_thunk).collect();
+    assert!(!thunks.is_empty());
+    thunks.iter().for_each(|thunk| assert_eq!(thunk["total"].as_u64().unwrap(), thunk["self"], "{thunk}"));
+    // The reader sleeps inside each read, and goes on there.
+    let callers = guest.json(&["profile", "--function", "ksys_read", "out"])["callers"].clone();
+    assert_eq!(callers.as_array().unwrap().len(), 1, "{callers}");
 }

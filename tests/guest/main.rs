@@ -8,6 +8,7 @@ mod kernel_code;
 mod kvm;
 mod launching;
 mod machine;
+mod modules;
 mod packet_variants;
 mod parts;
 mod perf_import;

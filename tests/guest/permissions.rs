@@ -1,7 +1,7 @@
-//! What each level of privilege gets, and what `--check` and `--self-test` say.
+//! What each level of privilege gets, and what `--check` says.
 
+use crate::support::Outcome;
 use crate::support::guest::Guest;
-use crate::support::{Outcome, Scratch};
 use crate::{STATIC, convert_whole, syscall_row};
 
 #[test]
@@ -59,23 +59,4 @@ fn check_names_each_obstacle() {
     assert_prints(paranoid, 125, &["perf_event_paranoid is 4", "/proc/kcore", "fix: use sudo"]);
     assert_prints(locked, 125, &["locked memory", "ulimit -l"]);
     assert_prints(yama, 125, &["ptrace_scope is 2"]);
-}
-
-#[test]
-fn the_self_test_passes_for_the_emulated_unit() {
-    let Some(guest) = Guest::new() else { return };
-    assert_prints(
-        guest.vm(&["--self-test", "--no-kernel"]),
-        0,
-        &["signals   ok", "The vm engine agrees with step"],
-    );
-}
-
-#[test]
-fn the_self_test_passes_for_soft() {
-    assert_prints(
-        Scratch::new().ptrec(&["--self-test", "--engine", "soft"]),
-        0,
-        &["The soft engine agrees with step"],
-    );
 }

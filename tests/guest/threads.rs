@@ -89,3 +89,32 @@ fn generated_code_is_exact_or_a_gap() {
     assert!(!gaps(&convert(&guest, "rwx")).is_empty());
     assert_eq!(generated("rwx"), [0; 0]);
 }
+
+#[test]
+fn each_name_holds_from_the_moment_that_it_is_set() {
+    let Some(guest) = Guest::new() else { return };
+    let program = guest.compile("guest/renames.c", &STATIC);
+    std::fs::copy(program, guest.path("executed")).unwrap();
+    let recordings = ["events", "inferred", "machine"];
+    let outcomes = guest.shell([
+        "ptrec -o events --no-kernel -- ./renames ./executed",
+        "ptrec -o inferred --no-kernel --no-syscall-events -- ./renames ./executed",
+        "ptrec -o machine --no-kernel -a -- ./renames ./executed",
+    ]);
+    for (recording, outcome) in recordings.into_iter().zip(outcomes) {
+        outcome.success();
+        convert(&guest, recording);
+        let listing = guest.json_lines(&["view", "--fields", "comm,symbol", "--function", "as_*", recording]);
+        let stages: BTreeSet<String> = listing
+            .iter()
+            .filter_map(|line| Some((line["symbol"].as_str()?.split('+').next()?, line["comm"].as_str()?)))
+            .map(|(function, name)| format!("{function}={name}"))
+            .collect();
+        assert_eq!(
+            Vec::from_iter(stages).join(" "),
+            "as_executed=executed as_first=first as_given=given as_inherited=second as_second=second \
+             as_started=renames",
+            "{recording}"
+        );
+    }
+}

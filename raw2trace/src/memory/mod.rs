@@ -17,6 +17,8 @@ use rustc_hash::FxHashMap;
 
 /// The path of user code from a memory dump.
 pub const DUMPED: &[u8] = b"[guest-memory]";
+/// The path of kernel code that belongs to no module.
+pub const KERNEL_GENERATED: &[u8] = b"[kernel-generated]";
 /// A space without code.
 pub const NOWHERE: SpaceId = SpaceId(u32::MAX - 1);
 
@@ -191,7 +193,7 @@ impl Memory {
             (Bytes::File { image, offset, path }, _) => {
                 (path, ModuleKind::File, layer.range.start.0.wrapping_sub(*offset), Some(image))
             }
-            (_, SpaceId::KERNEL) => (b"[kernel-generated]", ModuleKind::Kernel, 0, None),
+            (_, SpaceId::KERNEL) => (KERNEL_GENERATED, ModuleKind::Kernel, 0, None),
             _ => (b"[generated]", ModuleKind::Generated, 0, None),
         };
         let key = (

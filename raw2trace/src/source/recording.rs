@@ -116,7 +116,7 @@ pub fn open(folder: &Path) -> anyhow::Result<Source> {
     Ok(source)
 }
 
-/// Gives each tracepoint to the stream that its thread had at the time.
+/// Gives each tracepoint and each new name to the stream that its thread had at the time.
 fn give_to_threads(
     tasks: &mut [Task],
     mut events: Vec<TaskEvent<Layer>>,
@@ -132,7 +132,9 @@ fn give_to_threads(
         let later = by_tid.range((tid, time)..=(tid, Ticks(u64::MAX))).next().filter(|_| !begins_late);
         let task = by_tid.range((tid, Ticks(0))..=(tid, time)).next_back().or(later).map(|(_, task)| *task);
         let (task, kind) = match (task, kind) {
-            (Some(task), TaskEventKind::Thread(kind @ EventKind::Tracepoint(_))) => (task, kind),
+            (Some(task), TaskEventKind::Thread(kind @ (EventKind::Tracepoint(_) | EventKind::Name(_)))) => {
+                (task, kind)
+            }
             (task, TaskEventKind::Lost | TaskEventKind::Thread(EventKind::EventsLost)) => {
                 (task.unwrap_or(0), EventKind::EventsLost)
             }

@@ -31,7 +31,7 @@ pub use memory::Memory;
 pub use patience::Patience;
 pub use permission::why_untraceable;
 pub use privilege::withheld_privilege;
-pub use process::{become_supervisor, fork, send_signal, spawn_worker, start_worker};
+pub use process::{become_supervisor, fork, send_signal, start_worker};
 pub use registers::{Registers, TRAP_FLAG};
 pub use shared::SharedMemory;
 pub use signal::{SignalInfo, SignalSet, signal_bit};

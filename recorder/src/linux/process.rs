@@ -41,14 +41,6 @@ pub fn start_worker<T: Send + 'static>(
     worker
 }
 
-/// As [`start_worker`], where a thread is sure to start.
-pub fn spawn_worker<T: Send + 'static>(
-    name: &str,
-    work: impl FnOnce() -> T + Send + 'static,
-) -> JoinHandle<T> {
-    start_worker(name, work).expect("a thread can be started")
-}
-
 /// Sends a signal to a process, which may have ended.
 pub fn send_signal(pid: Pid, signal: i32) {
     // SAFETY: `kill` touches no memory.

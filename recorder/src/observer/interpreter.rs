@@ -19,6 +19,7 @@ use crate::pt::access::our_tid;
 use crate::pt::clock::Nanos;
 use crate::pt::code::{KernelCode, KernelNews};
 use crate::pt::perf::{SyscallSample, record};
+use crate::pt::source::ODD_SAMPLES;
 use crate::pt::writer::{Backlog, Slice};
 
 const FLUSH_INTERVAL: Duration = Duration::from_millis(500);
@@ -47,6 +48,7 @@ pub struct Interpreter {
     threads: FxHashSet<Tid>,
     losses: u64,
     saw_unknown_code: bool,
+    saw_odd_sample: bool,
 }
 
 impl Interpreter {
@@ -81,6 +83,7 @@ impl Interpreter {
             threads,
             losses,
             saw_unknown_code,
+            saw_odd_sample: false,
         })
     }
 
@@ -136,9 +139,10 @@ impl Interpreter {
                 self.saw_unknown_code && self.plan.pt.is_some(),
                 "some executable memory has no file to copy, so running it is a gap; record that program with --engine soft",
             ),
+            (self.saw_odd_sample, ODD_SAMPLES),
         ];
-        let warnings =
-            warnings.iter().filter(|(applies, _)| *applies).map(|(_, text)| (*text).to_owned()).collect();
+        let warnings = warnings.iter().filter(|(applies, _)| *applies).map(|(_, text)| (*text).to_owned());
+        let warnings = warnings.chain(self.kernel.into_iter().flat_map(|kernel| kernel.warnings)).collect();
         Tally { threads: self.threads.len() as u64, losses: self.losses, warnings }
     }
 
@@ -235,7 +239,10 @@ impl Interpreter {
         if self.plan.left_out.contains(&stamp.pid) {
             return;
         }
-        let Some((tracepoint, hit)) = self.hits.read(stamp, sample) else { return };
+        let Some((tracepoint, hit)) = self.hits.read(stamp, sample) else {
+            // The record has the id of no tracepoint that was opened, so it is as good as lost.
+            return self.lost(round.clock.ticks(Nanos(stamp.time)), Topic::Tracepoints { cpu: stamp.cpu });
+        };
         self.live.iter_mut().for_each(|live| live.print(round.traced.start, stamp, tracepoint, &hit));
         self.threads.insert(stamp.tid);
         let kind = TaskEventKind::Thread(EventKind::Tracepoint(Box::new(hit)));
@@ -243,8 +250,13 @@ impl Interpreter {
     }
 
     fn syscall(&mut self, time: Ticks, stamp: Stamp, sample: &Sample, is_traced: bool) {
-        let Some((call, result)) = SyscallSample::of(sample) else { return };
-        if result.is_some_and(|result| result >= 0) && call.may_load_kernel_code() {
+        let tracepoints = self.plan.pt.as_ref().and_then(|pt| pt.syscalls);
+        let Some((call, result)) = tracepoints.and_then(|tracepoints| tracepoints.read(sample)) else {
+            self.saw_odd_sample = true;
+            self.in_syscall.remove(&stamp.tid);
+            return;
+        };
+        if result.is_some_and(|result| call.may_have_changed_kernel_code(result)) {
             self.kernel_news.push((time, KernelNews::MaybeLoaded));
         }
         if !is_traced || self.plan.left_out.contains(&stamp.pid) {

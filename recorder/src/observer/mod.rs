@@ -20,7 +20,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use ptrec_raw::{GapCause, Pid};
 
-use crate::linux::spawn_worker;
+use crate::linux::start_worker;
 use crate::output::{Output, lock};
 use crate::pt::access::KernelAccess;
 use crate::pt::code::KernelCode;
@@ -83,18 +83,23 @@ impl Observer {
         rings.wake(&waker)?;
         let (ended, is_unwanted) = Default::default();
         let shared = Arc::new(Shared { rings: Mutex::new(rings), waker, ended, is_unwanted });
-        let (for_drainer, for_interpreter) = (Arc::clone(&shared), Arc::clone(&shared));
-        let drainer = spawn_worker("drainer", move || for_drainer.keep_draining());
-
-        let kernel = memory.map(|memory| KernelCode::copy(memory, Arc::clone(output)));
-        let kernel = kernel.transpose().context("cannot copy the kernel's code")?;
-        let (slices, writer) = writer::start(backlog.clone());
-        let mut interpreter = Interpreter::new(plan, Arc::clone(output), kernel, slices, backlog)?;
-        // The kernel's reports have begun, so nothing falls between them and this.
-        interpreter.describe_running(scope);
-        let interpreter =
-            spawn_worker("interpreter", move || interpreter.run(rounds, &for_interpreter.is_unwanted));
-        lock(&shared.rings).begin().context("cannot start tracing")?;
+        let for_drainer = Arc::clone(&shared);
+        let drainer = start_worker("drainer", move || for_drainer.keep_draining())?;
+        let rest = || -> Result<_> {
+            let kernel = memory.map(|memory| KernelCode::copy(memory, Arc::clone(output)));
+            let kernel = kernel.transpose().context("cannot copy the kernel's code")?;
+            let (slices, writer) = writer::start(backlog.clone())?;
+            let mut interpreter = Interpreter::new(plan, Arc::clone(output), kernel, slices, backlog)?;
+            // The kernel's reports have begun, so nothing falls between them and this.
+            interpreter.describe_running(scope);
+            let for_interpreter = Arc::clone(&shared);
+            let interpreter =
+                start_worker("interpreter", move || interpreter.run(rounds, &for_interpreter.is_unwanted))?;
+            lock(&shared.rings).begin().context("cannot start tracing")?;
+            Ok((interpreter, writer))
+        };
+        // After a failure the drainer ends, and with it the events and the other threads.
+        let (interpreter, writer) = rest().inspect_err(|_| shared.ended.store(true, Relaxed))?;
         Ok(Self { shared, drainer, interpreter, writer })
     }
 

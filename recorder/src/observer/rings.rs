@@ -78,7 +78,7 @@ impl Rings {
     pub fn open(plan: &Plan, scope: Scope, output: &Arc<Output>, interpreter: Sender<Round>) -> Result<Self> {
         let (mut clock, mut rings, mut units) = (Clock::new(), Vec::new(), Vec::new());
         let sizes = Budget::new(plan.ring_bytes).sizes_for_cpus(plan.online_cpus.len());
-        let opener = Opener::new(scope);
+        let opener = Opener::new(scope).context("cannot list the process's threads")?;
         for &cpu in plan.online_cpus.iter().filter(|_| plan.follows_tasks()) {
             let mut ring = Ring::open(Topic::Tasks { cpu }, cpu, sizes.records)?;
             ring.members = opener.open(&ring, cpu, Software::DUMMY, |event| {
@@ -136,9 +136,10 @@ impl Rings {
 
     /// Threads' lives and the kernel's code are still followed.
     pub fn stop(&mut self) {
+        // A tracepoint that stays on only adds true events.
         self.tracepoints().for_each(|event| drop(event.disable()));
         self.traced.end = self.clock.advance();
-        self.units.iter_mut().for_each(|unit| drop(unit.events.pt.disable()));
+        self.units.iter_mut().for_each(|unit| unit.stop(&mut self.findings));
     }
 
     /// With too much on its way to the disk, the rings are left to fill: a marked gap beats running out of memory.
@@ -154,7 +155,7 @@ impl Rings {
         let now = self.drain_units();
         for unit in &mut self.units {
             // Draining a full ring starts its unit again.
-            unit.events.pt.disable().ok();
+            unit.stop(&mut self.findings);
             cause.iter().for_each(|cause| unit.timeline.gap(machine::now(), cause.clone()));
         }
         self.pass_on(now, true);
@@ -169,6 +170,7 @@ impl Rings {
             .then_some(full)
             .into_iter()
             .chain(self.findings.vmx_was_on.then_some(vmx))
+            .chain(self.findings.failures())
             .collect()
     }
 
@@ -255,12 +257,12 @@ struct Opener {
 }
 
 impl Opener {
-    fn new(scope: Scope) -> Self {
+    fn new(scope: Scope) -> io::Result<Self> {
         let threads = match scope {
             Scope::Machine => Vec::new(),
-            Scope::Running(pid) | Scope::Launched(pid) => procfs::threads(pid).unwrap_or_default(),
+            Scope::Running(pid) | Scope::Launched(pid) => procfs::threads(pid)?,
         };
-        Self { scope, threads }
+        Ok(Self { scope, threads })
     }
 
     fn open(

@@ -5,8 +5,10 @@ use ptrec_raw::Tid;
 
 use super::budget::{Budget, RingSizes};
 use super::code::KernelMemory;
-use super::obstacle::Obstacle;
-use super::perf::{RecordRing, SyscallTracepoints, Tracing, open_kernel_dummy, open_patch_watch};
+use super::obstacle::{Obstacle, has_vmx};
+use super::perf::{
+    Body, RecordRing, SyscallTracepoints, Tracing, open_kernel_dummy, open_patch_watch, record,
+};
 use super::pmu::{Pmu, Wishes};
 use super::source::Events;
 
@@ -39,13 +41,33 @@ pub fn kernel(pmu: &Pmu) -> Result<(), Obstacle> {
 
 fn try_tracing(pmu: &Pmu, kernel: bool) -> Result<(), Obstacle> {
     let tracing = Tracing { pmu: pmu.clone(), wishes: Wishes::default(), user: true, kernel };
-    Events::open(our_tid(), &tracing, None, RingSizes::SMALLEST).map(drop)
+    let mut events = Events::open(our_tid(), &tracing, None, RingSizes::SMALLEST)?;
+    if !has_vmx() {
+        return Ok(());
+    }
+    let records = events.run_briefly().map_err(|error| {
+        Obstacle::new(format!("a PT event cannot be enabled: {error}"), "look in dmesg for the reason")
+    })?;
+    check_for_vmx(&records)
+}
+
+/// The first CPUs with PT cannot trace while VMX is on, which from Linux 6.12 on it is whenever `kvm_intel` is loaded.
+/// The driver accepts the event all the same, and only flags its records once it has been enabled.
+fn check_for_vmx(records: &[u8]) -> Result<(), Obstacle> {
+    let mut parsed = record::framed(records).filter_map(record::parse);
+    if parsed.any(|(_, body)| matches!(body, Body::Packets { flags, .. } if flags.partial)) {
+        return Err(Obstacle::new(
+            "this CPU cannot trace while VMX is on",
+            "stop all virtual machines, and run `sudo modprobe -r kvm_intel`",
+        ));
+    }
+    Ok(())
 }
 
 pub fn syscall_events() -> Result<SyscallTracepoints, Obstacle> {
     let tracepoints = SyscallTracepoints::find().map_err(|error| {
         Obstacle::new(
-            format!("the raw_syscalls tracepoints cannot be looked up: {error}"),
+            format!("the raw_syscalls tracepoints cannot be looked up: {error:#}"),
             "use sudo, with tracefs mounted on /sys/kernel/tracing",
         )
     })?;
@@ -87,5 +109,26 @@ impl KernelAccess {
             }
         }
         Ok(Self { memory, patch_rings })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A `PERF_RECORD_AUX` with these flags, for no packets.
+    fn aux_record(flags: u64) -> Vec<u8> {
+        const PERF_RECORD_AUX: u64 = 11;
+        let (offset, size, stamp) = (0, 0, [0; 3]);
+        let words = [&[PERF_RECORD_AUX | 56 << 48, offset, size, flags][..], &stamp].concat();
+        words.into_iter().flat_map(u64::to_le_bytes).collect()
+    }
+
+    #[test]
+    fn a_unit_that_vmx_keeps_from_tracing_is_not_offered() {
+        const PERF_AUX_FLAG_PARTIAL: u64 = 4;
+        assert_eq!(check_for_vmx(&aux_record(0)), Ok(()));
+        let records = [aux_record(0), aux_record(PERF_AUX_FLAG_PARTIAL)].concat();
+        assert!(check_for_vmx(&records).unwrap_err().fix.contains("kvm_intel"));
     }
 }

@@ -1,18 +1,20 @@
 //! Empties all rings in rounds, and passes what they held to the copier. A round only copies memory.
 
+use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
 use perf_event::Counter;
-use ptrec_raw::{EventKind, Tid};
+use ptrec_raw::{EventKind, Record, TaskEvent, TaskEventKind, Tid};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::clock::{Clock, Nanos};
 use super::code::{KernelNews, Round, Task};
 use super::perf::{RecordRing, Waker, record};
-use super::source::{Findings, Source};
+use super::source::{Findings, Rename, Source};
 use super::writer::Backlog;
 use crate::machine;
+use crate::output::Output;
 
 /// How long the kernel's part of an exit is followed.
 const LONGEST_EXIT: Duration = Duration::from_secs(5);
@@ -30,6 +32,7 @@ pub struct Collector {
     kernel_news: Vec<(Nanos, KernelNews)>,
     pub copier: Sender<Task>,
     pub backlog: Backlog,
+    output: Arc<Output>,
 }
 
 impl Collector {
@@ -38,9 +41,20 @@ impl Collector {
         patch_rings: Vec<(Counter, RecordRing)>,
         copier: Sender<Task>,
         backlog: Backlog,
+        output: Arc<Output>,
     ) -> Self {
-        let (sources, exiting, findings, escaped, kernel_news) = Default::default();
-        Self { clock, sources, exiting, patch_rings, findings, escaped, kernel_news, copier, backlog }
+        Self {
+            clock,
+            sources: FxHashMap::default(),
+            exiting: Vec::new(),
+            patch_rings,
+            findings: Findings::default(),
+            escaped: FxHashSet::default(),
+            kernel_news: Vec::new(),
+            copier,
+            backlog,
+            output,
+        }
     }
 
     pub fn send(&self, task: Task) {
@@ -58,14 +72,31 @@ impl Collector {
         let (now, source) = (self.clock.advance(), self.sources.get_mut(&tid)?);
         source.drain(&self.clock, now, &mut self.findings);
         self.escaped.extend(self.findings.children.drain(..));
-        Some(source)
+        self.record_renames();
+        self.sources.get_mut(&tid)
+    }
+
+    /// New names go into the log, and the converter places them by time. A thread's own stream cannot take one that
+    /// another thread set, because it may have moved past that time before the other's ring is read.
+    fn record_renames(&mut self) {
+        for Rename { stamp, pid, tid, is_own, name } in self.findings.renames.drain(..) {
+            let other = self.sources.get(&tid).filter(|_| !is_own);
+            self.output.record(Record::Task(TaskEvent {
+                time: self.clock.ticks(Nanos(stamp.time)),
+                cpu: stamp.cpu,
+                pid,
+                tid: other.map_or(tid, |source| source.first_tid),
+                kind: TaskEventKind::Thread(EventKind::Name(name)),
+            }));
+        }
     }
 
     /// Ends a stream with this event.
     pub fn close(&mut self, mut source: Source, last: EventKind) {
-        source.events.pt.disable().ok();
+        source.stop(&mut self.findings);
         let now = self.clock.advance();
         source.drain(&self.clock, now, &mut self.findings);
+        self.record_renames();
         source.timeline.anchored(machine::now(), last);
         let slice = source.take_slice();
         self.backlog.add(&slice);
@@ -83,6 +114,7 @@ impl Collector {
             slices.extend(source.slice_is_due().then(|| source.take_slice()));
         }
         self.escaped.extend(self.findings.children.drain(..));
+        self.record_renames();
         self.read_patch_rings(now);
 
         // What happened during the round waits for the next, because another ring may yet show something earlier.

@@ -24,7 +24,7 @@ use super::perf::{SyscallTracepoints, Tracing, Waker, open_sideband};
 use super::source::{Events, Source};
 use super::writer::{self, Backlog};
 use crate::engine::{Ending, Engine, Origin, Thread, Verdict};
-use crate::linux::{Maps, SpaceFiles, Stop, spawn_worker};
+use crate::linux::{Maps, SpaceFiles, Stop, start_worker};
 use crate::output::{Output, lock};
 use crate::{jit_files, machine};
 
@@ -46,7 +46,7 @@ pub struct Pt {
     /// Closing the last event of a kind would patch the kernel, and opening the next would patch it again.
     _kept_open: Vec<Counter>,
     drainer: JoinHandle<()>,
-    copier: JoinHandle<bool>,
+    copier: JoinHandle<Vec<String>>,
     writer: JoinHandle<()>,
 }
 
@@ -73,9 +73,9 @@ impl Pt {
                     .context("cannot copy the kernel's code")?,
             );
         }
-        let (slices, writer) = writer::start(backlog.clone());
-        let (tasks, copier) = code::start(Arc::clone(&output), kernel, slices);
-        let collector = Mutex::new(Collector::new(clock, patch_rings, tasks, backlog));
+        let (slices, writer) = writer::start(backlog.clone())?;
+        let (tasks, copier) = code::start(Arc::clone(&output), kernel, slices)?;
+        let collector = Mutex::new(Collector::new(clock, patch_rings, tasks, backlog, Arc::clone(&output)));
         let shared = Arc::new(Shared { collector, waker, ended: AtomicBool::new(false) });
         let for_drainer = Arc::clone(&shared);
         Ok(Self {
@@ -91,7 +91,7 @@ impl Pt {
             smallest_ring: u64::MAX,
             requested_ring: ring_bytes,
             _kept_open: kept_open,
-            drainer: spawn_worker("pt-drainer", move || for_drainer.keep_draining()),
+            drainer: start_worker("pt-drainer", move || for_drainer.keep_draining())?,
             copier,
             writer,
         })
@@ -262,6 +262,8 @@ impl Engine for Pt {
         self.leave_space(thread.tid());
         let mut collector = lock(&self.shared.collector);
         let Some(mut source) = collector.sources.remove(&thread.tid()) else { return };
+        // All its mappings have been read.
+        source.space = None;
         match ending {
             Ending::Exit if self.tracing.kernel => collector.exiting.push((source, Instant::now())),
             Ending::Exit | Ending::Vanished => collector.close(source, EventKind::Exit),
@@ -286,10 +288,10 @@ impl Engine for Pt {
         let Collector { findings, escaped, copier, .. } =
             shared.collector.into_inner().expect("no thread has panicked");
         drop(copier);
-        let saw_untrusted_code = self.copier.join().expect("the copier does not panic");
+        let mut warnings = self.copier.join().expect("the copier does not panic");
         self.writer.join().expect("the writer does not panic");
 
-        let mut warnings = Vec::new();
+        warnings.extend(findings.failures());
         let mut warn = |condition: bool, text: &str| warnings.extend(condition.then(|| text.to_owned()));
         if let Some(obstacle) = self.untraced.first() {
             warn(true, &format!("{} of the threads could not be traced: {obstacle}", self.untraced.len()));
@@ -313,11 +315,6 @@ impl Engine for Pt {
             findings.vmx_was_on,
             "this CPU cannot trace while VMX is on, so streams are empty or have gaps; \
              stop all virtual machines and unload kvm_intel",
-        );
-        warn(
-            saw_untrusted_code,
-            "some executable memory could change at any time, so what ran there is a gap; \
-             have the runtime write a jitdump file, or use --engine soft",
         );
         warn(
             !escaped.is_empty(),

@@ -115,6 +115,11 @@ pub fn cpuid(leaf: u32) -> CpuidResult {
     unsafe { __cpuid_count(leaf, 0) }
 }
 
+/// Whether the CPU has Intel's support for virtual machines.
+pub fn has_vmx() -> bool {
+    cpuid(1).ecx >> 5 & 1 == 1
+}
+
 pub fn sysctl(name: &str) -> Option<i64> {
     fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().parse().ok()
 }

@@ -1,19 +1,18 @@
 //! One recorded thread's events and rings, and emptying them.
 
+use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use perf_event::Counter;
 use ptrec_raw::perf::Stamp;
-use ptrec_raw::{EventKind, GapCause, SpaceId, Tid};
+use ptrec_raw::{EventKind, GapCause, Pid, SpaceId, Tid};
 
 use super::budget::RingSizes;
 use super::clock::{Clock, Nanos};
 use super::obstacle::Obstacle;
 use super::perf::events::Subject;
-use super::perf::{
-    Body, PacketRing, RecordRing, SyscallSample, SyscallTracepoints, Tracing, open_sideband, record,
-};
+use super::perf::{Body, PacketRing, RecordRing, SyscallTracepoints, Tracing, open_sideband, record};
 use super::timeline::Timeline;
 use super::writer::Slice;
 use crate::linux::Region;
@@ -21,6 +20,8 @@ use crate::machine;
 use crate::output::StreamOutput;
 
 const NO_THREAD: Tid = Tid(-1);
+pub const ODD_SAMPLES: &str = "this kernel's syscall tracepoints differ from their formats, \
+    so syscalls lack their arguments and results";
 const SLICE_BYTES: usize = 512 << 10;
 const SLICE_AGE: Duration = Duration::from_secs(1);
 
@@ -29,6 +30,8 @@ pub struct Events {
     pub pt: Counter,
     ring: PacketRing,
     sideband: Vec<Counter>,
+    /// How to read the samples in the ring, if it gets any.
+    syscalls: Option<SyscallTracepoints>,
     pub sizes: RingSizes,
 }
 
@@ -47,7 +50,7 @@ impl Events {
         if let Some(syscalls) = syscalls {
             events.sideband.extend(syscalls.open(tid, Some(&events.pt)).map_err(refused)?);
         }
-        Ok(events)
+        Ok(Self { syscalls, ..events })
     }
 
     /// The PT event alone. `level` is the highest `perf_event_paranoid` that lets ordinary users have it.
@@ -69,7 +72,14 @@ impl Events {
                 return Self::open_unit(subject, tracing, smaller, level);
             }
         };
-        Ok(Self { pt, ring, sideband: Vec::new(), sizes })
+        Ok(Self { pt, ring, sideband: Vec::new(), syscalls: None, sizes })
+    }
+
+    /// Runs the unit for a moment, and gives the records that the driver wrote about it.
+    pub fn run_briefly(&mut self) -> io::Result<Vec<u8>> {
+        self.pt.enable()?;
+        self.pt.disable()?;
+        Ok(self.ring.records.take().0)
     }
 }
 
@@ -80,12 +90,37 @@ pub struct Findings {
     /// Address spaces whose mappings may have been missed.
     pub unsure_spaces: Vec<(SpaceId, Tid, Nanos)>,
     pub children: Vec<Tid>,
+    pub renames: Vec<Rename>,
     /// Who had a CPU when tracing began on it.
     pub first_threads: Vec<Stamp>,
     pub kernel_may_have_new_code: bool,
     pub ring_was_full: bool,
     pub lost_records: bool,
     pub vmx_was_on: bool,
+    /// Whether a syscall's sample was not as its tracepoint's format says.
+    pub saw_odd_sample: bool,
+    /// The first error from stopping or restarting a unit. Its stream has a gap there.
+    pub unit_failure: Option<io::Error>,
+}
+
+impl Findings {
+    /// Warnings about what the kernel did not do as it should.
+    pub fn failures(&self) -> impl Iterator<Item = String> {
+        let unit = self.unit_failure.as_ref().map(|error| {
+            format!("tracing could not be stopped or started again, so the trace has gaps: {error}")
+        });
+        self.saw_odd_sample.then(|| ODD_SAMPLES.to_owned()).into_iter().chain(unit)
+    }
+}
+
+/// A thread got a new name. The kernel reports that to the thread that set it, which may be another.
+pub struct Rename {
+    pub stamp: Stamp,
+    pub pid: Pid,
+    /// The id with which the renamed thread's stream began, if `is_own`, and otherwise its present id.
+    pub tid: Tid,
+    pub is_own: bool,
+    pub name: Vec<u8>,
 }
 
 pub struct Mapping {
@@ -97,6 +132,8 @@ pub struct Mapping {
 
 pub struct Source {
     pub tid: Tid,
+    /// The id with which its stream began. A thread that execs takes its leader's.
+    pub first_tid: Tid,
     /// `None` during an exec: the new program's mappings are read when it is done.
     pub space: Option<SpaceId>,
     pub events: Events,
@@ -111,7 +148,17 @@ impl Source {
     pub fn new(tid: Tid, space: SpaceId, events: Events, output: StreamOutput, now: Nanos) -> Self {
         let (timeline, output) = (Timeline::default(), Arc::new(Mutex::new(output)));
         let (packets, last_slice) = (Vec::new(), Instant::now());
-        Self { tid, space: Some(space), events, timeline, output, packets, last_slice, last_drain: now }
+        Self {
+            tid,
+            first_tid: tid,
+            space: Some(space),
+            events,
+            timeline,
+            output,
+            packets,
+            last_slice,
+            last_drain: now,
+        }
     }
 
     /// The source of a whole CPU's packets, which belong to no one thread.
@@ -123,13 +170,24 @@ impl Source {
     pub fn drain(&mut self, clock: &Clock, now: Nanos, findings: &mut Findings) {
         if self.take(clock, findings) {
             // The kernel disables the event late or never, and until then ignores a request to enable it.
-            self.events.pt.disable().ok();
+            let disabled = self.events.pt.disable();
             self.take(clock, findings);
             self.timeline.gap(machine::now(), GapCause::BufferFull);
-            self.events.pt.enable().ok();
+            if let Err(error) = disabled.and(self.events.pt.enable()) {
+                findings.unit_failure.get_or_insert(error);
+            }
             findings.ring_was_full = true;
         }
         self.last_drain = now;
+    }
+
+    /// Stops the unit. Only that makes the driver give up the latest packets, so a failure is a gap.
+    pub fn stop(&mut self, findings: &mut Findings) {
+        if let Err(error) = self.events.pt.disable() {
+            let cause = GapCause::Unsupported(format!("tracing could not be stopped: {error}"));
+            self.timeline.gap(machine::now(), cause);
+            findings.unit_failure.get_or_insert(error);
+        }
     }
 
     /// Returns whether the packet ring may have filled up.
@@ -161,9 +219,13 @@ impl Source {
                 findings.lost_records = true;
                 timeline.events_lost(time);
             }
-            Body::Name { is_exec: true, .. } => (self.space, timeline.in_exec) = (None, true),
-            Body::Name { tid, name, .. } if tid == self.tid => {
-                timeline.floating(time, EventKind::Name(name.to_vec()))
+            Body::Name { pid, tid, name, is_exec } => {
+                if is_exec {
+                    (self.space, timeline.in_exec) = (None, true);
+                }
+                let is_own = is_exec || tid == self.tid;
+                let tid = if is_own { self.first_tid } else { tid };
+                findings.renames.push(Rename { stamp, pid, tid, is_own, name: name.to_vec() });
             }
             Body::Fork { tid, .. } => findings.children.push(tid),
             Body::TraceStart { pid, tid } if self.tid == NO_THREAD => {
@@ -183,13 +245,16 @@ impl Source {
             }
             Body::SwitchIn => timeline.anchored(time, EventKind::SwitchIn { cpu: stamp.cpu }),
             Body::SwitchOut { preempted } => timeline.switch_out(time, preempted),
-            Body::Sample(sample) => match SyscallSample::of(&sample) {
+            Body::Sample(sample) => match self.events.syscalls.and_then(|syscalls| syscalls.read(&sample)) {
                 Some((call, None)) => timeline.syscall_entry(time, call),
                 Some((call, Some(result))) => {
-                    findings.kernel_may_have_new_code |= result >= 0 && call.may_load_kernel_code();
+                    findings.kernel_may_have_new_code |= call.may_have_changed_kernel_code(result);
                     timeline.syscall_exit(time, call, result);
                 }
-                None => {}
+                None => {
+                    findings.saw_odd_sample = true;
+                    timeline.events_lost(time);
+                }
             },
             _ => {}
         }

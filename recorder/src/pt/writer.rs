@@ -1,5 +1,6 @@
 //! The thread that compresses and writes, so that a slow disk never keeps a ring from being emptied.
 
+use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
@@ -7,7 +8,7 @@ use std::thread::JoinHandle;
 
 use ptrec_raw::Event;
 
-use crate::linux::spawn_worker;
+use crate::linux::start_worker;
 use crate::output::{StreamOutput, lock};
 
 /// Past this, rings are left to fill up: a marked gap is better than running out of memory.
@@ -49,13 +50,13 @@ impl Backlog {
 }
 
 /// The thread ends when the sender is dropped.
-pub fn start(backlog: Backlog) -> (Sender<Slice>, JoinHandle<()>) {
+pub fn start(backlog: Backlog) -> io::Result<(Sender<Slice>, JoinHandle<()>)> {
     let (sender, slices) = mpsc::channel::<Slice>();
-    let worker = spawn_worker("pt-writer", move || {
+    let worker = start_worker("pt-writer", move || {
         for slice in slices {
             lock(&slice.stream).append(&slice.packets, &slice.events);
             backlog.remove_bytes(slice.bytes());
         }
-    });
-    (sender, worker)
+    })?;
+    Ok((sender, worker))
 }

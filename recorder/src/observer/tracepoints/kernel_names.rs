@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use ptrec_raw::{Address, StackFrame};
 
-use crate::pt::code::Symbols;
+use crate::pt::code::Kallsyms;
 
 /// Symbols have no sizes, so the last one of each module is taken to be at most this long.
 const LONGEST_FUNCTION: u64 = 32 << 10;
@@ -19,7 +19,7 @@ pub struct KernelNames {
 
 impl KernelNames {
     pub fn read() -> Self {
-        Symbols::read().map_or_else(|_| Self::default(), |symbols| Self::parse(symbols.lines))
+        Kallsyms::read().map_or_else(|_| Self::default(), |symbols| Self::parse(symbols.code_lines()))
     }
 
     fn parse(lines: String) -> Self {

@@ -1,6 +1,6 @@
-//! The running kernel's memory and symbols. The kernel patches itself at boot and after, so its file will not do.
+//! The running kernel's memory. The kernel patches itself at boot and after, so its file will not do.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -10,6 +10,8 @@ use object::read::elf::{FileHeader, ProgramHeader};
 use object::{LittleEndian, ReadRef};
 use ptrec_raw::Address;
 
+use super::pages::is_free;
+use crate::linux::PAGE;
 use crate::pt::obstacle::Obstacle;
 
 const HEADERS_LENGTH: usize = 256 << 10;
@@ -49,7 +51,11 @@ impl KernelMemory {
         later.min_by_key(|range| range.start).cloned()
     }
 
-    /// Unmapped memory reads as zeros.
+    /// Reads whole pages, of which some may be unmapped. Those give zeros. `marker` is a page of the kernel's text.
+    pub fn read_sparse(&self, pages: Range<Address>, marker: Address) -> io::Result<Vec<u8>> {
+        read_sparse(|range| self.read(range), pages, marker)
+    }
+
     pub fn read(&self, range: Range<Address>) -> io::Result<Vec<u8>> {
         let holds = |segment: &Range<Address>| segment.start <= range.start && range.end <= segment.end;
         let (segment, offset) =
@@ -57,6 +63,33 @@ impl KernelMemory {
         let mut bytes = vec![0; range.end.0.saturating_sub(range.start.0) as usize];
         self.file.read_exact_at(&mut bytes, offset + (range.start.0 - segment.start.0)).map(|()| bytes)
     }
+}
+
+/// Newer kernels give zeros for an unmapped page. Linux 6.1 may instead repeat the page that was read last, from a
+/// buffer that it does not clear. So a marker page is read first, and a repeat of that one is surely unmapped. Where
+/// any other page is repeated, the rest is read again after the marker.
+fn read_sparse(
+    read: impl Fn(Range<Address>) -> io::Result<Vec<u8>>,
+    pages: Range<Address>,
+    marker: Address,
+) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    while pages.start.plus(bytes.len() as u64) < pages.end {
+        let marker = read(marker..marker.plus(PAGE))?;
+        let rest = read(pages.start.plus(bytes.len() as u64)..pages.end)?;
+        let mut previous = marker.as_slice();
+        for page in rest.chunks(PAGE as usize) {
+            if page == marker {
+                bytes.resize(bytes.len() + page.len(), 0);
+            } else if page == previous && !is_free(page) {
+                break;
+            } else {
+                bytes.extend_from_slice(page);
+            }
+            previous = page;
+        }
+    }
+    Ok(bytes)
 }
 
 fn segments<'a>(headers: impl ReadRef<'a>) -> object::Result<Vec<(Range<Address>, u64)>> {
@@ -68,39 +101,28 @@ fn segments<'a>(headers: impl ReadRef<'a>) -> object::Result<Vec<(Range<Address>
     Ok(loads.collect())
 }
 
-/// What `/proc/kallsyms` says about code.
-pub struct Symbols {
-    pub lines: String,
-    pub text: Range<Address>,
-    pub highest: Address,
-}
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
 
-impl Symbols {
-    pub fn read() -> io::Result<Self> {
-        let all = fs::read_to_string("/proc/kallsyms")?;
-        let lines =
-            all.split_inclusive('\n').filter(|line| matches!(line.get(17..18), Some("t" | "T" | "w" | "W")));
-        let lines: String = lines.collect();
-        let address = |line: &str| u64::from_str_radix(line.get(..16)?, 16).ok().map(Address);
-        let find = |name: &str| {
-            let line = lines.lines().find(|line| line.get(19..) == Some(name));
-            line.and_then(address).ok_or_else(|| io::Error::other(format!("/proc/kallsyms has no {name}")))
-        };
-        let text = find("_stext")?..find("_etext")?;
-        let highest = lines.lines().rev().take_while(|line| line.ends_with(']')).filter_map(address).max();
-        Ok(Self { highest: highest.unwrap_or(text.end), text, lines })
+    use super::*;
+
+    #[test]
+    fn an_unmapped_page_is_zeros_even_where_the_kernel_repeats_the_page_before() {
+        // Each page is filled with one byte, and the first is the marker.
+        let memory = [Some(9), None, Some(1), None, None, Some(2), Some(2), None];
+        for repeats in [false, true] {
+            let buffer = Cell::new(0);
+            let read = |range: Range<Address>| {
+                let pages = &memory[(range.start.0 / PAGE) as usize..(range.end.0 / PAGE) as usize];
+                let page = |content: &Option<u8>| {
+                    buffer.set(content.unwrap_or(if repeats { buffer.get() } else { 0 }));
+                    [buffer.get(); PAGE as usize]
+                };
+                Ok(pages.iter().flat_map(page).collect())
+            };
+            let bytes = read_sparse(read, Address(PAGE)..Address(8 * PAGE), Address(0)).unwrap();
+            assert_eq!(bytes.into_iter().step_by(PAGE as usize).collect::<Vec<_>>(), [0, 1, 0, 0, 2, 2, 0]);
+        }
     }
-}
-
-/// The loaded modules: name and addresses.
-pub fn modules() -> Vec<(String, Range<Address>)> {
-    let parse = |line: &str| {
-        let [name, size, _users, _dependencies, _state, start, ..] = line.split(' ').collect::<Vec<_>>()[..]
-        else {
-            return None;
-        };
-        let start = Address(u64::from_str_radix(start.strip_prefix("0x")?, 16).ok()?);
-        Some((name.to_owned(), start..start.plus(size.parse().ok()?)))
-    };
-    fs::read_to_string("/proc/modules").unwrap_or_default().lines().filter_map(parse).collect()
 }

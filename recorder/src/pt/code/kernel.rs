@@ -3,6 +3,10 @@
 //! The kernel reports patches and named BPF programs. It is silent about modules and about the filters of seccomp
 //! and sockets, which are in no list of symbols either. So the module area is searched for code, at the start and
 //! whenever there may be more.
+//!
+//! A search shows only that memory changed at some time since the search before. The whole area therefore begins as
+//! unknown, which is a gap if it runs, and what a search finds counts from the earlier search on. Where other code
+//! may have come and gone at the same address in between, the time between the two searches stays unknown.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -11,21 +15,30 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ptrec_raw::perf::Body;
-use ptrec_raw::{Address, CodeSource, Record, SpaceId, Ticks};
+use ptrec_raw::{Address, CodeSource, ImageId, Record, SpaceId, Ticks};
 
-use super::kcore::{self, KernelMemory, Symbols};
+use super::kallsyms::{self, Kallsyms, Module, Symbol};
+use super::kcore::KernelMemory;
+use super::pages::{Change, Difference, Pages, page_of, pages_of, runs};
 use super::{Arrival, record_bytes, record_code};
 use crate::linux::PAGE;
 use crate::machine;
 use crate::output::Output;
 
 /// The kernel fills the module area from a random start of at most 4 MiB upward, in steps of at most 2 MiB.
+/// Code beyond a wider hole is found only if the kernel lists it.
 const WIDEST_HOLE: u64 = 6 << 20;
-/// BPF programs share pages in chunks of this size. Free ones are filled with `int3`.
-const CHUNK: usize = 64;
-const INT3: u8 = 0xcc;
 /// Other processes load code too, and nothing tells us.
 const SEARCH_INTERVAL: Duration = Duration::from_secs(2);
+
+/// Symbols by which the converter cuts kernel code into segments and threads, each with what fails without it.
+const EXPECTED_SYMBOLS: [(&str, &str); 5] = [
+    ("entry_SYSCALL_64", "syscalls are not recognised under --no-user"),
+    ("asm_exc_page_fault", "faults count as interrupts"),
+    ("__switch_to", "whole CPUs are cut into threads by time alone"),
+    ("__perf_event_task_sched_out", "some of the recorder's own kernel code is charged to the program"),
+    ("__perf_event_task_sched_in", "the end of each context switch counts as the recorder's own code"),
+];
 
 pub enum KernelNews {
     Patch(Address, Vec<u8>),
@@ -46,219 +59,356 @@ impl KernelNews {
     }
 }
 
+/// The kernel's text or a module, as it was copied into the recording.
+struct Copied {
+    range: Range<Address>,
+    image: ImageId,
+    /// Its name in brackets.
+    path: Vec<u8>,
+}
+
+impl Copied {
+    fn part(&self, start: Address, length: u64) -> CodeSource {
+        CodeSource::Image {
+            image: self.image,
+            offset: start.0 - self.range.start.0,
+            length,
+            path: self.path.clone(),
+        }
+    }
+
+    fn whole(&self) -> CodeSource {
+        self.part(self.range.start, self.range.end.0 - self.range.start.0)
+    }
+}
+
 pub struct KernelCode {
     memory: KernelMemory,
     output: Arc<Output>,
-    text: Range<Address>,
+    text_start: Address,
     module_area: Range<Address>,
-    /// The latest code that each page has held.
-    pages: BTreeMap<Address, Box<[u8]>>,
-    /// Pages of the module area that change only by patches: those of the modules that were loaded at the start.
+    pages: Pages,
+    /// The list of modules after the latest search.
+    modules: Vec<Module>,
+    /// The live modules that have been copied, and the addresses that they own.
+    copied: BTreeMap<Module, Range<Address>>,
+    /// Pages that change only by patches: those of the kernel's text and of the copied modules.
     steady: BTreeSet<Address>,
     /// Other pages that were in use at the start with no room for code. Most hold modules' data, which changes all
     /// the time, so only a search with a reason looks at them.
     full: BTreeSet<Address>,
+    /// The highest address at which the kernel has listed anything.
+    highest_listed: Address,
+    /// When the latest search began, and the latest one that included the full pages.
+    last_search: Ticks,
     last_thorough_search: Ticks,
-    highest: Address,
-    last_search: (Instant, Ticks),
+    searched_at: Instant,
+    /// When each page was last found changed. The converter orders changes by time, so none may be dated before that.
+    last_change: BTreeMap<Address, Ticks>,
+    has_failed: bool,
     recent_rounds: [Ticks; 2],
+    /// What the user should know about this kernel.
+    pub warnings: BTreeSet<String>,
 }
 
 impl KernelCode {
     /// Patches must be watched already, and all events opened once: opening the first of a kind patches the kernel.
     pub fn copy(memory: KernelMemory, output: Arc<Output>) -> io::Result<Self> {
-        let Symbols { lines, text, highest } = Symbols::read()?;
-        if let Some(image) = output.copy(lines.as_bytes()) {
-            output.record(Record::KernelSymbols { image: image.id });
-        }
+        let (now, modules, symbols) = (machine::now(), kallsyms::modules()?, Kallsyms::read()?);
+        record_symbols(&symbols, &output);
+        let text = symbols.text()?;
         let text = page_of(text.start)..Address(text.end.0.next_multiple_of(PAGE));
         let module_area = memory.module_area(text.start).unwrap_or(text.end..text.end);
-        let (highest, now) = (highest.max(module_area.start), machine::now());
-        let (pages, steady, last_search) = (BTreeMap::new(), BTreeSet::new(), (Instant::now(), now));
+        let listed =
+            symbols.outside_image().map(|symbol| symbol.address).filter(|it| module_area.contains(it));
         let mut code = Self {
             memory,
             output,
-            text,
+            highest_listed: listed.max().unwrap_or(module_area.start),
+            text_start: text.start,
             module_area,
-            pages,
-            steady,
+            pages: Pages::default(),
+            modules: Vec::new(),
+            copied: BTreeMap::new(),
+            steady: pages_of(&text).collect(),
             full: BTreeSet::new(),
+            last_search: now,
             last_thorough_search: now,
-            highest,
-            last_search,
+            searched_at: Instant::now(),
+            last_change: BTreeMap::new(),
+            has_failed: false,
             recent_rounds: [now; 2],
+            warnings: missing_symbols(&symbols).collect(),
         };
-        code.copy_module("kernel", code.text.clone())?;
-        let mut modules = kcore::modules();
-        modules.sort_by_key(|(_, range)| range.start);
-        for (index, (name, range)) in modules.iter().enumerate() {
-            // From Linux 6.4 on, the size includes data that lies elsewhere.
-            let end = modules.get(index + 1).map_or(range.end, |(_, next)| next.start.min(range.end));
-            code.copy_module(name, page_of(range.start)..page_of(end))?;
+        let length = code.module_area.end.0 - code.module_area.start.0;
+        code.record(code.module_area.start, CodeSource::Unknown { length }, Arrival::First);
+
+        let bytes = code.memory.read(text.clone())?;
+        code.pages.insert(text.start, &bytes);
+        let kernel = code.keep("kernel", text.start, &bytes);
+        code.follow_list(&modules);
+        let found = code.read_module_area(true)?;
+        let copies: Vec<_> = kernel.into_iter().chain(code.copy_modules(&modules, &symbols)).collect();
+        for copy in &copies {
+            code.record(copy.range.start, copy.whole(), Arrival::First);
         }
-        code.search(true);
-        let has_room = |page: &[u8]| page.chunks(CHUNK).any(|chunk| is_all(chunk, INT3));
-        let others =
-            code.pages.iter().filter(|(address, page)| !code.steady.contains(address) && !has_room(page));
-        code.full = others.map(|(address, _)| *address).collect();
+        for Difference { address, bytes, .. } in found {
+            if !code.steady.contains(&page_of(address)) {
+                code.record(address, CodeSource::Generated(bytes), Arrival::First);
+            }
+        }
+        code.full = code.pages.full().filter(|page| !code.steady.contains(page)).collect();
+        code.modules = modules;
         Ok(code)
     }
 
-    fn copy_module(&mut self, name: &str, range: Range<Address>) -> io::Result<()> {
-        let mut bytes = self.memory.read(range.clone())?;
-        if range != self.text {
-            // An unmapped page ends each allocation.
-            bytes.truncate(
-                PAGE as usize * bytes.chunks(PAGE as usize).take_while(|page| !is_all(page, 0)).count(),
-            );
+    pub fn follow(&mut self, news: Vec<(Ticks, KernelNews)>, complete_until: Ticks) {
+        if !self.has_failed
+            && let Err(error) = self.try_to_follow(news)
+        {
+            self.has_failed = true;
+            self.warnings.insert(format!(
+                "changes to the kernel's code could not be read, so kernel code after that is a gap: {error}"
+            ));
+            let since = self.last_search.min(self.recent_rounds[0]);
+            let unknown =
+                CodeSource::Unknown { length: self.module_area.end.0.saturating_sub(self.text_start.0) };
+            self.record(self.text_start, unknown, Arrival::at(since));
         }
-        for (address, page) in pages_from(range.start).zip(bytes.chunks(PAGE as usize)) {
-            self.pages.insert(address, page.into());
-            self.steady.insert(address);
-        }
-        if let Some(image) = self.output.copy(bytes.as_slice()).filter(|_| !bytes.is_empty()) {
-            let (length, path) = (bytes.len() as u64, format!("[{name}]").into_bytes());
-            let source = CodeSource::Image { image: image.id, offset: 0, length, path };
-            record_code(&self.output, SpaceId::KERNEL, range.start, source, Arrival::First);
-        }
-        Ok(())
+        // A loss is reported in the round after the one in which it began.
+        self.recent_rounds = [self.recent_rounds[1], complete_until];
     }
 
-    pub fn follow(&mut self, news: Vec<(Ticks, KernelNews)>, complete_until: Ticks) {
-        let (mut search, mut missed) = (false, false);
+    fn try_to_follow(&mut self, news: Vec<(Ticks, KernelNews)>) -> io::Result<()> {
+        let (mut has_reason, mut missed) = (false, false);
         for (time, news) in news {
             match news {
                 KernelNews::Patch(address, bytes) => self.patch(address, &bytes, time),
                 KernelNews::Named(address, length, name) => {
-                    self.output.record(Record::Name { space: SpaceId::KERNEL, address, length, name });
-                    let pages = page_of(address)..page_of(address.plus(length + PAGE - 1));
-                    self.compare(pages, self.last_search.1, CodeSource::Generated);
+                    self.named(address..address.plus(length), name)?
                 }
-                KernelNews::MaybeLoaded => search = true,
+                KernelNews::MaybeLoaded => has_reason = true,
                 KernelNews::Missed => missed = true,
             }
         }
         if missed {
-            for pages in runs(self.steady.iter().copied()) {
-                self.compare(pages, self.recent_rounds[0], CodeSource::Patch);
-            }
+            self.find_missed_patches()?;
         }
-        // A loss is reported in the round after the one in which it began.
-        self.recent_rounds = [self.recent_rounds[1], complete_until];
-        if search || self.last_search.0.elapsed() > SEARCH_INTERVAL {
-            self.search(search);
+        if has_reason || missed || self.searched_at.elapsed() > SEARCH_INTERVAL {
+            self.search(has_reason)?;
         }
+        Ok(())
     }
 
     fn patch(&mut self, address: Address, bytes: &[u8], time: Ticks) {
-        let mut was_code = false;
-        for (address, &byte) in (address.0..).map(Address).zip(bytes) {
-            let page = self.pages.entry(page_of(address)).or_insert_with(|| vec![0; PAGE as usize].into());
-            was_code |= !matches!(std::mem::replace(&mut page[(address.0 % PAGE) as usize], byte), 0 | INT3);
-        }
         // Only the module area has free memory, into which the kernel writes whole trampolines.
-        let is_new = !was_code && !self.steady.contains(&page_of(address));
-        let (kind, arrival): (fn(_) -> _, _) = if is_new {
-            (CodeSource::Generated, Arrival::First)
-        } else {
-            (CodeSource::Patch, Arrival::Between(time, time))
-        };
-        record_bytes(&self.output, SpaceId::KERNEL, (address, bytes), kind, arrival);
+        let was_code = self.pages.patch(address, bytes) || self.steady.contains(&page_of(address));
+        let kind = if was_code { CodeSource::Patch } else { CodeSource::Generated };
+        record_bytes(&self.output, SpaceId::KERNEL, (address, bytes), kind, Arrival::at(time));
     }
 
-    /// Looks through the module area, until well past the last page in use.
-    fn search(&mut self, is_thorough: bool) {
-        let (now, mut next) = (machine::now(), self.module_area.start);
-        let mut since = std::mem::replace(&mut self.last_search, (Instant::now(), now)).1;
-        if is_thorough {
-            since = std::mem::replace(&mut self.last_thorough_search, now);
+    /// The kernel has made code with a name, such as a BPF program.
+    fn named(&mut self, range: Range<Address>, name: Vec<u8>) -> io::Result<()> {
+        let (address, length) = (range.start, range.end.0 - range.start.0);
+        self.output.record(Record::Name { space: SpaceId::KERNEL, address, length, name });
+        let differences = self.read(pages_of(&range))?;
+        self.record_differences(differences, 0, &[]);
+        Ok(())
+    }
+
+    fn find_missed_patches(&mut self) -> io::Result<()> {
+        let mut differences = Vec::new();
+        for run in runs(self.steady.iter().copied()) {
+            differences.extend(self.pages.update(run.start, &self.memory.read(run.clone())?, machine::now()));
         }
+        let arrival = Arrival::Between(self.recent_rounds[0], machine::now());
+        for Difference { address, bytes, .. } in differences {
+            self.record(address, CodeSource::Patch(bytes), arrival);
+        }
+        Ok(())
+    }
+
+    /// Records how the module area has changed since the search before.
+    fn search(&mut self, has_reason: bool) -> io::Result<()> {
+        // The list is read twice. Only a module that was live before its memory was read is sure to be complete
+        // there, and only the second list has every module that may have changed that memory.
+        let (before, began) = (kallsyms::modules()?, machine::now());
+        let is_thorough = has_reason || before != self.modules;
+        self.follow_list(&before);
+        let differences = self.read_module_area(is_thorough)?;
+        let after = kallsyms::modules()?;
+
+        let was_live = |module: &&Module| module.is_live && self.modules.contains(module);
+        let loaded: BTreeSet<_> =
+            before.iter().chain(&after).filter(|it| !was_live(it)).map(|it| &it.name).collect();
+        let mut copies = Vec::new();
+        if before.iter().any(|module| module.is_live && !self.copied.contains_key(module)) {
+            let symbols = Kallsyms::read()?;
+            copies = self.copy_modules(&before, &symbols);
+            copies.iter().for_each(|copy| self.record_names(copy, &symbols));
+        }
+        self.record_differences(differences, loaded.len(), &copies);
+        // An earlier search may have found a module's code while it was loading, and not known whose it was.
+        copies.iter().for_each(|copy| self.record(copy.range.start, copy.whole(), Arrival::at(began)));
+        // A module that the second list alone shows as live was still loading for all that this search knows.
+        self.modules = before;
+        (self.last_search, self.searched_at) = (began, Instant::now());
+        if is_thorough {
+            self.last_thorough_search = began;
+        }
+        Ok(())
+    }
+
+    /// `loads` is the number of modules that were being loaded at some time since the search before.
+    fn record_differences(&mut self, differences: Vec<Difference>, loads: usize, copies: &[Copied]) {
+        let mut changed_pages = Vec::new();
+        for Difference { address, bytes, change, read_at } in differences {
+            let page = page_of(address);
+            let searched =
+                if self.full.contains(&page) { self.last_thorough_search } else { self.last_search };
+            let since = self.last_change.get(&page).map_or(searched, |&changed| changed.max(searched));
+            changed_pages.push((page, read_at));
+            // Each module's init code runs and is then freed, so the next module may take its place.
+            let arrival = match change {
+                Change::Filled if loads <= 1 => Arrival::at(since),
+                Change::Filled | Change::Replaced => Arrival::Between(since, read_at),
+                Change::Freed => Arrival::at(if loads == 0 { read_at } else { since }),
+            };
+            let length = bytes.len() as u64;
+            let source = match copies.iter().find(|copy| copy.range.contains(&address)) {
+                _ if change == Change::Freed => CodeSource::Unknown { length },
+                Some(module) => module.part(address, length),
+                None => CodeSource::Generated(bytes),
+            };
+            self.record(address, source, arrival);
+        }
+        self.last_change.extend(changed_pages);
+    }
+
+    /// Has searches reach every listed module, and look again at the pages of those that have gone.
+    fn follow_list(&mut self, modules: &[Module]) {
+        for module in modules {
+            if self.module_area.contains(&module.start) {
+                self.highest_listed = self.highest_listed.max(module.start);
+            } else {
+                let warning =
+                    "modules are not where /proc/kcore has the module area, so their code is missing";
+                self.warnings.insert(warning.to_owned());
+            }
+        }
+        self.copied.retain(|module, owned| {
+            let is_loaded = modules.contains(module);
+            if !is_loaded {
+                pages_of(owned).for_each(|page| _ = self.steady.remove(&page));
+            }
+            is_loaded
+        });
+    }
+
+    /// Reads the pages that may have changed, until well past the last one in use.
+    fn read_module_area(&mut self, is_thorough: bool) -> io::Result<Vec<Difference>> {
+        let (mut differences, mut next) = (Vec::new(), self.module_area.start);
         loop {
-            let end = page_of(self.highest).plus(WIDEST_HOLE).min(self.module_area.end);
+            let highest = self.pages.highest().unwrap_or_default().max(self.highest_listed);
+            let end = page_of(highest).plus(WIDEST_HOLE).min(self.module_area.end);
             if next >= end {
-                return;
+                return Ok(differences);
             }
-            let changeable = pages_from(next)
-                .take_while(|page| *page < end)
-                .filter(|page| !self.steady.contains(page) && (is_thorough || !self.full.contains(page)));
-            for pages in runs(changeable) {
-                self.compare(pages, since, CodeSource::Generated);
-            }
+            let may_change =
+                |page: &Address| !self.steady.contains(page) && (is_thorough || !self.full.contains(page));
+            let pages: Vec<_> = pages_of(&(next..end)).filter(may_change).collect();
+            differences.extend(self.read(pages.into_iter())?);
             next = end;
         }
     }
 
-    /// Records how these pages differ from what is known of them. Code that was freed is remembered.
-    fn compare(&mut self, pages: Range<Address>, since: Ticks, kind: fn(Vec<u8>) -> CodeSource) {
-        let Ok(bytes) = self.memory.read(pages.clone()) else { return };
-        let replaced = Arrival::Between(since, machine::now());
-        for (address, page) in
-            pages_from(pages.start).zip(bytes.chunks(PAGE as usize)).filter(|(_, page)| !is_all(page, 0))
-        {
-            self.highest = self.highest.max(address);
-            let known = self.pages.entry(address).or_insert_with(|| only_free_chunks(page));
-            if **known == *page {
+    fn read(&mut self, pages: impl Iterator<Item = Address>) -> io::Result<Vec<Difference>> {
+        let mut differences = Vec::new();
+        for run in runs(pages) {
+            let bytes = self.memory.read_sparse(run.clone(), self.text_start)?;
+            differences.extend(self.pages.update(run.start, &bytes, machine::now()));
+        }
+        Ok(differences)
+    }
+
+    /// Copies the live modules that are new, from the pages as they were just read.
+    ///
+    /// No list gives the size of a module's code, and the page after it may be free or another's. A module surely
+    /// owns the pages in use from its start up to the last of them that holds one of its symbols.
+    fn copy_modules(&mut self, modules: &[Module], symbols: &Kallsyms) -> Vec<Copied> {
+        let mut addresses = BTreeMap::<_, Vec<_>>::new();
+        for symbol in symbols.outside_image() {
+            addresses.entry(symbol.module).or_default().push(symbol.address);
+        }
+        let mut copies = Vec::new();
+        for (index, module) in modules.iter().enumerate() {
+            if !module.is_live || self.copied.contains_key(module) {
                 continue;
             }
-            // For each chunk that has changed, whether it was free before.
-            let changes = known
-                .chunks(CHUNK)
-                .zip(page.chunks(CHUNK))
-                .map(|(old, new)| (old != new && !is_free(new)).then(|| is_free(old)));
-            let mut offset = 0;
-            for run in changes.collect::<Vec<_>>().chunk_by(|a, b| a == b) {
-                let part = offset..offset + CHUNK * run.len();
-                offset = part.end;
-                if let Some(was_free) = run[0] {
-                    known[part.clone()].copy_from_slice(&page[part.clone()]);
-                    let arrival = if was_free { Arrival::First } else { replaced };
-                    record_bytes(
-                        &self.output,
-                        SpaceId::KERNEL,
-                        (address.plus(part.start as u64), &page[part]),
-                        kind,
-                        arrival,
-                    );
-                }
-            }
+            let start = page_of(module.start);
+            let next_module = modules.get(index + 1).map_or(self.module_area.end, |next| next.start);
+            let mut bytes = self.pages.in_use_from(start, next_module.min(start.plus(module.size)));
+            let in_use = start..start.plus(bytes.len() as u64);
+            let own = addresses.get(&Some(module.name.as_str())).into_iter().flatten();
+            let end =
+                own.filter(|it| in_use.contains(it)).max().map_or(start, |last| page_of(*last).plus(PAGE));
+            bytes.truncate((end.0 - start.0) as usize);
+            self.steady.extend(pages_of(&(start..end)));
+            self.copied.insert(module.clone(), start..end);
+            copies.extend(self.keep(&module.name, start, &bytes));
         }
+        copies
+    }
+
+    /// `None` if there is nothing to copy, or the recording has failed.
+    fn keep(&self, name: &str, start: Address, bytes: &[u8]) -> Option<Copied> {
+        let image = if bytes.is_empty() { None } else { self.output.copy(bytes) }?;
+        let range = start..start.plus(bytes.len() as u64);
+        Some(Copied { range, image: image.id, path: format!("[{name}]").into_bytes() })
+    }
+
+    /// Names the functions of a module that the recording's list of symbols lacks. As in that list, each name is
+    /// followed by the module's, because another module may come to have the same addresses.
+    fn record_names(&self, module: &Copied, symbols: &Kallsyms) {
+        let is_its_code = |symbol: &Symbol| symbol.is_code && module.range.contains(&symbol.address);
+        let names: BTreeMap<_, _> =
+            symbols.outside_image().filter(is_its_code).map(|symbol| (symbol.address, symbol.name)).collect();
+        let ends = names.keys().skip(1).chain([&module.range.end]);
+        for ((&address, &name), end) in names.iter().zip(ends) {
+            let (length, name) = (end.0 - address.0, [name.as_bytes(), b"\t", &module.path].concat());
+            self.output.record(Record::Name { space: SpaceId::KERNEL, address, length, name });
+        }
+    }
+
+    fn record(&self, address: Address, source: CodeSource, arrival: Arrival) {
+        record_code(&self.output, SpaceId::KERNEL, address, source, arrival);
     }
 }
 
-fn page_of(address: Address) -> Address {
-    Address(address.0 / PAGE * PAGE)
-}
-
-fn pages_from(start: Address) -> impl Iterator<Item = Address> {
-    (start.0..u64::MAX).step_by(PAGE as usize).map(Address)
-}
-
-/// Joins pages that are in order into ranges of at most a megabyte.
-fn runs(pages: impl Iterator<Item = Address>) -> Vec<Range<Address>> {
-    let mut runs: Vec<Range<Address>> = Vec::new();
-    for page in pages {
-        match runs.last_mut() {
-            Some(run) if run.end == page && page.0 - run.start.0 < 1 << 20 => run.end = page.plus(PAGE),
-            _ => runs.push(page..page.plus(PAGE)),
-        }
+fn record_symbols(symbols: &Kallsyms, output: &Output) {
+    let build_id = kallsyms::build_id().map(|id| format!("build-id {}\n", hex::encode(id)));
+    if let Some(image) = output.copy((build_id.unwrap_or_default() + &symbols.code_lines()).as_bytes()) {
+        output.record(Record::KernelSymbols { image: image.id });
     }
-    runs
 }
 
-/// The page as it was before anything was put into it.
-fn only_free_chunks(page: &[u8]) -> Box<[u8]> {
-    page.chunks(CHUNK)
-        .map(|chunk| [if is_all(chunk, INT3) { INT3 } else { 0 }; CHUNK])
-        .collect::<Vec<_>>()
-        .concat()
-        .into()
+fn missing_symbols(symbols: &Kallsyms) -> impl Iterator<Item = String> {
+    let missing = EXPECTED_SYMBOLS.into_iter().filter(|(name, _)| symbols.find(name).is_none());
+    missing.map(|(name, effect)| format!("this kernel has no symbol {name}, so {effect}"))
 }
 
-fn is_free(chunk: &[u8]) -> bool {
-    is_all(chunk, 0) || is_all(chunk, INT3)
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-fn is_all(bytes: &[u8], value: u8) -> bool {
-    // Comparing with a shifted self is one call of memcmp.
-    bytes.first() == Some(&value) && bytes[1..] == bytes[..bytes.len() - 1]
+    #[test]
+    fn a_kernel_that_lacks_an_expected_symbol_is_warned_of() {
+        let lines = EXPECTED_SYMBOLS.map(|(name, _)| format!("ffffffff81000000 T {name}\n")).concat();
+        assert_eq!(missing_symbols(&Kallsyms::from(lines.clone())).count(), 0);
+        let renamed = Kallsyms::from(lines.replace("__switch_to", "__switch_to_next"));
+        assert_eq!(
+            missing_symbols(&renamed).collect::<Vec<_>>(),
+            ["this kernel has no symbol __switch_to, so whole CPUs are cut into threads by time alone"]
+        );
+    }
 }

@@ -3,10 +3,13 @@
 //! Packets pass through here on their way to the writer, so that their code reaches the disk before them.
 
 mod history;
+mod kallsyms;
 mod kcore;
 mod kernel;
+mod pages;
 mod user;
 
+use std::io;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::thread::JoinHandle;
@@ -16,9 +19,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::clock::Clock;
 use super::writer::Slice;
-use crate::linux::{Region, spawn_worker};
+use crate::linux::{Region, start_worker};
 use crate::output::Output;
-pub use kcore::{KernelMemory, Symbols};
+pub use kallsyms::Kallsyms;
+pub use kcore::KernelMemory;
 pub use kernel::{KernelCode, KernelNews};
 pub use user::{Inspector, UserCode};
 
@@ -55,6 +59,12 @@ enum Arrival {
     Between(Ticks, Ticks),
 }
 
+impl Arrival {
+    fn at(time: Ticks) -> Self {
+        Self::Between(time, time)
+    }
+}
+
 fn record_code(output: &Output, space: SpaceId, address: Address, source: CodeSource, arrival: Arrival) {
     output.record(match arrival {
         Arrival::First => Record::Code(Code { space, view: View(0), address, source }),
@@ -83,25 +93,35 @@ struct Copier {
     saw_untrusted_code: bool,
 }
 
-/// The thread ends when the sender is dropped, and says whether some executable memory could not be trusted.
+/// The thread ends when the sender is dropped, and gives warnings for the user.
 pub fn start(
     output: Arc<Output>,
     kernel: Option<KernelCode>,
     writer: Sender<Slice>,
-) -> (Sender<Task>, JoinHandle<bool>) {
+) -> io::Result<(Sender<Task>, JoinHandle<Vec<String>>)> {
     let (sender, tasks) = mpsc::channel();
-    let worker = spawn_worker("pt-copier", move || {
+    let worker = start_worker("pt-copier", move || {
         let (spaces, breakpoints) = Default::default();
         let mut copier = Copier { output, kernel, spaces, breakpoints, saw_untrusted_code: false };
         for task in tasks {
             copier.perform(task, &writer);
         }
-        copier.saw_untrusted_code
-    });
-    (sender, worker)
+        copier.into_warnings()
+    })?;
+    Ok((sender, worker))
 }
 
 impl Copier {
+    fn into_warnings(self) -> Vec<String> {
+        let mut warnings: Vec<_> = self.kernel.into_iter().flat_map(|kernel| kernel.warnings).collect();
+        if self.saw_untrusted_code {
+            let warning = "some executable memory could change at any time, so what ran there is a gap; \
+                have the runtime write a jitdump file, or use --engine soft";
+            warnings.push(warning.to_owned());
+        }
+        warnings
+    }
+
     fn perform(&mut self, task: Task, writer: &Sender<Slice>) {
         match task {
             Task::NewSpace(id, tid, inspector, regions) => {

@@ -13,6 +13,7 @@ use ptrec_raw::{Address, CodeSource, Record, SpaceId, Ticks, Tid};
 use rustc_hash::FxHashSet;
 
 use super::history::{Content, History, Past};
+use super::pages::pages_of;
 use super::{Arrival, record_bytes, record_code};
 use crate::jit_files::{self, Time};
 use crate::linux::{Maps, Memory, PAGE, Region, procfs};
@@ -23,16 +24,17 @@ use crate::pt::clock::Clock;
 /// A larger mapping without a file is address space that a runtime has reserved, not code.
 const LARGEST_COPY: u64 = 256 << 20;
 const INT3: u8 = 0xcc;
+const USER_SPACE: Range<Address> = Address(0)..Address(1 << 56);
 
 /// Access to an address space. It is opened while a thread is stopped, and never follows an exec.
 pub struct Inspector {
     memory: Memory,
-    pagemap: Option<File>,
+    pagemap: File,
 }
 
 impl Inspector {
     pub fn open(tid: Tid) -> io::Result<Self> {
-        Ok(Self { memory: Memory::open(tid)?, pagemap: File::open(procfs::path(tid, "pagemap")).ok() })
+        Ok(Self { memory: Memory::open(tid)?, pagemap: File::open(procfs::path(tid, "pagemap"))? })
     }
 
     fn read(&self, range: &Range<Address>) -> Option<Vec<u8>> {
@@ -41,12 +43,15 @@ impl Inspector {
         self.memory.read(range.start, &mut bytes).ok().map(|()| bytes)
     }
 
-    /// The pages of a file's mapping that the process has its own copy of, because it wrote to them.
+    /// The pages of a file's mapping that the process may have its own copy of, because it wrote to them.
     fn written_pages(&self, region: &Region) -> Vec<Address> {
         let mut entries = vec![0; (region.length() / PAGE * 8) as usize];
-        self.pagemap
-            .as_ref()
-            .map(|pagemap| pagemap.read_exact_at(&mut entries, region.range.start.0 / PAGE * 8));
+        match self.pagemap.read_exact_at(&mut entries, region.range.start.0 / PAGE * 8) {
+            Ok(()) => {}
+            // An exec has ended the address space, and only the file is left.
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Vec::new(),
+            Err(_) => return pages_of(&region.range).collect(),
+        }
         let is_own = |entry: &[u8; 8]| {
             let [is_file, is_swapped, is_present] =
                 [61, 62, 63].map(|bit| u64::from_le_bytes(*entry) >> bit & 1 == 1);
@@ -120,8 +125,14 @@ impl UserCode {
 
     /// Catches up after records were lost.
     pub fn read_again(&mut self, tid: Tid, since: Ticks, breakpoints: &FxHashSet<Address>) {
-        for region in Maps::open(tid).and_then(|maps| maps.read()).unwrap_or_default() {
-            self.mapped(tid, region, (since, machine::now()), breakpoints);
+        let regions = Maps::open(tid).and_then(|maps| maps.read()).unwrap_or_default();
+        let when = (since, machine::now());
+        if regions.is_empty() {
+            // The list cannot be read, so any code may have been replaced.
+            self.place(&USER_SPACE, Content::Unknown, when, |_, length| CodeSource::Unknown { length });
+        }
+        for region in regions {
+            self.mapped(tid, region, when, breakpoints);
         }
     }
 
@@ -135,11 +146,11 @@ impl UserCode {
     /// Returns whether some executable memory stays unknown.
     pub fn finish(mut self, clock: &Clock) -> bool {
         self.settle(Ticks(u64::MAX));
-        let Some(mut file) = self.jitdump.take() else {
-            return self.lost_a_copy || self.history.holds(Content::Unknown);
-        };
+        // A part of the file would not do, because the rest may replace its functions.
         let mut dump = Vec::new();
-        file.read_to_end(&mut dump).ok();
+        if self.jitdump.take().is_none_or(|mut file| file.read_to_end(&mut dump).is_err()) {
+            return self.lost_a_copy || self.history.holds(Content::Unknown);
+        }
         for function in jit_files::jitdump(&dump) {
             let time = match function.time {
                 Time::Ticks(ticks) => ticks,

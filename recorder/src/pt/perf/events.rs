@@ -3,11 +3,11 @@
 use std::io;
 use std::os::fd::AsRawFd;
 
-use perf_event::events::{Event, Software, Tracepoint};
+use perf_event::events::{Event, Software};
 use perf_event::{Builder, Clock, Counter};
 use ptrec_raw::Tid;
 
-use super::record::{ENTRY_REGISTERS, EXIT_REGISTERS, STAMP, SYSCALL_SAMPLE};
+use super::record::STAMP;
 use crate::pt::pmu::{Pmu, Wishes};
 
 const SET_OUTPUT: libc::Ioctl = 0x2405;
@@ -92,38 +92,6 @@ pub fn read_tracefs(file: &str) -> io::Result<String> {
     let bytes =
         read("/sys/kernel/tracing").or_else(|error| read("/sys/kernel/debug/tracing").or(Err(error)))?;
     Ok(String::from_utf8_lossy(&bytes).into_owned())
-}
-
-/// The tracepoints at the entry and exit of every syscall.
-#[derive(Clone, Copy, Debug)]
-pub struct SyscallTracepoints {
-    entry: u64,
-    exit: u64,
-}
-
-impl SyscallTracepoints {
-    pub fn find() -> io::Result<Self> {
-        let id = |name: &str| {
-            read_tracefs(&format!("events/raw_syscalls/{name}/id"))?.trim().parse().map_err(io::Error::other)
-        };
-        Ok(Self { entry: id("sys_enter")?, exit: id("sys_exit")? })
-    }
-
-    /// Without an `owner` of a ring, the events only keep the tracepoints patched in.
-    pub fn open(
-        self,
-        subject: impl Into<Subject> + Copy,
-        owner: Option<&Counter>,
-    ) -> io::Result<[Counter; 2]> {
-        let open = |id, registers| {
-            let mut builder = subject.into().builder(Tracepoint::with_id(id));
-            // With the kernel excluded they open, and never fire.
-            builder.include_kernel().enabled(owner.is_some()).sample_period(1);
-            builder.sample(SYSCALL_SAMPLE).sample_regs_user(registers);
-            redirected(builder.build()?, owner)
-        };
-        Ok([open(self.entry, ENTRY_REGISTERS)?, open(self.exit, EXIT_REGISTERS)?])
-    }
 }
 
 pub fn redirected(event: Counter, owner: Option<&Counter>) -> io::Result<Counter> {

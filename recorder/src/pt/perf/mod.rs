@@ -3,10 +3,11 @@
 pub mod events;
 pub mod record;
 mod ring;
+mod syscalls;
 mod waker;
 
-pub use events::{SyscallTracepoints, Tracing, open_kernel_dummy, open_patch_watch, open_sideband};
+pub use events::{Tracing, open_kernel_dummy, open_patch_watch, open_sideband};
 pub use ptrec_raw::perf::{AuxFlags, Body};
-pub use record::SyscallSample;
 pub use ring::{PacketRing, RecordRing};
+pub use syscalls::{SyscallSample, SyscallTracepoints};
 pub use waker::Waker;

@@ -1,8 +1,7 @@
 //! What the records of the events in `events.rs` mean to the recorder. `ptrec_raw::perf` parses them.
 
 use perf_event::SampleFlag;
-use ptrec_raw::perf::{Body, Fields, Framed, Layout, Mapping, Sample, Stamp};
-use ptrec_raw::{Abi, Address};
+use ptrec_raw::perf::{Body, Fields, Framed, Layout, Mapping, Stamp};
 
 use crate::linux::Region;
 
@@ -10,9 +9,10 @@ use crate::linux::Region;
 const CX: u64 = 1 << 2;
 const DX_SI_DI: u64 = 0b111 << 3;
 const IP: u64 = 1 << 8;
+const CS: u64 = 1 << 10;
 const R8_R9_R10: u64 = 0b111 << 16;
-pub const ENTRY_REGISTERS: u64 = CX | IP;
-pub const EXIT_REGISTERS: u64 = CX | DX_SI_DI | IP | R8_R9_R10;
+pub const ENTRY_REGISTERS: u64 = CX | IP | CS;
+pub const EXIT_REGISTERS: u64 = CX | DX_SI_DI | IP | CS | R8_R9_R10;
 
 /// What every record has.
 pub const STAMP: SampleFlag = SampleFlag::TID.union(SampleFlag::TIME).union(SampleFlag::CPU);
@@ -45,47 +45,5 @@ pub fn region(mapping: &Mapping) -> Region {
         inode: mapping.inode,
         // Two slashes begin "//anon" and other words that are no paths.
         path: if mapping.path.starts_with(b"//") { Vec::new() } else { mapping.path.to_vec() },
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SyscallSample {
-    pub abi: Abi,
-    pub number: i64,
-    pub arguments: [u64; 6],
-    pub next: Address,
-}
-
-impl SyscallSample {
-    /// The call, and its result if this is its exit.
-    pub fn of(sample: &Sample) -> Option<(Self, Option<i64>)> {
-        let (mut payload, mut registers) = (Fields(sample.raw), sample.user_registers);
-        // Every tracepoint's payload begins with 8 bytes of its own.
-        let number = payload.skip(8)?.u64()? as i64;
-        let ([cx, ip], arguments, result) = match payload.words() {
-            Some(arguments) => (registers.words()?, arguments, None),
-            None => {
-                let [cx, dx, si, di, ip, r8, r9, r10] = registers.words()?;
-                ([cx, ip], [di, si, dx, r10, r8, r9], Some(payload.u64()? as i64))
-            }
-        };
-        // `syscall` leaves its return address in RCX, and `int 0x80` does not.
-        let abi = if cx == ip { Abi::X86_64 } else { Abi::I386 };
-        Some((Self { abi, number, arguments, next: Address(ip) }, result))
-    }
-
-    /// The kernel compiles seccomp and socket filters, and loads modules, without any record.
-    pub fn may_load_kernel_code(&self) -> bool {
-        let [first, level, option, ..] = self.arguments.map(|argument| argument as i32);
-        self.abi == Abi::X86_64
-            && match self.number {
-                libc::SYS_seccomp | libc::SYS_init_module | libc::SYS_finit_module => true,
-                libc::SYS_prctl => first == libc::PR_SET_SECCOMP,
-                libc::SYS_setsockopt => {
-                    level == libc::SOL_SOCKET
-                        && matches!(option, libc::SO_ATTACH_FILTER | libc::SO_ATTACH_REUSEPORT_CBPF)
-                }
-                _ => false,
-            }
     }
 }

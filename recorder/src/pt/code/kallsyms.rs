@@ -1,0 +1,120 @@
+//! What the running kernel says about its symbols, its modules and its build.
+
+use std::fs;
+use std::io;
+use std::ops::Range;
+
+use object::LittleEndian;
+use object::elf::{ELF_NOTE_GNU, FileHeader64, NT_GNU_BUILD_ID};
+use object::read::elf::NoteIterator;
+use ptrec_raw::Address;
+
+/// The text of `/proc/kallsyms`.
+pub struct Kallsyms(String);
+
+/// One of its lines.
+pub struct Symbol<'a> {
+    pub address: Address,
+    pub is_code: bool,
+    pub name: &'a str,
+    /// `None` in the kernel's own image.
+    pub module: Option<&'a str>,
+    line: &'a str,
+}
+
+impl From<String> for Kallsyms {
+    fn from(text: String) -> Self {
+        Self(text)
+    }
+}
+
+impl Kallsyms {
+    pub fn read() -> io::Result<Self> {
+        fs::read_to_string("/proc/kallsyms").map(Self)
+    }
+
+    pub fn symbols(&self) -> impl DoubleEndedIterator<Item = Symbol<'_>> {
+        self.0.split_inclusive('\n').filter_map(|line| {
+            let mut fields = line.split_ascii_whitespace();
+            let address = Address(u64::from_str_radix(fields.next()?, 16).ok()?);
+            let is_code = matches!(fields.next()?, "t" | "T" | "w" | "W");
+            let name = fields.next()?;
+            let module = fields.next().map(|module| module.trim_matches(['[', ']']));
+            Some(Symbol { address, is_code, name, module, line })
+        })
+    }
+
+    /// The symbols of modules and of generated code, which follow those of the kernel's image.
+    pub fn outside_image(&self) -> impl Iterator<Item = Symbol<'_>> {
+        self.symbols().rev().take_while(|symbol| symbol.module.is_some())
+    }
+
+    /// The lines that name code.
+    pub fn code_lines(&self) -> String {
+        self.symbols().filter(|symbol| symbol.is_code).map(|symbol| symbol.line).collect()
+    }
+
+    /// The address of a symbol of the kernel's image.
+    pub fn find(&self, name: &str) -> Option<Address> {
+        let line_end = self.0.find(&format!(" {name}\n"))?;
+        let line_start = self.0[..line_end].rfind('\n').map_or(0, |newline| newline + 1);
+        u64::from_str_radix(self.0[line_start..].split(' ').next()?, 16).ok().map(Address)
+    }
+
+    /// The addresses of the code of the kernel's image.
+    pub fn text(&self) -> io::Result<Range<Address>> {
+        let find =
+            |name| self.find(name).ok_or_else(|| io::Error::other(format!("/proc/kallsyms has no {name}")));
+        Ok(find("_stext")?..find("_etext")?)
+    }
+}
+
+/// A line of `/proc/modules`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Module {
+    /// Where its code begins.
+    pub start: Address,
+    /// From Linux 6.4 on, this includes data that lies elsewhere.
+    pub size: u64,
+    pub name: String,
+    /// Whether it is neither being loaded nor being unloaded.
+    pub is_live: bool,
+}
+
+/// The kernel's modules, in order of address.
+pub fn modules() -> io::Result<Vec<Module>> {
+    let list = match fs::read_to_string("/proc/modules") {
+        // The kernel was built without support for modules.
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        list => list?,
+    };
+    let parse =
+        |line| parse_module(line).ok_or_else(|| io::Error::other(format!("/proc/modules says: {line}")));
+    let mut modules = list.lines().map(parse).collect::<io::Result<Vec<_>>>()?;
+    modules.sort();
+    Ok(modules)
+}
+
+fn parse_module(line: &str) -> Option<Module> {
+    let [name, size, _users, _dependencies, state, start, ..] = line.split(' ').collect::<Vec<_>>()[..]
+    else {
+        return None;
+    };
+    Some(Module {
+        start: Address(u64::from_str_radix(start.strip_prefix("0x")?, 16).ok()?),
+        size: size.parse().ok()?,
+        name: name.to_owned(),
+        is_live: state == "Live",
+    })
+}
+
+/// The build-id of the kernel's image, if it has one and `/sys` shows it.
+pub fn build_id() -> Option<Vec<u8>> {
+    const NOTE_ALIGNMENT: u64 = 4;
+    let notes = fs::read("/sys/kernel/notes").ok()?;
+    let notes = NoteIterator::<FileHeader64<LittleEndian>>::new(LittleEndian, NOTE_ALIGNMENT, &notes).ok()?;
+    let mut notes = notes.map_while(Result::ok);
+    let note =
+        notes.find(|note| note.name() == ELF_NOTE_GNU && note.n_type(LittleEndian) == NT_GNU_BUILD_ID)?;
+    Some(note.desc().to_vec())
+}
