@@ -47,10 +47,10 @@ fn assert_stack_leads_to_main(stack: &[&str]) {
 #[test]
 fn a_symbolic_filter_gives_what_perf_gives_with_numbers() {
     let Some(guest) = with_programs() else { return };
-    let perf = "perf record -q -N -B --no-bpf-event --synth no -o perf.data \
+    let perf = "perf record -q -N -B --no-bpf-event --synth no -o /dev/shm/perf.data \
         -e 'msr:*' --filter 'msr != 0xc0000100 && msr != 0x6e0'";
-    let [loaded, both] = guest
-        .shell([LOAD_DRIVER, &format!("taskset -c 0 {perf} -- ptrec --engine none {MSRS} -- ./reads_msrs")]);
+    let both = format!("taskset -c 0 {perf} -- ptrec --engine none {MSRS} -- ./reads_msrs");
+    let [loaded, both] = guest.shell([LOAD_DRIVER, &format!("{both} && cp /dev/shm/perf.data .")]);
     loaded.success();
     both.success().says("nothing lost");
     convert(&guest, "out");
