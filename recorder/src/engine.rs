@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use ptrec_raw::{Address, EventKind, GapCause, Header, Pid, Tid};
+use ptrec_raw::{Address, EventKind, FatalSignal, GapCause, Header, Pid, Tid};
 
 use crate::linux::{Bell, SpaceFiles, Stop, Tracee};
 use crate::only::Only;
@@ -105,8 +105,8 @@ pub struct Verdict {
 pub enum Ending {
     /// The thread is exiting.
     Exit,
-    /// The thread died without a last stop.
-    Vanished,
+    /// The thread died without a last stop: of this signal, unless another thread has been marked with it.
+    Vanished(Option<Box<FatalSignal>>),
     /// The thread runs on unrecorded: on purpose, or else leaving a gap with this cause.
     Detach(Option<GapCause>),
 }

@@ -43,6 +43,7 @@ pub struct Output {
     failure: OnceLock<ptrec_raw::Error>,
     bytes: AtomicU64,
     streams: AtomicU32,
+    announced_streams: AtomicU32,
     spaces: AtomicU32,
     losses: Mutex<Losses>,
     pub snapshot_size: OnceLock<u64>,
@@ -80,6 +81,7 @@ impl Output {
             failure: OnceLock::new(),
             bytes: AtomicU64::new(0),
             streams: AtomicU32::new(0),
+            announced_streams: AtomicU32::new(0),
             spaces: AtomicU32::new(0),
             snapshot_size: OnceLock::new(),
             snapshots: AtomicU32::new(0),
@@ -128,7 +130,10 @@ impl Output {
     }
 
     fn announce(&self, file: &mut StreamFile) {
-        file.announcement.take().into_iter().for_each(|record| self.record(record));
+        if let Some(announcement) = file.announcement.take() {
+            self.record(announcement);
+            self.announced_streams.fetch_add(1, Relaxed);
+        }
     }
 
     fn append(&self, file: &mut StreamFile, packets: &[u8], events: &[Event]) {
@@ -222,6 +227,11 @@ impl Output {
 
     pub fn streams(&self) -> u32 {
         self.streams.load(Relaxed)
+    }
+
+    /// The streams that the recording has. Under `--snapshot`, those of threads that ended long ago are forgotten.
+    pub fn announced_streams(&self) -> u32 {
+        self.announced_streams.load(Relaxed)
     }
 
     /// The gaps that were written, and those that the converter will derive. Ask when all has been written.

@@ -28,14 +28,14 @@ pub fn run(
     if options.handshake {
         std::io::stdin().read_line(&mut String::new())?;
     }
+    let bell = Bell::new().context("cannot share memory with the program (System V shared memory)")?;
+    let bell = Arc::new(bell);
+    Bell::ring_for_children(&bell);
     let target = match options.pid {
         Some(pid) => Target::attach(Pid(pid), choice.alters_program)?,
         None => Target::launch(options, inheritance, choice.alters_program)?,
     };
     linux::become_supervisor();
-    let bell = Bell::new().context("cannot share memory with the program (System V shared memory)")?;
-    let bell = Arc::new(bell);
-    Bell::ring_for_children(&bell);
     let mut root = Root::new(&target, Notices::listen(front, Arc::clone(&bell))?);
     MemoryReserve::set_aside().context("there is too little memory")?;
 
@@ -78,7 +78,7 @@ pub fn run(
         options,
         &choice.header.engine,
         &output,
-        &Tally { threads: output.streams().into(), ..tally },
+        &Tally { threads: output.announced_streams().into(), ..tally },
     ));
     let failed = !complete || output.failure().is_some();
     Ok(if failed { FAILED } else { root.status.filter(|_| options.pid.is_none()).unwrap_or(0) })

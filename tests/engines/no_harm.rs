@@ -77,7 +77,14 @@ fn a_program_with_file_capabilities_keeps_them_or_is_refused() {
         return support::skip("giving a file a capability takes root, and a folder that allows it");
     }
     let by_descriptor = "import os; os.execve(os.open('cat', os.O_RDONLY), ['cat', 'private'], {})";
-    for parent in [&["sh", "-c", "./cat private"][..], &["/usr/bin/python3", "-IS", "-c", by_descriptor]] {
+    scratch.run("sh", &["-c", "echo '#! ./cat' >script && chmod 755 script"]).success();
+    let as_interpreter = scratch.run(&launcher, &["./ptrec", "--", "sh", "-c", "./script private"]);
+    assert_eq!(as_interpreter.exits_with(125).says("file capabilities").text(), "#! ./cat\nsecret\n");
+    for parent in [
+        &["sh", "-c", "./cat private"][..],
+        &["sh", "-c", "exec 5<cat; /dev/fd/5 private"],
+        &["/usr/bin/python3", "-IS", "-c", by_descriptor],
+    ] {
         let as_child = scratch.run(&launcher, &[&["./ptrec", "--"], parent].concat());
         assert_eq!(as_child.exits_with(125).says("file capabilities").text(), "secret\n");
         assert_eq!(convert(&scratch, "out")["gaps"], 1);
@@ -185,4 +192,17 @@ fn a_leak_checker_is_let_go_and_the_way_round_it_is_named() {
     record_with(&scratch, "soft", &[&program]).exits_with(125).says("ASAN_OPTIONS=detect_leaks=0");
     record_with(&scratch, "soft", &["env", "ASAN_OPTIONS=detect_leaks=0", &program]).success();
     convert_whole(&scratch, "soft");
+}
+
+#[test]
+fn processes_that_are_killed_at_any_moment_neither_hang_ptrec_nor_leave_unexplained_ends() {
+    let (scratch, launcher) = for_ordinary_user();
+    let program = scratch.compile("threads/killed_at_any_moment.c", &STATIC);
+    let outcome = scratch.run(&launcher, &["./ptrec", "--engine", "soft", "--", &program]);
+    assert_eq!(outcome.success().text(), "finished\n");
+    // A thread that is killed in translated code can lose its last instructions, and says so.
+    let said = scratch.raw2trace(&["out"]).success().stderr;
+    assert!(!said.contains("without an exit"), "{said}");
+    scratch.ptreport(&["check", "out"]).success();
+    scratch.ptreport(&["crash", "out"]).success();
 }

@@ -117,6 +117,7 @@ pub struct FatalSignal {
     /// Its `si_addr`, if the CPU raised it.
     pub fault_address: Option<Address>,
     /// The registers. `rip` is the instruction that did not retire.
+    /// If `rflags` is 0, which it never is in a CPU, the thread died unseen and none of them is known.
     pub registers: Registers,
     /// That instruction's bytes, as far as they could be read.
     pub instruction: Vec<u8>,

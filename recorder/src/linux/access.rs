@@ -55,16 +55,12 @@ impl SpaceFiles {
         files
     }
 
-    /// Opens the files again through another thread, because the one that they were opened through is leaving.
+    /// Opens the memory again through another thread, because the one that it was opened through is leaving.
     ///
-    /// The list of mappings cannot be read once that thread has been reaped. A kernel with
-    /// CONFIG_PROC_MEM_FORCE_PTRACE also stops overriding page protections when that thread is no longer traced.
+    /// A kernel with CONFIG_PROC_MEM_FORCE_PTRACE stops overriding page protections when that thread has ended. The
+    /// list of mappings lasts until the thread is reaped, and a process's first thread is reaped last.
     pub fn reopen_through(&self, tracee: Tracee) -> io::Result<()> {
-        as_user_of(tracee.0, || {
-            self.memory.replace(Memory::open_writable(tracee)?);
-            self.maps.replace(Maps::open(tracee.0)?);
-            Ok(())
-        })
+        as_user_of(tracee.0, || Memory::open_writable(tracee).map(|memory| self.memory.replace(memory)))
     }
 }
 

@@ -14,10 +14,29 @@ const WAKING_TIME: Duration = Duration::from_micros(60);
 /// The bell that signals ring.
 static SIGNALLED: OnceLock<Arc<Bell>> = OnceLock::new();
 
+/// How many times SIGCHLD has come. It is a futex.
+static CHILD_SIGNALS: AtomicU32 = AtomicU32::new(0);
+
+/// A moment after which a SIGCHLD may be waited for, so that none is missed between looking and sleeping.
+pub(super) struct ChildSignalCount(u32);
+
+impl ChildSignalCount {
+    pub fn now() -> Self {
+        Self(CHILD_SIGNALS.load(SeqCst))
+    }
+
+    /// Sleeps until a later SIGCHLD has come. Returns false if `limit` passes first.
+    pub fn wait_for_next(self, limit: Duration) -> bool {
+        futex_wait(&CHILD_SIGNALS, self.0, limit);
+        CHILD_SIGNALS.load(SeqCst) != self.0
+    }
+}
+
 extern "C" fn on_signal(signal: i32) {
     let Some(bell) = SIGNALLED.get() else { return };
     if signal == libc::SIGCHLD {
         bell.child_reported.store(1, SeqCst);
+        CHILD_SIGNALS.fetch_add(1, SeqCst);
     } else {
         bell.input_arrived.store(true, SeqCst);
     }
@@ -52,6 +71,7 @@ impl Bell {
         SIGNALLED.set(Arc::clone(bell)).ok();
         // SAFETY: the handler only stores to atomics.
         unsafe { libc::signal(libc::SIGCHLD, on_signal as extern "C" fn(i32) as usize) };
+        SignalSet::of(&[libc::SIGCHLD]).unblock();
     }
 
     /// Makes input on this pipe, or its end, ring the bell of [`Self::ring_for_children`]. Reads no longer block.
@@ -101,10 +121,7 @@ impl Bell {
     pub fn wait(&self, limit: Duration) -> bool {
         let word = self.word();
         if !limit.is_zero() && word.compare_exchange(QUIET, Self::ASLEEP, SeqCst, SeqCst).is_ok() {
-            let limit =
-                libc::timespec { tv_sec: limit.as_secs() as i64, tv_nsec: limit.subsec_nanos().into() };
-            // SAFETY: the kernel only reads the word and the time.
-            unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, Self::ASLEEP, &limit) };
+            futex_wait(word, Self::ASLEEP, limit);
         }
         word.swap(QUIET, SeqCst) == Self::RUNG
     }
@@ -112,6 +129,13 @@ impl Bell {
     fn word(&self) -> &AtomicU32 {
         &self.memory.u32s()[0]
     }
+}
+
+/// Sleeps while the word has this value, until it is woken, a signal comes or `limit` has passed.
+fn futex_wait(word: &AtomicU32, value: u32, limit: Duration) {
+    let limit = libc::timespec { tv_sec: limit.as_secs() as i64, tv_nsec: limit.subsec_nanos().into() };
+    // SAFETY: the kernel only reads the word and the time.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, value, &limit) };
 }
 
 /// Wakes whoever sleeps on this word, in any process.

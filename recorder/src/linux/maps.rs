@@ -1,6 +1,5 @@
 //! What a process has mapped.
 
-use std::cell::RefCell;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read, Seek};
@@ -112,20 +111,21 @@ fn with_newlines(mut text: &[u8]) -> Vec<u8> {
 }
 
 /// An address space's list of mappings. It stays readable after the process forbids new inspectors.
-pub struct Maps(RefCell<File>);
+pub struct Maps(File);
 
 impl Maps {
     pub fn open(tid: Tid) -> io::Result<Self> {
-        File::open(procfs::path(tid, "maps")).map(|file| Self(file.into()))
+        File::open(procfs::path(tid, "maps")).map(Self)
     }
 
-    pub(super) fn replace(&self, new: Self) {
-        self.0.swap(&new.0);
+    /// As [`Self::read`], through this live thread if the first one is no more.
+    pub fn read_through(&self, tid: Tid) -> io::Result<Vec<Region>> {
+        self.read().or_else(|_| super::as_user_of(tid, || Self::open(tid))?.read())
     }
 
     /// The mappings now, in order. Fails once the thread that this was opened for has been reaped.
     pub fn read(&self) -> io::Result<Vec<Region>> {
-        let mut file = self.0.borrow_mut();
+        let mut file = &self.0;
         let mut text = Vec::with_capacity(16 << 10);
         file.rewind()?;
         file.read_to_end(&mut text)?;

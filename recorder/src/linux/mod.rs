@@ -30,7 +30,7 @@ pub use maps::{Maps, PAGE, Region};
 pub use memory::Memory;
 pub use patience::Patience;
 pub use permission::why_untraceable;
-pub use privilege::withheld_privilege;
+pub use privilege::{program_of_exec, withheld_privilege};
 pub use process::{become_supervisor, fork, send_signal, start_worker};
 pub use registers::{Registers, TRAP_FLAG};
 pub use shared::SharedMemory;

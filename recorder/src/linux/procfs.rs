@@ -130,8 +130,9 @@ impl Status {
         ["Seccomp", "Seccomp_filters"].iter().any(|key| self.number(key) != other.number(key))
     }
 
-    pub fn is_asleep(&self) -> bool {
-        matches!(self.words("State").next(), Some("S" | "D"))
+    /// Whether the thread will never run again.
+    pub fn is_ending(&self) -> bool {
+        self.is_zombie() || self.number("CoreDumping") != 0
     }
 
     pub fn is_zombie(&self) -> bool {

@@ -3,10 +3,12 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io;
+use std::time::Duration;
 
 use ptrec_raw::{Pid, Tid};
 
-use super::{SignalInfo, Tracee, checked, gone, retry_if};
+use super::bell::ChildSignalCount;
+use super::{SignalInfo, Tracee, checked, gone, procfs, retry_if};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Status {
@@ -83,14 +85,14 @@ pub fn poll_child(child: Pid) -> io::Result<Option<Status>> {
 
 impl Tracee {
     /// Waits for this thread's next stop. Its exit is left for [`next_status`] to report, and is ESRCH here.
+    /// [`super::Bell::ring_for_children`] must have been called.
     pub fn wait_for_stop(self) -> io::Result<Stop> {
         TAKEN.with_borrow_mut(|taken| {
             let position = loop {
                 if let Some(position) = taken.iter().position(|(tid, _)| *tid == self.0) {
                     break position;
                 }
-                self.await_report()?;
-                taken.extend(wait(self.0.0)?);
+                taken.push_back(self.await_report()?);
             };
             match taken[position].1 {
                 Status::Ended(_) | Status::Stopped(Stop::Exiting(_)) => Err(gone()),
@@ -99,13 +101,21 @@ impl Tracee {
         })
     }
 
-    fn await_report(self) -> io::Result<()> {
-        let mut report = std::mem::MaybeUninit::<libc::siginfo_t>::uninit();
-        let flags = libc::WEXITED | libc::WNOWAIT | libc::__WALL;
-        let id = self.0.0.cast_unsigned();
-        // SAFETY: `waitid` writes only the report.
-        let wait = || checked(unsafe { libc::waitid(libc::P_PID, id, report.as_mut_ptr(), flags) });
-        retry_if(wait, is_unexpected).map(drop)
+    /// A blocking `waitpid` could last for ever. If the process is killed and our latest resume has skipped this
+    /// thread's last stop, it may be a leader that is reported only after its siblings, which wait for us.
+    fn await_report(self) -> io::Result<(Tid, Status)> {
+        const SUSPICIOUS_DELAY: Duration = Duration::from_millis(20);
+        loop {
+            let signals = ChildSignalCount::now();
+            if let Some(report) = wait(self.0.0)? {
+                return Ok(report);
+            }
+            if !signals.wait_for_next(SUSPICIOUS_DELAY)
+                && procfs::Status::of(self.0).is_ok_and(|it| it.is_ending())
+            {
+                return Err(gone());
+            }
+        }
     }
 
     fn describe(self, status: i32) -> io::Result<Stop> {

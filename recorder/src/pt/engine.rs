@@ -266,7 +266,11 @@ impl Engine for Pt {
         source.space = None;
         match ending {
             Ending::Exit if self.tracing.kernel => collector.exiting.push((source, Instant::now())),
-            Ending::Exit | Ending::Vanished => collector.close(source, EventKind::Exit),
+            Ending::Exit | Ending::Vanished(None) => collector.close(source, EventKind::Exit),
+            Ending::Vanished(Some(signal)) => {
+                source.timeline.anchored(machine::now(), EventKind::FatalSignal(signal));
+                collector.close(source, EventKind::Exit);
+            }
             Ending::Detach(cause) => {
                 cause.into_iter().for_each(|cause| {
                     source.timeline.anchored(machine::now(), EventKind::Gap { cause, address: None })

@@ -86,7 +86,7 @@ impl Code {
 
     /// All mappings, as they are now.
     pub fn maps(&self, tid: Tid) -> io::Result<Vec<Region>> {
-        self.maps.read().or_else(|_| Maps::open(tid)?.read())
+        self.maps.read_through(tid)
     }
 
     /// Prepares to fetch from `address` on, with what may have changed read anew.

@@ -35,6 +35,10 @@ pub fn finish_mlockall(thread: Thread, space: &mut Space, flags: i32, result: i6
         return Ok(result);
     }
     let mut injector = space.injector(thread)?;
+    // Nothing else ends an earlier MCL_FUTURE, as this call would have.
+    if flags & MCL_FUTURE == 0 && std::mem::take(&mut space.locks_new_mappings) {
+        injector.syscall(libc::SYS_munlockall, &[])?;
+    }
     let on_fault = if flags & MCL_ONFAULT != 0 { MLOCK_ONFAULT } else { 0 };
     for region in programs {
         match injector.syscall(libc::SYS_mlock2, &[region.range.start.0, region.length(), on_fault.into()]) {

@@ -37,8 +37,6 @@ pub struct Recorded {
     /// What went wrong while the thread was running. It is reported when the thread has stopped.
     failure: Option<anyhow::Error>,
     name: Vec<u8>,
-    /// Whether it has been renamed since it last stopped.
-    may_have_new_name: bool,
 }
 
 enum State {
@@ -64,7 +62,6 @@ impl Recorded {
             to_step: None,
             failure: None,
             name: procfs::name(thread.tid()),
-            may_have_new_name: false,
         }
     }
 
@@ -76,9 +73,8 @@ impl Recorded {
             State::Translated => self.stopped_in_translated_code(stop)?,
         };
         if !verdict.unfinished {
-            lock(&self.stream).add_new_name();
+            lock(&self.stream).add_new_names();
         }
-        self.may_have_new_name &= verdict.unfinished;
         Ok(verdict)
     }
 
@@ -147,10 +143,6 @@ impl Recorded {
     /// Serves what the thread's translated code has asked for.
     pub fn answer(&mut self, switchboard: &Switchboard) {
         let (State::Translated, Some(runner)) = (&self.state, &self.runner) else { return };
-        // It was waiting for us, and not in a syscall of its own, when it was renamed.
-        if std::mem::take(&mut self.may_have_new_name) && lock(&self.stream).has_new_name() {
-            self.thread.tracee.interrupt().ok();
-        }
         match runner.answer(self.thread, &mut self.space.borrow_mut(), &mut self.random, switchboard) {
             Ok(Answer::Given) => return,
             Ok(Answer::Stop) => {}
@@ -199,8 +191,10 @@ impl Recorded {
         if !is_whole {
             self.note(EventKind::Gap { cause: GapCause::Killed, address: None });
         }
-        if !matches!(ending, Ending::Vanished) {
-            self.note_new_name();
+        match &ending {
+            Ending::Vanished(Some(signal)) => self.note(EventKind::FatalSignal(signal.clone())),
+            Ending::Vanished(None) => {}
+            Ending::Exit | Ending::Detach(_) => self.note_new_name(),
         }
         if let Ending::Detach(Some(cause)) = &ending {
             let address = self.thread.tracee.registers().ok().map(|registers| registers.ip());
@@ -226,25 +220,26 @@ impl Recorded {
     /// Reads the name of a thread that is paused or outside user space.
     pub fn note_new_name(&mut self) {
         if let Some(name) = self.new_name() {
-            lock(&self.stream).add_new_name();
+            lock(&self.stream).add_new_names();
             self.note(EventKind::Name(name));
         }
     }
 
     /// Reads the name of a thread in any state, and returns whether it has changed.
     ///
-    /// A thread that is running is stopped, to find the instruction at which the name begins. One that sleeps in a
-    /// syscall is left alone, since waking it could cut that syscall short. Its name goes before the syscall's result.
+    /// A thread that is running is stopped, to find the instruction at which the name begins. One that is in a
+    /// syscall is left alone, since stopping it could cut that syscall short. Its name goes before the syscall's result.
     pub fn look_for_new_name(&mut self) -> bool {
         let Some(name) = self.new_name() else { return false };
         let mut stream = lock(&self.stream);
         stream.rename(name);
-        self.may_have_new_name = true;
         match self.state {
-            State::Stopped => stream.add_new_name(),
-            State::Stepping => {}
-            State::Translated if procfs::Status::of(self.thread.tid()).is_ok_and(|it| it.is_asleep()) => {}
-            State::Translated => drop(self.thread.tracee.interrupt()),
+            State::Stopped => stream.add_new_names(),
+            State::Translated if self.runner.as_ref().is_some_and(Runner::hold_back_syscalls) => {
+                // This fails only for a thread that has died.
+                self.thread.tracee.interrupt().ok();
+            }
+            State::Stepping | State::Translated => {}
         }
         true
     }

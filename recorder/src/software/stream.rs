@@ -1,5 +1,6 @@
 //! Turns what a thread did into its packets and events.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -48,8 +49,8 @@ pub struct Stream {
     time: Ticks,
     work: u32,
     events: Vec<Event>,
-    /// A name that another thread gave this one during a syscall, and when.
-    new_name: Option<(Ticks, Vec<u8>)>,
+    /// The names that other threads have given this one, and when. Its log may not have been packed that far yet.
+    new_names: VecDeque<(Ticks, Vec<u8>)>,
     slice_began: Instant,
     output: StreamOutput,
 }
@@ -69,7 +70,7 @@ impl Stream {
             time: machine::now(),
             work: 0,
             events: Vec::new(),
-            new_name: None,
+            new_names: VecDeque::new(),
             slice_began: Instant::now(),
             output,
         };
@@ -179,9 +180,11 @@ impl Stream {
 
     /// Adds an event to a thread that is paused or outside user space.
     pub fn event(&mut self, time: Ticks, kind: EventKind) {
-        if let Some((named, name)) = self.new_name.take_if(|(named, _)| *named <= time) {
-            self.event(named, EventKind::Name(name));
-        }
+        self.add_names_until(time);
+        self.add_event(time, kind);
+    }
+
+    fn add_event(&mut self, time: Ticks, kind: EventKind) {
         self.advance_time(time);
         if self.is_outside && matches!(kind, EventKind::Syscall { .. } | EventKind::SyscallResult(_)) {
             return;
@@ -201,20 +204,22 @@ impl Stream {
         }
     }
 
-    /// Gives the thread a name from now on. It is added before the first later event, or by [`Self::add_new_name`].
+    /// Gives the thread a name from now on. It is added before the first later event, or by [`Self::add_new_names`].
     pub fn rename(&mut self, name: Vec<u8>) {
-        self.new_name = Some((machine::now(), name));
+        self.new_names.push_back((machine::now(), name));
     }
 
-    /// Adds the name that waits, if there is one, to a thread that is paused or outside user space.
-    pub fn add_new_name(&mut self) {
-        if let Some((named, name)) = self.new_name.take() {
-            self.event(named, EventKind::Name(name));
+    /// Adds the names that wait, to a thread that is paused or outside user space.
+    pub fn add_new_names(&mut self) {
+        self.add_names_until(Ticks(u64::MAX));
+    }
+
+    fn add_names_until(&mut self, time: Ticks) {
+        while self.new_names.front().is_some_and(|(named, _)| *named <= time)
+            && let Some((named, name)) = self.new_names.pop_front()
+        {
+            self.add_event(named, EventKind::Name(name));
         }
-    }
-
-    pub fn has_new_name(&self) -> bool {
-        self.new_name.is_some()
     }
 
     pub fn advance_time(&mut self, time: Ticks) {

@@ -18,7 +18,7 @@ use super::repeatable::{self, Random};
 use super::space::{self, Space};
 use super::{locked_memory, trap_guard};
 use crate::engine::{Thread, Unsupported};
-use crate::linux::{self, Memory, Registers, Tracee, procfs};
+use crate::linux::{self, Memory, Registers, Tracee};
 use crate::say_once;
 
 const PR_SET_SYSCALL_USER_DISPATCH: i32 = 59;
@@ -194,19 +194,8 @@ pub fn before(recorded: &mut Recorded, call: &Call, registers: &mut Registers) -
 fn refuse_privileged_program(thread: Thread, memory: &Memory, folder: i32, name: Address) -> Result<()> {
     let name = memory.read_string(name);
     let name = Path::new(OsStr::from_bytes(&name));
-    let base = match folder {
-        _ if name.is_absolute() => "root".to_owned(),
-        AT_FDCWD => "cwd".to_owned(),
-        descriptor => format!("fd/{descriptor}"),
-    };
-    let mut program = procfs::path(thread.tid(), &base);
-    if linux::as_user_of(thread.tid(), || program.metadata()).is_err() && name.is_absolute() {
-        // A process that is not dumpable hides its root, which is nearly always ours.
-        program = "/".into();
-    }
-    // `fexecve` gives an empty name, and means the descriptor itself.
-    program.extend(name.strip_prefix("/").unwrap_or(name));
-    let withheld = linux::withheld_privilege(thread.tid(), &program);
+    let withheld =
+        linux::withheld_privilege(thread.tid(), &linux::program_of_exec(thread.tid(), folder, name));
     if let Some(privilege) = withheld.context("cannot tell whether its next program is setuid")? {
         let name = if name.as_os_str().is_empty() { "a program".as_ref() } else { name };
         bail!("it runs {}, which {privilege}; to record that, run ptrec as root", name.display());
@@ -304,10 +293,12 @@ pub fn after(thread: Thread, space: &mut Space, random: &mut Random, call: &Call
         SYS_getrandom if space.settings.repeatable => {
             random.overwrite(&space.code.memory, Address(first), result).context(NOT_REPEATABLE)?;
         }
-        SYS_read if space.settings.repeatable && result > 0 => {
-            if repeatable::is_random_device(thread, first as i32).context(NOT_REPEATABLE)? {
-                random.overwrite(&space.code.memory, Address(second), result).context(NOT_REPEATABLE)?;
-            }
+        SYS_read
+            if space.settings.repeatable
+                && result > 0
+                && repeatable::is_random_device(thread, first as i32).context(NOT_REPEATABLE)? =>
+        {
+            random.overwrite(&space.code.memory, Address(second), result).context(NOT_REPEATABLE)?;
         }
         _ => {}
     }

@@ -125,7 +125,7 @@ impl Supervisor<'_> {
     pub(super) fn on_exec(&mut self, tid: Tid, former: Tid) -> Result<()> {
         let thread = Thread { pid: Pid(tid.0), tracee: Tracee(tid) };
         if former != tid {
-            self.end_stream(tid, Ending::Vanished);
+            self.end_stream(tid, Ending::Vanished(None));
         }
         let Some(mut followed) = self.threads.remove(&former) else { return Ok(thread.tracee.detach(0)?) };
         let old_space = std::mem::take(&mut followed.space);
@@ -155,7 +155,8 @@ impl Supervisor<'_> {
                 this.mark_fatal_signal(thread, end);
                 Ok(())
             });
-            self.end_stream(tid, if seen.is_ok() { Ending::Exit } else { Ending::Vanished });
+            let ending = if seen.is_ok() { Ending::Exit } else { self.vanishing(tid, end) };
+            self.end_stream(tid, ending);
         }
         self.forget(tid);
         // The supervisor may end before the thread has, and that must not kill the rest of its process.
@@ -165,7 +166,8 @@ impl Supervisor<'_> {
 
     pub(super) fn on_death(&mut self, tid: Tid, end: End) {
         self.unclaimed.remove(&tid);
-        self.end_stream(tid, Ending::Vanished);
+        let ending = self.vanishing(tid, end);
+        self.end_stream(tid, ending);
         self.forget(tid);
         self.marked_fatal.remove(&Pid(tid.0));
         self.root.on_death(tid, end);

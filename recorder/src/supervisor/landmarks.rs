@@ -69,7 +69,9 @@ impl Finder {
 
     pub fn find(&mut self, thread: Thread, maps: &Maps) -> Result<Vec<(Address, Landmark)>> {
         let mut found = Vec::new();
-        for region in maps.read()?.iter().filter(|region| region.executable && !region.shared) {
+        for region in
+            maps.read_through(thread.tid())?.iter().filter(|region| region.executable && !region.shared)
+        {
             for (place, landmark) in &self.places {
                 if let Place::Address(address) = place
                     && region.range.contains(address)

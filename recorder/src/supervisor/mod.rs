@@ -369,7 +369,7 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    /// Opens an address space's files anew if they were opened through a thread that is leaving it.
+    /// Opens an address space's memory anew if it was opened through a thread that is leaving it.
     fn hand_over_files(&self, space: &Rc<RefCell<AddressSpace>>, leaving: Tid) {
         let mut contents = space.borrow_mut();
         let Some((files, opener)) = contents.files.as_mut().filter(|(_, opener)| *opener == leaving) else {
@@ -377,7 +377,7 @@ impl<'a> Supervisor<'a> {
         };
         let heir = self.threads.values().find(|followed| Rc::ptr_eq(&followed.space, space));
         if let Some(heir) = heir {
-            // The old files serve most purposes still. A use that they do not serve fails with an error of its own.
+            // The old file serves most purposes still. A use that it does not serve fails with an error of its own.
             files.reopen_through(heir.thread.tracee).ok();
             *opener = heir.thread.tid();
         }

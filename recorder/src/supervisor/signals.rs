@@ -7,10 +7,10 @@
 use std::io;
 
 use anyhow::Result;
-use ptrec_raw::{EventKind, FatalSignal};
+use ptrec_raw::{EventKind, FatalSignal, Tid};
 
 use super::Supervisor;
-use crate::engine::Thread;
+use crate::engine::{Ending, Thread};
 use crate::linux::{End, Registers, SignalInfo, Stop};
 
 const LONGEST_INSTRUCTION: usize = 15;
@@ -80,6 +80,23 @@ impl Supervisor<'_> {
         };
         self.marked_fatal.insert(thread.pid);
         self.engine.note(thread, EventKind::FatalSignal(Box::new(fatal)));
+    }
+
+    /// The ending of a thread whose last stop we have missed. A kill that comes just before we resume a thread makes
+    /// us skip that stop. Its signal is still known, and its registers are not.
+    pub(super) fn vanishing(&mut self, tid: Tid, end: End) -> Ending {
+        let recorded = self.threads.get(&tid).filter(|followed| followed.recorded);
+        let signal =
+            end.signal().filter(|_| recorded.is_some_and(|it| self.marked_fatal.insert(it.thread.pid)));
+        Ending::Vanished(signal.map(|signal| {
+            Box::new(FatalSignal {
+                number: signal as u8,
+                code: 0,
+                fault_address: None,
+                registers: ptrec_raw::Registers::default(),
+                instruction: Vec::new(),
+            })
+        }))
     }
 }
 

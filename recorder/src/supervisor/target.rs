@@ -108,8 +108,8 @@ pub fn unreadable_memory(error: io::Error) -> anyhow::Error {
         return anyhow::Error::new(error).context("cannot open the program's memory");
     }
     anyhow!(
-        "Linux keeps its memory from ptrec, as it does when a program is setuid, has file capabilities or \
-         cannot be read; {WITH_PRIVILEGE}"
+        "Linux keeps its memory from ptrec, as it does when a program is setuid, has file capabilities or cannot \
+         be read, and when a process's real, effective and saved ids differ; {WITH_PRIVILEGE}"
     )
 }
 

@@ -27,4 +27,9 @@ int main(int count, char **arguments) {
     for (int index = 0; index < 12; index++) CHECK(pthread_create(&threads[index], &small, nothing, NULL) == 0);
     for (int index = 0; index < 12; index++) pthread_join(threads[index], NULL);
     CHECK(locked_kilobytes() - at_first < 1000);
+
+    // Without MCL_FUTURE, a later call ends it.
+    CHECK(mlockall(MCL_CURRENT) == 0);
+    long at_last = locked_kilobytes();
+    CHECK(anonymous(PROT_READ) != MAP_FAILED && locked_kilobytes() == at_last);
 }

@@ -12,6 +12,16 @@ NOINLINE void work(void) {
 
 static void *in_thread(void *unused) { return work(), unused; }
 
+static pthread_t first;
+
+static void *after_the_first(void *unused) {
+    CHECK(pthread_join(first, NULL) == 0 && prctl(PR_SET_DUMPABLE, 0) == 0);
+    unsigned char *code = anonymous(RWX);
+    generate(code, 1);
+    CHECK(run(code) == 1);
+    _exit(0);
+}
+
 int main(int count, char **arguments) {
     if (count == 1) return work(), 0;
     if (!strcmp(arguments[1], "prctl")) {
@@ -30,5 +40,8 @@ int main(int count, char **arguments) {
     CHECK(posix_spawn(&child, arguments[0], NULL, NULL, (char *[]){arguments[0], NULL}, NULL) == 0);
     CHECK(status_of(child) == 0);
     work();
+    // The thread through which the tracer has opened the memory ends first.
+    if (!(child = fork())) first = pthread_self(), start(after_the_first, NULL), syscall(SYS_exit, 0);
+    CHECK(status_of(child) == 0);
     puts("finished");
 }

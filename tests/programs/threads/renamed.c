@@ -3,6 +3,7 @@
 
 static volatile int sink, stage;
 static int wake[2];
+static char bulk[4 << 20];
 
 #define FUNCTION(name) \
     NOINLINE void name(void) { sink += __LINE__; }
@@ -19,6 +20,9 @@ static void *other(void *unused) {
     stage = 3;
     CHECK(read(wake[0], &(char){0}, 1) == 1);
     while_asleep();
+    stage = 4;
+    // Being renamed must not cut a syscall short.
+    CHECK(write(wake[1], bulk, sizeof bulk) == sizeof bulk);
     return unused;
 }
 
@@ -38,5 +42,10 @@ int main(void) {
     // If it is not asleep yet, it is renamed as it runs, and the result is the same.
     usleep(50000);
     CHECK(pthread_setname_np(thread, "while_asleep") == 0 && write(wake[1], "", 1) == 1);
+    while (stage != 4) usleep(1000);
+    for (long left = sizeof bulk; left > 0;) {
+        left -= read(wake[0], bulk, 1 << 20);
+        if (left > sizeof bulk - (1 << 20)) CHECK(pthread_setname_np(thread, left / 65536 % 2 ? "odd" : "even") == 0);
+    }
     pthread_join(thread, NULL);
 }

@@ -9,7 +9,8 @@ use ptrec_cli::parse_count;
 use ptrec_trace::{Address, FatalSignal, InstructionId, Marker, MarkerKind, ModuleId, Thread};
 use serde_json::{Map, Value, json};
 
-use super::view::{excerpts, markers::unretired_text};
+use super::view::excerpts;
+use super::view::markers::{unretired_address, unretired_text};
 use crate::linux::{signal_cause, signal_name};
 use crate::output::{Column, Report, Table};
 use crate::{Analyzer, FunctionId, Functions, Needs, Place, Selection, StackChange, Stretch};
@@ -108,12 +109,14 @@ pub fn report(selection: &Selection, options: &Options, folds_stack: bool) -> Re
         until_then.walk(thread, Needs::Stack, &mut witness.last_calls)?;
     }
 
-    let rip = fatal.registers.rip;
+    let rip = unretired_address(fatal);
     let frames = frames(selection, thread, &witness, rip)?;
     let stack: Vec<&Value> = frames.iter().filter(|frame| frame[5] == false).map(|frame| &frame[0]).collect();
     let general = REGISTERS.into_iter().zip(fatal.registers.general);
-    let registers: Vec<(&str, u64)> =
-        general.chain([("rip", rip.0), ("rflags", fatal.registers.rflags)]).collect();
+    let registers: Vec<(&str, u64)> = match rip {
+        Some(rip) => general.chain([("rip", rip.0), ("rflags", fatal.registers.rflags)]).collect(),
+        None => Vec::new(),
+    };
     let numbers = witness.end_of_user_code.saturating_sub(options.context)..witness.end_of_user_code;
     let listing = excerpts(selection, &[(thread.id, numbers)])?.concat();
     let (name, cause, instruction) =
@@ -126,7 +129,7 @@ pub fn report(selection: &Selection, options: &Options, folds_stack: bool) -> Re
         "signal_name": name,
         "code": fatal.code,
         "cause": cause,
-        "address": rip.to_string(),
+        "address": rip.map(|rip| rip.to_string()),
         "fault_address": fatal.fault_address.map(|address| address.to_string()),
         "instruction": instruction,
         "stack": stack,
@@ -141,9 +144,12 @@ pub fn report(selection: &Selection, options: &Options, folds_stack: bool) -> Re
         thread.pid,
         super::text(&thread.name)
     ));
-    report
-        .heading
-        .push(format!("Address        {rip}: {}", instruction.as_deref().unwrap_or("there is no code")));
+    report.heading.push(match rip {
+        Some(rip) => {
+            format!("Address        {rip}: {}", instruction.as_deref().unwrap_or("there is no code"))
+        }
+        None => "It died before its registers could be read".to_owned(),
+    });
     report.heading.extend(fatal.fault_address.map(|address| format!("Fault address  {address}")));
     report.heading.push(String::new());
     let register_line = |some: &[(&str, u64)]| {
@@ -211,7 +217,12 @@ fn deaths<'t>(selection: &Selection<'t>) -> Result<Vec<(&'t Thread, Marker, Fata
 }
 
 /// The rows of the stack. Each caller is shown at its call, and the innermost function where it died.
-fn frames(selection: &Selection, thread: &Thread, witness: &Witness, rip: Address) -> Result<Vec<Value>> {
+fn frames(
+    selection: &Selection,
+    thread: &Thread,
+    witness: &Witness,
+    rip: Option<Address>,
+) -> Result<Vec<Value>> {
     let (trace, functions) = (selection.trace(), witness.functions);
     let row = |module: ModuleId, address: Address, name: &str, has_left: bool| {
         let (image, linked) = functions.link(module, address);
@@ -235,6 +246,8 @@ fn frames(selection: &Selection, thread: &Thread, witness: &Witness, rip: Addres
             }
         })
         .collect();
+
+    let Some(rip) = rip else { return Ok(rows) };
 
     // The instruction that did not retire is not in the trace, and may be the first of a further call.
     let last = witness.frames.first().and_then(|frame| frame.2).map(|id| trace.instruction(id));

@@ -42,8 +42,10 @@ impl Platform {
     pub fn differences(&self, other: &Self) -> Vec<String> {
         // `--cpuid` and `--repeatable` show the program the same features on any CPU that has them.
         let sees_the_cpu = self.cpuid.is_none() || other.cpuid.is_none();
+        // These two show the program the same machine, and count the same.
+        let both_are_software = [self, other].iter().all(|it| ["soft", "step"].contains(&it.engine.as_str()));
         let differences = [
-            (self.engine != other.engine, "different engines"),
+            (self.engine != other.engine && !both_are_software, "different engines"),
             (sees_the_cpu && self.cpu_features != other.cpu_features, "different CPU features"),
             (self.cpuid != other.cpuid, "different --cpuid levels"),
             (self.repeatable != other.repeatable, "different settings of --repeatable"),

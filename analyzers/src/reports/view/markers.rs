@@ -58,12 +58,17 @@ pub fn describe(
         ),
         MarkerKind::FatalSignal(fatal) => {
             let (name, address, assembly) =
-                (signal_name(fatal.number), fatal.registers.rip, unretired_text(fatal));
+                (signal_name(fatal.number), unretired_address(fatal), unretired_text(fatal));
             let instruction = assembly.as_ref().map_or(String::new(), |assembly| format!(" {assembly}"));
             (
-                format!("killed by {name}; not retired: {}{instruction}", named(address)),
+                match address {
+                    Some(address) => {
+                        format!("killed by {name}; not retired: {}{instruction}", named(address))
+                    }
+                    None => format!("killed by {name}"),
+                },
                 json!({
-                    "marker": "fatal-signal", "name": name, "signal": fatal.number, "address": address.to_string(),
+                    "marker": "fatal-signal", "name": name, "signal": fatal.number, "address": address.map(|it| it.to_string()),
                     "fault_address": fatal.fault_address.map(|it| it.to_string()), "instruction": assembly, "retired": false,
                 }),
             )
@@ -127,6 +132,11 @@ pub fn call_text(call: Syscall, arguments: Option<[u64; 6]>) -> String {
     let shown: Vec<String> =
         arguments[..argument_count(&name)].iter().map(|&value| value_text(value)).collect();
     format!("{name}({})", shown.join(", "))
+}
+
+/// Where a thread died, if its registers are known.
+pub fn unretired_address(fatal: &FatalSignal) -> Option<Address> {
+    (fatal.registers.rflags != 0).then_some(fatal.registers.rip)
 }
 
 /// The instruction at which a thread died, if its bytes could be read.

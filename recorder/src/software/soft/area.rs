@@ -42,10 +42,21 @@ impl Slot {
     pub const SPINS: Self = Self(232);
     /// The area's own address.
     pub const AREA: Self = Self(240);
+    /// One of [`syscall_state`].
+    pub const SYSCALL_STATE: Self = Self(248);
     /// What the thread is waiting for the supervisor to do, or 0. It is a futex.
     pub const REQUEST: Self = Self(256);
     pub const ASLEEP: Self = Self(264);
     pub const ANSWER: Self = Self(272);
+}
+
+/// Whether a thread is in a syscall of the program's. The thread and the supervisor both change this atomically, so
+/// the supervisor can stop a thread with no risk of cutting such a syscall short.
+pub mod syscall_state {
+    pub const OUTSIDE: u64 = 0;
+    pub const INSIDE: u64 = 1;
+    /// Outside, and the thread must ask to be stepped over its next one.
+    pub const HELD_BACK: u64 = 2;
 }
 
 /// A chunk's descriptor, by offset.
@@ -82,6 +93,11 @@ impl Area {
 
     pub fn set(&self, slot: Slot, value: u64) {
         self.word(slot.0 as usize).store(value, Ordering::Release);
+    }
+
+    /// Sets a slot if it has the expected value, and returns whether it had.
+    pub fn replace(&self, slot: Slot, expected: u64, new: u64) -> bool {
+        self.word(slot.0 as usize).compare_exchange(expected, new, Ordering::SeqCst, Ordering::SeqCst).is_ok()
     }
 
     /// Lets a thread that has asked for something go on. Returns whether it was still awake.

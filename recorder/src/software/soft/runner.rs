@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use ptrec_raw::{Address, EventKind, Tid};
 
-use super::area::Slot;
+use super::area::{Slot, syscall_state};
 use super::arena::{Mapper, NoRoom};
 use super::packer::{Log, SyscallRecord};
 use super::path::Reader;
@@ -130,6 +130,11 @@ impl Runner {
         super::seccomp::amend(&self.log.area, memory, filter)
     }
 
+    /// Keeps a running thread out of syscalls until it has stopped. Returns false if it is in one already.
+    pub fn hold_back_syscalls(&self) -> bool {
+        self.log.area.replace(Slot::SYSCALL_STATE, syscall_state::OUTSIDE, syscall_state::HELD_BACK)
+    }
+
     /// Points a stopped thread at the translation of its next instruction.
     pub fn enter(&self, thread: Thread, mut registers: Registers, space: &mut Space) -> Result<()> {
         ensure_arena(thread, space, registers.ip())?;
@@ -137,7 +142,7 @@ impl Runner {
         for register in [RCX, R10, R11] {
             area.set(Slot::register(register), *registers.general(register.into()));
         }
-        let cleared = [Slot::REQUEST, Slot::CLASS].map(|slot| (slot, 0));
+        let cleared = [Slot::REQUEST, Slot::CLASS, Slot::SYSCALL_STATE].map(|slot| (slot, 0));
         for (slot, value) in
             cleared.into_iter().chain([(Slot::PROGRAM_GS, registers.gs_base), (Slot::PARKED, 1)])
         {

@@ -3,7 +3,7 @@
 //! A thread that needs the supervisor asks through shared memory and a futex. A trap would be simpler, but the kernel
 //! resets the program's handler and mask for a trap's signal when that is blocked or ignored.
 
-use super::area::{Slot, chunk};
+use super::area::{Slot, chunk, syscall_state};
 use super::point::{Place, Point, R9, R10, R11, RAX, RCX, RDI, RDX, RSI, Spilled};
 use crate::linux::Bell;
 
@@ -104,6 +104,10 @@ std::arch::global_asm!(
     request = const Slot::REQUEST.0,
     asleep = const Slot::ASLEEP.0,
     answer = const Slot::ANSWER.0,
+    syscall_state = const Slot::SYSCALL_STATE.0,
+    outside = const syscall_state::OUTSIDE,
+    inside = const syscall_state::INSIDE,
+    held_back = const syscall_state::HELD_BACK,
     chunk_end = const chunk::END,
     chunk_time = const chunk::TIME,
     chunk_next = const chunk::NEXT,

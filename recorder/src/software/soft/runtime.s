@@ -114,6 +114,7 @@
 // With all scratch registers spilled, completes a syscall's record.
 .macro ptrec_finish_record place
     ptrec_point \place, (.Lscratch+.Llog)
+    mov dword ptr gs:[{syscall_state}], {outside}
     mov r11, gs:[{log}]
     mov [r11 + {record_result}], rax
     ptrec_time \place, r11, {record_ended}
@@ -238,6 +239,10 @@ ptrec_runtime_code:
     lea rcx, [rip + .Lsigreturn_landing]
     mov [rsp + {frame_rip}], rcx
 .Lrun_syscall:
+    mov ecx, {inside}
+    xchg gs:[{syscall_state}], ecx
+    lea ecx, [rcx - {held_back}]
+    ptrec_if_rcx_zero .Lhand_back
     syscall
     ptrec_point .Lreturning, .Llog
     mov gs:[{r11}], r11

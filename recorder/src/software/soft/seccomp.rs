@@ -6,7 +6,7 @@ use ptrec_raw::Address;
 use super::area::Area;
 use crate::linux::{Injector, Memory};
 
-const OURS: [i64; 8] = [
+const OURS: [i64; 9] = [
     libc::SYS_futex,
     libc::SYS_shmat,
     libc::SYS_madvise,
@@ -15,6 +15,7 @@ const OURS: [i64; 8] = [
     libc::SYS_mlock2,
     libc::SYS_mlockall,
     libc::SYS_munlock,
+    libc::SYS_munlockall,
 ];
 const NUMBER: u32 = 0;
 const SIXTH_ARGUMENT: u32 = 56;
