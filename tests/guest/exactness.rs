@@ -133,9 +133,9 @@ fn packets_of(perf_data: &[u8]) -> Vec<u8> {
 fn perf_records_and_decodes_the_same_addresses() {
     let Some(guest) = Guest::new() else { return };
     let program = guest.compile("guest/generated_code.c", &STATIC);
-    let perf = "perf record -q -N -B --no-bpf-event --synth no --per-thread -e intel_pt//u -o perf.data --";
-    let command = [vec!["--vm-unrecorded", "--"], perf.split(' ').collect(), vec![&program]].concat();
-    let log = logged(&guest, &command);
+    let perf = "perf record -q -N -B --no-bpf-event --synth no --per-thread -e intel_pt//u \
+        -o /dev/shm/perf.data -- \"$0\" && cp /dev/shm/perf.data .";
+    let log = logged(&guest, &["--vm-unrecorded", "--", "sh", "-c", perf, &program]);
     assert!(log.len() > 1000);
 
     let script = guest.run("perf", &["script", "-f", "-i", "perf.data", "--itrace=i1ie", "-F", "ip"]);
