@@ -50,7 +50,7 @@ fn modules_that_are_loaded_in_mid_run_equal_the_log_apart_from_gaps() {
     // Filler has the addresses of the code that took its place, and so the log alone would not show it.
     assert_eq!(guest.json(&["grep", "int3", "out"])["matches"], 0);
 
-    for (module, function) in [("msr", "msr_read"), ("cpuid", "cpuid_read")] {
+    for (module, function) in [("msr", "msr_read*"), ("cpuid", "cpuid_read*")] {
         let profile = guest.json(&["profile", "--module", module, "--function", function, "out"]);
         // The first ten reads are a gap or have no names if a periodic search has happened to see the module half loaded.
         assert!((10..=20).contains(&profile["rows"][0]["calls"].as_u64().unwrap()), "{profile}");

@@ -77,8 +77,29 @@ pub struct Module {
     /// From Linux 6.4 on, this includes data that lies elsewhere.
     pub size: u64,
     pub name: String,
-    /// Whether it is neither being loaded nor being unloaded.
-    pub is_live: bool,
+    pub state: ModuleState,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum ModuleState {
+    Loading,
+    Live,
+    Unloading,
+}
+
+impl Module {
+    pub fn is_live(&self) -> bool {
+        self.state == ModuleState::Live
+    }
+
+    /// Whether it was being loaded at some time since this earlier list was read.
+    pub fn has_loaded_since(&self, earlier: &[Self]) -> bool {
+        let was_complete = |other: &Self| {
+            (other.start, &other.name) == (self.start, &self.name)
+                && (ModuleState::Live..=self.state).contains(&other.state)
+        };
+        !earlier.iter().any(was_complete)
+    }
 }
 
 /// The kernel's modules, in order of address.
@@ -104,7 +125,12 @@ fn parse_module(line: &str) -> Option<Module> {
         start: Address(u64::from_str_radix(start.strip_prefix("0x")?, 16).ok()?),
         size: size.parse().ok()?,
         name: name.to_owned(),
-        is_live: state == "Live",
+        state: match state {
+            "Loading" => ModuleState::Loading,
+            "Live" => ModuleState::Live,
+            "Unloading" => ModuleState::Unloading,
+            _ => return None,
+        },
     })
 }
 
@@ -117,4 +143,25 @@ pub fn build_id() -> Option<Vec<u8>> {
     let note =
         notes.find(|note| note.name() == ELF_NOTE_GNU && note.n_type(LittleEndian) == NT_GNU_BUILD_ID)?;
     Some(note.desc().to_vec())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_module_that_was_not_complete_before_counts_as_loaded() {
+        let module = |state| parse_module(&format!("msr 12288 0 - {state} 0xffffffffc0649000 (E)")).unwrap();
+        for (earlier, now, has_loaded) in [
+            ("Live", "Live", false),
+            ("Live", "Unloading", false),
+            ("Unloading", "Unloading", false),
+            ("Loading", "Loading", true),
+            ("Loading", "Live", true),
+            ("Unloading", "Live", true),
+        ] {
+            assert_eq!(module(now).has_loaded_since(&[module(earlier)]), has_loaded, "{earlier}, then {now}");
+        }
+        assert!(module("Live").has_loaded_since(&[]));
+    }
 }

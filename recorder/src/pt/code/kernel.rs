@@ -238,11 +238,10 @@ impl KernelCode {
         let differences = self.read_module_area(is_thorough)?;
         let after = kallsyms::modules()?;
 
-        let was_live = |module: &&Module| module.is_live && self.modules.contains(module);
-        let loaded: BTreeSet<_> =
-            before.iter().chain(&after).filter(|it| !was_live(it)).map(|it| &it.name).collect();
+        let loaded = before.iter().chain(&after).filter(|module| module.has_loaded_since(&self.modules));
+        let loaded: BTreeSet<_> = loaded.map(|module| &module.name).collect();
         let mut copies = Vec::new();
-        if before.iter().any(|module| module.is_live && !self.copied.contains_key(module)) {
+        if before.iter().any(|module| module.is_live() && !self.copied.contains_key(module)) {
             let symbols = Kallsyms::read()?;
             copies = self.copy_modules(&before, &symbols);
             copies.iter().for_each(|copy| self.record_names(copy, &symbols));
@@ -342,7 +341,7 @@ impl KernelCode {
         }
         let mut copies = Vec::new();
         for (index, module) in modules.iter().enumerate() {
-            if !module.is_live || self.copied.contains_key(module) {
+            if !module.is_live() || self.copied.contains_key(module) {
                 continue;
             }
             let start = page_of(module.start);
