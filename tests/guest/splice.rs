@@ -168,8 +168,9 @@ pub fn splice(host: &Path, sites: &BTreeSet<u64>, stays: Vec<Stay>, into: &Path)
     }
     let source = CodeSource::Generated(SWITCHER_CODE.into());
     let switcher = Code { space: SpaceId::KERNEL, view: View(0), address: Address(SWITCHER.start), source };
-    writer.append(&[Record::Code(switcher)]).unwrap();
     recording.records.chunks(256).for_each(|records| _ = writer.append(records).unwrap());
+    // It comes last, to lie over the record that calls the whole module area unknown.
+    writer.append(&[Record::Code(switcher)]).unwrap();
     for stream in cpu_streams(&recording) {
         let (mut packets, mut table) = (Vec::new(), 0);
         for loose in read(&recording, stream) {
