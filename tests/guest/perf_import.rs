@@ -21,6 +21,13 @@ fn record_user_code(options: &str) -> String {
     format!("mount --bind /dev/null /proc/kallsyms; trap 'umount /proc/kallsyms' EXIT; {}", record(options))
 }
 
+/// Whether perf is new enough to be sure that `--buildid-mmap` is its default.
+fn defaults_to_build_ids_in_mappings(guest: &Guest) -> bool {
+    let version = guest.run("perf", &["version"]).success().text();
+    let major = version.trim_start_matches("perf version ").split('.').next().unwrap();
+    major.parse::<u32>().unwrap() >= 7
+}
+
 /// The options of `perf script` that list each instruction's thread and address.
 const EVERY_INSTRUCTION: &str = "-f --itrace=i1i -F tid,event,ip";
 
@@ -85,9 +92,11 @@ fn every_mode_of_recording_user_code() {
     let Some(guest) = Guest::new() else { return };
     guest.compile("guest/family.c", &STATIC);
     let program = guest.compile(parts::PROGRAM, &STATIC);
+    // The kernel puts a build-id in a mapping only if the file's first page is in memory. perf's own table is sure.
+    let with_table = if defaults_to_build_ids_in_mappings(&guest) { "--no-buildid-mmap" } else { "" };
     let commands = [
         "-e intel_pt//u -o $M/default.data ./family",
-        "-e intel_pt//u --per-thread -o $M/thread.data ./long_run 3000",
+        &format!("-e intel_pt//u --per-thread {with_table} -o $M/thread.data ./long_run 3000"),
         "-e intel_pt//u -z -o $M/compressed.data ./family",
         "-e intel_pt//u -o - ./long_run 3000 >$M/piped.data",
         "-e intel_pt//u --filter 'filter request @ ./long_run' -o $M/filtered.data ./long_run 3000",
@@ -148,9 +157,7 @@ fn every_mode_of_recording_user_code() {
 #[test]
 fn the_default_recording_of_date_equals_perf_script() {
     let Some(guest) = Guest::new() else { return };
-    let version = guest.run("perf", &["version"]).success().text();
-    let major: u32 = version.trim_start_matches("perf version ").split('.').next().unwrap().parse().unwrap();
-    let newest_default = if major >= 7 { "" } else { "--buildid-mmap" };
+    let newest_default = if defaults_to_build_ids_in_mappings(&guest) { "" } else { "--buildid-mmap" };
     let [date, no_branches, converted, script] = guest.shell([
         &format!(
             "export LC_ALL=C; {}",
