@@ -28,6 +28,12 @@ fn defaults_to_build_ids_in_mappings(guest: &Guest) -> bool {
     major.parse::<u32>().unwrap() >= 7
 }
 
+/// The option that makes perf list build-ids in a table and save the vDSO. A mapping has a build-id only if the
+/// file's first page was in memory, and the host that converts has another vDSO than the guest.
+fn table_option(guest: &Guest) -> &'static str {
+    if defaults_to_build_ids_in_mappings(guest) { "--no-buildid-mmap" } else { "" }
+}
+
 /// The options of `perf script` that list each instruction's thread and address.
 const EVERY_INSTRUCTION: &str = "-f --itrace=i1i -F tid,event,ip";
 
@@ -92,8 +98,7 @@ fn every_mode_of_recording_user_code() {
     let Some(guest) = Guest::new() else { return };
     guest.compile("guest/family.c", &STATIC);
     let program = guest.compile(parts::PROGRAM, &STATIC);
-    // The kernel puts a build-id in a mapping only if the file's first page is in memory. perf's own table is sure.
-    let with_table = if defaults_to_build_ids_in_mappings(&guest) { "--no-buildid-mmap" } else { "" };
+    let with_table = table_option(&guest);
     let commands = [
         "-e intel_pt//u -o $M/default.data ./family",
         &format!("-e intel_pt//u --per-thread {with_table} -o $M/thread.data ./long_run 3000"),
@@ -184,11 +189,12 @@ fn the_default_recording_of_date_equals_perf_script() {
 fn whole_machines_and_kernel_code() {
     let Some(guest) = Guest::new() else { return };
     guest.compile("guest/family.c", &STATIC);
+    let with_table = table_option(&guest);
     // Switch records pile up while perf copies the kernel, so their rings are large too.
     let commands = [
-        record_user_code("-e intel_pt//u -a -m 8M,4M -o $M/all.data ./family"),
+        record_user_code(&format!("-e intel_pt//u -a {with_table} -m 8M,4M -o $M/all.data ./family")),
         record("-e intel_pt// --kcore -m 8M,4M -o $M/kernel.data ./family"),
-        record("-e intel_pt// --kcore -a -m 8M,16M -o $M/machine.data ./family"),
+        record(&format!("-e intel_pt// --kcore -a {with_table} -m 8M,16M -o $M/machine.data ./family")),
     ];
     guest.shell(commands.each_ref().map(String::as_str)).into_iter().for_each(|it| drop(it.success()));
     assert!(agrees_with_perf(&guest, "all.data", &[]).len() > 5);
