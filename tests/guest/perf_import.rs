@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 
-use ptrec_trace::{Entry, GapCause, Trace};
+use ptrec_trace::{Address, Entry, GapCause, Trace};
 
 use crate::support::guest::Guest;
 use crate::support::{Outcome, assert_same_addresses, binary, parts, run};
@@ -21,11 +21,15 @@ fn record_user_code(options: &str) -> String {
     format!("mount --bind /dev/null /proc/kallsyms; trap 'umount /proc/kallsyms' EXIT; {}", record(options))
 }
 
-/// Whether perf is new enough to be sure that `--buildid-mmap` is its default.
-fn defaults_to_build_ids_in_mappings(guest: &Guest) -> bool {
+fn major_version_of_perf(guest: &Guest) -> u32 {
     let version = guest.run("perf", &["version"]).success().text();
     let major = version.trim_start_matches("perf version ").split('.').next().unwrap();
-    major.parse::<u32>().unwrap() >= 7
+    major.parse().unwrap()
+}
+
+/// Whether perf is new enough to be sure that `--buildid-mmap` is its default.
+fn defaults_to_build_ids_in_mappings(guest: &Guest) -> bool {
+    major_version_of_perf(guest) >= 7
 }
 
 /// The option that makes perf list build-ids in a table and save the vDSO. A mapping has a build-id only if the
@@ -90,6 +94,34 @@ fn agrees_with_perf(guest: &Guest, file: &str, options: &[&str]) -> Addresses {
     assert_eq!(gaps, [], "{file}");
     assert_eq!(Vec::from_iter(addresses.keys()), Vec::from_iter(expected.keys()), "{file}");
     addresses.values().zip(expected.values()).for_each(|(ours, perfs)| assert_same_addresses(ours, perfs));
+    addresses
+}
+
+/// As [`agrees_with_perf`], for a recording with kernel code.
+///
+/// perf 7.3 charges the code between enabling PT and a switch's record to the thread that last had the CPU, even
+/// while that thread runs on another. With it, kernel code can only be compared without regard to threads.
+#[track_caller]
+fn agrees_with_perf_on_kernel_code(guest: &Guest, file: &str, options: &[&str]) -> Addresses {
+    if major_version_of_perf(guest) < 7 {
+        return agrees_with_perf(guest, file, options);
+    }
+    convert(guest, file, options).success();
+    let ((addresses, gaps), expected) = (ours(guest), perfs(guest, file));
+    assert_eq!(gaps, [], "{file}");
+    let is_user_code = |address: &u64| !Address(*address).is_kernel();
+    let user_code_of = |threads: &Addresses, tid: &i32| -> Vec<u64> {
+        threads.get(tid).into_iter().flatten().copied().filter(is_user_code).collect()
+    };
+    for tid in addresses.keys() {
+        assert_same_addresses(&user_code_of(&addresses, tid), &user_code_of(&expected, tid));
+    }
+    let [all_ours, all_perfs] = [&addresses, &expected].map(|threads| {
+        let mut all: Vec<u64> = threads.values().flatten().copied().collect();
+        all.sort_unstable();
+        all
+    });
+    assert_same_addresses(&all_ours, &all_perfs);
     addresses
 }
 
@@ -198,6 +230,6 @@ fn whole_machines_and_kernel_code() {
     ];
     guest.shell(commands.each_ref().map(String::as_str)).into_iter().for_each(|it| drop(it.success()));
     assert!(agrees_with_perf(&guest, "all.data", &[]).len() > 5);
-    assert_eq!(agrees_with_perf(&guest, "kernel.data", &["--verify"]).len(), 5);
-    assert!(agrees_with_perf(&guest, "machine.data", &[]).contains_key(&0));
+    assert_eq!(agrees_with_perf_on_kernel_code(&guest, "kernel.data", &["--verify"]).len(), 5);
+    assert!(agrees_with_perf_on_kernel_code(&guest, "machine.data", &[]).contains_key(&0));
 }
