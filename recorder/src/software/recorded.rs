@@ -162,7 +162,10 @@ impl Recorded {
 
     /// The first half of an exec. The thread may have taken its leader's id.
     pub fn leave_program(&mut self, thread: Thread, path: &[u8], switchboard: &mut Switchboard) {
-        (self.thread, self.state, self.step, self.to_step) = (thread, State::Stopped, None, None);
+        if let Some(step) = self.step.take().filter(|step| !step.is_in_syscall()) {
+            step.mark_as_unknown(&mut lock(&self.stream));
+        }
+        (self.thread, self.state, self.to_step) = (thread, State::Stopped, None);
         self.leave_space(switchboard, false);
         self.note(EventKind::Exec { path: path.to_vec() });
         self.note_new_name();

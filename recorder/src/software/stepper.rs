@@ -4,10 +4,11 @@ use std::io;
 
 use anyhow::{Result, bail};
 use iced_x86::{Code, Mnemonic};
-use ptrec_raw::{Abi, Address, EventKind, View};
+use ptrec_raw::{Abi, Address, EventKind, GapCause, View};
 
 use super::instruction::{Decoded, Flow};
 use super::recorded::Recorded;
+use super::stream::Stream;
 use super::syscalls::{self, Call};
 use super::trap_guard::TrapGuard;
 use super::uprobes::{self, Probe, ProbeStep};
@@ -236,19 +237,29 @@ impl Step {
                 // A step aborts a transaction, so `xbegin` goes on elsewhere.
                 stream.pause(if decoded.flow == Flow::Next { decoded.end() } else { registers.ip() });
             }
-            None if has_moved => {
-                stream.pause(self.address);
-                crate::say_once(
-                    "warning: the program runs instructions that ptrec cannot read or decode, such as those of APX; \
-                     each is single-stepped, and is a gap",
-                );
-                let cause =
-                    ptrec_raw::GapCause::Unsupported("code that cannot be read or decoded".to_owned());
-                stream.event(machine::now(), EventKind::Gap { cause, address: Some(self.address) });
+            None if has_run => {
+                self.mark_as_unknown(&mut stream);
+                // It was a syscall, and may have changed any code.
+                if registers.orig_rax.cast_signed() >= 0 {
+                    let mut space = recorded.space.borrow_mut();
+                    space.code.forget(Address(0)..Address(u64::MAX));
+                    space.discard_outdated();
+                }
             }
             _ => stream.pause(self.address),
         }
         Ok(verdict)
+    }
+
+    /// Leaves a gap for an instruction that has run, and that we could not read or decode.
+    pub fn mark_as_unknown(&self, stream: &mut Stream) {
+        crate::say_once(
+            "warning: the program runs instructions that ptrec cannot read or decode, such as those of APX; \
+             each is single-stepped, and is a gap",
+        );
+        stream.pause(self.address);
+        let cause = GapCause::Unsupported("code that cannot be read or decoded".to_owned());
+        stream.event(machine::now(), EventKind::Gap { cause, address: Some(self.address) });
     }
 
     /// Another thread may patch the instruction between our reading it and its running.

@@ -38,14 +38,17 @@ impl Platform {
         }
     }
 
+    /// Whether one run is of `soft` and the other of `step`. These count the same, unless the program depends on time.
+    pub fn has_equivalent_engine(&self, other: &Self) -> bool {
+        matches!((&*self.engine, &*other.engine), ("soft", "step") | ("step", "soft"))
+    }
+
     /// The differences that can change the counts by themselves, each as a clause.
     pub fn differences(&self, other: &Self) -> Vec<String> {
         // `--cpuid` and `--repeatable` show the program the same features on any CPU that has them.
         let sees_the_cpu = self.cpuid.is_none() || other.cpuid.is_none();
-        // These two show the program the same machine, and count the same.
-        let both_are_software = [self, other].iter().all(|it| ["soft", "step"].contains(&it.engine.as_str()));
         let differences = [
-            (self.engine != other.engine && !both_are_software, "different engines"),
+            (self.engine != other.engine && !self.has_equivalent_engine(other), "different engines"),
             (sees_the_cpu && self.cpu_features != other.cpu_features, "different CPU features"),
             (self.cpuid != other.cpuid, "different --cpuid levels"),
             (self.repeatable != other.repeatable, "different settings of --repeatable"),

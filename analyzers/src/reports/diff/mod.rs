@@ -183,6 +183,10 @@ fn compare(
     influences.extend(
         verdict::commands_differ(before, after).then(|| "the runs had different commands".to_owned()),
     );
+    let platforms = before.platform.as_ref().zip(after.platform.as_ref());
+    if platforms.is_some_and(|(earlier, later)| earlier.has_equivalent_engine(later)) {
+        influences.push("the runs had different engines".to_owned());
+    }
     if comparison.rows.values().all(|counts| counts.before == counts.after) {
         report.remarks = influences;
     } else {
