@@ -76,29 +76,31 @@ fn family(options: &[&str]) -> (Scratch, Contents) {
     (scratch, whole)
 }
 
-/// Fails one in `stride` of the supervisor's operations, each in a run of its own.
+/// Fails one in `stride` of the supervisor's calls of each syscall, each in a run of its own.
 fn fail_in_turn(options: &[&str], how_often: &str, stride: usize) {
     let (scratch, whole) = family(options);
     let (injector, ptrec) = (scratch.compile("robustness/fail_nth.c", &["-O1"]), binary("ptrec"));
     let stride = if std::env::var_os("ALL_FAULTS").is_some() { 1 } else { stride };
     let mut endings = BTreeMap::<(String, Ending), u32>::new();
-    for nth in (1..).step_by(stride) {
-        std::fs::remove_dir_all(scratch.path("out")).ok();
-        let mut command = scratch.command(&injector, &[&nth.to_string(), how_often]);
-        let outcome = run_within(command.arg(&ptrec).args(options).arg("./family"), Duration::from_secs(60));
-        let operation = outcome.stderr.rsplit_once("failed: ").unwrap().1.trim().to_owned();
-        if operation == "nothing" {
-            break;
+    for operation in scratch.run(&injector, &[]).success().text().lines() {
+        for nth in (1..).step_by(stride) {
+            if scratch.path("out").exists() {
+                std::fs::remove_dir_all(scratch.path("out")).unwrap();
+            }
+            let mut command = scratch.command(&injector, &[operation, &nth.to_string(), how_often]);
+            let outcome =
+                run_within(command.arg(&ptrec).args(options).arg("./family"), Duration::from_secs(60));
+            if outcome.stderr.ends_with("failed: nothing\n") {
+                break;
+            }
+            *endings.entry((operation.to_owned(), judge(&scratch, &outcome, &whole))).or_default() += 1;
         }
-        *endings.entry((operation, judge(&scratch, &outcome, &whole))).or_default() += 1;
     }
     println!("{endings:?}");
     for ending in [Ending::Refused, Ending::Whole, Ending::Marked] {
         assert!(endings.keys().any(|(_, seen)| *seen == ending), "no run was {ending:?}: {endings:?}");
     }
-    for operation in
-        ["ptrace", "openat", "pread64", "write", "shmget", "shmat"].iter().filter(|_| stride == 1)
-    {
+    for operation in ["ptrace", "openat", "pread64", "write", "shmget", "shmat"] {
         assert!(endings.keys().any(|(seen, _)| seen == operation), "{operation} never failed: {endings:?}");
     }
 }

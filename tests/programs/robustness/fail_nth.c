@@ -1,5 +1,6 @@
-// fail_nth N once|always PTREC [ARG]...: runs ptrec, and makes the Nth operation of its supervisor fail.
-// With "always", all later calls of that syscall fail too. Its last line on standard error names the operation.
+// fail_nth SYSCALL N once|always PTREC [ARG]...: runs ptrec, and makes its supervisor's Nth call of that syscall fail.
+// With "always", all later calls of it fail too. Its last line on standard error says whether there was an Nth call.
+// Without arguments, it lists the syscalls that it knows.
 #include "../common.h"
 
 #include <stddef.h>
@@ -12,7 +13,7 @@ static const struct operation {
     const char *name;
     int error;
 } operations[] = {
-    OPERATION(ptrace, EIO),       OPERATION(wait4, ENOMEM),     OPERATION(waitid, ENOMEM),
+    OPERATION(ptrace, EIO),       OPERATION(wait4, ENOMEM),
     OPERATION(open, EMFILE),      OPERATION(openat, EMFILE),    OPERATION(pipe2, EMFILE),
     OPERATION(read, EIO),         OPERATION(pread64, EIO),      OPERATION(lseek, EIO),
     OPERATION(write, ENOSPC),     OPERATION(pwrite64, EIO),     OPERATION(getdents64, EIO),
@@ -24,12 +25,14 @@ static const struct operation {
     OPERATION(clone, EAGAIN),     OPERATION(clone3, EAGAIN),
 };
 
+#define OPERATIONS (sizeof operations / sizeof *operations)
+
 static const struct operation *operation_of(const struct user_regs_struct *registers) {
     long number = registers->orig_rax;
     // Messages and the heap are not what is tested here.
     if ((number == SYS_write && registers->rdi == 2) || (number == SYS_mmap && registers->r10 & MAP_ANONYMOUS))
         return NULL;
-    for (size_t index = 0; index < sizeof operations / sizeof *operations; index++)
+    for (size_t index = 0; index < OPERATIONS; index++)
         if (operations[index].number == number) return &operations[index];
     return NULL;
 }
@@ -48,11 +51,15 @@ static pid_t catch_supervisor(pid_t front) {
 }
 
 int main(int count, char **arguments) {
-    long until_failure = atol(arguments[1]);
-    int is_always = !strcmp(arguments[2], "always"), is_in_syscall = 0, signal = 0, status;
+    if (count == 1) {
+        for (size_t index = 0; index < OPERATIONS; index++) puts(operations[index].name);
+        return 0;
+    }
+    long until_failure = atol(arguments[2]);
+    int is_always = !strcmp(arguments[3], "always"), is_in_syscall = 0, signal = 0, status;
     const struct operation *failed = NULL, *failing = NULL;
     pid_t front = fork();
-    if (!front) ptrace(PTRACE_TRACEME, 0, 0, 0), execv(arguments[3], arguments + 3), _exit(127);
+    if (!front) ptrace(PTRACE_TRACEME, 0, 0, 0), execv(arguments[4], arguments + 4), _exit(127);
     pid_t supervisor = catch_supervisor(front);
 
     while (ptrace(PTRACE_SYSCALL, supervisor, 0, signal) == 0 && waitpid(supervisor, &status, __WALL) > 0 &&
@@ -71,10 +78,9 @@ int main(int count, char **arguments) {
             struct user_regs_struct registers;
             CHECK(ptrace(PTRACE_GETREGS, supervisor, 0, &registers) == 0);
             const struct operation *operation = operation_of(&registers);
-            if (!operation || (operation != failed && --until_failure != 0)) continue;
+            if (!operation || strcmp(operation->name, arguments[1]) || --until_failure > 0) continue;
             // A tracer that can never again use ptrace cannot let go, and a segment that is not removed stays.
-            if (operation->number == SYS_ptrace || operation->number == SYS_wait4 ||
-                operation->number == SYS_waitid || operation->number == SYS_shmctl)
+            if (operation->number == SYS_ptrace || operation->number == SYS_wait4 || operation->number == SYS_shmctl)
                 is_always = 0;
             failed = failing = operation;
             CHECK(ptrace(PTRACE_POKEUSER, supervisor, offsetof(struct user, regs.orig_rax), -1L) == 0);
