@@ -13,15 +13,15 @@ fn breakpoints_and_code_are_reached_after_the_first_thread_has_ended() {
             &["--vm-cpus", "1", "--vm-boot-options", &format!("proc_mem.force_override={rule}")],
             [
                 // The shell tries to write one byte of its own code back.
-                "at=$((0x$(grep -m1 r-xp /proc/$BASHPID/maps | cut -d- -f1))); exec 3<>/proc/$BASHPID/mem
-                 dd bs=1 count=1 skip=$at if=/dev/fd/3 | dd bs=1 seek=$at conv=notrunc of=/dev/fd/3",
+                "me=/proc/$BASHPID; at=$((0x$(grep -m1 r-xp $me/maps | cut -d- -f1)))
+                 dd bs=1 count=1 skip=$at if=$me/mem of=byte && dd bs=1 seek=$at conv=notrunc if=byte of=$me/mem",
                 "ptrec --engine soft --start-at begin --stop-at end -- ./first_thread_leaves",
             ],
         );
         if own_code.status == 0 {
             return skip("the guest's kernel does not know proc_mem.force_override");
         }
-        own_code.says("Input/output error");
+        own_code.says("error writing").says("Input/output error");
         assert_eq!(recorded.success().text(), "finished\n");
         assert_eq!(gaps(&convert(&guest, "out")).is_empty(), can_read_all_code, "with {rule}");
     }

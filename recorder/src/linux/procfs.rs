@@ -32,7 +32,7 @@ pub fn name(tid: Tid) -> Vec<u8> {
 }
 
 pub fn try_name(tid: Tid) -> io::Result<Vec<u8>> {
-    let mut name = fs::read(path(tid, "comm"))?;
+    let mut name = super::retry_if(|| fs::read(path(tid, "comm")), super::is_shortage)?;
     // The file ends in a newline.
     name.pop();
     Ok(name)
