@@ -151,8 +151,9 @@ fn objdump_accepts_invalid_forms(start: &[u8]) -> bool {
         [.., ..0x80, opcode, _] => {
             matches!(opcode, 0x40..=0x4f | 0x62 | 0xc4 | 0xc5 | 0x8c | 0x8e | 0xd6 | 0xdb)
         }
-        // Control and debug registers that do not exist, and `extrq` with any ModRM byte.
-        [.., opcode, _] => matches!(opcode, 0x20..=0x23 | 0x78),
+        // Control and debug registers that do not exist, `extrq` with any ModRM byte, and in binutils 2.44 `getsec`,
+        // whose row APX reserves.
+        [.., opcode, _] => matches!(opcode, 0x20..=0x23 | 0x37 | 0x78),
         _ => false,
     }
 }
