@@ -7,11 +7,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use ptrec_cli::replace_folder;
-use ptrec_raw::{EventKind, Pid, PrivateFolder, SpaceId, Tid, View};
+use ptrec_raw::{EventKind, Generation, Pid, PrivateFolder, SpaceId, Tid};
 
 use crate::source::{Owner, Piece, Pieces, Source};
 
-/// Writes `<tid>.pt` and `<address>.img` into `folder`, or into one subfolder a view if there are several.
+/// Writes `<tid>.pt` and `<address>.img` into `folder`, or into one subfolder a generation if there are several.
 pub fn extract(source: &Source, folder: &Path, pid: Option<Pid>) -> Result<()> {
     let ids = thread_ids(source, "--extract")?;
     let pids: BTreeSet<Pid> = ids.iter().map(|(pid, _)| *pid).collect();
@@ -31,40 +31,44 @@ fn fill(folder: &Path, source: &Source, ids: &[(Pid, Tid)], pid: Option<Pid>) ->
         Pieces::by_stream(source).filter(move |piece| piece.as_ref().map_or(true, is_chosen))
     };
 
-    let (mut views, mut threads) = (BTreeSet::new(), BTreeSet::new());
+    let (mut generations, mut threads) = (BTreeSet::new(), BTreeSet::new());
     for piece in pieces() {
         let piece = piece?;
-        for (view, _) in parts(&piece) {
-            views.insert(view);
-            threads.insert((view, ids[piece.stream].1, piece.stream));
+        for (generation, _) in parts(&piece) {
+            generations.insert(generation);
+            threads.insert((generation, ids[piece.stream].1, piece.stream));
         }
     }
-    let subfolder = |(space, view): (SpaceId, View)| match views.len() {
+    let subfolder = |(space, generation): (SpaceId, Generation)| match generations.len() {
         1 => folder.to_owned(),
-        _ => folder.join(format!("space{space}-view{view}")),
+        _ => folder.join(format!("space{space}-view{generation}")),
     };
-    for &(space, view) in &views {
+    for &(space, generation) in &generations {
         let (mut start, mut end) = (0, None);
-        for stretch in
-            source.memory.stretches(space, view).chain(source.memory.stretches(SpaceId::KERNEL, View(0)))
+        for stretch in source
+            .memory
+            .stretches(space, generation)
+            .chain(source.memory.stretches(SpaceId::KERNEL, Generation(0)))
         {
             if end != Some(stretch.address) {
                 start = stretch.address.0;
             }
             end = Some(stretch.address.plus(stretch.bytes.len() as u64));
-            append(&subfolder((space, view)), &format!("{start:x}.img"), stretch.bytes)?;
+            append(&subfolder((space, generation)), &format!("{start:x}.img"), stretch.bytes)?;
         }
     }
     for piece in pieces() {
         let piece = piece?;
         let tid = ids[piece.stream].1;
-        for (view, bytes) in parts(&piece) {
-            let name = match threads.range((view, tid, Default::default())..(view, tid, piece.stream)).count()
+        for (generation, bytes) in parts(&piece) {
+            let name = match threads
+                .range((generation, tid, Default::default())..(generation, tid, piece.stream))
+                .count()
             {
                 0 => format!("{tid}.pt"),
                 earlier => format!("{tid}-{}.pt", earlier + 1),
             };
-            append(&subfolder(view), &name, bytes)?;
+            append(&subfolder(generation), &name, bytes)?;
         }
     }
     Ok(())
@@ -81,14 +85,14 @@ pub fn thread_ids(source: &Source, purpose: &str) -> Result<Vec<(Pid, Tid)>> {
     ids.collect()
 }
 
-/// A piece's packets, cut where the view changes.
-pub fn parts(piece: &Piece) -> Vec<((SpaceId, View), &[u8])> {
-    let (mut parts, mut current, mut start) = (Vec::new(), piece.view, 0);
+/// A piece's packets, cut where the generation changes.
+pub fn parts(piece: &Piece) -> Vec<((SpaceId, Generation), &[u8])> {
+    let (mut parts, mut current, mut start) = (Vec::new(), piece.generation, 0);
     for event in &piece.anchored {
-        if let (EventKind::View { space, view }, Some(anchor)) = (&event.kind, event.anchor) {
+        if let (EventKind::Generation { space, generation }, Some(anchor)) = (&event.kind, event.anchor) {
             let end = (anchor.0.saturating_sub(piece.offset.0) as usize).clamp(start, piece.length);
             parts.push((current, &piece.bytes[start..end]));
-            (current, start) = ((*space, *view), end);
+            (current, start) = ((*space, *generation), end);
         }
     }
     parts.push((current, &piece.bytes[start..piece.length]));

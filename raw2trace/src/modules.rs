@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::sync::Arc;
 
-use ptrec_raw::{Address, View};
+use ptrec_raw::{Address, Generation};
 use ptrec_trace::symbols::Symbols;
 use ptrec_trace::write::{CodeTables, EncodedSymbols, Writer};
 use ptrec_trace::{Module, ModuleKind};
@@ -73,7 +73,7 @@ fn kernel_symbols(source: &Source, origin: &Origin, ran: &[u64]) -> Symbols {
     let kallsyms = source.symbols(origin.machine);
     // Symbols have no sizes, so a module's last one seems to reach over whatever code was put after it.
     let begins_here = |start: Address| {
-        let holder = source.memory.origin_at(origin.space, View(0), start);
+        let holder = source.memory.origin_at(origin.space, Generation(0), start);
         origin.path != KERNEL_GENERATED
             || holder.is_some_and(|id| source.memory.origins[id.0 as usize].path == origin.path)
     };

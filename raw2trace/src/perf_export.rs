@@ -1,7 +1,7 @@
 //! Writes a recording as a `perf.data` that `perf script` decodes.
 //!
 //! Without time stamps perf decodes a thread when it exits, against the mappings that it has then. So each stretch of a
-//! stream that has one view of the code becomes a life of its own, with a buffer of its own.
+//! stream that has one generation of the code becomes a life of its own, with a buffer of its own.
 
 use std::fs::File;
 use std::io::{BufWriter, Seek, Write};
@@ -10,7 +10,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use ptrec_raw::packet::{Packet, PacketReader};
-use ptrec_raw::{Address, Pid, SpaceId, Tid, View};
+use ptrec_raw::{Address, Generation, Pid, SpaceId, Tid};
 use rustc_hash::FxHashMap;
 
 use crate::extract::{parts, thread_ids};
@@ -68,8 +68,8 @@ pub fn export_perf(
     for piece in Pieces::by_stream(&source) {
         let piece = piece?;
         progress.inc(piece.weight);
-        for (view, packets) in parts(&piece).into_iter().filter(|_| is_chosen(ids[piece.stream].1)) {
-            writer.add(piece.stream, ids[piece.stream], view, packets)?;
+        for (generation, packets) in parts(&piece).into_iter().filter(|_| is_chosen(ids[piece.stream].1)) {
+            writer.add(piece.stream, ids[piece.stream], generation, packets)?;
         }
     }
     writer.finish()?;
@@ -83,7 +83,7 @@ pub fn export_perf(
 struct Life {
     stream: usize,
     ids: (Pid, Tid),
-    view: (SpaceId, View),
+    generation: (SpaceId, Generation),
     written: u64,
 }
 
@@ -165,23 +165,23 @@ impl<'a> Writer<'a> {
         &mut self,
         stream: usize,
         ids @ (pid, tid): (Pid, Tid),
-        view: (SpaceId, View),
+        generation: (SpaceId, Generation),
         packets: &[u8],
     ) -> Result<()> {
-        if self.life.as_ref().is_some_and(|life| life.stream == stream && life.view != view) {
+        if self.life.as_ref().is_some_and(|life| life.stream == stream && life.generation != generation) {
             // The next PSB+ says how far the thread had come. perf has to be told as by an interrupt there.
             self.packets(&interruption_at_psb(packets))?;
         }
-        if self.life.as_ref().is_none_or(|life| (life.stream, life.view) != (stream, view)) {
+        if self.life.as_ref().is_none_or(|life| (life.stream, life.generation) != (stream, generation)) {
             self.end_life()?;
             self.current = ids;
             let name = String::from_utf8_lossy(&self.source.tasks[stream].name);
             // perf prints a name as it is.
             self.record(COMM, USER, &[pair(pid.0, tid.0)], Some(ptrec_cli::printable(&name).as_bytes()))?;
-            let stretches: Vec<Stretch> = self.source.memory.stretches(view.0, view.1).collect();
+            let stretches: Vec<Stretch> = self.source.memory.stretches(generation.0, generation.1).collect();
             (0..stretches.len())
                 .try_for_each(|index| self.map(&stretches[index], &stretches[index + 1..]))?;
-            self.life = Some(Life { stream, ids, view, written: 0 });
+            self.life = Some(Life { stream, ids, generation, written: 0 });
         }
         self.packets(packets)
     }

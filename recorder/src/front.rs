@@ -8,9 +8,10 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use ptrec_raw::RecordingWriter;
 
+use crate::engines::{self, observer};
 use crate::linux::{self, Bell, Inheritance, SignalSet, Status, procfs};
 use crate::options::Options;
-use crate::{engine, observer, session};
+use crate::session;
 
 const RELAYED: [i32; 6] =
     [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGUSR1, libc::SIGUSR2];
@@ -37,7 +38,7 @@ pub fn run(options: &Options) -> Result<u8> {
         let (plan, header) = observer::Plan::alone(options)?;
         Box::new(move |inheritance, front| observer::run(options, plan, &header, inheritance, front))
     } else {
-        let choice = engine::choose(options)?;
+        let choice = engines::choose(options)?;
         let plan = observer::Plan::beside(options, &choice.header)?;
         Box::new(move |inheritance, front| session::run(options, choice, plan, inheritance, front))
     };

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use ptrec_raw::{Address, Record, SpaceId, Ticks};
 
-use crate::engine::Thread;
+use crate::engines::Thread;
 use crate::linux::procfs;
 use crate::output::Output;
 

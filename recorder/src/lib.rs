@@ -4,22 +4,18 @@
 
 mod check;
 mod elf;
-mod engine;
+mod engines;
 mod front;
 mod jit_files;
 mod linux;
 mod machine;
-mod observer;
 mod only;
 mod options;
 mod output;
 mod panic_point;
-mod pt;
+mod perf;
 mod session;
-mod snapshot;
-mod software;
 mod supervisor;
-mod vm;
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
@@ -27,6 +23,8 @@ use std::process::ExitCode;
 use std::sync::Mutex;
 
 use clap::{CommandFactory, Parser};
+
+use engines::vm;
 
 /// ptrec's status for its own failures, as `env` and `timeout` have it.
 const FAILED: u8 = 125;

@@ -7,11 +7,11 @@ use std::time::Duration;
 use clap::{ArgGroup, Parser, ValueEnum};
 use ptrec_cli::{parse_count, parse_duration, parse_size};
 
+use crate::engines::observer::ObserverOptions;
+use crate::engines::pt::PtOptions;
+use crate::engines::software::Level;
+use crate::engines::vm::VmOptions;
 use crate::linux::User;
-use crate::observer::ObserverOptions;
-use crate::pt::PtOptions;
-use crate::software::Level;
-use crate::vm::VmOptions;
 
 /// The options that `--check` and `--self-test` could only ignore.
 const ONLY_FOR_RECORDING: [&str; 9] = [

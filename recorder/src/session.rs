@@ -8,10 +8,10 @@ use anyhow::{Context, Result};
 use ptrec_cli::{MemoryReserve, counted, file_size, shell_word};
 use ptrec_raw::{Pid, Record};
 
-use crate::engine::Choice;
+use crate::engines::Choice;
+use crate::engines::observer::{Observer, Plan, Scope, Tally};
 use crate::front::Notices;
 use crate::linux::{self, Bell, Inheritance, limits};
-use crate::observer::{Observer, Plan, Scope, Tally};
 use crate::options::Options;
 use crate::output::Output;
 use crate::supervisor::{Root, Supervisor, Target};

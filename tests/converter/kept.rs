@@ -159,7 +159,7 @@ fn the_recordings_hold_every_variant_of_version_1() {
     tasks.assert_are("Fork Exec Map LeftOut Lost Thread");
     sources.assert_are("Image Patch Generated Unknown");
     events.assert_are(
-        "View Syscall SyscallResult Signal FatalSignal Loop Exec Name Gap Exit Detach SwitchOut SwitchIn
+        "Generation Syscall SyscallResult Signal FatalSignal Loop Exec Name Gap Exit Detach SwitchOut SwitchIn
          EventsLost Filtered Snapshot Tracepoint",
     );
     causes.assert_are("Unsupported Killed SizeLimit BufferFull Virtualization CutShort");

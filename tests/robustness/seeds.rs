@@ -78,7 +78,12 @@ fn write_hardware_recording(folder: &Path, seed: u64) {
     for (address, code) in execution.graph.regions {
         let (address, source, space) = (Address(address), CodeSource::Generated(code), SpaceId::KERNEL);
         if address.is_kernel() {
-            records.push(Record::Code(Code { space, view: View(0), address, source: source.clone() }));
+            records.push(Record::Code(Code {
+                space,
+                generation: Generation(0),
+                address,
+                source: source.clone(),
+            }));
             records.push(Record::Change {
                 space,
                 address,

@@ -4,11 +4,11 @@ use std::hash::{Hash, Hasher};
 use std::sync::OnceLock;
 
 use iced_x86::{Decoder, DecoderError, DecoderOptions};
-use ptrec_raw::{Address, SpaceId, View};
+use ptrec_raw::{Address, Generation, SpaceId};
 use ptrec_trace::{BlockId, Encoding, Flow, GapCause, Mode};
+use ptrec_x86::decode;
 
-use super::encoding::decode;
-use crate::memory::{Absent, Memory, OriginId, Views};
+use crate::memory::{Absent, Generations, Memory, OriginId};
 
 /// Keeps the work that one jump into padding can cause small.
 const LONGEST_BLOCK: usize = 256;
@@ -73,23 +73,24 @@ impl Block {
         })
     }
 
-    /// The block at an address, or why there is none, and the views in which that holds.
+    /// The block at an address, or why there is none, and the generations in which that holds.
     ///
     /// A block ends before anything that cannot be read, which is an error only if control really gets there.
     pub fn read(
         memory: &Memory,
         space: SpaceId,
-        view: View,
+        generation: Generation,
         start: Address,
         mode: Mode,
-    ) -> (Result<Self, GapCause>, Views) {
-        let first = memory.read(space, view, start);
+    ) -> (Result<Self, GapCause>, Generations) {
+        let first = memory.read(space, generation, start);
         let (mut bytes, origin) = match first.code {
             Ok(code) => code,
-            Err(Absent::Missing) => return (Err(GapCause::MissingCode), first.views),
-            Err(Absent::Untrusted) => return (Err(GapCause::UncertainCode), first.views),
+            Err(Absent::Missing) => return (Err(GapCause::MissingCode), first.generations),
+            Err(Absent::Untrusted) => return (Err(GapCause::UncertainCode), first.generations),
         };
-        let (mut encodings, mut views, mut address) = (Vec::with_capacity(16), first.views, start);
+        let (mut encodings, mut generations, mut address) =
+            (Vec::with_capacity(16), first.generations, start);
         let is_open = |encodings: &[Encoding]| {
             encodings.len() < LONGEST_BLOCK && encodings.last().is_none_or(|last| last.flow == Flow::Next)
         };
@@ -105,8 +106,8 @@ impl Block {
                 break GapCause::InvalidInstruction;
             }
             // The next instruction is in another layer, straddles two, or is one that iced does not know.
-            let next = memory.read(space, view, address);
-            views = views.and(next.views);
+            let next = memory.read(space, generation, address);
+            generations = generations.and(next.generations);
             match next.code {
                 Ok((more, same))
                     if same == origin && !more.as_ptr_range().end.eq(&bytes.as_ptr_range().end) =>
@@ -115,8 +116,8 @@ impl Block {
                 }
                 Ok((_, same)) if same == origin => {
                     let mut buffer = [0; Encoding::MAX_LENGTH];
-                    let (joined, joined_views) = memory.copy(space, view, address, &mut buffer);
-                    views = views.and(joined_views);
+                    let (joined, joined_generations) = memory.copy(space, generation, address, &mut buffer);
+                    generations = generations.and(joined_generations);
                     match decode_alone(joined, mode, encodings.is_empty()) {
                         Ok(encoding) => {
                             address = address.plus(encoding.bytes().len() as u64);
@@ -129,14 +130,17 @@ impl Block {
                 _ => break GapCause::MissingCode,
             }
         };
-        (if encodings.is_empty() { Err(cause) } else { Ok(Self::new(origin, start, &encodings)) }, views)
+        (
+            if encodings.is_empty() { Err(cause) } else { Ok(Self::new(origin, start, &encodings)) },
+            generations,
+        )
     }
 }
 
 fn decode_alone(bytes: &[u8], mode: Mode, may_be_unknown: bool) -> Result<Encoding, GapCause> {
     let mut decoder = Decoder::new(mode.bits(), bytes, DecoderOptions::NONE);
     let known = decode(&mut decoder, bytes, mode);
-    let measure = || super::length::measure(bytes, mode);
+    let measure = || ptrec_x86::measure(bytes, mode);
     known.or_else(|| may_be_unknown.then(measure)?).ok_or(
         if decoder.last_error() == DecoderError::NoMoreBytes {
             GapCause::MissingCode

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use ptrec_raw::{Address, SpaceId, View};
+use ptrec_raw::{Address, Generation, SpaceId};
 use ptrec_trace::{Flow, GapCause};
 use rustc_hash::FxHashMap;
 
 use super::block::Block;
 use super::memo::Memo;
 use super::places::{Place, Places};
-use crate::memory::Views;
+use crate::memory::Generations;
 use crate::source::Source;
 
 /// A place in [`Code::blocks`].
@@ -33,13 +33,13 @@ pub struct Node {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Scope {
     pub spaces: [SpaceId; 2],
-    pub views: [Views; 2],
+    pub generations: [Generations; 2],
 }
 
 impl Scope {
-    pub fn at(&self, address: Address) -> (SpaceId, Views) {
+    pub fn at(&self, address: Address) -> (SpaceId, Generations) {
         let half = usize::from(address.is_kernel());
-        (self.spaces[half], self.views[half])
+        (self.spaces[half], self.generations[half])
     }
 }
 
@@ -47,7 +47,7 @@ impl Scope {
 struct Known {
     node: Result<Node, GapCause>,
     space: SpaceId,
-    views: Views,
+    generations: Generations,
 }
 
 pub struct Code<'s> {
@@ -59,10 +59,10 @@ pub struct Code<'s> {
     pub scope: Scope,
     /// Changes when a node that was given out may no longer hold.
     pub epoch: u32,
-    /// The views in which all nodes of this epoch hold.
-    epoch_views: [Views; 2],
+    /// The generations in which all nodes of this epoch hold.
+    epoch_generations: [Generations; 2],
     /// The epochs of other spaces, which hold again when their threads return.
-    suspended: FxHashMap<[SpaceId; 2], (u32, [Views; 2])>,
+    suspended: FxHashMap<[SpaceId; 2], (u32, [Generations; 2])>,
     epochs: u32,
     /// Whether the latest node is what several versions share, and so holds only for this very scope.
     pub is_mixed: bool,
@@ -70,7 +70,10 @@ pub struct Code<'s> {
 
 impl<'s> Code<'s> {
     pub fn new(source: &'s Source) -> Self {
-        let scope = Scope { spaces: [SpaceId(0), SpaceId::KERNEL], views: [Views::only(View(0)); 2] };
+        let scope = Scope {
+            spaces: [SpaceId(0), SpaceId::KERNEL],
+            generations: [Generations::only(Generation(0)); 2],
+        };
         let (places, blocks, nodes, known, suspended, is_mixed) = Default::default();
         Self {
             source,
@@ -80,7 +83,7 @@ impl<'s> Code<'s> {
             known,
             scope,
             epoch: 1,
-            epoch_views: [Views::ALL; 2],
+            epoch_generations: [Generations::ALL; 2],
             suspended,
             epochs: 1,
             is_mixed,
@@ -96,15 +99,17 @@ impl<'s> Code<'s> {
     }
 
     pub fn enter(&mut self, scope: Scope) {
-        let mut epoch = Some((self.epoch, self.epoch_views));
+        let mut epoch = Some((self.epoch, self.epoch_generations));
         if scope.spaces != self.scope.spaces {
             self.suspended.extend(epoch.map(|epoch| (self.scope.spaces, epoch)));
             epoch = self.suspended.remove(&scope.spaces);
         }
-        let holds = |(_, views): &(u32, [Views; 2])| (0..2).all(|half| views[half].covers(scope.views[half]));
-        (self.epoch, self.epoch_views) = epoch.filter(holds).unwrap_or_else(|| {
+        let holds = |(_, generations): &(u32, [Generations; 2])| {
+            (0..2).all(|half| generations[half].covers(scope.generations[half]))
+        };
+        (self.epoch, self.epoch_generations) = epoch.filter(holds).unwrap_or_else(|| {
             self.epochs += 1;
-            (self.epochs, [Views::ALL; 2])
+            (self.epochs, [Generations::ALL; 2])
         });
         self.scope = scope;
     }
@@ -115,24 +120,24 @@ impl<'s> Code<'s> {
         let (space, wanted) = self.scope.at(address);
         self.is_mixed = false;
         let known = match self.known.get(place.0 as usize) {
-            Some(Some(known)) if known.space == space && known.views.covers(wanted) => known.clone(),
+            Some(Some(known)) if known.space == space && known.generations.covers(wanted) => known.clone(),
             _ => self.learn(place, space, wanted),
         };
-        let views = &mut self.epoch_views[usize::from(address.is_kernel())];
-        *views = views.and(known.views);
+        let generations = &mut self.epoch_generations[usize::from(address.is_kernel())];
+        *generations = generations.and(known.generations);
         known.node
     }
 
     /// Where several versions may have been in force, only what they share is sure to have run.
     #[cold]
-    fn learn(&mut self, place: Place, space: SpaceId, wanted: Views) -> Known {
+    fn learn(&mut self, place: Place, space: SpaceId, wanted: Generations) -> Known {
         let (address, mode) = self.places.get(place);
-        let read = |view| Block::read(&self.source.memory, space, view, address, mode);
-        let (mut block, mut views) = read(wanted.first);
-        let is_one_version = views.covers(wanted);
-        while views.last < wanted.last && !matches!(block, Err(GapCause::UncertainCode)) {
-            let (later, later_views) = read(View(views.last.0 + 1));
-            views.last = later_views.last;
+        let read = |generation| Block::read(&self.source.memory, space, generation, address, mode);
+        let (mut block, mut generations) = read(wanted.first);
+        let is_one_version = generations.covers(wanted);
+        while generations.last < wanted.last && !matches!(block, Err(GapCause::UncertainCode)) {
+            let (later, later_generations) = read(Generation(generations.last.0 + 1));
+            generations.last = later_generations.last;
             block = match (block, later) {
                 (Ok(one), Ok(other)) => {
                     match one.encodings.iter().zip(&other.encodings).take_while(|(a, b)| a == b).count() {
@@ -144,7 +149,7 @@ impl<'s> Code<'s> {
                 (Err(_), block) | (block, Err(_)) => block,
             };
         }
-        let known = Known { node: block.map(|block| self.intern(block)), space, views };
+        let known = Known { node: block.map(|block| self.intern(block)), space, generations };
         self.is_mixed = !is_one_version;
         if is_one_version {
             self.known.resize(self.known.len().max(self.places.count()), None);

@@ -79,11 +79,11 @@ impl<'a, 's> Follower<'a, 's> {
         self.choose_scope();
     }
 
-    /// Whether an event up to this offset changes the view.
+    /// Whether an event up to this offset changes the generation.
     #[cfg(feature = "libipt")]
-    pub fn view_changes_before(&self, offset: usize) -> bool {
+    pub fn generation_changes_before(&self, offset: usize) -> bool {
         let before = self.events.iter().take_while(|event| event.anchor < Some(self.in_stream(offset)));
-        before.into_iter().any(|event| matches!(event.kind, EventKind::View { .. }))
+        before.into_iter().any(|event| matches!(event.kind, EventKind::Generation { .. }))
     }
 
     fn in_stream(&self, offset: usize) -> StreamOffset {
@@ -130,9 +130,9 @@ impl<'a, 's> Follower<'a, 's> {
 
     /// Whether the address filters, as far as they are known, leave an address out.
     pub fn is_filtered_out(&self, address: Address) -> bool {
-        let (source, (space, views)) = (self.code.source, self.code.scope.at(address));
+        let (source, (space, generations)) = (self.code.source, self.code.scope.at(address));
         !source.address_filters.is_empty()
-            && source.memory.origin_at(space, views.first, address).is_none_or(|origin| {
+            && source.memory.origin_at(space, generations.first, address).is_none_or(|origin| {
                 let origin = &source.memory.origins[origin.0 as usize];
                 let offset = address.0.wrapping_sub(origin.bias);
                 !source
@@ -184,8 +184,8 @@ impl<'a, 's> Follower<'a, 's> {
 
     fn apply(&mut self, event: Event) {
         match event.kind {
-            EventKind::View { space, view } => {
-                self.scopes.view = (space, view);
+            EventKind::Generation { space, generation } => {
+                self.scopes.generation = (space, generation);
                 self.choose_scope();
             }
             EventKind::Loop { turns: 0 } => {}
@@ -350,10 +350,10 @@ impl<'a, 's> Follower<'a, 's> {
         }
         let (memory, mut buffer) = (&self.code.source.memory, [0; Encoding::MAX_LENGTH]);
         let found = address.map(|address| {
-            let (space, views) = self.code.scope.at(address);
+            let (space, generations) = self.code.scope.at(address);
             (
-                memory.copy(space, views.first, address, &mut buffer).0.to_vec(),
-                memory.origin_at(space, views.first, address),
+                memory.copy(space, generations.first, address, &mut buffer).0.to_vec(),
+                memory.origin_at(space, generations.first, address),
             )
         });
         let (bytes, origin) = found.unwrap_or_default();

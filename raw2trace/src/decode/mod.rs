@@ -3,9 +3,7 @@
 mod block;
 mod clock;
 mod code;
-mod encoding;
 mod follower;
-mod length;
 #[cfg_attr(not(feature = "libipt"), path = "libipt/absent.rs")]
 mod libipt;
 mod memo;

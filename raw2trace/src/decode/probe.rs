@@ -78,8 +78,8 @@ impl<'s> Prober<'s> {
     /// If a space's code fits the packets after an arrival in the segment that is being visited: the blocks for
     /// which a TIP comes just where one is needed. Outcomes prove little, because any conditional branch takes either.
     pub fn explains(&mut self, space: SpaceId, arrival: &Arrival) -> Option<Vec<Address>> {
-        let views = self.code.source.memory.views_during(space, Ticks(0), Ticks(u64::MAX));
-        self.code.enter(Scope { spaces: [space; 2], views: [views; 2] });
+        let generations = self.code.source.memory.generations_during(space, Ticks(0), Ticks(u64::MAX));
+        self.code.enter(Scope { spaces: [space; 2], generations: [generations; 2] });
         let (mut place, mut cursor, mut returns, mut evidence) =
             (arrival.place, arrival.cursor, Vec::new(), Vec::new());
         for block in 0..TRIED_BLOCKS {

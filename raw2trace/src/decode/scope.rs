@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use ptrec_raw::{SpaceId, StreamOffset, Ticks, View};
+use ptrec_raw::{Generation, SpaceId, StreamOffset, Ticks};
 
 use super::code::Scope;
 use super::scan::{Mark, MarkKind, Tokens};
-use crate::memory::Views;
+use crate::memory::Generations;
 use crate::source::guest::{GuestCode, Shift};
 use crate::source::{Piece, Source, Stream};
 
@@ -14,7 +14,7 @@ pub struct Scopes<'s> {
     source: &'s Source,
     stream: &'s Stream,
     /// What the stream's events say.
-    pub view: (SpaceId, View),
+    pub generation: (SpaceId, Generation),
     /// The times before and after each place among the segment's marks.
     windows: Vec<(Ticks, Ticks)>,
     /// The guest at the segment's start, and the shifts in it.
@@ -25,7 +25,7 @@ pub struct Scopes<'s> {
 impl<'s> Scopes<'s> {
     pub fn new(source: &'s Source, piece: &Piece) -> Self {
         let (stream, windows) = (&source.streams[piece.stream], vec![(piece.time, Ticks(u64::MAX))]);
-        Self { source, stream, view: piece.view, windows, guest: None, shifts: &[] }
+        Self { source, stream, generation: piece.generation, windows, guest: None, shifts: &[] }
     }
 
     pub fn begin_segment(&mut self, tokens: &Tokens, segment: StreamOffset) {
@@ -54,7 +54,7 @@ impl<'s> Scopes<'s> {
     pub fn widest(&self) -> (Scope, bool) {
         let (from, to) = (self.windows[0].0, self.windows[self.windows.len() - 1].1);
         let scope = self.during(from, to, self.guest);
-        let is_changing = scope.views.iter().any(|views| views.first != views.last)
+        let is_changing = scope.generations.iter().any(|generations| generations.first != generations.last)
             || self.stream.turn_at(from) != self.stream.turn_at(to)
             || !self.shifts.is_empty();
         (scope, is_changing)
@@ -87,19 +87,25 @@ impl<'s> Scopes<'s> {
             // A guest's own recording has another clock, so any of its versions may be in force.
             return Scope {
                 spaces,
-                views: spaces.map(|space| memory.views_during(space, Ticks(0), Ticks(u64::MAX))),
+                generations: spaces.map(|space| memory.generations_during(space, Ticks(0), Ticks(u64::MAX))),
             };
         }
-        let (space, view) =
-            self.stream.turns.get(self.stream.turn_at(from)).map_or(self.view, |turn| (turn.space, View(0)));
-        let user =
-            if memory.is_timed(space) { memory.views_during(space, from, to) } else { Views::only(view) };
+        let (space, generation) = self
+            .stream
+            .turns
+            .get(self.stream.turn_at(from))
+            .map_or(self.generation, |turn| (turn.space, Generation(0)));
+        let user = if memory.is_timed(space) {
+            memory.generations_during(space, from, to)
+        } else {
+            Generations::only(generation)
+        };
         if guest.is_some() {
-            return Scope { spaces: [space; 2], views: [user; 2] };
+            return Scope { spaces: [space; 2], generations: [user; 2] };
         }
         Scope {
             spaces: [space, SpaceId::KERNEL],
-            views: [user, memory.views_during(SpaceId::KERNEL, from, to)],
+            generations: [user, memory.generations_during(SpaceId::KERNEL, from, to)],
         }
     }
 }

@@ -1,28 +1,28 @@
-//! Which of many overlapping pieces of code is on top at an address, in any view.
+//! Which of many overlapping pieces of code is on top at an address, in any generation.
 
 use std::ops::Range;
 
-use ptrec_raw::{Address, View};
+use ptrec_raw::{Address, Generation};
 
-/// The views from `first` to `last`, both included.
+/// The generations from `first` to `last`, both included.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Views {
-    pub first: View,
-    pub last: View,
+pub struct Generations {
+    pub first: Generation,
+    pub last: Generation,
 }
 
-impl Views {
-    pub const ALL: Self = Self { first: View(0), last: View(u32::MAX) };
+impl Generations {
+    pub const ALL: Self = Self { first: Generation(0), last: Generation(u32::MAX) };
 
-    pub fn only(view: View) -> Self {
-        Self { first: view, last: view }
+    pub fn only(generation: Generation) -> Self {
+        Self { first: generation, last: generation }
     }
 
     pub fn covers(self, other: Self) -> bool {
         self.first <= other.first && other.last <= self.last
     }
 
-    /// The views in both.
+    /// The generations in both.
     pub fn and(self, other: Self) -> Self {
         Self { first: self.first.max(other.first), last: self.last.min(other.last) }
     }
@@ -34,8 +34,8 @@ pub struct Top {
     pub layer: Option<usize>,
     /// The answer is the same up to this address,
     pub until: Address,
-    /// and in these views.
-    pub views: Views,
+    /// and in these generations.
+    pub generations: Generations,
 }
 
 /// A segment tree over the layers' edges, so that a page rewritten thousands of times is as quick as any other.
@@ -43,26 +43,26 @@ pub struct Top {
 pub struct Layers {
     edges: Vec<Address>,
     /// For each node, the layers that span it, lowest first.
-    nodes: Vec<Vec<(View, u32)>>,
+    nodes: Vec<Vec<(Generation, u32)>>,
 }
 
 impl Layers {
-    /// Takes each layer's addresses and first view, lowest layer first. Views must not fall.
-    pub fn new(layers: impl Iterator<Item = (Range<Address>, View)> + Clone) -> Self {
+    /// Takes each layer's addresses and first generation, lowest layer first. Generations must not fall.
+    pub fn new(layers: impl Iterator<Item = (Range<Address>, Generation)> + Clone) -> Self {
         let mut edges: Vec<Address> =
             layers.clone().flat_map(|(range, _)| [range.start, range.end]).collect();
         edges.sort_unstable();
         edges.dedup();
         let mut nodes = vec![Vec::new(); 2 * edges.len()];
-        for ((range, view), layer) in layers.zip(0..) {
+        for ((range, generation), layer) in layers.zip(0..) {
             let leaf = |address| edges.len() + edges.partition_point(|edge| *edge < address);
             let (mut left, mut right) = (leaf(range.start), leaf(range.end));
             while left < right {
                 if left % 2 == 1 {
-                    nodes[left].push((view, layer));
+                    nodes[left].push((generation, layer));
                 }
                 if right % 2 == 1 {
-                    nodes[right - 1].push((view, layer));
+                    nodes[right - 1].push((generation, layer));
                 }
                 (left, right) = (left.div_ceil(2), right / 2);
             }
@@ -70,28 +70,28 @@ impl Layers {
         Self { edges, nodes }
     }
 
-    pub fn top(&self, address: Address, view: View) -> Top {
+    pub fn top(&self, address: Address, generation: Generation) -> Top {
         let after = self.edges.partition_point(|edge| *edge <= address);
         let until = self.edges.get(after).copied().unwrap_or(Address(u64::MAX));
-        let mut top = Top { layer: None, until, views: Views::ALL };
+        let mut top = Top { layer: None, until, generations: Generations::ALL };
         let mut node = after.checked_sub(1).map_or(0, |leaf| self.edges.len() + leaf);
         while node > 0 {
             let (past, future) =
-                self.nodes[node].split_at(self.nodes[node].partition_point(|it| it.0 <= view));
+                self.nodes[node].split_at(self.nodes[node].partition_point(|it| it.0 <= generation));
             if let Some(&(first, layer)) = past.last() {
                 top.layer = top.layer.max(Some(layer as usize));
-                top.views.first = top.views.first.max(first);
+                top.generations.first = top.generations.first.max(first);
             }
             if let Some((next, _)) = future.first() {
-                top.views.last = top.views.last.min(View(next.0 - 1));
+                top.generations.last = top.generations.last.min(Generation(next.0 - 1));
             }
             node /= 2;
         }
         top
     }
 
-    /// The start of each stretch of addresses, with what is on top of it in `view`.
-    pub fn visible(&self, view: View) -> impl Iterator<Item = (Address, Top)> {
-        self.edges.iter().map(move |&start| (start, self.top(start, view)))
+    /// The start of each stretch of addresses, with what is on top of it in `generation`.
+    pub fn visible(&self, generation: Generation) -> impl Iterator<Item = (Address, Top)> {
+        self.edges.iter().map(move |&start| (start, self.top(start, generation)))
     }
 }

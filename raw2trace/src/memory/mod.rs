@@ -1,4 +1,4 @@
-//! The code of every address space, in every view.
+//! The code of every address space, in every generation.
 
 mod image;
 mod kernel;
@@ -9,9 +9,9 @@ use std::sync::Arc;
 
 pub use image::{Content, Image, map_file};
 pub use kernel::{Entry, KernelSymbols};
+pub use layers::Generations;
 use layers::Layers;
-pub use layers::Views;
-use ptrec_raw::{Address, SpaceId, Ticks, View};
+use ptrec_raw::{Address, Generation, SpaceId, Ticks};
 use ptrec_trace::{MachineId, ModuleKind};
 use rustc_hash::FxHashMap;
 
@@ -46,17 +46,17 @@ pub enum Bytes {
     Untrusted,
 }
 
-/// Code that lies over all earlier code, from its view on.
+/// Code that lies over all earlier code, from its generation on.
 #[derive(Clone)]
 pub struct Layer {
     pub range: Range<Address>,
-    pub view: View,
+    pub generation: Generation,
     pub bytes: Bytes,
 }
 
 impl Layer {
-    pub fn new(address: Address, length: u64, view: View, bytes: Bytes) -> Self {
-        Self { range: address..Address(address.0.saturating_add(length)), view, bytes }
+    pub fn new(address: Address, length: u64, generation: Generation, bytes: Bytes) -> Self {
+        Self { range: address..Address(address.0.saturating_add(length)), generation, bytes }
     }
 
     fn read(&self, address: Address, until: Address) -> Result<&[u8], Absent> {
@@ -75,9 +75,9 @@ impl Layer {
 /// One address space before it is indexed.
 #[derive(Default)]
 pub struct SpaceDraft {
-    /// Among layers of one view, the last wins.
+    /// Among layers of one generation, the last wins.
     pub layers: Vec<Layer>,
-    /// Layers that came at some moment from one time to another. They get views here.
+    /// Layers that came at some moment from one time to another. They get generations here.
     pub changes: Vec<(Ticks, Ticks, Layer)>,
 }
 
@@ -85,7 +85,7 @@ pub struct SpaceDraft {
 struct Space {
     layers: Vec<(Layer, OriginId)>,
     index: Layers,
-    /// For each view after the first: when it may have begun, and when it surely had. Both ascend.
+    /// For each generation after the first: when it may have begun, and when it surely had. Both ascend.
     beginnings: Vec<(Ticks, Ticks)>,
 }
 
@@ -96,21 +96,21 @@ pub enum Absent {
     Untrusted,
 }
 
-/// Bytes from an address on, and the views in which they are there.
+/// Bytes from an address on, and the generations in which they are there.
 pub struct Read<'a> {
     pub code: Result<(&'a [u8], OriginId), Absent>,
-    pub views: Views,
+    pub generations: Generations,
 }
 
-/// A stretch of one view's code.
+/// A stretch of one generation's code.
 pub struct Stretch<'a> {
     pub address: Address,
     pub bytes: &'a [u8],
     /// The file that holds the bytes, and their offset in it.
     pub file: Option<(&'a Image, u64)>,
-    /// The views that have it.
+    /// The generations that have it.
     #[cfg_attr(not(feature = "libipt"), expect(dead_code))]
-    pub views: Views,
+    pub generations: Generations,
 }
 
 /// All code of a recording.
@@ -125,25 +125,25 @@ impl Memory {
     pub fn add(&mut self, id: SpaceId, SpaceDraft { mut layers, mut changes }: SpaceDraft) {
         changes.sort_by_key(|(_, latest, _)| *latest);
         let mut beginnings = Vec::new();
-        for ((earliest, latest, layer), view) in changes.into_iter().zip(1..) {
+        for ((earliest, latest, layer), generation) in changes.into_iter().zip(1..) {
             beginnings.push((earliest.min(latest), latest));
-            layers.push(Layer { view: View(view), ..layer });
+            layers.push(Layer { generation: Generation(generation), ..layer });
         }
-        for view in (1..beginnings.len()).rev() {
-            beginnings[view - 1].0 = beginnings[view - 1].0.min(beginnings[view].0);
+        for generation in (1..beginnings.len()).rev() {
+            beginnings[generation - 1].0 = beginnings[generation - 1].0.min(beginnings[generation].0);
         }
-        layers.sort_by_key(|layer| layer.view);
+        layers.sort_by_key(|layer| layer.generation);
 
         let is_patch = |layer: &Layer| matches!(layer.bytes, Bytes::Patch(_));
         let bases: Vec<&Layer> = layers.iter().filter(|layer| !is_patch(layer)).collect();
         let patched = (bases.len() < layers.len())
-            .then(|| Layers::new(bases.iter().map(|it| (it.range.clone(), it.view))));
+            .then(|| Layers::new(bases.iter().map(|it| (it.range.clone(), it.generation))));
         let beneath =
-            |patch: &Layer| Some(bases[patched.as_ref()?.top(patch.range.start, patch.view).layer?]);
+            |patch: &Layer| Some(bases[patched.as_ref()?.top(patch.range.start, patch.generation).layer?]);
         let origin =
             |layer| self.origin(id, if is_patch(layer) { beneath(layer).unwrap_or(layer) } else { layer });
         let origins: Vec<OriginId> = layers.iter().map(origin).collect();
-        let index = Layers::new(layers.iter().map(|layer| (layer.range.clone(), layer.view)));
+        let index = Layers::new(layers.iter().map(|layer| (layer.range.clone(), layer.generation)));
         self.spaces
             .insert(id, Space { layers: layers.into_iter().zip(origins).collect(), index, beginnings });
     }
@@ -209,58 +209,58 @@ impl Memory {
         })
     }
 
-    pub fn read(&self, space: SpaceId, view: View, address: Address) -> Read<'_> {
+    pub fn read(&self, space: SpaceId, generation: Generation, address: Address) -> Read<'_> {
         let Some(space) = self.spaces.get(&space) else {
-            return Read { code: Err(Absent::Missing), views: Views::ALL };
+            return Read { code: Err(Absent::Missing), generations: Generations::ALL };
         };
-        let top = space.index.top(address, view);
+        let top = space.index.top(address, generation);
         let layer = top.layer.map(|layer| &space.layers[layer]).ok_or(Absent::Missing);
         let code = layer.and_then(|(layer, origin)| Ok((layer.read(address, top.until)?, *origin)));
-        Read { code, views: top.views }
+        Read { code, generations: top.generations }
     }
 
-    /// Fills `buffer` from `address` on as far as there is code, and gives that part and its views.
+    /// Fills `buffer` from `address` on as far as there is code, and gives that part and its generations.
     pub fn copy<'b>(
         &self,
         space: SpaceId,
-        view: View,
+        generation: Generation,
         address: Address,
         buffer: &'b mut [u8],
-    ) -> (&'b [u8], Views) {
-        let (mut filled, mut views) = (0, Views::ALL);
+    ) -> (&'b [u8], Generations) {
+        let (mut filled, mut generations) = (0, Generations::ALL);
         while filled < buffer.len() {
-            let read = self.read(space, view, address.plus(filled as u64));
-            views = views.and(read.views);
+            let read = self.read(space, generation, address.plus(filled as u64));
+            generations = generations.and(read.generations);
             let Ok((bytes, _)) = read.code else { break };
             let length = bytes.len().min(buffer.len() - filled);
             buffer[filled..][..length].copy_from_slice(&bytes[..length]);
             filled += length;
         }
-        (&buffer[..filled], views)
+        (&buffer[..filled], generations)
     }
 
     /// The module at an address, even if its bytes cannot be read.
-    pub fn origin_at(&self, space: SpaceId, view: View, address: Address) -> Option<OriginId> {
+    pub fn origin_at(&self, space: SpaceId, generation: Generation, address: Address) -> Option<OriginId> {
         let space = self.spaces.get(&space)?;
-        Some(space.layers[space.index.top(address, view).layer?].1)
+        Some(space.layers[space.index.top(address, generation).layer?].1)
     }
 
-    /// Whether a space's views begin at times, and not at events in the streams.
+    /// Whether a space's generations begin at times, and not at events in the streams.
     pub fn is_timed(&self, space: SpaceId) -> bool {
         self.spaces.get(&space).is_some_and(|space| !space.beginnings.is_empty())
     }
 
-    /// The views that a timed space may have had from one time to another.
-    pub fn views_during(&self, space: SpaceId, from: Ticks, to: Ticks) -> Views {
+    /// The generations that a timed space may have had from one time to another.
+    pub fn generations_during(&self, space: SpaceId, from: Ticks, to: Ticks) -> Generations {
         let beginnings = self.spaces.get(&space).map_or(&[][..], |space| &space.beginnings);
-        let first = View(beginnings.partition_point(|it| it.1 <= from) as u32);
-        Views { first, last: first.max(View(beginnings.partition_point(|it| it.0 <= to) as u32)) }
+        let first = Generation(beginnings.partition_point(|it| it.1 <= from) as u32);
+        Generations { first, last: first.max(Generation(beginnings.partition_point(|it| it.0 <= to) as u32)) }
     }
 
-    /// All code of one view, in order of address.
-    pub fn stretches(&self, space: SpaceId, view: View) -> impl Iterator<Item = Stretch<'_>> {
+    /// All code of one generation, in order of address.
+    pub fn stretches(&self, space: SpaceId, generation: Generation) -> impl Iterator<Item = Stretch<'_>> {
         self.spaces.get(&space).into_iter().flat_map(move |space| {
-            space.index.visible(view).filter_map(|(address, top)| {
+            space.index.visible(generation).filter_map(|(address, top)| {
                 let layer = &space.layers[top.layer?].0;
                 let file = match &layer.bytes {
                     Bytes::File { image, offset, .. } => {
@@ -268,7 +268,12 @@ impl Memory {
                     }
                     _ => None,
                 };
-                Some(Stretch { address, bytes: layer.read(address, top.until).ok()?, file, views: top.views })
+                Some(Stretch {
+                    address,
+                    bytes: layer.read(address, top.until).ok()?,
+                    file,
+                    generations: top.generations,
+                })
             })
         })
     }

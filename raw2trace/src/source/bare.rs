@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
 use object::{Object, ObjectSegment};
-use ptrec_raw::{Address, CpuModel, Hardware, Pid, Slice, SpaceId, StreamOffset, Tid, View};
+use ptrec_raw::{Address, CpuModel, Generation, Hardware, Pid, Slice, SpaceId, StreamOffset, Tid};
 use ptrec_trace::Info;
 
 use super::{Owner, Part, Parts, Source, Stream, Task};
@@ -64,7 +64,7 @@ impl CodeFile {
         let layer = |address, offset, length| {
             let bytes =
                 Bytes::File { image: image.clone(), offset, path: path.as_os_str().as_bytes().to_vec() };
-            Layer::new(address, length, View(0), bytes)
+            Layer::new(address, length, Generation(0), bytes)
         };
         match *self {
             Self::Raw { from, to, address, .. } => {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use anyhow::Result;
 use ptrec_raw::packet::{Packet, PacketError, PacketReader, find_psb};
-use ptrec_raw::{Event, EventKind, GapCause, SpaceId, StreamOffset, Ticks, View};
+use ptrec_raw::{Event, EventKind, GapCause, Generation, SpaceId, StreamOffset, Ticks};
 
 use super::{Parts, Source};
 use crate::decode::PacketClock;
@@ -34,7 +34,7 @@ pub struct Piece {
     /// How many of the bytes are its own.
     pub length: usize,
     /// The code at its start.
-    pub view: (SpaceId, View),
+    pub generation: (SpaceId, Generation),
     /// Events anchored in it or at its end.
     pub anchored: Vec<Event>,
     /// Events without an anchor. They may belong to a later piece, but to no earlier one.
@@ -148,7 +148,7 @@ struct Cutter {
     bytes: Vec<u8>,
     /// No PSB to cut at begins before this place in `bytes`.
     searched: usize,
-    view: (SpaceId, View),
+    generation: (SpaceId, Generation),
     clock: PacketClock,
     anchored: VecDeque<Event>,
     /// The anchors at which packets were lost.
@@ -162,7 +162,8 @@ impl Cutter {
     fn new(source: &Source, stream: usize, is_merged: bool) -> Result<Self> {
         let (offset, bytes, anchored, losses, loose) = Default::default();
         let parts = (source.streams[stream].open)()?;
-        let view = (source.streams[stream].turns.last().map_or(SpaceId(0), |turn| turn.space), View(0));
+        let generation =
+            (source.streams[stream].turns.last().map_or(SpaceId(0), |turn| turn.space), Generation(0));
         let sharers = if is_merged { source.streams.len() } else { 1 };
         let length = (MERGED_LENGTH / sharers).clamp(PIECE_LENGTH / 32, PIECE_LENGTH);
         Ok(Self {
@@ -173,7 +174,7 @@ impl Cutter {
             bytes,
             searched: 0,
             clock: PacketClock::new(source.hardware.as_ref(), source.clock.start()),
-            view,
+            generation,
             anchored,
             losses,
             loose,
@@ -207,8 +208,8 @@ impl Cutter {
                 .is_some_and(|slice| slice.offset.0 == self.offset.0.wrapping_add(length as u64));
             let before = (!follows).then(|| self.cut(length, length, PieceEnd::Damaged));
             if !follows && !self.is_hardware {
-                // What was lost may have named another view.
-                self.view = (NOWHERE, View(0));
+                // What was lost may have named another generation.
+                self.generation = (NOWHERE, Generation(0));
             }
             if let Some(slice) = part.slice {
                 if !follows {
@@ -262,7 +263,7 @@ impl Cutter {
         rest.extend(&self.bytes[length..]);
         let mut bytes = std::mem::replace(&mut self.bytes, rest);
         bytes.truncate(ahead);
-        let (offset, view, clock) = (self.offset, self.view, self.clock.take());
+        let (offset, generation, clock) = (self.offset, self.generation, self.clock.take());
         if Header::read(&bytes, length).is_some_and(|next| next.is_in_guest) {
             self.clock = clock.clone();
             self.clock.follow_host(&bytes[..length]);
@@ -273,8 +274,8 @@ impl Cutter {
             self.anchored.iter().take_while(|event| is_final || event.anchor <= Some(self.offset)).count();
         let anchored: Vec<Event> = self.anchored.drain(..own).collect();
         for event in &anchored {
-            if let EventKind::View { space, view } = event.kind {
-                self.view = (space, view);
+            if let EventKind::Generation { space, generation } = event.kind {
+                self.generation = (space, generation);
             }
         }
         self.searched = 0;
@@ -286,7 +287,7 @@ impl Cutter {
             offset,
             bytes,
             length,
-            view,
+            generation,
             anchored,
             loose,
             end,

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
 use object::{Object, ObjectSegment};
-use ptrec_raw::{Address, View};
+use ptrec_raw::{Address, Generation};
 
 use crate::memory::{Bytes, Image, KernelSymbols, Layer};
 
@@ -38,7 +38,7 @@ pub fn read(folder: &Path) -> Result<(KernelSymbols, Vec<Layer>)> {
             if start < end {
                 let (offset, path) = (offset.saturating_add(start - address), name.clone().into_bytes());
                 let bytes = Bytes::File { image: image.clone(), offset, path };
-                layers.push(Layer::new(Address(start), end - start, View(0), bytes));
+                layers.push(Layer::new(Address(start), end - start, Generation(0), bytes));
             }
         }
     }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use ptrec_raw::loss::Evidence;
 use ptrec_raw::{
-    Address, Code, CodeSource, Event, EventKind, ImageId, Record, Recording, SpaceId, StreamId, StreamItem,
-    TaskEvent, TaskEventKind, Ticks, View,
+    Address, Code, CodeSource, Event, EventKind, Generation, ImageId, Record, Recording, SpaceId, StreamId,
+    StreamItem, TaskEvent, TaskEventKind, Ticks,
 };
 use ptrec_trace::{GapCause, Info, Time};
 use rustc_hash::FxHashMap;
@@ -51,7 +51,7 @@ pub fn open(folder: &Path) -> anyhow::Result<Source> {
     let (mut readings, mut events, mut beginnings) = (Vec::new(), Vec::new(), Vec::new());
     for (index, record) in records.into_iter().enumerate() {
         if images.recording.damage == Some(index) {
-            spaces.values_mut().for_each(distrust_later_views);
+            spaces.values_mut().for_each(distrust_later_generations);
         }
         match record {
             Record::Clock { ticks, unix_nanos } => readings.push((ticks, Time(unix_nanos))),
@@ -61,13 +61,13 @@ pub fn open(folder: &Path) -> anyhow::Result<Source> {
                 beginnings.push(time);
             }
             Record::CpuStream { id, cpu } => source.streams.push(images.stream(id, Owner::Cpu(cpu))?),
-            Record::Code(Code { space, view, address, source }) => {
-                spaces.entry(space).or_default().layers.push(images.layer(address, view, source));
+            Record::Code(Code { space, generation, address, source }) => {
+                spaces.entry(space).or_default().layers.push(images.layer(address, generation, source));
             }
             Record::Change { space, address, source, earliest, latest } => {
-                let layer = images.layer(address, View(0), source);
+                let layer = images.layer(address, Generation(0), source);
                 let changes = &mut spaces.entry(space).or_default().changes;
-                // Views are in one order, so a change of uncertain time would blur every patch made meanwhile.
+                // Generations are in one order, so a change of uncertain time would blur every patch made meanwhile.
                 if space == SpaceId::KERNEL && earliest < latest {
                     changes.push((
                         earliest,
@@ -85,7 +85,7 @@ pub fn open(folder: &Path) -> anyhow::Result<Source> {
                 Err(error) => warn(format_args!("kernel code will have no names: {error}")),
             },
             Record::Task(event) => {
-                events.push(event.with_code(|address, code| images.layer(address, View(0), code)))
+                events.push(event.with_code(|address, code| images.layer(address, Generation(0), code)))
             }
             Record::Tracepoint { name, format } => source.info.tracepoints.push((name, format)),
             Record::AddressFilter { path, offsets } => source.address_filters.push((path, offsets)),
@@ -93,7 +93,7 @@ pub fn open(folder: &Path) -> anyhow::Result<Source> {
         }
     }
     if !is_whole && source.hardware.is_none() {
-        spaces.values_mut().for_each(distrust_later_views);
+        spaces.values_mut().for_each(distrust_later_generations);
     }
     source.clock = Clock::new(readings);
     spaces.into_iter().for_each(|(id, space)| source.memory.add(id, space));
@@ -146,10 +146,15 @@ fn give_to_threads(
     }
 }
 
-/// A lost record may have replaced any code, so what is known so far says nothing about the views to come.
-fn distrust_later_views(space: &mut SpaceDraft) {
-    let latest = space.layers.iter().map(|layer| layer.view).max().unwrap_or_default();
-    space.layers.push(Layer::new(Address(0), u64::MAX, View(latest.0.saturating_add(1)), Bytes::Untrusted));
+/// A lost record may have replaced any code, so what is known so far says nothing about the generations to come.
+fn distrust_later_generations(space: &mut SpaceDraft) {
+    let latest = space.layers.iter().map(|layer| layer.generation).max().unwrap_or_default();
+    space.layers.push(Layer::new(
+        Address(0),
+        u64::MAX,
+        Generation(latest.0.saturating_add(1)),
+        Bytes::Untrusted,
+    ));
 }
 
 struct Images {
@@ -159,7 +164,7 @@ struct Images {
 }
 
 impl Images {
-    fn layer(&mut self, address: Address, view: View, source: CodeSource) -> Layer {
+    fn layer(&mut self, address: Address, generation: Generation, source: CodeSource) -> Layer {
         let length = source.length();
         let bytes = match source {
             CodeSource::Image { image, offset, path, .. } => {
@@ -169,7 +174,7 @@ impl Images {
             CodeSource::Generated(bytes) => Bytes::Generated(bytes),
             CodeSource::Unknown { .. } => Bytes::Untrusted,
         };
-        Layer::new(address, length, view, bytes)
+        Layer::new(address, length, generation, bytes)
     }
 
     fn stream(&self, id: StreamId, owner: Owner) -> anyhow::Result<Stream> {

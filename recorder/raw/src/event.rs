@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Address, SpaceId, StreamOffset, Ticks, View};
+use crate::{Address, Generation, SpaceId, StreamOffset, Ticks};
 
 /// Something that happened in a thread. A stream's events are in order.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,7 +21,7 @@ pub struct Event {
 #[allow(missing_docs, reason = "the variants document their fields")]
 pub enum EventKind {
     /// The packets from the PSB here on decode against this code. A software stream has one at every PSB.
-    View { space: SpaceId, view: View },
+    Generation { space: SpaceId, generation: Generation },
     /// The thread ran a syscall instruction. `next` is the address after it.
     Syscall { abi: Abi, number: u32, arguments: [u64; 6], next: Address },
     /// The latest syscall returned. An interrupted one has the kernel's restart code, such as -512.

@@ -50,7 +50,7 @@ number!(
 );
 number!(
     /// A state of an address space's code. It starts at 0 and grows when code is replaced.
-    View(u32), "{}"
+    Generation(u32), "{}"
 );
 number!(
     /// A reading of the recording's clock, which clock records relate to nanoseconds.

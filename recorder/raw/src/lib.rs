@@ -26,7 +26,7 @@ pub use error::{Error, Result};
 pub use event::{Abi, Event, EventKind, FatalSignal, GapCause, Registers, StackFrame, TracepointHit};
 pub use expansion::{LARGEST_EXPANSION, pad_for_expansion};
 pub use folder::{FORMAT_VERSION, PARTIAL, TRACE_FILE, is_partial, is_recording, try_is_recording};
-pub use ids::{Address, ImageId, Pid, SpaceId, StreamId, StreamOffset, Ticks, Tid, View};
+pub use ids::{Address, Generation, ImageId, Pid, SpaceId, StreamId, StreamOffset, Ticks, Tid};
 pub use owner::{hand_over, sudo_user};
 pub use private::PrivateFolder;
 pub use read::{MOST_THREADS, Recording, Slice, StoredSlice, StreamFile, StreamItem};

@@ -66,7 +66,7 @@ pub struct Stamp {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Body<'a> {
     Lost,
-    Name {
+    Comm {
         pid: Pid,
         tid: Tid,
         name: &'a [u8],
@@ -82,14 +82,14 @@ pub enum Body<'a> {
         pid: Pid,
         tid: Tid,
     },
-    Mapping(Mapping<'a>),
+    Mmap(Mapping<'a>),
     /// The driver stopped the PT unit, which had written up to `end`.
-    Packets {
+    Aux {
         end: u64,
         flags: AuxFlags,
     },
     /// PT started on the stamp's CPU, in this thread.
-    TraceStart {
+    ItraceStart {
         pid: Pid,
         tid: Tid,
     },
@@ -99,7 +99,7 @@ pub enum Body<'a> {
     },
     Sample(Sample<'a>),
     /// The kernel made code, such as a BPF program.
-    KernelSymbol {
+    Ksymbol {
         address: Address,
         length: u64,
         name: &'a [u8],
@@ -185,10 +185,10 @@ impl Layout {
             Stamp::default()
         };
         let body = match kind {
-            1 | 10 => Body::Mapping(mapping(fields, kind == 10, misc)?),
+            1 | 10 => Body::Mmap(mapping(fields, kind == 10, misc)?),
             2 => Body::Lost,
             3 => {
-                Body::Name { pid: fields.pid()?, tid: fields.tid()?, name: fields.text(), is_exec: flag(13) }
+                Body::Comm { pid: fields.pid()?, tid: fields.tid()?, name: fields.text(), is_exec: flag(13) }
             }
             4 => Body::Exit { pid: fields.pid()?, tid: fields.skip(4)?.tid()? },
             7 => Body::Fork {
@@ -199,15 +199,15 @@ impl Layout {
             },
             11 => {
                 let (end, flags) = (fields.u64()?.checked_add(fields.u64()?)?, fields.u64()?);
-                Body::Packets { end, flags: AuxFlags { truncated: flags & 1 != 0, partial: flags & 4 != 0 } }
+                Body::Aux { end, flags: AuxFlags { truncated: flags & 1 != 0, partial: flags & 4 != 0 } }
             }
-            12 => Body::TraceStart { pid: fields.pid()?, tid: fields.tid()? },
+            12 => Body::ItraceStart { pid: fields.pid()?, tid: fields.tid()? },
             14 | 15 if flag(13) => Body::SwitchOut { preempted: flag(14) },
             14 | 15 => Body::SwitchIn,
             17 => {
                 let (address, length) = (Address(fields.u64()?), fields.u32()?.into());
                 let is_removal = fields.skip(2)?.u16()? & 1 == 1;
-                (!is_removal).then(|| Body::KernelSymbol { address, length, name: fields.text() })?
+                (!is_removal).then(|| Body::Ksymbol { address, length, name: fields.text() })?
             }
             20 => {
                 let (address, old, new) = (Address(fields.u64()?), fields.u16()?, fields.u16()?);

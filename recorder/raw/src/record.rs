@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Address, ImageId, Pid, Settings, SpaceId, StreamId, TaskEvent, Ticks, Tid, View};
+use crate::{Address, Generation, ImageId, Pid, Settings, SpaceId, StreamId, TaskEvent, Ticks, Tid};
 
 /// How a recording was made.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -70,7 +70,7 @@ pub enum Record {
     /// The recorder finished. `status` is the command's, as a shell gives it. If that comes later, so does a second `End`.
     End { status: Option<i32> },
     /// In a hardware recording, code that replaced other code at some moment from `earliest` to `latest`.
-    /// What was first at an address is [`Self::Code`] in view 0. The log does not hold changes in order of time.
+    /// What was first at an address is [`Self::Code`] in generation 0. The log does not hold changes in order of time.
     Change { space: SpaceId, address: Address, source: CodeSource, earliest: Ticks, latest: Ticks },
     /// The lines of `/proc/kallsyms` that name code.
     KernelSymbols { image: ImageId },
@@ -84,14 +84,14 @@ pub enum Record {
     AddressFilter { path: Vec<u8>, offsets: Range<u64> },
 }
 
-/// Bytes at an address, in `view` and all later views until other code replaces them.
+/// Bytes at an address, in `generation` and all later generations until other code replaces them.
 ///
-/// Where records overlap, the one with the greatest view that is not past the reader's wins, and among equals the last.
+/// Where records overlap, the one with the greatest generation that is not past the reader's wins, and among equals the last.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Code {
     pub space: SpaceId,
-    pub view: View,
+    pub generation: Generation,
     pub address: Address,
     pub source: CodeSource,
 }

@@ -41,13 +41,13 @@ impl<C> TaskEvent<C> {
         let (thread, own) = (TaskEventKind::Thread, (stamp.pid, stamp.tid));
         let ((pid, tid), kind) = match *body {
             Body::Lost => (own, TaskEventKind::Lost),
-            Body::Name { pid, tid, name, is_exec: true } => ((pid, tid), TaskEventKind::Exec(name.to_vec())),
-            Body::Name { pid, tid, name, .. } => ((pid, tid), thread(EventKind::Name(name.to_vec()))),
+            Body::Comm { pid, tid, name, is_exec: true } => ((pid, tid), TaskEventKind::Exec(name.to_vec())),
+            Body::Comm { pid, tid, name, .. } => ((pid, tid), thread(EventKind::Name(name.to_vec()))),
             Body::Fork { pid, tid, parent, parent_thread } => {
                 ((pid, tid), TaskEventKind::Fork { parent, parent_thread })
             }
             Body::Exit { pid, tid } => ((pid, tid), thread(EventKind::Exit)),
-            Body::TraceStart { pid, tid } => ((pid, tid), thread(EventKind::SwitchIn { cpu: stamp.cpu })),
+            Body::ItraceStart { pid, tid } => ((pid, tid), thread(EventKind::SwitchIn { cpu: stamp.cpu })),
             Body::SwitchIn => (own, thread(EventKind::SwitchIn { cpu: stamp.cpu })),
             Body::SwitchOut { preempted } => (own, thread(EventKind::SwitchOut { preempted })),
             _ => return None,

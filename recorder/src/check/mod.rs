@@ -10,10 +10,11 @@ use anyhow::{Context, Result, bail};
 use ptrec_cli::printable;
 use ptrec_raw::Tid;
 
+use crate::FAILED;
+use crate::engines::vm;
 use crate::linux::{self, Tracee, procfs};
 use crate::options::{EngineName, Options};
-use crate::pt::{Obstacle, access};
-use crate::{FAILED, vm};
+use crate::perf::{Obstacle, access};
 pub use self_test::{compare_with_step, self_test};
 
 /// Prints which engines work. Fails if the one that `--engine` names does not.

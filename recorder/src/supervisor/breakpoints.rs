@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::landmarks::Landmark;
 use super::window::Phase;
-use crate::engine::Thread;
+use crate::engines::Thread;
 use crate::linux::{Memory, SignalInfo, Stop, TRAP_FLAG, signal_bit};
 
 const INT3: u8 = 0xcc;

@@ -16,7 +16,7 @@ use ptrec_raw::{Event, EventKind, GapCause, Pid, StreamOffset, Tid};
 
 use super::Supervisor;
 use super::window::Phase;
-use crate::engine::{Thread, Unsupported};
+use crate::engines::{Thread, Unsupported};
 use crate::linux::{self, Tracee, limits, procfs};
 use crate::{machine, say};
 

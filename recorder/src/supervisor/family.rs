@@ -9,7 +9,7 @@ use ptrec_raw::{Abi, Address, Pid, Tid};
 use syscalls::x86::Sysno as I386;
 
 use super::{AddressSpace, Followed, GRACE, Supervisor, Target, target};
-use crate::engine::{Ending, Origin, Thread};
+use crate::engines::{Ending, Origin, Thread};
 use crate::linux::{End, Memory, SpaceFiles, Status, Stop, Tracee, procfs};
 use crate::panic_point::panic_point;
 

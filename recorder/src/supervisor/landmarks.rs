@@ -9,7 +9,7 @@ use ptrec_raw::Address;
 use rustc_hash::FxHashMap;
 
 use crate::elf::{self, file_offset, functions_named, nearest_functions};
-use crate::engine::Thread;
+use crate::engines::Thread;
 use crate::linux::Maps;
 
 /// The loaders of glibc and musl call this whenever their list of libraries changes.

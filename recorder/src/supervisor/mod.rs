@@ -20,7 +20,7 @@ use anyhow::{Context, Result};
 use ptrec_raw::{GapCause, Pid, Tid};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::engine::{Ending, Engine, Origin, Thread, Verdict};
+use crate::engines::{Ending, Engine, Origin, Thread, Verdict};
 use crate::linux::limits::CpuBudget;
 use crate::linux::{self, Bell, Patience, SpaceFiles, Status, Stop, Tracee};
 use crate::options::Options;

@@ -10,7 +10,7 @@ use anyhow::Result;
 use ptrec_raw::{EventKind, FatalSignal, Tid};
 
 use super::Supervisor;
-use crate::engine::{Ending, Thread};
+use crate::engines::{Ending, Thread};
 use crate::linux::{End, Registers, SignalInfo, Stop};
 
 const LONGEST_INSTRUCTION: usize = 15;

@@ -8,7 +8,7 @@ use ptrec_raw::{Address, EventKind};
 use super::Supervisor;
 use super::breakpoints::Breakpoints;
 use super::landmarks::Landmark;
-use crate::engine::Thread;
+use crate::engines::Thread;
 use crate::linux::SpaceFiles;
 use crate::say;
 

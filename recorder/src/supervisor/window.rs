@@ -7,7 +7,7 @@ use ptrec_raw::{Address, GapCause};
 
 use super::breakpoints::Breakpoints;
 use super::landmarks::{Finder, Landmark, Place};
-use crate::engine::Thread;
+use crate::engines::Thread;
 use crate::linux::SpaceFiles;
 use crate::options::Options;
 use crate::say;

@@ -142,7 +142,8 @@ impl<'s> ThreadState<'s> {
     }
 
     pub fn event(&mut self, event: Event) {
-        if matches!(event.kind, EventKind::View { .. } | EventKind::Loop { .. } | EventKind::EventsLost) {
+        if matches!(event.kind, EventKind::Generation { .. } | EventKind::Loop { .. } | EventKind::EventsLost)
+        {
             return self.pass_time(event.time);
         }
         self.set_time(event.time);
@@ -215,7 +216,7 @@ impl<'s> ThreadState<'s> {
                     self.mark(MarkerKind::Cpu(cpu));
                 }
             }
-            EventKind::View { .. } | EventKind::Loop { .. } | EventKind::EventsLost => {}
+            EventKind::Generation { .. } | EventKind::Loop { .. } | EventKind::EventsLost => {}
         }
     }
 

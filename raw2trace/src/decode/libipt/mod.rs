@@ -5,7 +5,7 @@ mod ffi;
 use std::cell::Cell;
 
 use ptrec_raw::packet::{PSB, Packet, PacketReader};
-use ptrec_raw::{Address, SpaceId, View};
+use ptrec_raw::{Address, Generation, SpaceId};
 use ptrec_trace::{Encoding, Flow, GapCause, Mode, Transaction};
 
 use self::ffi::{BlockDecoder, Found, Halt, SectionId, Sections};
@@ -17,7 +17,7 @@ use super::places::Place;
 use super::scan::{Cursor, StopKind, window};
 use super::walk::Circling;
 use super::{FULL_FUP, TIP_PGD};
-use crate::memory::Views;
+use crate::memory::Generations;
 
 /// libipt's list of sections takes quadratic time to fill.
 const MOST_SECTIONS: usize = 64;
@@ -50,15 +50,15 @@ impl Libipt {
         }
         let is_steady = segment.len() >= SHORTEST_MAPPED_SEGMENT
             && !follower.is_changing
-            && !follower.view_changes_before(offset + segment.len());
+            && !follower.generation_changes_before(offset + segment.len());
         let (source, scope) = (follower.code.source, Cell::new(follower.code.scope));
         if is_steady && self.mapped.as_ref().is_none_or(|mapped| mapped.0 != scope.get().spaces) {
             self.mapped = Some((scope.get().spaces, self.map(follower)));
         }
         let read = |address, buffer: &mut [u8]| {
-            let (space, views) = scope.get().at(address);
-            match source.memory.copy(space, views.first, address, buffer).0.len() {
-                0 => source.memory.copy(space, views.last, address, buffer).0.len(),
+            let (space, generations) = scope.get().at(address);
+            match source.memory.copy(space, generations.first, address, buffer).0.len() {
+                0 => source.memory.copy(space, generations.last, address, buffer).0.len(),
                 length => length,
             }
         };
@@ -105,8 +105,9 @@ impl Libipt {
     /// libipt is much faster on files than through a callback, so it gets the largest that never change.
     fn map(&mut self, follower: &Follower) -> Vec<SectionId> {
         let (memory, spaces) = (&follower.code.source.memory, follower.code.scope.spaces);
-        let stretches = spaces.into_iter().flat_map(|space| memory.stretches(space, View(0)));
-        let mut constant = Vec::from_iter(stretches.filter(|it| it.views == Views::ALL && it.file.is_some()));
+        let stretches = spaces.into_iter().flat_map(|space| memory.stretches(space, Generation(0)));
+        let mut constant =
+            Vec::from_iter(stretches.filter(|it| it.generations == Generations::ALL && it.file.is_some()));
         constant.sort_by_key(|it| std::cmp::Reverse(it.bytes.len()));
         constant
             .iter()

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use object::Endianness;
 use object::elf::{ET_CORE, FileHeader64, PT_LOAD};
 use object::read::elf::{FileHeader, ProgramHeader};
-use ptrec_raw::{Address, SpaceId, View};
+use ptrec_raw::{Address, Generation, SpaceId};
 
 use crate::memory::{Bytes, DUMPED, Image, Layer, Memory, SpaceDraft};
 
@@ -76,7 +76,7 @@ impl Dump<'_> {
             Layer::new(
                 Address(address),
                 length,
-                View(0),
+                Generation(0),
                 Bytes::File { image: self.image.clone(), offset, path: path.to_vec() },
             )
         };

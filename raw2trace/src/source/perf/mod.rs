@@ -16,7 +16,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use ptrec_raw::perf::{Body, Fields, Framed, Mapping, Stamp};
-use ptrec_raw::{Address, GapCause, Hardware, Pid, SpaceId, TaskEvent, TaskEventKind, Ticks, Tid, View};
+use ptrec_raw::{
+    Address, GapCause, Generation, Hardware, Pid, SpaceId, TaskEvent, TaskEventKind, Ticks, Tid,
+};
 use ptrec_trace::Info;
 
 use self::binaries::{Binaries, BuildIds, Places};
@@ -163,7 +165,7 @@ fn read(content: &Content, places: Places, kernel: Option<&Path>) -> Result<Sour
         let event = event.with_code(|address, Mapped { length, offset, path, build_id }| {
             let image = binaries.image(&path, &build_id, address);
             let offset = if path.starts_with(b"[") { 0 } else { offset };
-            Layer::new(address, length, View(0), Bytes::File { image, offset, path })
+            Layer::new(address, length, Generation(0), Bytes::File { image, offset, path })
         });
         TaskEvent { time: ticks(event.time.0), ..event }
     });
@@ -226,12 +228,12 @@ impl<'a> Reader<'a> {
         let time = Ticks(stamp.time);
         self.traced.seen_running.extend(thread_with_pt_on(stamp, &body));
         match body {
-            Body::Mapping(Mapping { is_user: false, path, build_id: id @ [_, ..], .. })
+            Body::Mmap(Mapping { is_user: false, path, build_id: id @ [_, ..], .. })
                 if path.starts_with(KERNEL_IMAGE) =>
             {
                 self.kernel_build_id = Some(id.to_vec());
             }
-            Body::Mapping(Mapping {
+            Body::Mmap(Mapping {
                 pid,
                 tid,
                 address,
@@ -254,10 +256,10 @@ impl<'a> Reader<'a> {
                     });
                 }
             }
-            Body::Packets { end, flags } if flags.truncated => {
+            Body::Aux { end, flags } if flags.truncated => {
                 self.losses.push((stamp, end, GapCause::BufferFull))
             }
-            Body::Packets { end, flags } if flags.partial => {
+            Body::Aux { end, flags } if flags.partial => {
                 self.losses.push((stamp, end, GapCause::Virtualization))
             }
             Body::Sample(sample) if !sample.packets.is_empty() => {
@@ -271,7 +273,7 @@ impl<'a> Reader<'a> {
                 self.samples
                     .push((stamp, Chunk { content, place: start..start + sample.packets.len(), offset: 0 }));
             }
-            Body::KernelSymbol { address, length, name } => {
+            Body::Ksymbol { address, length, name } => {
                 self.source.add_name(SpaceId::KERNEL, address, length, name.to_vec())
             }
             Body::TextPoke { address, old, new } => {
@@ -335,8 +337,8 @@ impl<'a> Reader<'a> {
 /// The thread in which a record shows that PT was on, if it does.
 fn thread_with_pt_on(stamp: Stamp, body: &Body) -> Option<Tid> {
     match body {
-        Body::TraceStart { tid, .. } => Some(*tid),
-        Body::Packets { .. } => Some(stamp.tid),
+        Body::ItraceStart { tid, .. } => Some(*tid),
+        Body::Aux { .. } => Some(stamp.tid),
         Body::Sample(sample) if !sample.packets.is_empty() => Some(stamp.tid),
         _ => None,
     }
@@ -359,7 +361,7 @@ fn add_kernel(
         (source.kernel, kernel.layers) = kcore::read(folder)?;
         pokes.sort_by_key(|poke| poke.0);
         let patch = |address, bytes: &Vec<u8>| {
-            Layer::new(address, bytes.len() as u64, View(0), Bytes::Patch(bytes.clone()))
+            Layer::new(address, bytes.len() as u64, Generation(0), Bytes::Patch(bytes.clone()))
         };
         kernel.layers.extend(pokes.iter().rev().map(|(_, address, old, _)| patch(*address, old)));
         kernel.changes = pokes
@@ -369,7 +371,7 @@ fn add_kernel(
     } else {
         let image = Image::absent("record with `perf record --kcore`, or only user code with -e intel_pt//u");
         let bytes = Bytes::File { image, offset: 0, path: b"[kernel]".to_vec() };
-        kernel.layers.push(Layer::new(Address(1 << 63), u64::MAX, View(0), bytes));
+        kernel.layers.push(Layer::new(Address(1 << 63), u64::MAX, Generation(0), bytes));
     }
     source.memory.add(SpaceId::KERNEL, kernel);
     Ok(())

@@ -7,7 +7,7 @@ use crate::{Abi, Event, EventKind, Pid, Tid};
 const X32_BIT: u32 = 1 << 30;
 const CLONE_THREAD: u64 = 1 << 16;
 const SIGSYS: u8 = 31;
-/// The packets that follow a `View` event while tracing is off: PSB and PSBEND.
+/// The packets that follow a `Generation` event while tracing is off: PSB and PSBEND.
 const IDLE_PSB_LENGTH: u64 = 18;
 
 /// The syscalls that begin and end threads.
@@ -210,7 +210,7 @@ impl Life {
         let offset = event.anchor.map_or(0, |anchor| anchor.0);
         self.reach(event.time.0, offset);
         match &event.kind {
-            EventKind::View { .. } => self.progress = offset.saturating_add(IDLE_PSB_LENGTH),
+            EventKind::Generation { .. } => self.progress = offset.saturating_add(IDLE_PSB_LENGTH),
             EventKind::Syscall { abi, number, arguments, .. } => {
                 self.syscall(*abi, Some(*number), Some(*arguments))
             }

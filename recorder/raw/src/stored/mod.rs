@@ -12,7 +12,7 @@ use std::ops::Range;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Address, ImageId, Pid, SpaceId, StreamId, StreamOffset, Ticks, Tid, View};
+use crate::{Address, Generation, ImageId, Pid, SpaceId, StreamId, StreamOffset, Ticks, Tid};
 
 /// The form in which a file holds a value.
 pub trait Stored: Serialize + DeserializeOwned {
@@ -113,7 +113,7 @@ macro_rules! stored_enum {
 }
 
 stored_as_is!(bool, u8, u16, u32, u64, i32, i64, String, [u64; 6], [u64; 16], Range<u64>, Range<usize>);
-stored_as_is!(Address, ImageId, Pid, SpaceId, StreamId, StreamOffset, Ticks, Tid, View);
+stored_as_is!(Address, ImageId, Pid, SpaceId, StreamId, StreamOffset, Ticks, Tid, Generation);
 
 /// The stored form of each value of a slice.
 pub fn store_all<S: Stored>(values: &[S::Value]) -> Vec<S> {

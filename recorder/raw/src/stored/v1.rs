@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Address, ImageId, Pid, SpaceId, StreamId, StreamOffset, Ticks, Tid, View};
+use crate::{Address, Generation, ImageId, Pid, SpaceId, StreamId, StreamOffset, Ticks, Tid};
 use crate::{stored_enum, stored_struct};
 
 stored_struct! {
@@ -54,7 +54,7 @@ stored_enum! {
 }
 
 stored_struct! {
-    Code for crate::Code { space: SpaceId, view: View, address: Address, source: CodeSource }
+    Code for crate::Code { space: SpaceId, generation: Generation, address: Address, source: CodeSource }
 }
 
 stored_enum! {
@@ -87,7 +87,7 @@ stored_struct! {
 
 stored_enum! {
     EventKind for crate::EventKind {
-        View { space: SpaceId, view: View },
+        Generation { space: SpaceId, generation: Generation },
         Syscall { abi: Abi, number: u32, arguments: [u64; 6], next: Address },
         SyscallResult(value: i64),
         Signal { number: u8, interrupted: Address },

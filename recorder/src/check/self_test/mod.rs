@@ -23,7 +23,7 @@ use self::points::Unit;
 use self::workspace::Workspace;
 use super::programs;
 use crate::options::{EngineName, Options};
-use crate::pt::access;
+use crate::perf::access;
 
 const DEFAULT_ARCHIVE: &str = "ptrec-self-test.zip";
 
