@@ -1,20 +1,20 @@
 //! Safe wrappers for the parts of Linux that the recorder needs.
 
 mod access;
-mod bell;
+mod doorbell;
 mod inject;
 mod launch;
 pub mod limits;
 mod maps;
 mod memory;
-mod patience;
 mod permission;
 mod privilege;
 mod process;
 pub mod procfs;
 mod registers;
-mod shared;
+mod shared_memory;
 mod signal;
+mod spin_policy;
 mod tracee;
 mod user;
 mod wait;
@@ -23,18 +23,20 @@ use std::io;
 use std::time::Duration;
 
 pub use access::{SpaceFiles, as_user_of};
-pub use bell::{Bell, futex_wake};
+pub use doorbell::Doorbell as Bell; // TEMPORARY
+pub use doorbell::{Doorbell, futex_wake};
 pub use inject::Injector;
 pub use launch::{CannotRun, Inheritance, Launch, check_fixed_addresses};
 pub use maps::{Maps, PAGE, Region};
 pub use memory::Memory;
-pub use patience::Patience;
 pub use permission::why_untraceable;
 pub use privilege::{program_of_exec, withheld_privilege};
 pub use process::{become_supervisor, fork, send_signal, start_worker};
 pub use registers::{Registers, TRAP_FLAG};
-pub use shared::SharedMemory;
+pub use shared_memory::SharedMemory;
 pub use signal::{SignalInfo, SignalSet, signal_bit};
+pub use spin_policy::SpinPolicy;
+pub use spin_policy::SpinPolicy as Patience; // TEMPORARY
 pub use tracee::Tracee;
 pub use user::User;
 pub use wait::{End, Status, Stop, next_status, poll_child};

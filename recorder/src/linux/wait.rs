@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ptrec_raw::{Pid, Tid};
 
-use super::bell::ChildSignalCount;
+use super::doorbell::ChildSignalCount;
 use super::{SignalInfo, Tracee, checked, gone, procfs, retry_if};
 
 #[derive(Clone, Copy, Debug)]
@@ -85,7 +85,7 @@ pub fn poll_child(child: Pid) -> io::Result<Option<Status>> {
 
 impl Tracee {
     /// Waits for this thread's next stop. Its exit is left for [`next_status`] to report, and is ESRCH here.
-    /// [`super::Bell::ring_for_children`] must have been called.
+    /// [`super::Doorbell::ring_for_children`] must have been called.
     pub fn wait_for_stop(self) -> io::Result<Stop> {
         TAKEN.with_borrow_mut(|taken| {
             let position = loop {

@@ -32,7 +32,7 @@ use ptrec_raw::{Address, EventKind, Tid};
 use rustc_hash::FxHashMap;
 
 use crate::engines::{Ending, Engine, Origin, Thread, Verdict};
-use crate::linux::{self, Bell, SpaceFiles, Stop};
+use crate::linux::{self, Doorbell, SpaceFiles, Stop};
 use crate::only::Only;
 use crate::options::Options;
 use crate::output::Output;
@@ -79,7 +79,7 @@ pub struct Software {
 }
 
 impl Software {
-    pub fn new(settings: Settings, only: Option<Only>, output: Arc<Output>, bell: Arc<Bell>) -> Self {
+    pub fn new(settings: Settings, only: Option<Only>, output: Arc<Output>, bell: Arc<Doorbell>) -> Self {
         Self {
             settings,
             only: only.map(Rc::new),

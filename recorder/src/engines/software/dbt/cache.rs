@@ -23,7 +23,7 @@ use super::runtime::{self, Routine, class};
 use super::script::Scripts;
 use crate::engines::software::code::page_of;
 use crate::engines::software::{syscalls, thread_names};
-use crate::linux::{Bell, Injector, SharedMemory};
+use crate::linux::{Doorbell, Injector, SharedMemory};
 
 /// The first arena begins with a table from the low sixteen bits of an address to a chain of fragments, and one from
 /// a syscall's number to its class.
@@ -195,7 +195,7 @@ impl Cache {
     }
 
     /// Maps as many areas again as there are, so that a program with many threads needs few segments.
-    pub fn add_areas(&mut self, mapper: &mut Mapper, bell: &Bell) -> Result<()> {
+    pub fn add_areas(&mut self, mapper: &mut Mapper, bell: &Doorbell) -> Result<()> {
         if self.bell.is_none() {
             let range = mapper.map(bell.memory(), self.table(), false)?;
             self.bell = Some(range.start);

@@ -24,7 +24,7 @@ use crate::engines::software::stepper::USES_TRAP_FLAG;
 use crate::engines::software::stream::Stream;
 use crate::engines::software::syscalls;
 use crate::engines::{Thread, Unsupported};
-use crate::linux::{Bell, Injector, Memory, Patience, Registers, Stop, TRAP_FLAG};
+use crate::linux::{Doorbell, Injector, Memory, Registers, SpinPolicy, Stop, TRAP_FLAG};
 use crate::machine;
 use crate::output::lock;
 use crate::panic_point::panic_point;
@@ -50,7 +50,7 @@ static SPINS: LazyLock<u64> = LazyLock::new(|| {
 pub struct Runner {
     log: Arc<Log>,
     line: Line,
-    patience: Patience,
+    patience: SpinPolicy,
 }
 
 /// A thread that has just been given its own registers back, and whose log is yet to be packed.
@@ -111,12 +111,12 @@ impl Runner {
             (Slot::TABLE, space.cache.table().0 / 8),
             (Slot::CLASSES, space.cache.classes().0),
             (Slot::BELL, bell.0),
-            (Slot::FLAG, bell.0 + (Bell::FLAGS + line.0) as u64),
+            (Slot::FLAG, bell.0 + (Doorbell::FLAGS + line.0) as u64),
             (Slot::PASSWORD, Injector::password()),
             (Slot::SPINS, *SPINS),
         ];
         constants.into_iter().for_each(|(slot, value)| log.area.set(slot, value));
-        Ok(Self { log, line, patience: Patience::default() })
+        Ok(Self { log, line, patience: SpinPolicy::default() })
     }
 
     pub fn retire(self, space: &mut Space, switchboard: &mut Switchboard) {

@@ -5,7 +5,7 @@
 
 use super::area::{Slot, chunk, syscall_state};
 use super::point::{Place, Point, R9, R10, R11, RAX, RCX, RDI, RDX, RSI, Spilled};
-use crate::linux::Bell;
+use crate::linux::Doorbell;
 
 /// What a thread asks for.
 pub mod request {
@@ -113,8 +113,8 @@ std::arch::global_asm!(
     chunk_next = const chunk::NEXT,
     chunk_start = const chunk::START,
     chunk_minus_limit = const chunk::MINUS_LIMIT,
-    bell_rung = const Bell::RUNG,
-    bell_asleep = const Bell::ASLEEP,
+    bell_rung = const Doorbell::RUNG,
+    bell_asleep = const Doorbell::ASLEEP,
     ask_direct = const request::DIRECT,
     ask_indirect = const request::INDIRECT,
     ask_room = const request::ROOM,

@@ -9,7 +9,7 @@ use ptrec_raw::Tid;
 
 use super::packer::Log;
 use crate::linux::limits::Resource;
-use crate::linux::{self, Bell};
+use crate::linux::{self, Doorbell};
 use crate::output::lock;
 
 /// Packers look for full chunks this often. Waking them instead would cost the traced thread a syscall each time.
@@ -23,7 +23,7 @@ pub struct Line(pub usize);
 type Logs = Mutex<Vec<Option<Arc<Log>>>>;
 
 pub struct Switchboard {
-    pub bell: Arc<Bell>,
+    pub bell: Arc<Doorbell>,
     cpus: usize,
     threads: Vec<Tid>,
     free_lines: Vec<Line>,
@@ -35,7 +35,7 @@ pub struct Switchboard {
 }
 
 impl Switchboard {
-    pub fn new(bell: Arc<Bell>) -> Self {
+    pub fn new(bell: Arc<Doorbell>) -> Self {
         // Each thread's stack and heap would take tens of megabytes of a limited address space.
         let has_room = Resource::AddressSpace.our_limit().is_none();
         let cpus = std::thread::available_parallelism().ok().filter(|_| has_room).map_or(1, usize::from);

@@ -12,7 +12,7 @@ const QUIET: u32 = 0;
 const WAKING_TIME: Duration = Duration::from_micros(60);
 
 /// The bell that signals ring.
-static SIGNALLED: OnceLock<Arc<Bell>> = OnceLock::new();
+static SIGNALLED: OnceLock<Arc<Doorbell>> = OnceLock::new();
 
 /// How many times SIGCHLD has come. It is a futex.
 static CHILD_SIGNALS: AtomicU32 = AtomicU32::new(0);
@@ -41,16 +41,16 @@ extern "C" fn on_signal(signal: i32) {
         bell.input_arrived.store(true, SeqCst);
     }
     // The signal itself ends the sleep.
-    bell.word().store(Bell::RUNG, SeqCst);
+    bell.word().store(Doorbell::RUNG, SeqCst);
 }
 
-pub struct Bell {
+pub struct Doorbell {
     memory: SharedMemory,
     child_reported: AtomicU32,
     input_arrived: AtomicBool,
 }
 
-impl Bell {
+impl Doorbell {
     /// To ring, exchange this with the first word of the memory. If that held [`Self::ASLEEP`], wake it as a futex.
     pub const RUNG: u32 = 1;
     pub const ASLEEP: u32 = 2;
