@@ -3,28 +3,26 @@
 //! This crate is internal to ptrec and promises no stable interface. `docs/architecture.md` explains its parts.
 
 mod check;
-mod elf;
 mod engines;
 mod front;
-mod jit_files;
 mod linux;
 mod machine;
-mod only;
+mod messages;
 mod options;
 mod output;
 mod panic_point;
 mod perf;
 mod session;
+mod statistics;
 mod supervisor;
 
-use std::collections::BTreeSet;
-use std::fmt::Display;
 use std::process::ExitCode;
-use std::sync::Mutex;
 
 use clap::{CommandFactory, Parser};
 
 use engines::vm;
+#[allow(unused_imports)] // TEMPORARY
+use {engines::only, linux::elf, messages::say, messages::say_once, output::jit_files};
 
 /// ptrec's status for its own failures, as `env` and `timeout` have it.
 const FAILED: u8 = 125;
@@ -63,16 +61,4 @@ fn exit_status(result: anyhow::Result<u8>) -> u8 {
         say(format_args!("error: {}", linux::limits::explain(&error)));
         error.downcast_ref::<linux::CannotRun>().map_or(FAILED, linux::CannotRun::status)
     })
-}
-
-/// Says something that holds for the whole run, unless it has been said.
-fn say_once(message: impl Display) {
-    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    if output::lock(&SAID).insert(message.to_string()) {
-        say(message);
-    }
-}
-
-fn say(message: impl Display) {
-    ptrec_cli::say("ptrec", message);
 }

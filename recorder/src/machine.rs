@@ -3,38 +3,15 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
-use std::time::SystemTime;
 
-use ptrec_raw::{Header, Record, Settings, Ticks, digest_of_variable};
+use ptrec_raw::{Header, Settings, digest_of_variable};
 
 use crate::options::{EngineName, Options};
 
 /// The features that `--repeatable` shows the program, unless `--cpuid` names others.
 const REPEATABLE_LEVEL: &str = "x86-64-v2";
 
-/// The recording's clock: the time-stamp counter, which translated code and PT hardware read too.
-pub fn now() -> Ticks {
-    // SAFETY: every x86-64 CPU has `rdtsc`, and it touches no memory.
-    Ticks(unsafe { std::arch::x86_64::_rdtsc() })
-}
-
-/// Relates the recording's clock to the calendar.
-pub struct Clock {
-    started: std::time::Instant,
-    unix_nanos: u64,
-}
-
-impl Clock {
-    pub fn start() -> Self {
-        let unix = SystemTime::now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-        Self { started: std::time::Instant::now(), unix_nanos: unix.as_nanos() as u64 }
-    }
-
-    /// Both clocks now. Setting the system's time does not disturb later readings.
-    pub fn reading(&self) -> Record {
-        Record::Clock { ticks: now(), unix_nanos: self.unix_nanos + self.started.elapsed().as_nanos() as u64 }
-    }
-}
+pub use crate::linux::tsc::now; // TEMPORARY
 
 /// A header for a recording made here.
 pub fn header(engine: EngineName, options: &Options) -> Header {

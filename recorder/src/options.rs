@@ -14,7 +14,8 @@ use crate::engines::vm::VmOptions;
 use crate::linux::User;
 
 /// The options that `--check` and `--self-test` could only ignore.
-const ONLY_FOR_RECORDING: [&str; 9] = [
+const ONLY_FOR_RECORDING: [&str; 10] = [
+    "stats",
     "start_at",
     "stop_at",
     "duration",
@@ -56,6 +57,10 @@ pub struct Options {
     /// Record built-in programs with the engine, check the traces, and write ptrec-self-test.zip
     #[arg(long, group = "target", conflicts_with_all = ONLY_FOR_RECORDING)]
     pub self_test: bool,
+
+    /// At the end, print the engine's counters and where its time went
+    #[arg(long)]
+    pub stats: bool,
 
     /// Under sudo, run the command as root and not as the user who ran sudo
     #[arg(long)]

@@ -28,6 +28,7 @@ pub fn run(
     if options.handshake {
         std::io::stdin().read_line(&mut String::new())?;
     }
+    let started = std::time::Instant::now();
     let bell = Bell::new().context("cannot share memory with the program (System V shared memory)")?;
     let bell = Arc::new(bell);
     Bell::ring_for_children(&bell);
@@ -55,10 +56,15 @@ pub fn run(
     // A worker thread's panic comes out here. The hook has made it a failure of the output.
     let finish = AssertUnwindSafe(|| {
         let mut tally = observer.map(|observer| observer.finish(None)).unwrap_or_default();
-        tally.warnings.extend(engine.finish());
-        tally
+        let report = engine.shut_down();
+        tally.warnings.extend(report.warnings);
+        tally.statistics.merge(report.statistics);
+        (tally, report.errors)
     });
-    let tally = panic::catch_unwind(finish).unwrap_or_default();
+    let (mut tally, errors) = panic::catch_unwind(finish).unwrap_or_default();
+    for error in &errors {
+        say(format_args!("error: {error}"));
+    }
     output.begin_snapshot();
     output.record(Record::End { status: root.status.map(i32::from) });
     output.flush();
@@ -74,13 +80,19 @@ pub fn run(
     }
 
     tally.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
+    tally.statistics.add_count("threads", output.announced_streams().into());
+    tally.statistics.add_count("bytes-written", output.bytes());
+    tally.statistics.add_time("wall-seconds", started.elapsed());
+    for statistic in tally.statistics.iter().filter(|_| options.stats) {
+        say(format_args!("stats: {statistic}"));
+    }
     say(last_line(
         options,
         &choice.header.engine,
         &output,
         &Tally { threads: output.announced_streams().into(), ..tally },
     ));
-    let failed = !complete || output.failure().is_some();
+    let failed = !complete || !errors.is_empty() || output.failure().is_some();
     Ok(if failed { FAILED } else { root.status.filter(|_| options.pid.is_none()).unwrap_or(0) })
 }
 

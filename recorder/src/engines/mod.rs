@@ -1,131 +1,26 @@
 //! The one interface between the supervisor and the ways of recording.
 
+pub mod interface;
 pub mod observer;
+pub mod only;
 pub mod pt;
 pub mod software;
 pub mod vm;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use ptrec_raw::{Address, EventKind, FatalSignal, GapCause, Header, Pid, Tid};
+use ptrec_raw::Header;
 
-use crate::linux::{Bell, SpaceFiles, Stop, Tracee};
-use crate::only::Only;
+use crate::linux::Bell;
+#[allow(unused_imports)] // TEMPORARY
+pub use crate::linux::Thread;
 use crate::options::{EngineName, Options};
 use crate::output::Output;
 use crate::{machine, perf, say};
-
-/// Records the threads that the supervisor hands it. All calls come from the supervisor's thread.
-///
-/// An error about a thread ends the recording of its process, with the error as the gap's cause. So does a panic.
-/// [`Engine::end`] must then leave the thread with its own registers. Errors that only say that a thread has died are ignored.
-pub trait Engine {
-    /// Starts recording a thread, which is stopped before an instruction.
-    fn begin(&mut self, thread: Thread, origin: Origin, files: &SpaceFiles) -> Result<()>;
-
-    /// The thread is stopped before the first instruction of a new program. Its id was `former`.
-    /// Without `files` its memory cannot be read, and the supervisor is about to let it go.
-    fn exec(&mut self, thread: Thread, former: Tid, path: &[u8], files: Option<&SpaceFiles>) -> Result<()>;
-
-    /// The thread has stopped. If it can, the engine leaves it between two instructions with its own registers.
-    fn stopped(&mut self, _thread: Thread, _stop: &Stop) -> Result<Verdict> {
-        Ok(Verdict::default())
-    }
-
-    /// Lets a stopped thread run on, recorded.
-    fn resume(&mut self, thread: Thread) -> Result<()> {
-        Ok(thread.tracee.resume()?)
-    }
-
-    /// Adds an event to a stopped thread's stream.
-    fn note(&mut self, thread: Thread, event: EventKind);
-
-    /// Finishes a thread's stream. Unless the thread [`Ending::Vanished`], it is stopped.
-    fn end(&mut self, thread: Thread, ending: Ending);
-
-    /// Asks the engine to stop threads of this one's address space before these addresses.
-    /// If it cannot, it returns false and the supervisor plants breakpoints.
-    fn watch(&mut self, _thread: Thread, _addresses: &[Address]) -> bool {
-        false
-    }
-
-    /// Does work that needs no stopped thread. Called when the bell rings, and at least every 20 ms.
-    fn poll(&mut self) {}
-
-    /// Does a little of what can wait, and returns how soon it wants to do more.
-    fn work(&mut self) -> Duration {
-        Duration::MAX
-    }
-
-    /// What to say if the code that `--only` names was never found.
-    fn missed_code(&self) -> Option<String> {
-        None
-    }
-
-    /// Writes what is left, after every thread has ended. Returns warnings for the user.
-    fn finish(self: Box<Self>) -> Vec<String> {
-        Vec::new()
-    }
-}
-
-/// A thread that the supervisor follows.
-#[derive(Clone, Copy, Debug)]
-pub struct Thread {
-    pub pid: Pid,
-    pub tracee: Tracee,
-}
-
-impl Thread {
-    pub fn tid(self) -> Tid {
-        self.tracee.0
-    }
-}
-
-/// Where a thread comes from.
-#[derive(Clone, Copy, Debug)]
-pub enum Origin {
-    /// It is about to run the first instruction of the command.
-    Launched,
-    /// It ran before, unrecorded, and no recorded thread shares its address space.
-    Running,
-    /// It shares the address space of this recorded thread.
-    Sharing(Tid),
-    /// It has a copy of the address space of this recorded thread.
-    Forked(Tid),
-}
-
-/// What a stop turned out to be.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Verdict {
-    /// The stop was the engine's own trap, and its signal is not for the program.
-    pub own_trap: bool,
-    /// The engine is in the middle of an instruction, and the thread can only be resumed.
-    pub unfinished: bool,
-}
-
-/// Why a thread's stream ends.
-#[derive(Clone, Debug)]
-pub enum Ending {
-    /// The thread is exiting.
-    Exit,
-    /// The thread died without a last stop: of this signal, unless another thread has been marked with it.
-    Vanished(Option<Box<FatalSignal>>),
-    /// The thread runs on unrecorded: on purpose, or else leaving a gap with this cause.
-    Detach(Option<GapCause>),
-}
-
-/// Something that a program does and an engine cannot follow. Any other error ends the recording in the same way.
-#[derive(Debug, Default, thiserror::Error)]
-#[error("{reason}")]
-pub struct Unsupported {
-    pub reason: &'static str,
-    /// The signal that the thread stopped for, which is the program's.
-    pub pending_signal: Option<i32>,
-    /// A thread that this one is about to trace, and which must be let go first.
-    pub wants_to_trace: Option<Tid>,
-}
+#[allow(unused_imports)] // TEMPORARY
+pub use interface::{Ending, Engine, Origin, StopOutcome as Verdict, Unsupported};
+use only::Only;
 
 /// An engine that has been found usable, and waits for its recording.
 pub struct Choice {

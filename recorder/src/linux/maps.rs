@@ -11,8 +11,6 @@ use ptrec_raw::{Address, Tid};
 
 use super::procfs;
 
-pub const PAGE: u64 = 4096;
-
 /// One line of `/proc/PID/maps`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Region {

@@ -2,6 +2,7 @@
 
 mod access;
 mod doorbell;
+pub mod elf;
 mod inject;
 mod launch;
 pub mod limits;
@@ -16,6 +17,7 @@ mod shared_memory;
 mod signal;
 mod spin_policy;
 mod tracee;
+pub mod tsc;
 mod user;
 mod wait;
 
@@ -27,17 +29,20 @@ pub use doorbell::Doorbell as Bell; // TEMPORARY
 pub use doorbell::{Doorbell, futex_wake};
 pub use inject::Injector;
 pub use launch::{CannotRun, Inheritance, Launch, check_fixed_addresses};
-pub use maps::{Maps, PAGE, Region};
+pub use maps::{Maps, Region};
 pub use memory::Memory;
 pub use permission::why_untraceable;
 pub use privilege::{program_of_exec, withheld_privilege};
 pub use process::{become_supervisor, fork, send_signal, start_worker};
+pub use ptrec_x86::PAGE_SIZE as PAGE; // TEMPORARY
+#[allow(unused_imports)] // TEMPORARY
+pub use registers::ERESTART_RESTARTBLOCK;
 pub use registers::{Registers, TRAP_FLAG};
 pub use shared_memory::SharedMemory;
 pub use signal::{SignalInfo, SignalSet, signal_bit};
 pub use spin_policy::SpinPolicy;
 pub use spin_policy::SpinPolicy as Patience; // TEMPORARY
-pub use tracee::Tracee;
+pub use tracee::{Thread, Tracee};
 pub use user::User;
 pub use wait::{End, Status, Stop, next_status, poll_child};
 

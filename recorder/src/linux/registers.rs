@@ -10,7 +10,7 @@ const NO_SYSCALL: u64 = u64::MAX;
 const ERESTARTSYS: i64 = 512;
 const ERESTARTNOINTR: i64 = 513;
 const ERESTARTNOHAND: i64 = 514;
-const ERESTART_RESTARTBLOCK: i64 = 516;
+pub const ERESTART_RESTARTBLOCK: i64 = 516;
 
 /// Syscalls that any wake-up fails with EINTR before they have done anything.
 const FAIL_ON_WAKE_UP: [i64; 23] = {

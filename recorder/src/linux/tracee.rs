@@ -3,11 +3,24 @@
 use std::io;
 use std::mem::MaybeUninit;
 
-use ptrec_raw::{Abi, Address, Tid};
+use ptrec_raw::{Abi, Address, Pid, Tid};
 
 use super::{Registers, SignalInfo, checked, retry_if};
 
 const WORD: u64 = 8;
+
+/// A thread that we trace, and its process.
+#[derive(Clone, Copy, Debug)]
+pub struct Thread {
+    pub pid: Pid,
+    pub tracee: Tracee,
+}
+
+impl Thread {
+    pub fn tid(self) -> Tid {
+        self.tracee.0
+    }
+}
 
 /// A thread that we trace. Most requests need it stopped, and fail with ESRCH once it has been killed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,6 +3,8 @@
 //! Writing never fails for the caller. After the first failure nothing more is written, so what is on disk stays a
 //! true prefix, and the supervisor lets the program go.
 
+mod calendar;
+pub mod jit_files;
 mod losses;
 pub mod snapshot;
 
@@ -22,10 +24,9 @@ use ptrec_raw::{
 };
 use rustc_hash::FxHashMap;
 
-use crate::engines::Thread;
-use crate::linux::procfs;
-use crate::machine::Clock;
+use crate::linux::{Thread, procfs, tsc};
 use crate::output::snapshot::Ring;
+use calendar::CalendarClock;
 use losses::Losses;
 
 const RECORDS_PER_FRAME: usize = 1024;
@@ -38,7 +39,7 @@ pub struct Output {
     folder: PathBuf,
     writer: RecordingWriter,
     settings: Settings,
-    clock: Clock,
+    clock: CalendarClock,
     unwritten: Mutex<Vec<Record>>,
     images: Mutex<FxHashMap<FileVersion, Arc<Image>>>,
     failure: OnceLock<ptrec_raw::Error>,
@@ -63,7 +64,7 @@ type FileVersion = (u64, u64, u64, Duration);
 
 impl Output {
     pub fn create(folder: &Path, header: &Header) -> ptrec_raw::Result<Arc<Self>> {
-        let clock = Clock::start();
+        let clock = CalendarClock::start();
         let mut settings = header.settings.clone().unwrap_or_default();
         if let Some(hardware) = &header.hardware {
             settings.has_user_code = hardware.user;
@@ -118,7 +119,7 @@ impl Output {
     pub fn new_stream(self: &Arc<Self>, thread: Thread) -> StreamOutput {
         let id = StreamId(self.streams.fetch_add(1, Relaxed));
         let (pid, tid, name) = (thread.pid, thread.tid(), procfs::name(thread.tid()));
-        self.stream(id, Record::Stream { id, pid, tid, name, time: crate::machine::now() })
+        self.stream(id, Record::Stream { id, pid, tid, name, time: tsc::now() })
     }
 
     fn stream(self: &Arc<Self>, id: StreamId, announcement: Record) -> StreamOutput {
@@ -278,6 +279,7 @@ impl StreamOutput {
     }
 }
 
+// TEMPORARY
 /// Locks a mutex. A panic ends the supervisor, so a poisoned one is never used for long.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

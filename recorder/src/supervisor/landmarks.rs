@@ -8,9 +8,9 @@ use object::{Object, ObjectSection, ObjectSymbol};
 use ptrec_raw::Address;
 use rustc_hash::FxHashMap;
 
-use crate::elf::{self, file_offset, functions_named, nearest_functions};
 use crate::engines::Thread;
 use crate::linux::Maps;
+use crate::linux::elf::{self, file_offset, functions_named, nearest_functions};
 
 /// The loaders of glibc and musl call this whenever their list of libraries changes.
 const LOADER_HOOK: &str = "_dl_debug_state";

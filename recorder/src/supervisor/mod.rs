@@ -152,8 +152,7 @@ impl<'a> Supervisor<'a> {
             }
             was_rung = self.bell.wait(limit);
         }
-        let missed_code = self.engine.missed_code().inspect(|miss| say(format_args!("error: {miss}")));
-        Ok(!(self.window.report_misses() || missed_code.is_some() || self.failed))
+        Ok(!(self.window.report_misses() || self.failed))
     }
 
     fn poll_engine(&mut self) {
@@ -292,10 +291,13 @@ impl<'a> Supervisor<'a> {
             self.note_unrecorded(thread, None);
         }
         let (recorded, breakpoints) = (self.window.is_open(), &mut space.borrow_mut().breakpoints);
-        if let Some(addresses) = self.window.renew(thread, &files, breakpoints)?
-            && !(recorded && self.engine.watch(thread, &addresses))
-        {
-            breakpoints.plant(thread, &files.memory, &addresses).context("cannot set a breakpoint")?;
+        if let Some(addresses) = self.window.renew(thread, &files, breakpoints)? {
+            if recorded {
+                self.engine.set_breakpoints(thread, &addresses);
+            }
+            if !(recorded && self.engine.stops_at_breakpoints()) {
+                breakpoints.plant(thread, &files.memory, &addresses).context("cannot set a breakpoint")?;
+            }
         }
         breakpoints.step_over(thread)?;
         if recorded { self.engine.resume(thread) } else { Ok(thread.tracee.resume()?) }

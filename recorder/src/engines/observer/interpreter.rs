@@ -143,7 +143,7 @@ impl Interpreter {
         ];
         let warnings = warnings.iter().filter(|(applies, _)| *applies).map(|(_, text)| (*text).to_owned());
         let warnings = warnings.chain(self.kernel.into_iter().flat_map(|kernel| kernel.warnings)).collect();
-        Tally { threads: self.threads.len() as u64, losses: self.losses, warnings }
+        Tally { threads: self.threads.len() as u64, losses: self.losses, warnings, ..Tally::default() }
     }
 
     fn take(&mut self, round: Round) {

@@ -8,6 +8,7 @@ mod interpreter;
 mod options;
 mod plan;
 mod processes;
+mod request;
 mod rings;
 mod session;
 mod tracepoints;
@@ -26,9 +27,11 @@ use crate::perf::Waker;
 use crate::perf::access::KernelAccess;
 use crate::perf::code::KernelCode;
 use crate::perf::writer;
+use crate::statistics::Statistics;
 use interpreter::Interpreter;
 pub use options::ObserverOptions;
-pub use plan::{Plan, works_alone};
+pub use plan::ObserverSettings as Plan; // TEMPORARY
+pub use plan::{ObserverSettings, works_alone};
 use rings::Rings;
 pub use session::run;
 
@@ -52,6 +55,7 @@ pub struct Tally {
     /// How often the kernel's records were lost.
     pub losses: u64,
     pub warnings: Vec<String>,
+    pub statistics: Statistics,
 }
 
 pub struct Observer {
@@ -70,7 +74,7 @@ struct Shared {
 
 impl Observer {
     /// Returns once everything is being recorded.
-    pub fn start(plan: Plan, scope: Scope, output: &Arc<Output>) -> Result<Self> {
+    pub fn start(plan: ObserverSettings, scope: Scope, output: &Arc<Output>) -> Result<Self> {
         let (sender, rounds) = mpsc::channel();
         let mut rings = Rings::open(&plan, scope, output, sender)?;
         // Opening events patches the kernel, so its code is copied afterwards.

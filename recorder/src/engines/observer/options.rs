@@ -6,6 +6,8 @@ use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use ptrec_cli::parse_cpus;
 
+pub use super::request::EventRequest; // TEMPORARY
+
 #[derive(Clone, Debug, Args)]
 #[command(next_help_heading = "Whole machines and tracepoints")]
 pub struct ObserverOptions {
@@ -37,13 +39,6 @@ impl ObserverOptions {
     pub fn is_whole_machine(&self) -> bool {
         self.all_cpus || self.cpu.is_some()
     }
-}
-
-/// An `-e`, with the filters that follow it.
-#[derive(Clone, Debug)]
-pub struct EventRequest {
-    pub names: String,
-    pub filters: Vec<String>,
 }
 
 /// Only the order of the arguments says which filter is whose, so these are not derived.

@@ -15,12 +15,12 @@ use crate::perf::events::Subject;
 use crate::{engines, machine};
 
 #[derive(Default)]
-pub struct Plan {
+pub struct ObserverSettings {
     pub online_cpus: BTreeSet<u32>,
     /// Those whose work is recorded. What changes code is followed on all.
     pub cpus: BTreeSet<u32>,
     pub left_out: BTreeSet<Pid>,
-    pub pt: Option<pt::Plan>,
+    pub pt: Option<pt::PtSettings>,
     /// Whether threads' lives go into the recording. An engine's supervisor writes them itself.
     pub records_tasks: bool,
     pub keeps_user_code: bool,
@@ -40,7 +40,7 @@ pub fn works_alone(options: &Options) -> bool {
         || !options.observer.filter_pids.is_empty()
 }
 
-impl Plan {
+impl ObserverSettings {
     /// The plan for a recording that the observer makes alone.
     pub fn alone(options: &Options) -> Result<(Self, Header)> {
         refuse_what_needs_a_supervisor(options)?;

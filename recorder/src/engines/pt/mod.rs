@@ -22,6 +22,8 @@ use crate::perf::pmu::{self, Pmu, Wishes};
 use crate::perf::{SyscallTracepoints, Tracing, access};
 use address_filter::AddressFilter;
 
+type Plan = PtSettings; // TEMPORARY
+
 const LARGEST_RING: u64 = 1 << 30;
 
 /// The options of the engines that use a PT unit.
@@ -91,7 +93,7 @@ impl PtOptions {
 }
 
 /// All that is settled before the program starts.
-pub struct Plan {
+pub struct PtSettings {
     pub tracing: Tracing,
     pub syscalls: Option<SyscallTracepoints>,
     pub ring_bytes: Option<u64>,
@@ -106,7 +108,7 @@ pub fn choose(pmu: Pmu, options: &PtOptions, only: Option<Only>, mut header: Hea
 }
 
 /// Settles what the unit is to trace, and says so in the header.
-pub fn plan(pmu: Pmu, options: &PtOptions, only: Option<Only>, header: &mut Header) -> Result<Plan> {
+pub fn plan(pmu: Pmu, options: &PtOptions, only: Option<Only>, header: &mut Header) -> Result<PtSettings> {
     let no_kernel = match options.kernel_option() {
         Some(option) => {
             access::kernel(&pmu).map(|()| None).with_context(|| format!("{option} needs kernel code"))?
@@ -139,7 +141,7 @@ pub fn plan(pmu: Pmu, options: &PtOptions, only: Option<Only>, header: &mut Head
     });
     let filter = only.map(|only| AddressFilter::new(only, pmu.address_ranges)).transpose()?;
     let tracing = Tracing { pmu, wishes, user: !options.no_user, kernel };
-    Ok(Plan { tracing, syscalls, ring_bytes: options.buffer_size, filter })
+    Ok(PtSettings { tracing, syscalls, ring_bytes: options.buffer_size, filter })
 }
 
 fn parse_syscall(text: &str) -> Result<u32, String> {

@@ -6,8 +6,7 @@ use std::ops::Range;
 
 use ptrec_raw::Address;
 
-use crate::elf;
-use crate::linux::Region;
+use crate::linux::{Region, elf};
 
 /// A function or a module, as the user named it.
 pub struct Only {

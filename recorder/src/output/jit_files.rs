@@ -6,8 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 
 use ptrec_raw::{Address, Record, SpaceId, Ticks};
 
-use crate::engines::Thread;
-use crate::linux::procfs;
+use crate::linux::{Thread, procfs};
 use crate::output::Output;
 
 const JITDUMP_MAGIC: &[u8] = b"DTiJ";
