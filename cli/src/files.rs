@@ -6,7 +6,7 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use ptrec_raw::{PARTIAL, hand_over, is_partial};
+use ptrec_files::{PARTIAL_PREFIX, PARTIAL_SUFFIX, hand_over, is_partial};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use tempfile::{NamedTempFile, TempDir};
 
@@ -108,7 +108,7 @@ pub fn create_private(path: &Path) -> io::Result<File> {
 
 fn partial_name() -> tempfile::Builder<'static, 'static> {
     let mut builder = tempfile::Builder::new();
-    builder.prefix(PARTIAL.0).suffix(PARTIAL.1);
+    builder.prefix(PARTIAL_PREFIX).suffix(PARTIAL_SUFFIX);
     builder
 }
 

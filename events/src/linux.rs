@@ -5,7 +5,20 @@ use std::borrow::Cow;
 use ptrec_raw::Abi;
 use syscalls::{Errno, x86, x86_64};
 
-const LAST_ERRNO: i64 = 4095;
+/// Linux's `MAX_ERRNO`. A syscall's result is an error if it is the negative of a number up to this one.
+const MAX_ERRNO: i64 = 4095;
+
+// A syscall that a signal interrupts returns the negative of one of the next four codes. Only tracers and tracepoints
+// see them: before the thread runs again, the kernel either restarts the call or changes the result to `EINTR`.
+
+/// The call restarts unless a handler runs that lacks `SA_RESTART`.
+pub const ERESTARTSYS: i64 = 512;
+/// The call always restarts.
+pub const ERESTARTNOINTR: i64 = 513;
+/// The call restarts unless a handler runs.
+pub const ERESTARTNOHAND: i64 = 514;
+/// Unless a handler runs, the thread goes on with `restart_syscall`, which knows how much of a timeout is left.
+pub const ERESTART_RESTARTBLOCK: i64 = 516;
 
 const SIGNALS: [&str; 31] = [
     "SIGHUP",
@@ -92,7 +105,7 @@ pub fn syscalls() -> impl Iterator<Item = (Abi, u32, &'static str)> {
 
 /// Whether a syscall's result is an error.
 pub fn is_error(result: i64) -> bool {
-    (-LAST_ERRNO..0).contains(&result)
+    (-MAX_ERRNO..0).contains(&result)
 }
 
 /// The name of the error that a syscall's result stands for.
@@ -103,7 +116,7 @@ pub fn error_name(result: i64) -> Option<&'static str> {
 /// Every error's name, with the result that stands for it.
 pub fn errors() -> impl Iterator<Item = (&'static str, i64)> {
     let aliases = [("EWOULDBLOCK", -11), ("ENOTSUP", -95)];
-    (-LAST_ERRNO..0).filter_map(|result| Some((error_name(result)?, result))).chain(aliases)
+    (-MAX_ERRNO..0).filter_map(|result| Some((error_name(result)?, result))).chain(aliases)
 }
 
 /// A syscall's result as people read it: an error by name, and what may be an address in hex.
@@ -117,7 +130,7 @@ pub fn result_text(result: i64) -> String {
 /// A syscall's argument: small numbers in decimal, others in hex.
 pub fn value_text(value: u64) -> String {
     let narrowed = u32::try_from(value).map_or(value.cast_signed(), |low| low.cast_signed().into());
-    if (-LAST_ERRNO..1 << 20).contains(&narrowed) { narrowed.to_string() } else { format!("{value:#x}") }
+    if (-MAX_ERRNO..1 << 20).contains(&narrowed) { narrowed.to_string() } else { format!("{value:#x}") }
 }
 
 /// `SIGINT`, or `SIG40` for one without a name. In a trace, 0 stands for a signal whose number is unknown.

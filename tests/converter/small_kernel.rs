@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use ptrec_raw::{
-    Address, Code, CodeSource, Event, EventKind, Generation, Hardware, Header, Pid, Record, RecordingWriter,
-    SpaceId, StreamId, StreamOffset, Ticks, Tid,
+    Address, CodeRecord, CodeSource, Event, EventKind, Generation, Hardware, Header, Pid, Record,
+    RecordingWriter, SpaceId, StreamId, StreamOffset, Ticks, Tid,
 };
 use ptrec_trace::Trace;
 
@@ -93,7 +93,7 @@ impl Stream {
             let image = writer.add_image(bytes.as_slice()).unwrap().0;
             let source =
                 CodeSource::Image { image, offset: 0, length: bytes.len() as u64, path: path.into() };
-            Record::Code(Code { space, generation: Generation(0), address: Address(address), source })
+            Record::Code(CodeRecord { space, generation: Generation(0), address: Address(address), source })
         };
         let common = [
             Record::KernelSymbols {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use ptrec_raw::{Code, CodeSource, Record, Recording, RecordingWriter};
+use ptrec_raw::{CodeRecord, CodeSource, Record, Recording, RecordingWriter};
 use ptrec_trace::{Entry, GapCause, MarkerKind, Segment, Trace};
 
 use crate::support::guest::Guest;
@@ -102,13 +102,13 @@ fn copy_with_hole(guest: &Guest, from: &str, to: &str) {
     let line = symbols.lines().find(|line| line.ends_with(" __x64_sys_getpid")).unwrap();
     let hole = u64::from_str_radix(&line[..16], 16).unwrap();
     let split = |record: &Record| match record {
-        Record::Code(code @ Code { source: CodeSource::Image { image, length, path, .. }, .. })
+        Record::Code(code @ CodeRecord { source: CodeSource::Image { image, length, path, .. }, .. })
             if path == b"[kernel]" =>
         {
             let part = |offset, end| {
                 let source =
                     CodeSource::Image { image: *image, offset, length: end - offset, path: path.clone() };
-                Record::Code(Code { address: code.address.plus(offset), source, ..code.clone() })
+                Record::Code(CodeRecord { address: code.address.plus(offset), source, ..code.clone() })
             };
             vec![part(0, hole - code.address.0), part(hole - code.address.0 + 16, *length)]
         }

@@ -10,8 +10,8 @@ use std::path::Path;
 
 use ptrec_raw::packet::{PSB, Packet, PacketReader, find_psb};
 use ptrec_raw::{
-    Address, Code, CodeSource, Event, Generation, Record, Recording, RecordingWriter, SpaceId, StreamId,
-    StreamItem,
+    Address, CodeRecord, CodeSource, Event, Generation, Record, Recording, RecordingWriter, SpaceId,
+    StreamId, StreamItem,
 };
 
 pub const VMCS: u64 = 0x1_2345_6000;
@@ -168,8 +168,12 @@ pub fn splice(host: &Path, sites: &BTreeSet<u64>, stays: Vec<Stay>, into: &Path)
         fs::hard_link(image.path(), into.join("code").join(image.file_name())).unwrap();
     }
     let source = CodeSource::Generated(SWITCHER_CODE.into());
-    let switcher =
-        Code { space: SpaceId::KERNEL, generation: Generation(0), address: Address(SWITCHER.start), source };
+    let switcher = CodeRecord {
+        space: SpaceId::KERNEL,
+        generation: Generation(0),
+        address: Address(SWITCHER.start),
+        source,
+    };
     recording.records.chunks(256).for_each(|records| _ = writer.append(records).unwrap());
     // It comes last, to lie over the record that calls the whole module area unknown.
     writer.append(&[Record::Code(switcher)]).unwrap();

@@ -1,6 +1,6 @@
 //! Files as a later version may write them.
 
-use ptrec_raw::{Recording, Settings};
+use ptrec_raw::{RecordedSettings, Recording};
 use ptrec_trace::Trace;
 use ptrec_trace::write::plain::{put_together, take_apart};
 
@@ -51,7 +51,7 @@ fn a_recording_may_gain_extensions_and_files() {
 fn later_settings_replace_those_of_the_header() {
     let scratch = sampled();
     let header = Recording::open(&scratch.path("out")).unwrap().header;
-    let settings = Settings { obeys_marks: true, ..header.settings.clone().unwrap() };
+    let settings = RecordedSettings { obeys_marks: true, ..header.settings.clone().unwrap() };
     let writer = ptrec_raw::RecordingWriter::create(&scratch.path("new"), &header).unwrap();
     writer.replace_settings(&settings).unwrap();
     assert_eq!(Recording::open(&scratch.path("new")).unwrap().header.settings, Some(settings));

@@ -78,7 +78,7 @@ fn write_hardware_recording(folder: &Path, seed: u64) {
     for (address, code) in execution.graph.regions {
         let (address, source, space) = (Address(address), CodeSource::Generated(code), SpaceId::KERNEL);
         if address.is_kernel() {
-            records.push(Record::Code(Code {
+            records.push(Record::Code(CodeRecord {
                 space,
                 generation: Generation(0),
                 address,

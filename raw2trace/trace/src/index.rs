@@ -5,7 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::section::Offset;
-use crate::{BlockId, Pid, Segment, Tid, Time, table_id};
+use crate::{BlockId, KernelSegment, Pid, Tid, Time, table_id};
 
 table_id!(
     /// A position in [`Trace::threads`](crate::Trace::threads). Unlike a [`Tid`], it is never reused.
@@ -78,7 +78,7 @@ pub struct Context {
     /// The machine whose code it runs.
     pub machine: MachineId,
     /// The open kernel segments, outermost first.
-    pub segments: Vec<Segment>,
+    pub segments: Vec<KernelSegment>,
 }
 
 impl Context {

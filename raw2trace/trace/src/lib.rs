@@ -29,6 +29,7 @@
 
 mod chunk;
 mod code;
+mod demangle;
 mod error;
 mod index;
 mod inference;
@@ -48,10 +49,13 @@ pub use code::{
     BlockId, Encoding, EncodingId, Flow, Instruction, InstructionId, Mode, Module, ModuleId, ModuleKind,
     SymbolsId,
 };
+pub use demangle::demangle;
 pub use error::{Error, Result};
 pub use index::{BlockCount, ChunkInfo, Context, Group, Info, MachineId, Thread, ThreadId};
 pub use loss::UnmarkedLoss;
-pub use marker::{Gap, GapCause, Marker, MarkerKind, Segment, Syscall, Time, Transaction};
+/// Another name for [`KernelSegment`].
+pub use marker::KernelSegment as Segment;
+pub use marker::{Gap, GapCause, KernelSegment, Marker, MarkerKind, Syscall, Time, Transaction};
 pub use ptrec_raw::{Abi, Address, FatalSignal, Pid, Registers, StackFrame, TRACE_FILE, Tid, TracepointHit};
 pub use section::FORMAT_VERSION;
 pub use setup::{Part, Setup, Variable};

@@ -45,9 +45,9 @@ pub enum MarkerKind {
     /// The latest syscall returned. An interrupted one has the kernel's restart code, such as -512.
     SyscallResult { call: Syscall, value: i64 },
     /// Kernel instructions of this kind follow.
-    SegmentStart(Segment),
+    SegmentStart(KernelSegment),
     /// The innermost open segment ends.
-    SegmentEnd(Segment),
+    SegmentEnd(KernelSegment),
     /// A signal's handler comes next. The thread would otherwise have gone on at `interrupted`.
     /// The number is 0 where no signals were recorded, and only the change of course shows one.
     Signal { number: u8, interrupted: Address },
@@ -91,7 +91,8 @@ pub struct Syscall {
 /// Why a stretch of kernel code ran.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
-pub enum Segment {
+#[serde(rename = "Segment")]
+pub enum KernelSegment {
     /// The thread made this syscall.
     Syscall(Syscall),
     /// A device, a timer or another CPU interrupted the thread.

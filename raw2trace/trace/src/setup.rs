@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use ptrec_raw::Settings;
+use ptrec_raw::RecordedSettings;
 
 use crate::section::Kind;
 use crate::stored::v1;
@@ -127,7 +127,7 @@ impl Trace {
     /// How the run was recorded. This reads markers, so keep the result.
     pub fn setup(&self) -> Result<Setup> {
         let endings = Endings::of(self)?;
-        match self.optional::<v1::Settings>(Kind::SETTINGS)? {
+        match self.optional::<v1::RecordedSettings>(Kind::SETTINGS)? {
             Some(settings) => Ok(Setup::new(settings, &endings)),
             None => inference::setup(self, &endings),
         }
@@ -135,7 +135,7 @@ impl Trace {
 }
 
 impl Setup {
-    fn new(mut settings: Settings, endings: &Endings) -> Self {
+    fn new(mut settings: RecordedSettings, endings: &Endings) -> Self {
         settings.only_syscalls.sort_unstable();
         settings.only_syscalls.dedup();
         let variable = |(name, digest)| Variable { name, digest };
@@ -154,7 +154,7 @@ impl Setup {
 }
 
 /// A limit that the run stayed within leaves it whole, so the endings decide whether the limits count.
-fn parts(settings: &Settings, endings: &Endings) -> Vec<Part> {
+fn parts(settings: &RecordedSettings, endings: &Endings) -> Vec<Part> {
     let duration = settings.duration_nanos.map(Duration::from_nanos);
     let is_meant_to_end = settings.is_attached
         || settings.is_whole_machine

@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::stored::v1;
 
+/// Another name for [`ElfSegment`].
+pub use self::ElfSegment as Segment;
+
 /// An address as the linker assigned it, before the module was loaded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct LinkAddress(pub u64);
@@ -25,7 +28,7 @@ pub struct Symbols {
     /// Where a program begins.
     pub entry: LinkAddress,
     /// Where the file's parts were linked. Without any, an offset is its own link address.
-    pub segments: Vec<Segment>,
+    pub segments: Vec<ElfSegment>,
     /// Sorted and disjoint.
     pub functions: Vec<Function>,
     /// Further names of the functions that begin at these addresses.
@@ -36,7 +39,8 @@ pub struct Symbols {
 
 /// A part of a file that is loaded in one piece.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Segment {
+#[serde(rename = "Segment")]
+pub struct ElfSegment {
     /// Its position in the file.
     pub offset: u64,
     /// Its size in the file.

@@ -1,6 +1,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use ptrec_files::PathError;
+
 /// Why a recording cannot be read or written.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages document the variants")]
@@ -28,6 +30,13 @@ pub enum Error {
 /// The result of reading or writing a recording.
 pub type Result<T> = std::result::Result<T, Error>;
 
+impl From<PathError> for Error {
+    fn from(PathError { path, cause }: PathError) -> Self {
+        Self::Io { path, cause }
+    }
+}
+
+/// Adds the path that an I/O error is about.
 pub(crate) trait AtPath<T> {
     fn at(self, path: &Path) -> Result<T>;
 }

@@ -1,19 +1,18 @@
 //! The names of a recording's files, and making room for a new recording.
 
-use std::ffi::OsStr;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
+use ptrec_files::{PrivateFolder, is_partial};
+
 use crate::error::AtPath;
-use crate::{Error, ImageId, PrivateFolder, Result, StreamId};
+use crate::{Error, ImageId, Result, StreamId};
 
 /// The version of the recording format that this crate writes. It reads every version up to this one.
 pub const FORMAT_VERSION: u32 = 1;
 /// Where raw2trace puts the trace, inside the recording's folder.
 pub const TRACE_FILE: &str = "trace.itr";
-/// How the name of a trace or an export begins and ends while it is being written.
-pub const PARTIAL: (&str, &str) = (".ptrec-", ".partial");
 
 pub(crate) const MAGIC: &[u8; 8] = b"PTRECRAW";
 pub(crate) const LOG: &str = "recording";
@@ -45,11 +44,6 @@ pub fn try_is_recording(folder: &Path) -> io::Result<bool> {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(false),
         Err(error) => Err(error),
     }
-}
-
-/// Whether this is the name of output that is being written, or whose writer was killed.
-pub fn is_partial(name: &OsStr) -> bool {
-    name.to_str().is_some_and(|name| name.starts_with(PARTIAL.0) && name.ends_with(PARTIAL.1))
 }
 
 pub(crate) fn is_empty(folder: &Path) -> Result<bool> {

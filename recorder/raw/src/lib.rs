@@ -11,10 +11,8 @@ mod folder;
 mod frame;
 mod ids;
 pub mod loss;
-mod owner;
 pub mod packet;
 pub mod perf;
-mod private;
 mod read;
 mod record;
 mod settings;
@@ -25,12 +23,13 @@ mod write;
 pub use error::{Error, Result};
 pub use event::{Abi, Event, EventKind, FatalSignal, GapCause, Registers, StackFrame, TracepointHit};
 pub use expansion::{LARGEST_EXPANSION, pad_for_expansion};
-pub use folder::{FORMAT_VERSION, PARTIAL, TRACE_FILE, is_partial, is_recording, try_is_recording};
+pub use folder::{FORMAT_VERSION, TRACE_FILE, is_recording, try_is_recording};
 pub use ids::{Address, Generation, ImageId, Pid, SpaceId, StreamId, StreamOffset, Ticks, Tid};
-pub use owner::{hand_over, sudo_user};
-pub use private::PrivateFolder;
-pub use read::{MOST_THREADS, Recording, Slice, StoredSlice, StreamFile, StreamItem};
-pub use record::{Code, CodeSource, CpuModel, Hardware, Header, Record};
-pub use settings::{Settings, digest_of_variable};
+pub use read::{MOST_THREADS, Recording, StoredSlice, StreamFile, StreamItem, StreamSlice};
+pub use record::{CodeRecord, CodeSource, CpuModel, Hardware, Header, Record};
+pub use settings::{RecordedSettings, digest_of_variable};
 pub use task::{TaskEvent, TaskEventKind};
 pub use write::{RecordingWriter, StreamWriter};
+
+pub use ptrec_files::{PrivateFolder, sudo_user}; // TEMPORARY
+pub use {read::StreamSlice as Slice, record::CodeRecord as Code, settings::RecordedSettings as Settings}; // TEMPORARY

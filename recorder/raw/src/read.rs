@@ -10,7 +10,7 @@ use crate::error::AtPath;
 use crate::folder::{self, FORMAT_VERSION, LOG, MAGIC, STREAMS};
 use crate::frame::{Frame, Frames, Next};
 use crate::stored::{Stored, v1};
-use crate::{Error, Event, Header, ImageId, Record, Result, Settings, StreamId, StreamOffset};
+use crate::{Error, Event, Header, ImageId, Record, RecordedSettings, Result, StreamId, StreamOffset};
 
 /// A conversion holds the state of every thread.
 pub const MOST_THREADS: usize = 1_000_000;
@@ -145,7 +145,7 @@ fn parse_header(Table { content, .. }: Table) -> Option<Header> {
     Some(header)
 }
 
-fn parse_records(table: Table, settings: &mut Option<Settings>) -> Option<Vec<Record>> {
+fn parse_records(table: Table, settings: &mut Option<RecordedSettings>) -> Option<Vec<Record>> {
     let Table { content, most_records } = table;
     postcard::from_bytes::<usize>(&content).ok().filter(|&records| records <= most_records)?;
     let (records, extensions) = postcard::take_from_bytes::<Vec<v1::Record>>(&content).ok()?;
@@ -154,12 +154,12 @@ fn parse_records(table: Table, settings: &mut Option<Settings>) -> Option<Vec<Re
 }
 
 /// Takes in the extensions that we know. Gives `None` if the bytes are malformed.
-fn parse_extensions(mut bytes: &[u8], settings: &mut Option<Settings>) -> Option<()> {
+fn parse_extensions(mut bytes: &[u8], settings: &mut Option<RecordedSettings>) -> Option<()> {
     while !bytes.is_empty() {
         let extension: v1::Extension;
         (extension, bytes) = postcard::take_from_bytes(bytes).ok()?;
         if extension.kind == v1::Extension::SETTINGS {
-            *settings = Some(postcard::from_bytes::<v1::Settings>(extension.content).ok()?.load());
+            *settings = Some(postcard::from_bytes::<v1::RecordedSettings>(extension.content).ok()?.load());
         }
     }
     Some(())
@@ -204,7 +204,7 @@ impl Iterator for StreamFile {
     }
 }
 
-/// A [`Slice`] that is still compressed, so that any thread can unpack it.
+/// A [`StreamSlice`] that is still compressed, so that any thread can unpack it.
 #[derive(Clone, Debug)]
 pub struct StoredSlice(Frame);
 
@@ -215,16 +215,16 @@ impl StoredSlice {
     }
 
     /// The packets and events, or `None` if they are damaged. An error means that memory ran out.
-    pub fn try_unpack(&self) -> io::Result<Option<Slice>> {
+    pub fn try_unpack(&self) -> io::Result<Option<StreamSlice>> {
         Ok(self.0.content()?.and_then(|content| self.parse(content)))
     }
 
     /// As [`Self::try_unpack`], for a caller that gives up whatever the cause.
-    pub fn unpack(&self) -> Option<Slice> {
+    pub fn unpack(&self) -> Option<StreamSlice> {
         self.try_unpack().ok()?
     }
 
-    fn parse(&self, mut content: Vec<u8>) -> Option<Slice> {
+    fn parse(&self, mut content: Vec<u8>) -> Option<StreamSlice> {
         let table = &content[..content.len().min(self.0.longest_table())];
         let (_, events): (StreamOffset, usize) = postcard::from_bytes(table).ok()?;
         if events > self.0.most_entries() {
@@ -232,7 +232,7 @@ impl StoredSlice {
         }
         let ((offset, events), rest) = postcard::take_from_bytes::<(_, Vec<v1::Event>)>(table).ok()?;
         content.drain(..table.len() - rest.len());
-        Some(Slice { offset, packets: content, events: events.load() })
+        Some(StreamSlice { offset, packets: content, events: events.load() })
     }
 }
 
@@ -240,7 +240,7 @@ impl StoredSlice {
 ///
 /// A software stream's slices begin at a PSB. Hardware streams are cut anywhere.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Slice {
+pub struct StreamSlice {
     /// Where `packets` begins in the stream. Unless the slice before ends here, something was lost.
     pub offset: StreamOffset,
     /// The bytes.

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Address, Generation, ImageId, Pid, Settings, SpaceId, StreamId, TaskEvent, Ticks, Tid};
+use crate::{Address, Generation, ImageId, Pid, RecordedSettings, SpaceId, StreamId, TaskEvent, Ticks, Tid};
 
 /// How a recording was made.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -24,7 +24,7 @@ pub struct Header {
     /// Whether streams may begin long after their threads. Task events from before then are not wanted.
     pub begins_late: bool,
     /// What decides whether two runs can be compared. Recordings of the first release lack it.
-    pub settings: Option<Settings>,
+    pub settings: Option<RecordedSettings>,
 }
 
 /// The settings of a hardware recording.
@@ -64,7 +64,7 @@ pub enum Record {
     /// A thread's stream begins. `name` is the thread's `comm` at that time.
     Stream { id: StreamId, pid: Pid, tid: Tid, name: Vec<u8>, time: Ticks },
     /// Code in an address space.
-    Code(Code),
+    Code(CodeRecord),
     /// A runtime's name for generated code, from a perf map or jitdump file. A later name replaces what it overlaps.
     Name { space: SpaceId, address: Address, length: u64, name: Vec<u8> },
     /// The recorder finished. `status` is the command's, as a shell gives it. If that comes later, so does a second `End`.
@@ -89,7 +89,7 @@ pub enum Record {
 /// Where records overlap, the one with the greatest generation that is not past the reader's wins, and among equals the last.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
-pub struct Code {
+pub struct CodeRecord {
     pub space: SpaceId,
     pub generation: Generation,
     pub address: Address,

@@ -2,7 +2,7 @@
 
 /// What ptrec was asked to record. Recordings of the first release lack this.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Settings {
+pub struct RecordedSettings {
     /// `-p`.
     pub is_attached: bool,
     /// `-a` or `--cpu`.

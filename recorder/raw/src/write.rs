@@ -6,14 +6,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use ptrec_files::PrivateFolder;
 use serde::Serialize;
 
 use crate::error::AtPath;
 use crate::folder::{self, FORMAT_VERSION, IMAGES, LOG, MAGIC, STREAMS};
 use crate::stored::{Stored, store_all, v1};
-use crate::{
-    Error, Event, Header, ImageId, PrivateFolder, Record, Result, Settings, StreamId, StreamOffset, frame,
-};
+use crate::{Error, Event, Header, ImageId, Record, RecordedSettings, Result, StreamId, StreamOffset, frame};
 
 /// Writes a recording's log and its copies of code.
 pub struct RecordingWriter {
@@ -41,14 +40,15 @@ impl RecordingWriter {
     /// Makes an empty folder to record into, and gives its path. An earlier recording there moves to `folder.old`.
     pub fn make_folder(folder: &Path) -> Result<PathBuf> {
         let folder = folder::make_room(folder)?;
-        PrivateFolder::make(&folder).map(|_| folder)
+        PrivateFolder::make(&folder)?;
+        Ok(folder)
     }
 
     /// Starts a recording in `folder`. An earlier recording there moves to `folder.old`.
     pub fn create(path: &Path, header: &Header) -> Result<Self> {
         let folder = PrivateFolder::make(&folder::make_room(path)?)?;
         let (mut log, log_path) = match folder.create(LOG) {
-            Err(Error::Io { cause, .. }) if cause.kind() == ErrorKind::AlreadyExists => {
+            Err(error) if error.cause.kind() == ErrorKind::AlreadyExists => {
                 return Err(Error::InUse(path.to_owned()));
             }
             log => (log?, folder.path(LOG)),
@@ -72,7 +72,7 @@ impl RecordingWriter {
     }
 
     /// Replaces the header's settings, and gives the bytes that they took.
-    pub fn replace_settings(&self, settings: &Settings) -> Result<u64> {
+    pub fn replace_settings(&self, settings: &RecordedSettings) -> Result<u64> {
         let frame = encode_with_settings(&Vec::<v1::Record>::new(), Some(settings));
         frame.and_then(|frame| write_frame(&self.log, &frame)).at(&self.log_path)
     }
@@ -138,9 +138,9 @@ fn encode(value: &impl Serialize, entries: usize, tail: &[u8]) -> io::Result<Vec
 }
 
 /// A frame of the log in which the settings, if there are any, follow a value as an extension.
-fn encode_with_settings(value: &impl Serialize, settings: Option<&Settings>) -> io::Result<Vec<u8>> {
+fn encode_with_settings(value: &impl Serialize, settings: Option<&RecordedSettings>) -> io::Result<Vec<u8>> {
     let Some(settings) = settings else { return encode(value, 0, &[]) };
-    let content = postcard::to_stdvec(&v1::Settings::store(settings)).map_err(io::Error::other)?;
+    let content = postcard::to_stdvec(&v1::RecordedSettings::store(settings)).map_err(io::Error::other)?;
     encode(&(value, v1::Extension { kind: v1::Extension::SETTINGS, content: &content }), 0, &[])
 }
 

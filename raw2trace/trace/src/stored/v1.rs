@@ -49,7 +49,7 @@ stored_struct! {
         name: Vec<u8>,
         cpu: Option<u32>,
         machine: MachineId,
-        segments: Vec<Segment>,
+        segments: Vec<KernelSegment>,
     }
 }
 
@@ -106,8 +106,8 @@ stored_enum! {
         Name(name: Vec<u8>),
         Syscall { call: Syscall, arguments: Option<[u64; 6]>, inferred: bool },
         SyscallResult { call: Syscall, value: i64 },
-        SegmentStart(segment: Segment),
-        SegmentEnd(segment: Segment),
+        SegmentStart(segment: KernelSegment),
+        SegmentEnd(segment: KernelSegment),
         Signal { number: u8, interrupted: Address },
         FatalSignal(signal: Box<FatalSignal>),
         Cpu(cpu: u32),
@@ -133,7 +133,7 @@ stored_enum! {
 }
 
 stored_enum! {
-    Segment for crate::Segment { Syscall(call: Syscall), Interrupt, Fault, Recorder, Unknown, }
+    KernelSegment for crate::KernelSegment { Syscall(call: Syscall), Interrupt, Fault, Recorder, Unknown, }
 }
 
 stored_enum! {
@@ -198,7 +198,7 @@ stored_struct! {
         build_id: Vec<u8>,
         debug_link: Option<(Vec<u8>, u32)>,
         entry: LinkAddress,
-        segments: Vec<FileSegment>,
+        segments: Vec<ElfSegment>,
         functions: Vec<Function>,
         aliases: Vec<(LinkAddress, String)>,
         source: Source,
@@ -206,7 +206,7 @@ stored_struct! {
 }
 
 stored_struct! {
-    FileSegment for symbols::Segment { offset: u64, size: u64, address: LinkAddress }
+    ElfSegment for symbols::ElfSegment { offset: u64, size: u64, address: LinkAddress }
 }
 
 stored_struct! {
@@ -241,7 +241,7 @@ stored_enum! {
 }
 
 stored_struct! {
-    Settings for ptrec_raw::Settings {
+    RecordedSettings for ptrec_raw::RecordedSettings {
         is_attached: bool,
         is_whole_machine: bool,
         start_at: Option<String>,

@@ -9,7 +9,7 @@ use std::io::{self, Write};
 
 pub use chunk::{ChunkDraft, EncodedChunk};
 pub use code::CodeTables;
-use ptrec_raw::Settings;
+use ptrec_raw::RecordedSettings;
 use ptrec_raw::loss::Evidence;
 use ptrec_raw::stored::Stored;
 use rustc_hash::FxHashMap;
@@ -94,8 +94,8 @@ impl<W: Write> Writer<W> {
     }
 
     /// Adds what ptrec was asked to record.
-    pub fn add_settings(&mut self, settings: &Settings) -> io::Result<()> {
-        self.add_listed(Kind::SETTINGS, &serialize(&v1::Settings::store(settings))?)
+    pub fn add_settings(&mut self, settings: &RecordedSettings) -> io::Result<()> {
+        self.add_listed(Kind::SETTINGS, &serialize(&v1::RecordedSettings::store(settings))?)
     }
 
     /// Adds how much the trace shows of its threads' lives.

@@ -36,8 +36,8 @@ struct State {
 }
 
 impl PacketWriter {
-    /// The most outcomes that one call of [`Burst::outcomes`] takes.
-    pub const MAX_OUTCOMES: u32 = LONG_TNT_BITS;
+    /// The most outcomes that one call of [`Burst::tnt`] takes.
+    pub const MAX_TNT_BITS: u32 = LONG_TNT_BITS;
 
     /// Makes room for at least this many calls.
     #[inline]
@@ -51,7 +51,7 @@ impl PacketWriter {
 
     /// The offset of the next packet, after writing the outcomes that wait.
     pub fn offset(&mut self) -> StreamOffset {
-        self.burst(1).flush_outcomes();
+        self.burst(1).flush_tnt();
         StreamOffset(self.taken_before + self.state.length as u64)
     }
 
@@ -90,7 +90,7 @@ impl Burst<'_> {
 
     /// Adds `count` conditional branches or compressed returns: 1 for taken, the oldest in the highest bit.
     #[inline(always)]
-    pub fn outcomes(&mut self, bits: u64, count: u32) {
+    pub fn tnt(&mut self, bits: u64, count: u32) {
         let all = u128::from(self.state.tnt) << (count % 64) | u128::from(bits);
         let total = self.state.tnt_count + count;
         let is_full = total >= LONG_TNT_BITS;
@@ -115,38 +115,38 @@ impl Burst<'_> {
     /// An indirect branch or uncompressed return went to `target`.
     #[inline(always)]
     pub fn tip(&mut self, target: Address) {
-        self.flush_outcomes();
+        self.flush_tnt();
         self.ip_packet(TIP, target);
     }
 
     /// Tracing resumes at `address`.
-    pub fn enable(&mut self, address: Address) {
+    pub fn tip_pge(&mut self, address: Address) {
         self.put(MODE_64_BIT);
         self.ip_packet(TIP_PGE, address);
     }
 
     /// The next branch that needs a packet left user space.
-    pub fn disable(&mut self) {
-        self.flush_outcomes();
+    pub fn tip_pgd(&mut self) {
+        self.flush_tnt();
         self.put([TIP_PGD]);
     }
 
     /// The thread left user space before the instruction at `address`.
-    pub fn interrupt(&mut self, address: Address) {
-        self.flush_outcomes();
+    pub fn fup_tip_pgd(&mut self, address: Address) {
+        self.flush_tnt();
         self.ip_packet(FUP, address);
         self.put([TIP_PGD]);
     }
 
     /// What ran after the last packet is lost, and tracing is off.
-    pub fn overflow(&mut self) {
-        self.flush_outcomes();
+    pub fn ovf(&mut self) {
+        self.flush_tnt();
         self.put(OVERFLOW);
     }
 
     /// Writes a PSB+, where decoding can begin. `next` is the next instruction, or `None` while tracing is off.
-    pub fn synchronize(&mut self, next: Option<Address>) {
-        self.flush_outcomes();
+    pub fn psb_plus(&mut self, next: Option<Address>) {
+        self.flush_tnt();
         (0..8).for_each(|_| self.put([0x02, 0x82]));
         self.state.last_ip = 0;
         if let Some(address) = next {
@@ -160,7 +160,7 @@ impl Burst<'_> {
 
     /// Writes the outcomes that wait as up to eight short TNTs.
     #[inline(always)]
-    fn flush_outcomes(&mut self) {
+    fn flush_tnt(&mut self) {
         let (bits, count) = (std::mem::take(&mut self.state.tnt), std::mem::take(&mut self.state.tnt_count));
         let bits = bits & 0xff_ffff | (bits >> 24) << 32;
         let bits = bits & 0x0000_0fff_0000_0fff | (bits & 0x00ff_f000_00ff_f000) << 4;
@@ -198,6 +198,36 @@ impl Burst<'_> {
     }
 }
 
+// TEMPORARY
+#[allow(missing_docs)]
+impl PacketWriter {
+    pub const MAX_OUTCOMES: u32 = LONG_TNT_BITS;
+}
+
+// TEMPORARY
+#[allow(missing_docs)]
+impl Burst<'_> {
+    #[inline(always)]
+    pub fn outcomes(&mut self, bits: u64, count: u32) {
+        self.tnt(bits, count)
+    }
+    pub fn enable(&mut self, address: Address) {
+        self.tip_pge(address)
+    }
+    pub fn disable(&mut self) {
+        self.tip_pgd()
+    }
+    pub fn interrupt(&mut self, address: Address) {
+        self.fup_tip_pgd(address)
+    }
+    pub fn overflow(&mut self) {
+        self.ovf()
+    }
+    pub fn synchronize(&mut self, next: Option<Address>) {
+        self.psb_plus(next)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -205,10 +235,10 @@ mod tests {
     #[test]
     fn few_outcomes_make_short_packets_and_many_make_long_ones() {
         let mut writer = PacketWriter::default();
-        writer.burst(1).outcomes(0b110_1001, 7);
+        writer.burst(1).tnt(0b110_1001, 7);
         assert_eq!(writer.take(), [0b110, 0b1101_0010]);
         for _ in 0..3 {
-            writer.burst(1).outcomes(0xaaaa, 16);
+            writer.burst(1).tnt(0xaaaa, 16);
         }
         assert_eq!(writer.take(), [0x02, 0xa3, 0x55, 0x55, 0x55, 0x55, 0x55, 0xd5, 0b100]);
         assert_eq!(writer.offset(), StreamOffset(11));
@@ -218,7 +248,7 @@ mod tests {
     fn any_number_of_outcomes_comes_out_in_order() {
         for count in 0..LONG_TNT_BITS {
             let (mut writer, bits) = (PacketWriter::default(), 0x9e37_79b9_7f4a_7c15 & ((1 << count) - 1));
-            writer.burst(1).outcomes(bits, count);
+            writer.burst(1).tnt(bits, count);
             let read = writer.take().iter().fold((0, 0), |(bits, count), &packet| {
                 let length = packet.ilog2() - 1;
                 (bits << length | u64::from(packet >> 1) & ((1 << length) - 1), count + length)

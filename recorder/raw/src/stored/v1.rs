@@ -41,7 +41,7 @@ stored_enum! {
     Record for crate::Record {
         Clock { ticks: Ticks, unix_nanos: u64 },
         Stream { id: StreamId, pid: Pid, tid: Tid, name: Vec<u8>, time: Ticks },
-        Code(code: Code),
+        Code(code: CodeRecord),
         Name { space: SpaceId, address: Address, length: u64, name: Vec<u8> },
         End { status: Option<i32> },
         Change { space: SpaceId, address: Address, source: CodeSource, earliest: Ticks, latest: Ticks },
@@ -54,7 +54,7 @@ stored_enum! {
 }
 
 stored_struct! {
-    Code for crate::Code { space: SpaceId, generation: Generation, address: Address, source: CodeSource }
+    CodeRecord for crate::CodeRecord { space: SpaceId, generation: Generation, address: Address, source: CodeSource }
 }
 
 stored_enum! {
@@ -158,12 +158,12 @@ pub(crate) struct Extension<'a> {
 }
 
 impl Extension<'_> {
-    /// The content is [`Settings`]. A later one replaces an earlier one.
+    /// The content is [`RecordedSettings`]. A later one replaces an earlier one.
     pub const SETTINGS: u32 = 1;
 }
 
 stored_struct! {
-    Settings for crate::Settings {
+    RecordedSettings for crate::RecordedSettings {
         is_attached: bool,
         is_whole_machine: bool,
         start_at: Option<String>,
