@@ -15,7 +15,6 @@ mod packets;
 mod perf_export;
 mod pipeline;
 mod source;
-pub mod symbols;
 
 pub use command::{Options, main, run};
 pub use perf_export::export_perf;

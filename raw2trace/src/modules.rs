@@ -12,7 +12,6 @@ use rustc_hash::FxHashMap;
 
 use crate::memory::{KERNEL_GENERATED, Origin, OriginId};
 use crate::source::Source;
-use crate::symbols;
 
 /// Writes one set of symbols for each file, and one for each module without a file.
 pub fn write<W: Write>(
@@ -57,7 +56,7 @@ pub fn write<W: Write>(
 
 fn symbols_of(source: &Source, origin: &Origin, ran: &[u64]) -> Symbols {
     if let Some(image) = &origin.image {
-        return symbols::from_elf(image.content().unwrap_or_default(), ran);
+        return ptrec_symbols::from_elf(image.content().unwrap_or_default(), ran);
     }
     if origin.kind == ModuleKind::Kernel {
         return kernel_symbols(source, origin, ran);
@@ -91,7 +90,7 @@ fn kernel_symbols(source: &Source, origin: &Origin, ran: &[u64]) -> Symbols {
         is_own.then(|| (range.start.0, range.end.0 - range.start.0, name))
     });
     let mut symbols = Symbols::from_names(listed.chain(given));
-    if origin.path == symbols::KERNEL_IMAGE {
+    if origin.path == ptrec_symbols::KERNEL_IMAGE {
         symbols.build_id.clone_from(&kallsyms.build_id);
     }
     symbols

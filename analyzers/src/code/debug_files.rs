@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use memmap2::Mmap;
-use ptrec_convert::symbols::DebugFile;
+use ptrec_symbols::DebugFile;
 use ptrec_trace::symbols::Symbols;
 
 const SYSTEM_FOLDER: &str = "/usr/lib/debug";

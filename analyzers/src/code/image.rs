@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyhow::Result;
-use ptrec_convert::symbols::{DebugFile, KERNEL_IMAGE};
+use ptrec_symbols::{DebugFile, KERNEL_IMAGE};
 use ptrec_trace::symbols::{LinkAddress, Position, Source, Symbols};
 use ptrec_trace::{MachineId, Module, Trace};
 

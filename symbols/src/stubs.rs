@@ -23,6 +23,7 @@ pub(super) fn find(file: &File) -> Vec<Function> {
             is_stub: true,
         };
         let first = stubs.len();
+        // With CET, a stub begins at the `endbr64` before its jump.
         let mut landing_pad = None;
         for instruction in Decoder::with_ip(64, code, section.address(), DecoderOptions::NONE) {
             if instruction.code() == Code::Jmp_rm64

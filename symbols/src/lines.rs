@@ -15,13 +15,15 @@ const LARGEST_COMPRESSION_RATIO: u64 = 200;
 type Reader<'a> = EndianSlice<'a, LittleEndian>;
 type Sections<'a> = DwarfSections<Cow<'a, [u8]>>;
 
+/// The lines of all functions. Inlined calls are slow to look up, so only the functions that `ran` get them.
 pub(super) fn read(
     symbols: &Symbols,
     file: &File,
     supplement: Option<&File>,
     ran: impl Iterator<Item = LinkAddress>,
 ) -> Source {
-    let (own, shared) = (sections(file), supplement.map(sections));
+    let own = sections(file);
+    let shared = supplement.map(sections);
     let Some(context) = context(file, &own, shared.as_ref()) else { return Source::default() };
     let Ok(rows) = context.find_location_range(0, u64::MAX) else { return Source::default() };
 
@@ -49,7 +51,7 @@ pub(super) fn read(
 ///
 /// A kernel has millions of lines, so only these functions' are read. Its branches are left out, because it patches
 /// them at boot.
-pub(super) fn read_moved(symbols: &Symbols, file: &File, slide: u64) -> Source {
+pub(super) fn read_with_slide(symbols: &Symbols, file: &File, slide: u64) -> Source {
     let own = sections(file);
     let Some(context) = context(file, &own, None) else { return Source::default() };
     let mut builder = Builder::default();
@@ -116,6 +118,7 @@ impl<'a> Builder<'a> {
         let mut found = context.find_frames(address.0).skip_all_loads().ok()?;
         let frames: Vec<_> = std::iter::from_fn(|| found.next().ok()?).collect();
         let mut caller = None;
+        // Frames come innermost first. Each has its own function, and the next has the line that called it.
         for pair in frames.windows(2).rev() {
             let name = pair[0].function.as_ref().and_then(|function| function.raw_name().ok());
             let position = pair[1].location.as_ref().and_then(|location| self.position(location));
@@ -129,6 +132,7 @@ impl<'a> Builder<'a> {
     }
 }
 
+/// Coverage needs the branches that never ran too, and only the file has those.
 fn conditional_branches(symbols: &Symbols, source: &Source, file: &File) -> Vec<LinkAddress> {
     let bitness = if file.is_64() { 64 } else { 32 };
     let mut branches = Vec::new();

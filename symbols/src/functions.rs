@@ -1,4 +1,8 @@
 //! Functions, from symbol tables and the unwind table.
+//!
+//! The sources overlap and disagree: several symbols name one address, a symbol may lie inside another, hand-written
+//! assembly has labels without a size, and a stripped file has only `.eh_frame`. A trace needs each address in at
+//! most one function. So all become candidates, the best at each address wins, and the other names become aliases.
 
 use addr2line::gimli::{BaseAddresses, CieOrFde, EhFrame, LittleEndian, UnwindSection};
 use object::elf::SHF_EXECINSTR;
@@ -6,7 +10,7 @@ use object::{File, Object, ObjectSection, ObjectSymbol, SectionFlags, SymbolKind
 use ptrec_trace::symbols::{Function, LinkAddress, Symbols};
 
 /// The nameless functions that the unwind table describes.
-pub(super) fn unwound(file: &File) -> Vec<Function> {
+pub(super) fn from_unwind_table(file: &File) -> Vec<Function> {
     let Some(section) = file.section_by_name(".eh_frame") else { return Vec::new() };
     let mut table = EhFrame::new(section.data().unwrap_or_default(), LittleEndian);
     table.set_address_size(if file.is_64() { 8 } else { 4 });
@@ -26,7 +30,7 @@ pub(super) fn unwound(file: &File) -> Vec<Function> {
 
 /// Merges a file's symbol tables into the functions known so far, and leaves those sorted and disjoint.
 pub(super) fn add_names(symbols: &mut Symbols, file: &File) {
-    let (sized, labels) = read_tables(file);
+    let CodeSymbols { sized, labels } = read_tables(file);
     let mut candidates = std::mem::take(&mut symbols.functions);
     candidates.extend(sized);
     let bounded = choose(candidates, &mut symbols.aliases);
@@ -48,9 +52,16 @@ pub(super) fn add_names(symbols: &mut Symbols, file: &File) {
     symbols.aliases.dedup();
 }
 
-/// The symbols in code that have a size, and those that have none, which reach to their section's end.
-fn read_tables(file: &File) -> (Vec<Function>, Vec<Function>) {
-    let (mut sized, mut labels) = (Vec::new(), Vec::new());
+/// A file's symbols that lie in executable sections.
+struct CodeSymbols {
+    sized: Vec<Function>,
+    /// Those without a size. Each is taken to reach to its section's end.
+    labels: Vec<Function>,
+}
+
+fn read_tables(file: &File) -> CodeSymbols {
+    let mut sized = Vec::new();
+    let mut labels = Vec::new();
     for symbol in file.symbols().chain(file.dynamic_symbols()) {
         let Some(Ok(section)) = symbol.section_index().map(|index| file.section_by_index(index)) else {
             continue;
@@ -71,7 +82,7 @@ fn read_tables(file: &File) -> (Vec<Function>, Vec<Function>) {
             list.push(Function { start: LinkAddress(symbol.address()), size, name, is_stub: false });
         }
     }
-    (sized, labels)
+    CodeSymbols { sized, labels }
 }
 
 /// Keeps the best candidate at each address, and cuts each short at the next.
@@ -93,6 +104,7 @@ fn choose(mut candidates: Vec<Function>, aliases: &mut Vec<(LinkAddress, String)
                 }
             }
             Some(last) if candidate.start < last.end() => {
+                // An entry of the unwind table does not split a function that has a name.
                 if !candidate.name.is_empty() || last.name.is_empty() {
                     last.size = candidate.start.0 - last.start.0;
                     chosen.push(candidate);

@@ -1,17 +1,9 @@
-//! Builds a module's function and line tables from its ELF file.
-//!
-//! Names only help people to read a trace, so a damaged table costs its names and is never an error.
-
-mod functions;
-mod kernel;
-mod source;
-mod stubs;
+//! All the tables of one module, from its own file or from a separate debug file.
 
 use object::{Object, ObjectSegment};
 use ptrec_trace::symbols::{LinkAddress, Segment, Source, Symbols};
 
-/// The path of the module that holds the kernel's own code, without its loadable modules.
-pub const KERNEL_IMAGE: &[u8] = b"[kernel]";
+use crate::{functions, kernel, lines, stubs};
 
 /// The tables of an ELF file, from these bytes alone. `ran` holds the file offsets of code that ran.
 pub fn from_elf(elf: &[u8], ran: &[u64]) -> Symbols {
@@ -26,10 +18,10 @@ pub fn from_elf(elf: &[u8], ran: &[u64]) -> Symbols {
     symbols.entry = LinkAddress(file.entry());
     symbols.segments = segments.collect();
     symbols.functions = stubs::find(&file);
-    symbols.functions.extend(functions::unwound(&file));
+    symbols.functions.extend(functions::from_unwind_table(&file));
     functions::add_names(&mut symbols, &file);
     symbols.source =
-        source::read(&symbols, &file, None, ran.iter().map(|&offset| symbols.link_address(offset)));
+        lines::read(&symbols, &file, None, ran.iter().map(|&offset| symbols.link_address(offset)));
     symbols
 }
 
@@ -59,12 +51,12 @@ impl<'a> DebugFile<'a> {
 
     /// Its lines, which take far longer to read than its names. `ran` holds addresses of code that ran.
     pub fn source(&self, symbols: &Symbols, supplement: Option<&Self>, ran: &[LinkAddress]) -> Source {
-        source::read(symbols, &self.0, supplement.map(|file| &file.0), ran.iter().copied())
+        lines::read(symbols, &self.0, supplement.map(|file| &file.0), ran.iter().copied())
     }
 
     /// As a `vmlinux`, its lines for the kernel's functions in `symbols`, at the addresses where those ran.
     pub fn kernel_source(&self, symbols: &Symbols) -> Source {
         let slide = kernel::slide(symbols, &self.0);
-        slide.map(|slide| source::read_moved(symbols, &self.0, slide)).unwrap_or_default()
+        slide.map(|slide| lines::read_with_slide(symbols, &self.0, slide)).unwrap_or_default()
     }
 }

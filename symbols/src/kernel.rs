@@ -7,6 +7,9 @@ use object::{File, Object, ObjectSymbol};
 use ptrec_trace::symbols::Symbols;
 use rustc_hash::FxHashMap;
 
+/// The path of the module that holds the kernel's own code, without its loadable modules.
+pub const KERNEL_IMAGE: &[u8] = b"[kernel]";
+
 /// How far the kernel ran from its link addresses. `None` if the file names none of the functions.
 pub(super) fn slide(symbols: &Symbols, vmlinux: &File) -> Option<u64> {
     let ran_at: FxHashMap<&[u8], u64> =
