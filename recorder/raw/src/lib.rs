@@ -12,6 +12,7 @@ mod frame;
 mod ids;
 pub mod loss;
 pub mod packet;
+#[cfg(feature = "perf")]
 pub mod perf;
 mod read;
 mod record;

@@ -1,19 +1,23 @@
-//! What the kernel reports about tasks, where no supervisor follows them.
+//! What the kernel reports about threads where no supervisor follows them: on whole CPUs, and in perf's files.
+//!
+//! Such an event is not in a thread's own stream. It names its thread, and the converter places it by its time.
 
 use serde::{Deserialize, Serialize};
 
-use crate::perf::{Body, Stamp};
 use crate::{Address, CodeSource, EventKind, Pid, Ticks, Tid};
 
-/// Something that happened to a thread. `C` stands for code.
+/// Something that happened to a thread, which the kernel calls a task. `C` describes mapped code.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[allow(missing_docs)]
 pub struct TaskEvent<C = CodeSource> {
-    /// 0 for what was so before recording began.
+    /// When it happened, or 0 for what was so before recording began.
     pub time: Ticks,
+    /// The CPU that reported it.
     pub cpu: u32,
+    /// The thread's process.
     pub pid: Pid,
+    /// The thread.
     pub tid: Tid,
+    /// What happened.
     pub kind: TaskEventKind<C>,
 }
 
@@ -36,25 +40,6 @@ pub enum TaskEventKind<C = CodeSource> {
 }
 
 impl<C> TaskEvent<C> {
-    /// The event that a perf record stands for, if it is about a thread's life.
-    pub fn of_record(time: Ticks, stamp: Stamp, body: &Body) -> Option<Self> {
-        let (thread, own) = (TaskEventKind::Thread, (stamp.pid, stamp.tid));
-        let ((pid, tid), kind) = match *body {
-            Body::Lost => (own, TaskEventKind::Lost),
-            Body::Comm { pid, tid, name, is_exec: true } => ((pid, tid), TaskEventKind::Exec(name.to_vec())),
-            Body::Comm { pid, tid, name, .. } => ((pid, tid), thread(EventKind::Name(name.to_vec()))),
-            Body::Fork { pid, tid, parent, parent_thread } => {
-                ((pid, tid), TaskEventKind::Fork { parent, parent_thread })
-            }
-            Body::Exit { pid, tid } => ((pid, tid), thread(EventKind::Exit)),
-            Body::ItraceStart { pid, tid } => ((pid, tid), thread(EventKind::SwitchIn { cpu: stamp.cpu })),
-            Body::SwitchIn => (own, thread(EventKind::SwitchIn { cpu: stamp.cpu })),
-            Body::SwitchOut { preempted } => (own, thread(EventKind::SwitchOut { preempted })),
-            _ => return None,
-        };
-        Some(Self { time, cpu: stamp.cpu, pid, tid, kind })
-    }
-
     /// The same event, with its code in another form.
     pub fn with_code<D>(self, convert: impl FnOnce(Address, C) -> D) -> TaskEvent<D> {
         let Self { time, cpu, pid, tid, kind } = self;

@@ -19,7 +19,12 @@ pub const STAMP: SampleFlag = SampleFlag::TID.union(SampleFlag::TIME).union(Samp
 pub const SYSCALL_SAMPLE: SampleFlag = SampleFlag::RAW.union(SampleFlag::REGS_USER);
 
 pub fn layout(sample: SampleFlag, user_registers: u64) -> Layout {
-    Layout { sample_type: (STAMP | sample).bits(), stamps_all: true, user_registers, ..Layout::default() }
+    Layout {
+        sample_type: (STAMP | sample).bits(),
+        sample_id_all: true,
+        sample_regs_user: user_registers,
+        ..Layout::default()
+    }
 }
 
 /// The records in bytes taken from a ring.

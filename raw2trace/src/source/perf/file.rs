@@ -42,11 +42,11 @@ impl Attributes {
         let flag = |bit: u32| word(40) >> bit & 1 == 1;
         let layout = Layout {
             sample_type: word(24),
-            stamps_all: flag(18),
+            sample_id_all: flag(18),
             read_format: word(32),
             branch_sample_type: word(72),
-            user_registers: word(80),
-            interrupt_registers: word(96),
+            sample_regs_user: word(80),
+            sample_regs_intr: word(96),
         };
         Self {
             kind: word(0) as u32,

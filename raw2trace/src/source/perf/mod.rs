@@ -262,16 +262,16 @@ impl<'a> Reader<'a> {
             Body::Aux { end, flags } if flags.partial => {
                 self.losses.push((stamp, end, GapCause::Virtualization))
             }
-            Body::Sample(sample) if !sample.packets.is_empty() => {
+            Body::Sample(sample) if !sample.aux.is_empty() => {
                 let file = (**self.content).as_ref();
-                let start = sample.packets.as_ptr().addr().wrapping_sub(file.as_ptr().addr());
+                let start = sample.aux.as_ptr().addr().wrapping_sub(file.as_ptr().addr());
                 // One from a compressed record is not in the file.
                 let (content, start): (Content, _) = match start < file.len() {
                     true => (Arc::clone(self.content), start),
-                    false => (Arc::new(sample.packets.to_vec()), 0),
+                    false => (Arc::new(sample.aux.to_vec()), 0),
                 };
                 self.samples
-                    .push((stamp, Chunk { content, place: start..start + sample.packets.len(), offset: 0 }));
+                    .push((stamp, Chunk { content, place: start..start + sample.aux.len(), offset: 0 }));
             }
             Body::Ksymbol { address, length, name } => {
                 self.source.add_name(SpaceId::KERNEL, address, length, name.to_vec())
@@ -339,7 +339,7 @@ fn thread_with_pt_on(stamp: Stamp, body: &Body) -> Option<Tid> {
     match body {
         Body::ItraceStart { tid, .. } => Some(*tid),
         Body::Aux { .. } => Some(stamp.tid),
-        Body::Sample(sample) if !sample.packets.is_empty() => Some(stamp.tid),
+        Body::Sample(sample) if !sample.aux.is_empty() => Some(stamp.tid),
         _ => None,
     }
 }
