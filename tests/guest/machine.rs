@@ -54,7 +54,7 @@ fn a_probe_is_found_in_a_process_that_was_already_running() {
     assert_eq!(probes(&guest, "all", &["--cpu", "1"]), found);
     let names: Vec<_> = trace.threads().iter().map(|thread| String::from_utf8_lossy(&thread.name)).collect();
     assert!(names.iter().any(|name| name.starts_with("swapper/")), "{names:?}");
-    assert!(!names.iter().any(|name| name == "drainer" || name == "interpreter"), "{names:?}");
+    assert!(!names.iter().any(|name| name == "drainer" || name == "processor"), "{names:?}");
     let sleeps = guest.json_lines(&[
         "events",
         "all",

@@ -14,7 +14,7 @@ use crate::FAILED;
 use crate::engines::vm;
 use crate::linux::{self, Tracee, procfs};
 use crate::options::{EngineName, Options};
-use crate::perf::{Obstacle, access};
+use crate::perf::{Unavailable, access};
 pub use self_test::{compare_with_step, self_test};
 
 /// Prints which engines work. Fails if the one that `--engine` names does not.
@@ -50,7 +50,7 @@ pub fn check(options: &Options) -> Result<u8> {
     };
     let is_traced = procfs::Status::ours()?.number("TracerPid") != 0;
     if let Some(cause) =
-        linux::why_untraceable(access::our_tid()).filter(|_| is_traced || procfs::ptrace_scope() > 0)
+        linux::why_untraceable(crate::perf::our_tid()).filter(|_| is_traced || procfs::ptrace_scope() > 0)
     {
         report.line("-p", "no", cause);
     }
@@ -77,7 +77,7 @@ impl Report {
         verdict == "yes"
     }
 
-    fn obstacle(&mut self, what: &str, Obstacle { cause, fix }: &Obstacle) -> bool {
+    fn obstacle(&mut self, what: &str, Unavailable { cause, fix }: &Unavailable) -> bool {
         self.line(what, "no", format_args!("{cause}\nfix: {fix}"))
     }
 }

@@ -1,60 +1,63 @@
 //! Finding out what PT may do here, by trying it on ourselves.
+//!
+//! Sysctls, capabilities, seccomp, security modules and lockdown all have a say, so only a try gives a sure answer.
+
+use std::path::Path;
 
 use perf_event::Counter;
-use ptrec_raw::Tid;
+use ptrec_raw::perf::PerfRecord;
 
-use super::budget::{Budget, RingSizes};
-use super::code::KernelMemory;
-use super::obstacle::{Obstacle, has_vmx};
-use super::pmu::{Pmu, Wishes};
-use super::source::Events;
-use super::{Body, RecordRing, SyscallTracepoints, Tracing, open_kernel_dummy, open_patch_watch, record};
+use super::code::Kcore;
+use super::events::{Pmu, PtConfig, PtTerms, SyscallTracepoints, open_kernel_dummy, open_text_poke, records};
+use super::host::{CpuFeatures, our_tid};
+use super::rings::{DataRing, RingBudget, RingSizes};
+use super::stream::PtEvent;
+use super::unavailable::{ParanoidLevel, Unavailable};
 
-const PATCH_RING_BYTES: u64 = 256 << 10;
+/// The size of each CPU's ring for `PERF_RECORD_TEXT_POKE`. If one overflows, all kernel code is read again.
+const TEXT_POKE_RING_BYTES: u64 = 256 << 10;
 
-pub fn our_tid() -> Tid {
-    Tid(std::process::id().cast_signed())
-}
-
+/// Whether Linux offers a PT unit, permitted or not.
 pub fn has_unit() -> bool {
     Pmu::discover().is_some()
 }
 
+/// What `--check` says about a unit that works.
 pub fn describe_rings() -> String {
-    let size = ptrec_cli::file_size(Budget::new(None).sizes(0, 0).packets);
+    let size = ptrec_cli::file_size(RingBudget::new(None).for_new_thread(&[]).aux);
     format!("user code; the first thread's ring has {size}")
 }
 
 /// The PT unit, if it can trace user code.
-pub fn unit() -> Result<Pmu, Obstacle> {
-    let pmu = Pmu::discover().ok_or_else(Obstacle::no_unit)?;
-    try_tracing(&pmu, false).map(|()| pmu)
+pub fn unit() -> Result<Pmu, Unavailable> {
+    let pmu = Pmu::discover().ok_or_else(|| Unavailable::no_unit(&CpuFeatures::read()))?;
+    try_tracing(&PtConfig { pmu: pmu.clone(), terms: PtTerms::default(), user: true, kernel: false })?;
+    Ok(pmu)
 }
 
-/// Whether the unit can trace kernel code, and we can copy that code.
-pub fn kernel(pmu: &Pmu) -> Result<(), Obstacle> {
+/// Checks that the unit can trace kernel code, and that we can copy that code.
+pub fn kernel(pmu: &Pmu) -> Result<(), Unavailable> {
     KernelAccess::open()?;
-    try_tracing(pmu, true)
+    try_tracing(&PtConfig { pmu: pmu.clone(), terms: PtTerms::default(), user: true, kernel: true })
 }
 
-fn try_tracing(pmu: &Pmu, kernel: bool) -> Result<(), Obstacle> {
-    let tracing = Tracing { pmu: pmu.clone(), wishes: Wishes::default(), user: true, kernel };
-    let mut events = Events::open(our_tid(), &tracing, None, RingSizes::SMALLEST)?;
-    if !has_vmx() {
+fn try_tracing(config: &PtConfig) -> Result<(), Unavailable> {
+    let mut event = PtEvent::for_thread(our_tid(), config, None, RingSizes::SMALLEST)?;
+    if !CpuFeatures::read().has_vmx {
         return Ok(());
     }
-    let records = events.run_briefly().map_err(|error| {
-        Obstacle::new(format!("a PT event cannot be enabled: {error}"), "look in dmesg for the reason")
+    let records = event.run_briefly().map_err(|error| {
+        Unavailable::new(format!("a PT event cannot be enabled: {error}"), "look in dmesg for the reason")
     })?;
     check_for_vmx(&records)
 }
 
 /// The first CPUs with PT cannot trace while VMX is on, which from Linux 6.12 on it is whenever `kvm_intel` is loaded.
 /// The driver accepts the event all the same, and only flags its records once it has been enabled.
-fn check_for_vmx(records: &[u8]) -> Result<(), Obstacle> {
-    let mut parsed = record::framed(records).filter_map(record::parse);
-    if parsed.any(|(_, body)| matches!(body, Body::Aux { flags, .. } if flags.partial)) {
-        return Err(Obstacle::new(
+fn check_for_vmx(bytes: &[u8]) -> Result<(), Unavailable> {
+    let mut parsed = records::split(bytes).filter_map(records::parse);
+    if parsed.any(|(_, record)| matches!(record, PerfRecord::Aux { flags, .. } if flags.partial)) {
+        return Err(Unavailable::new(
             "this CPU cannot trace while VMX is on",
             "stop all virtual machines, and run `sudo modprobe -r kvm_intel`",
         ));
@@ -62,69 +65,87 @@ fn check_for_vmx(records: &[u8]) -> Result<(), Obstacle> {
     Ok(())
 }
 
-pub fn syscall_events() -> Result<SyscallTracepoints, Obstacle> {
+/// The syscall tracepoints, if we may use them.
+pub fn syscall_events() -> Result<SyscallTracepoints, Unavailable> {
     let tracepoints = SyscallTracepoints::find().map_err(|error| {
-        Obstacle::new(
+        Unavailable::new(
             format!("the raw_syscalls tracepoints cannot be looked up: {error:#}"),
             "use sudo, with tracefs mounted on /sys/kernel/tracing",
         )
     })?;
-    // Opening a tracepoint would patch the kernel. Any event that includes the kernel needs the same permission.
-    open_kernel_dummy().map_err(|error| Obstacle::from_open(&error, 1))?;
+    tracepoint_permission()?;
     Ok(tracepoints)
+}
+
+/// Checks that we may open tracepoints. Opening one would patch the kernel, so this opens another event that needs
+/// the same permission.
+pub fn tracepoint_permission() -> Result<(), Unavailable> {
+    open_kernel_dummy().map_err(|error| Unavailable::from_open(&error, ParanoidLevel::Kernel))?;
+    Ok(())
 }
 
 /// What it takes to keep a true copy of the kernel's code.
 pub struct KernelAccess {
-    pub memory: KernelMemory,
-    pub patch_rings: Vec<(Counter, RecordRing)>,
+    pub kcore: Kcore,
+    /// One for each CPU that is online.
+    pub text_poke_rings: Vec<TextPokeRing>,
+}
+
+/// One CPU's `PERF_RECORD_TEXT_POKE` and `PERF_RECORD_KSYMBOL`.
+pub struct TextPokeRing {
+    pub event: Counter,
+    pub ring: DataRing,
 }
 
 impl KernelAccess {
-    pub fn open() -> Result<Self, Obstacle> {
-        let (memory, mut patch_rings) = (KernelMemory::open()?, Vec::new());
+    pub fn open() -> Result<Self, Unavailable> {
+        let kcore = Kcore::open()?;
+        let mut text_poke_rings = Vec::new();
         for cpu in 0.. {
-            match open_patch_watch(cpu) {
+            let exists = || Path::new(&format!("/sys/devices/system/cpu/cpu{cpu}")).exists();
+            match open_text_poke(cpu) {
                 Ok(event) => {
-                    let ring = RecordRing::map(&event, PATCH_RING_BYTES)
-                        .map_err(|error| Obstacle::from_map(&error))?;
-                    patch_rings.push((event, ring));
+                    let ring = DataRing::map(&event, TEXT_POKE_RING_BYTES)
+                        .map_err(|error| Unavailable::from_map(&error))?;
+                    text_poke_rings.push(TextPokeRing { event, ring });
                 }
-                Err(_)
-                    if cpu > 0
-                        && !std::path::Path::new(&format!("/sys/devices/system/cpu/cpu{cpu}")).exists() =>
-                {
-                    break;
-                }
-                Err(error) if error.raw_os_error() == Some(libc::ENODEV) && cpu > 0 => {}
+                Err(_) if cpu > 0 && !exists() => break,
+                // This CPU is offline.
+                Err(error) if cpu > 0 && error.raw_os_error() == Some(libc::ENODEV) => {}
                 Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
-                    return Err(Obstacle::new(
+                    return Err(Unavailable::new(
                         "this kernel does not report patches to its code",
                         "use Linux 5.9 or later",
                     ));
                 }
-                Err(error) => return Err(Obstacle::from_open(&error, 0)),
+                Err(error) => return Err(Unavailable::from_open(&error, ParanoidLevel::WholeCpu)),
             }
         }
-        Ok(Self { memory, patch_rings })
+        Ok(Self { kcore, text_poke_rings })
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use perf_event_open_sys::bindings::{PERF_AUX_FLAG_PARTIAL, PERF_RECORD_AUX};
+
     use super::*;
 
     /// A `PERF_RECORD_AUX` with these flags, for no packets.
-    fn aux_record(flags: u64) -> Vec<u8> {
-        const PERF_RECORD_AUX: u64 = 11;
-        let (offset, size, stamp) = (0, 0, [0; 3]);
-        let words = [&[PERF_RECORD_AUX | 56 << 48, offset, size, flags][..], &stamp].concat();
-        words.into_iter().flat_map(u64::to_le_bytes).collect()
+    fn aux_record(flags: u32) -> Vec<u8> {
+        let fields: [&[u8]; 6] = [
+            &PERF_RECORD_AUX.to_le_bytes(),  // type
+            &[0; 2],                         // misc
+            &56u16.to_le_bytes(),            // size
+            &[0; 16],                        // aux_offset and aux_size
+            &u64::from(flags).to_le_bytes(), // flags
+            &[0; 24],                        // sample_id
+        ];
+        fields.concat()
     }
 
     #[test]
     fn a_unit_that_vmx_keeps_from_tracing_is_not_offered() {
-        const PERF_AUX_FLAG_PARTIAL: u64 = 4;
         assert_eq!(check_for_vmx(&aux_record(0)), Ok(()));
         let records = [aux_record(0), aux_record(PERF_AUX_FLAG_PARTIAL)].concat();
         assert!(check_for_vmx(&records).unwrap_err().fix.contains("kvm_intel"));

@@ -6,7 +6,7 @@ use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use ptrec_cli::parse_cpus;
 
-pub use super::request::EventRequest; // TEMPORARY
+use super::tracepoints::EventRequest;
 
 #[derive(Clone, Debug, Args)]
 #[command(next_help_heading = "Whole machines and tracepoints")]

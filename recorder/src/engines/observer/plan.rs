@@ -6,12 +6,12 @@ use anyhow::{Context, Result, bail, ensure};
 use perf_event::events::Software;
 use ptrec_raw::{Header, Pid};
 
-use super::tracepoints::{self, Chosen, Stacks};
+use super::tracepoints::{self, SampledStacks, SelectedTracepoint};
 use crate::engines::pt;
 use crate::options::{EngineName, Options};
-use crate::perf::Obstacle;
+use crate::perf::Unavailable;
 use crate::perf::access::{self, KernelAccess};
-use crate::perf::events::Subject;
+use crate::perf::{EventTarget, ParanoidLevel};
 use crate::{engines, machine};
 
 #[derive(Default)]
@@ -25,8 +25,8 @@ pub struct ObserverSettings {
     pub records_tasks: bool,
     pub keeps_user_code: bool,
     pub keeps_kernel_code: bool,
-    pub tracepoints: Vec<Chosen>,
-    pub stacks: Stacks,
+    pub tracepoints: Vec<SelectedTracepoint>,
+    pub stacks: SampledStacks,
     pub is_live: bool,
     /// What `--buffer-size` says.
     pub ring_bytes: Option<u64>,
@@ -54,8 +54,10 @@ impl ObserverSettings {
             Self { records_tasks: true, keeps_user_code: !is_live, is_live, ..Self::new(options)? };
         if options.observer.is_whole_machine() {
             let probe =
-                Subject::Cpu(plan.cpus.first().copied().unwrap_or(0)).builder(Software::DUMMY).build();
-            probe.map_err(|error| Obstacle::from_open(&error, 0)).context("cannot watch whole CPUs")?;
+                EventTarget::Cpu(plan.cpus.first().copied().unwrap_or(0)).builder(Software::DUMMY).build();
+            probe
+                .map_err(|error| Unavailable::from_open(&error, ParanoidLevel::WholeCpu))
+                .context("cannot watch whole CPUs")?;
         }
         let unit = match options.engine {
             _ if is_live => None,
@@ -79,7 +81,7 @@ impl ObserverSettings {
         };
         let mut header = engines::hardware_header(options);
         let pt = pt::plan(unit, &options.pt, None, &mut header)?;
-        Ok((Self { keeps_kernel_code: pt.tracing.kernel, pt: Some(pt), ..plan }, header))
+        Ok((Self { keeps_kernel_code: pt.config.kernel, pt: Some(pt), ..plan }, header))
     }
 
     /// The plan for recording tracepoints beside an engine, if any are wanted.
@@ -89,15 +91,15 @@ impl ObserverSettings {
         }
         let mut plan = Self::new(options)?;
         // A software engine's threads have registers of its own. Their calls are in the trace.
-        if engine.hardware.is_none() && plan.stacks == Stacks::Both {
-            plan.stacks = Stacks::Kernel;
+        if engine.hardware.is_none() && plan.stacks == SampledStacks::Both {
+            plan.stacks = SampledStacks::Kernel;
         }
         Ok(Some(plan))
     }
 
     /// Whether the kernel's reports of threads and their mappings are needed.
     pub fn follows_tasks(&self) -> bool {
-        self.records_tasks || self.stacks == Stacks::Both
+        self.records_tasks || self.stacks == SampledStacks::Both
     }
 
     fn new(options: &Options) -> Result<Self> {
@@ -119,7 +121,7 @@ impl ObserverSettings {
         let left_out = ours.chain(wishes.filter_pids.iter().copied()).map(Pid).collect();
         let tracepoints = tracepoints::choose(&wishes.events.0)?;
         let (stacks, ring_bytes) =
-            (if wishes.stacks { Stacks::Both } else { Stacks::None }, options.pt.buffer_size);
+            (if wishes.stacks { SampledStacks::Both } else { SampledStacks::None }, options.pt.buffer_size);
         Ok(Self { online_cpus, cpus, left_out, tracepoints, stacks, ring_bytes, ..Self::default() })
     }
 }

@@ -1,4 +1,7 @@
 //! The code of processes that nobody stops.
+//!
+//! The `pt` engine holds a thread at its exit until its memory has been read. Here a process may be gone before its
+//! records are, so only what outlives it is copied: files, and the vDSO, which is the same in our own process.
 
 use std::sync::Arc;
 
@@ -6,7 +9,7 @@ use ptrec_raw::{CodeSource, Pid, Tid};
 
 use crate::linux::{Maps, Memory, Region, procfs};
 use crate::output::{Image, Output};
-use crate::perf::access::our_tid;
+use crate::perf::our_tid;
 
 const VDSO: &[u8] = b"[vdso]";
 
@@ -24,17 +27,18 @@ pub fn our_vdso() -> Option<Vec<u8>> {
     Memory::open(our_tid()).ok()?.read(region.range.start, &mut bytes).ok().map(|()| bytes)
 }
 
+/// A 32-bit program has a different vDSO, below 4 GiB.
 pub fn is_64_bit_vdso(region: &Region) -> bool {
     region.path == VDSO && region.range.start.0 > u32::MAX.into()
 }
 
 /// Copies mapped files into the recording.
-pub struct Copier {
+pub struct FileCopier {
     output: Arc<Output>,
     vdso: Option<Arc<Image>>,
 }
 
-impl Copier {
+impl FileCopier {
     pub fn new(output: Arc<Output>) -> Self {
         Self { vdso: our_vdso().and_then(|bytes| output.copy(bytes.as_slice())), output }
     }

@@ -1,30 +1,37 @@
 //! `--only`, by the PT unit's address filters.
 //!
 //! The kernel can follow a file's mapping by itself, but not on overlayfs, and only for a file that is known beforehand.
-//! So threads stop at syscalls until their process has mapped the code, and then get its plain addresses.
+//! So a process begins with a filter that matches nothing, and its threads stop at every syscall until it has mapped
+//! the code. Then they get a filter with the plain addresses, and run on without stops.
 
-use std::ffi::CString;
-use std::io;
-use std::os::fd::AsRawFd;
+use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use perf_event::Counter;
 use ptrec_raw::{Address, Record, SpaceId, Tid};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::linux::{Maps, Memory};
-use crate::only::Only;
+use crate::engines::only::Only;
+use crate::linux::{Maps, Memory, Region};
 use crate::output::Output;
+use crate::perf::events::set_filter;
 
-const SET_FILTER: libc::Ioctl = 0x4008_2406;
-/// No code can be there.
+/// A filter for an address at which no code can be.
 const NOTHING: &str = "filter 0x1/0x1";
 
 pub struct AddressFilter {
     pub only: Only,
     most_ranges: u32,
+    /// For each address space in which the code has been found, the filter in the kernel's syntax.
     filters: FxHashMap<SpaceId, String>,
-    searched: FxHashSet<(SpaceId, Address, u64)>,
+    searched: FxHashSet<SearchedMapping>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct SearchedMapping {
+    space: SpaceId,
+    start: Address,
+    inode: u64,
 }
 
 impl AddressFilter {
@@ -36,6 +43,7 @@ impl AddressFilter {
         Ok(Self { only, most_ranges, filters: FxHashMap::default(), searched: FxHashSet::default() })
     }
 
+    /// Whether the code has yet to be found in this address space.
     pub fn is_searching(&self, space: SpaceId) -> bool {
         !self.filters.contains_key(&space)
     }
@@ -44,34 +52,46 @@ impl AddressFilter {
     pub fn search(&mut self, tid: Tid, space: SpaceId, output: &Output) -> Result<bool> {
         let mut terms = Vec::new();
         for region in Maps::open(tid)?.read()?.into_iter().filter(|region| region.executable) {
-            if !self.searched.insert((space, region.range.start, region.inode)) {
+            if !self.searched.insert(SearchedMapping {
+                space,
+                start: region.range.start,
+                inode: region.inode,
+            }) {
                 continue;
             }
-            let image = region.open(tid).and_then(|file| output.copy_file(file));
-            let mut vdso = vec![0; if region.path == b"[vdso]" { region.length() as usize } else { 0 }];
-            Memory::open(tid)?.read(region.range.start, &mut vdso)?;
-            for range in self.only.ranges(&region, image.as_ref().map_or(&vdso, |image| &image.content)) {
+            for range in self.wanted_ranges(tid, &region, output)? {
                 terms.push(format!("filter {}/{:#x}", range.start, range.end.0 - range.start.0));
-                let [start, end] =
-                    [range.start, range.end].map(|at| at.0 - region.range.start.0 + region.offset);
-                output.record(Record::AddressFilter { path: region.path.clone(), offsets: start..end });
+                let file_offset = |address: Address| address.0 - region.range.start.0 + region.offset;
+                let offsets = file_offset(range.start)..file_offset(range.end);
+                output.record(Record::AddressFilter { path: region.path.clone(), offsets });
             }
         }
-        let (found, most) = (terms.len(), self.most_ranges);
+        let found = terms.len();
+        let most = self.most_ranges;
         ensure!(
             found <= most as usize,
             "--only names {found} pieces of code, and this CPU has {most} address filters; use --engine soft"
         );
-        self.filters.extend((found > 0).then(|| (space, terms.join(","))));
+        if found > 0 {
+            self.filters.insert(space, terms.join(","));
+        }
         Ok(found > 0)
     }
 
+    /// The parts of a mapping that `--only` names.
+    fn wanted_ranges(&mut self, tid: Tid, region: &Region, output: &Output) -> Result<Vec<Range<Address>>> {
+        if region.path == b"[vdso]" {
+            let mut vdso = vec![0; region.length() as usize];
+            Memory::open(tid)?.read(region.range.start, &mut vdso)?;
+            return Ok(self.only.ranges(region, &vdso));
+        }
+        let image = region.open(tid).and_then(|file| output.copy_file(file));
+        Ok(self.only.ranges(region, image.as_ref().map_or(&[], |image| &image.content)))
+    }
+
+    /// Sets this address space's filter on one of its threads' events.
     pub fn apply(&self, space: SpaceId, event: &Counter) -> Result<()> {
-        let text = CString::new(self.filters.get(&space).map_or(NOTHING, String::as_str))?;
-        // SAFETY: the request reads a C string, which outlives it.
-        let failed = unsafe { libc::ioctl(event.as_raw_fd(), SET_FILTER, text.as_ptr()) } != 0;
-        let result = if failed { Err(io::Error::last_os_error()) } else { Ok(()) };
-        result.context(
+        set_filter(event, self.filters.get(&space).map_or(NOTHING, String::as_str)).context(
             "the kernel refuses the address filter; --only needs Linux 5.18 or later, or --engine soft",
         )
     }

@@ -1,95 +1,108 @@
 //! The supervisor's side of the `pt` engine. Its threads run natively, so there is little to do at a stop.
+//!
+//! A thread gets its PT event while ptrace holds it before its first instruction, so nothing of it is missed. At any
+//! later stop the thread is off its CPU and its unit stands still, which lets signals and execs be anchored to an exact
+//! offset in the packets. The work in between is left to the drainer, the copier and the writer.
 
 use std::collections::hash_map::Entry;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, mpsc};
+use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use parking_lot::Mutex;
 use perf_event::Counter;
 use ptrec_cli::file_size;
 use ptrec_raw::{Address, Event, EventKind, GapCause, Generation, SpaceId, StreamOffset, Tid};
 use rustc_hash::FxHashMap;
 
-use super::Plan;
+use super::PtSettings;
 use super::address_filter::AddressFilter;
-use super::collector::Collector;
-use crate::engines::{Ending, Engine, Origin, Thread, Verdict};
-use crate::linux::{Maps, SpaceFiles, Stop, start_worker};
-use crate::output::{Output, lock};
-use crate::perf::access::{KernelAccess, our_tid};
-use crate::perf::budget::Budget;
-use crate::perf::clock::Clock;
-use crate::perf::code::{self, Inspector, KernelCode, Task};
-use crate::perf::obstacle::Obstacle;
-use crate::perf::source::{Events, Source};
-use crate::perf::writer::{self, Backlog};
-use crate::perf::{SyscallTracepoints, Tracing, Waker, open_sideband};
-use crate::{jit_files, machine};
-
-/// Rings wake the drainer when they fill. This bounds how long new code waits to be copied.
-const ROUND_INTERVAL: Duration = Duration::from_millis(10);
+use super::copier::{self, CopierRequest};
+use super::drainer::Drainer;
+use crate::engines::interface::{Ending, Engine, EngineReport, Origin, StopOutcome};
+use crate::linux::{Maps, SpaceFiles, Stop, Thread, start_worker, tsc};
+use crate::output::{Output, jit_files};
+use crate::perf::access::KernelAccess;
+use crate::perf::code::{AddressSpaceReader, KernelCode};
+use crate::perf::events::open_sideband;
+use crate::perf::{
+    Backlog, DrainStatus, EventTarget, PerfClock, Poller, PtConfig, PtEvent, PtStream, RingBudget,
+    SyscallTracepoints, Unavailable, is_hung_up, our_tid, start_writer,
+};
 
 pub struct Pt {
-    tracing: Tracing,
+    config: PtConfig,
     syscalls: Option<SyscallTracepoints>,
-    budget: Budget,
+    budget: RingBudget,
     filter: Option<AddressFilter>,
     output: Arc<Output>,
     shared: Arc<Shared>,
     spaces: FxHashMap<Tid, SpaceId>,
+    /// How many recorded threads each address space has.
     threads_in: FxHashMap<SpaceId, usize>,
-    untraced: Vec<Obstacle>,
-    smallest_ring: u64,
-    requested_ring: Option<u64>,
+    setup: SetupOutcome,
     /// Closing the last event of a kind would patch the kernel, and opening the next would patch it again.
     _kept_open: Vec<Counter>,
     drainer: JoinHandle<()>,
-    copier: JoinHandle<Vec<String>>,
+    copier: JoinHandle<EngineReport>,
     writer: JoinHandle<()>,
 }
 
+/// What the supervisor shares with the drainer's thread.
 struct Shared {
-    collector: Mutex<Collector>,
-    waker: Waker,
+    drainer: Mutex<Drainer>,
+    poller: Poller,
     ended: AtomicBool,
 }
 
+/// How opening threads' events has gone.
+struct SetupOutcome {
+    /// For each thread that has no event, why not.
+    untraced: Vec<Unavailable>,
+    smallest_aux_area: u64,
+}
+
 impl Pt {
-    pub fn start(Plan { tracing, syscalls, ring_bytes, filter }: Plan, output: Arc<Output>) -> Result<Self> {
-        let (clock, waker, backlog) = (Clock::new(), Waker::new()?, Backlog::default());
-        let mut kept_open = vec![open_sideband(our_tid(), None)?];
-        kept_open.extend(
-            syscalls.map(|syscalls| syscalls.open(our_tid(), None)).transpose()?.into_iter().flatten(),
-        );
-        let (mut kernel, mut patch_rings) = (None, Vec::new());
-        if tracing.kernel {
-            let access = KernelAccess::open()?;
-            patch_rings = access.patch_rings;
-            patch_rings.iter().try_for_each(|(event, _)| waker.watch(event))?;
-            kernel = Some(
-                KernelCode::copy(access.memory, Arc::clone(&output))
-                    .context("cannot copy the kernel's code")?,
-            );
+    pub fn start(settings: PtSettings, output: Arc<Output>) -> Result<Self> {
+        let PtSettings { config, syscalls, ring_bytes, filter } = settings;
+        let clock = PerfClock::new();
+        let poller = Poller::new()?;
+        let backlog = Backlog::default();
+
+        // The first event of a kind patches the kernel, so these are opened before its code is copied.
+        let mut kept_open = vec![open_sideband(our_tid())?];
+        if let Some(syscalls) = syscalls {
+            kept_open.extend(syscalls.open(EventTarget::Thread(our_tid()), None)?);
         }
-        let (slices, writer) = writer::start(backlog.clone())?;
-        let (tasks, copier) = code::start(Arc::clone(&output), kernel, slices)?;
-        let collector = Mutex::new(Collector::new(clock, patch_rings, tasks, backlog, Arc::clone(&output)));
-        let shared = Arc::new(Shared { collector, waker, ended: AtomicBool::new(false) });
+        let (kernel, text_poke_rings) = if config.kernel {
+            let KernelAccess { kcore, text_poke_rings } = KernelAccess::open()?;
+            for ring in &text_poke_rings {
+                poller.watch(&ring.event)?;
+            }
+            let kernel =
+                KernelCode::copy(kcore, Arc::clone(&output)).context("cannot copy the kernel's code")?;
+            (Some(kernel), text_poke_rings)
+        } else {
+            (None, Vec::new())
+        };
+
+        let (to_writer, writer) = start_writer(backlog.clone())?;
+        let (to_copier, copier) = copier::start(Arc::clone(&output), kernel, to_writer)?;
+        let drainer =
+            Mutex::new(Drainer::new(clock, text_poke_rings, to_copier, backlog, Arc::clone(&output)));
+        let shared = Arc::new(Shared { drainer, poller, ended: AtomicBool::new(false) });
         let for_drainer = Arc::clone(&shared);
         Ok(Self {
-            tracing,
+            config,
             syscalls,
-            budget: Budget::new(ring_bytes),
+            budget: RingBudget::new(ring_bytes),
             filter,
             output,
             shared,
             spaces: FxHashMap::default(),
             threads_in: FxHashMap::default(),
-            untraced: Vec::new(),
-            smallest_ring: u64::MAX,
-            requested_ring: ring_bytes,
+            setup: SetupOutcome { untraced: Vec::new(), smallest_aux_area: u64::MAX },
             _kept_open: kept_open,
             drainer: start_worker("pt-drainer", move || for_drainer.keep_draining())?,
             copier,
@@ -99,11 +112,12 @@ impl Pt {
 
     /// Copies the code of a stopped thread's address space. It waits, because the thread could soon change it.
     fn new_space(&mut self, tid: Tid) -> Result<SpaceId> {
-        let (id, inspector, regions) =
-            (self.output.new_space(), Inspector::open(tid)?, Maps::open(tid)?.read()?);
-        lock(&self.shared.collector).send(Task::NewSpace(id, tid, inspector, regions));
+        let space = self.output.new_space();
+        let reader = AddressSpaceReader::open(tid)?;
+        let regions = Maps::open(tid)?.read()?;
+        self.shared.drainer.lock().send(CopierRequest::NewSpace { space, tid, reader, regions });
         self.shared.wait_for_copier();
-        Ok(id)
+        Ok(space)
     }
 
     fn enter_space(&mut self, tid: Tid, space: SpaceId) {
@@ -116,48 +130,46 @@ impl Pt {
         let Some(space) = self.spaces.remove(&tid) else { return };
         let Entry::Occupied(mut threads) = self.threads_in.entry(space) else { return };
         *threads.get_mut() -= 1;
-        let mut collector = lock(&self.shared.collector);
         let was_last = *threads.get() == 0;
-        collector.findings.kernel_may_have_new_code |= was_last && self.syscalls.is_none();
-        collector.round();
+        let mut drainer = self.shared.drainer.lock();
+        // Without syscall events nothing tells of a seccomp or socket filter, which may be freed with its process.
+        drainer.sideband.kernel_may_have_new_code |= was_last && self.syscalls.is_none();
+        drainer.round();
         if was_last {
             threads.remove();
-            collector.send(Task::SpaceEnded(space, collector.clock.clone()));
+            drainer.send(CopierRequest::SpaceEnded { space, clock: drainer.clock.clone() });
         }
-        drop(collector);
+        drop(drainer);
         self.shared.wait_for_copier();
     }
 
-    fn leave_untraced(&mut self, thread: Thread, obstacle: Obstacle) {
-        let gap = EventKind::Gap { cause: GapCause::Unsupported(obstacle.cause.clone()), address: None };
-        let events = [gap, EventKind::Detach].map(|kind| Event {
-            anchor: Some(StreamOffset(0)),
-            time: machine::now(),
-            kind,
-        });
+    /// Gives a thread a stream that is one gap. The rest of its process is still recorded.
+    fn leave_untraced(&mut self, thread: Thread, why: Unavailable) {
+        let gap = EventKind::Gap { cause: GapCause::Unsupported(why.cause.clone()), address: None };
+        let at_start = |kind| Event { anchor: Some(StreamOffset(0)), time: tsc::now(), kind };
+        let events = [at_start(gap), at_start(EventKind::Detach)];
         self.output.new_stream(thread).append(&[], &events);
-        self.untraced.push(obstacle);
+        self.setup.untraced.push(why);
     }
 }
 
 impl Shared {
     fn keep_draining(&self) {
         loop {
-            self.waker.wait(ROUND_INTERVAL);
-            let mut collector = lock(&self.collector);
-            if self.ended.load(Relaxed) && collector.exiting.is_empty() {
-                collector.findings.kernel_may_have_new_code = true;
-                return collector.round();
+            self.poller.wait_for_round();
+            let mut drainer = self.drainer.lock();
+            if self.ended.load(Relaxed) && !drainer.follows_an_exit() {
+                return drainer.last_rounds();
             }
-            if !collector.backlog.is_too_large() {
-                collector.round();
+            if !drainer.backlog.is_too_large() {
+                drainer.round();
             }
         }
     }
 
     fn wait_for_copier(&self) {
         let (confirmation, done) = mpsc::channel();
-        lock(&self.collector).send(Task::Confirm(confirmation));
+        self.drainer.lock().send(CopierRequest::Confirm(confirmation));
         done.recv().ok();
     }
 }
@@ -176,23 +188,27 @@ impl Engine for Pt {
             _ => self.new_space(tid)?,
         };
         self.enter_space(tid, space);
-        let (threads, in_use) = lock(&self.shared.collector).rings_in_use();
-        let mut events =
-            match Events::open(tid, &self.tracing, self.syscalls, self.budget.sizes(threads, in_use)) {
-                Ok(events) => events,
-                Err(obstacle) => {
-                    self.leave_untraced(thread, obstacle);
-                    return Ok(());
-                }
-            };
-        self.smallest_ring = self.smallest_ring.min(events.sizes.packets);
-        self.shared.waker.watch(&events.pt)?;
-        self.filter.iter().try_for_each(|filter| filter.apply(space, &events.pt))?;
-        events.pt.enable()?;
-        let (stream, mut collector) = (self.output.new_stream(thread), lock(&self.shared.collector));
-        let mut source = Source::new(tid, space, events, stream, collector.clock.advance());
-        source.timeline.anchored(machine::now(), EventKind::Generation { space, generation: Generation(0) });
-        collector.sources.insert(tid, source);
+
+        let sizes = self.budget.for_new_thread(&self.shared.drainer.lock().live_rings());
+        let mut event = match PtEvent::for_thread(tid, &self.config, self.syscalls, sizes) {
+            Ok(event) => event,
+            Err(why) => {
+                self.leave_untraced(thread, why);
+                return Ok(());
+            }
+        };
+        self.setup.smallest_aux_area = self.setup.smallest_aux_area.min(event.sizes.aux);
+        self.shared.poller.watch(&event.counter)?;
+        if let Some(filter) = &self.filter {
+            filter.apply(space, &event.counter)?;
+        }
+        event.counter.enable()?;
+
+        let output = self.output.new_stream(thread);
+        let mut drainer = self.shared.drainer.lock();
+        let mut stream = PtStream::of_thread(tid, space, event, output, drainer.clock.advance());
+        stream.timeline.anchored(tsc::now(), EventKind::Generation { space, generation: Generation(0) });
+        drainer.streams.insert(tid, stream);
         Ok(())
     }
 
@@ -200,130 +216,146 @@ impl Engine for Pt {
         let tid = thread.tid();
         wait_until_switched_out(thread);
         self.leave_space(former);
-        let mut collector = lock(&self.shared.collector);
-        let Some(mut source) = collector.sources.remove(&former) else { return Ok(()) };
-        source.tid = tid;
-        let is_cut_off = Waker::is_cut_off(&source.events.pt);
-        collector.sources.insert(tid, source);
-        drop(collector);
-        if is_cut_off {
+
+        // The stream is filed under the new id before anything can fail, so that `end` finds it.
+        let mut drainer = self.shared.drainer.lock();
+        let Some(mut stream) = drainer.streams.remove(&former) else { return Ok(()) };
+        stream.tid = tid;
+        let is_hung_up = is_hung_up(&stream.event.counter);
+        drainer.streams.insert(tid, stream);
+        drop(drainer);
+        if is_hung_up {
             bail!("Linux ends PT when a program becomes setuid or unreadable");
         }
+
         let space = self.new_space(tid)?;
         self.enter_space(tid, space);
-        if let Some(source) = lock(&self.shared.collector).sources.get_mut(&tid) {
-            source.space = Some(space);
-            source.timeline.exec_ended(machine::now(), path, space);
-            self.filter.iter().try_for_each(|filter| filter.apply(space, &source.events.pt))?;
+        if let Some(stream) = self.shared.drainer.lock().streams.get_mut(&tid) {
+            stream.space = Some(space);
+            stream.timeline.exec_ended(tsc::now(), path, space);
+            if let Some(filter) = &self.filter {
+                filter.apply(space, &stream.event.counter)?;
+            }
         }
         Ok(())
     }
 
-    fn stopped(&mut self, thread: Thread, stop: &Stop) -> Result<Verdict> {
+    fn stopped(&mut self, thread: Thread, stop: &Stop) -> Result<StopOutcome> {
         if let Stop::Spawned(child) = stop {
-            let mut collector = lock(&self.shared.collector);
-            collector.drain(thread.tid());
-            collector.escaped.remove(child);
+            // The drain takes in the kernel's record of the child, so that it cannot come after the removal.
+            let mut drainer = self.shared.drainer.lock();
+            drainer.drain(thread.tid());
+            drainer.unfollowed_children.remove(child);
         }
-        Ok(Verdict::default())
+        Ok(StopOutcome::default())
     }
 
     fn resume(&mut self, thread: Thread) -> Result<()> {
-        let space = self.spaces.get(&thread.tid()).copied();
-        if let Some((filter, space)) =
-            self.filter.as_mut().zip(space).filter(|(filter, space)| filter.is_searching(*space))
+        if let Some(filter) = &mut self.filter
+            && let Some(&space) = self.spaces.get(&thread.tid())
+            && filter.is_searching(space)
         {
             if !filter.search(thread.tid(), space, &self.output)? {
                 return Ok(thread.tracee.resume_to_syscall(0)?);
             }
-            let collector = lock(&self.shared.collector);
-            let mut sources = collector.sources.values().filter(|source| source.space == Some(space));
-            sources.try_for_each(|source| filter.apply(space, &source.events.pt))?;
+            let drainer = self.shared.drainer.lock();
+            for stream in drainer.streams.values().filter(|stream| stream.space == Some(space)) {
+                filter.apply(space, &stream.event.counter)?;
+            }
         }
         Ok(thread.tracee.resume()?)
     }
 
-    fn missed_code(&self) -> Option<String> {
-        self.filter.as_ref()?.only.miss()
-    }
-
     fn note(&mut self, thread: Thread, event: EventKind) {
         wait_until_switched_out(thread);
-        if let Some(source) = lock(&self.shared.collector).drain(thread.tid()) {
-            source.timeline.anchored(machine::now(), event);
+        if let Some(stream) = self.shared.drainer.lock().drain(thread.tid()) {
+            stream.timeline.anchored(tsc::now(), event);
         }
     }
 
     fn end(&mut self, thread: Thread, ending: Ending) {
         wait_until_switched_out(thread);
-        if let Some(&space) = self.spaces.get(&thread.tid()).filter(|space| self.threads_in[space] == 1) {
+        if let Some(&space) = self.spaces.get(&thread.tid())
+            && self.threads_in[&space] == 1
+        {
             jit_files::record_names(thread, space, &[], &self.output);
         }
         self.leave_space(thread.tid());
-        let mut collector = lock(&self.shared.collector);
-        let Some(mut source) = collector.sources.remove(&thread.tid()) else { return };
+        let mut drainer = self.shared.drainer.lock();
+        let Some(mut stream) = drainer.streams.remove(&thread.tid()) else { return };
         // All its mappings have been read.
-        source.space = None;
+        stream.space = None;
         match ending {
-            Ending::Exit if self.tracing.kernel => collector.exiting.push((source, Instant::now())),
-            Ending::Exit | Ending::Vanished(None) => collector.close(source, EventKind::Exit),
-            Ending::Vanished(Some(signal)) => {
-                source.timeline.anchored(machine::now(), EventKind::FatalSignal(signal));
-                collector.close(source, EventKind::Exit);
+            Ending::Exit if self.config.kernel => drainer.follow_exit(stream),
+            Ending::Exit => drainer.close(stream, EventKind::Exit),
+            Ending::Vanished(signal) => {
+                if let Some(signal) = signal {
+                    stream.timeline.anchored(tsc::now(), EventKind::FatalSignal(signal));
+                }
+                drainer.close(stream, EventKind::Exit);
             }
             Ending::Detach(cause) => {
-                cause.into_iter().for_each(|cause| {
-                    source.timeline.anchored(machine::now(), EventKind::Gap { cause, address: None })
-                });
-                collector.close(source, EventKind::Detach);
+                if let Some(cause) = cause {
+                    stream.timeline.anchored(tsc::now(), EventKind::Gap { cause, address: None });
+                }
+                drainer.close(stream, EventKind::Detach);
             }
         }
     }
 
-    fn watch(&mut self, _thread: Thread, addresses: &[Address]) -> bool {
-        lock(&self.shared.collector).send(Task::Breakpoints(addresses.to_vec()));
-        false
+    fn set_breakpoints(&mut self, _thread: Thread, addresses: &[Address]) {
+        self.shared.drainer.lock().send(CopierRequest::Breakpoints(addresses.to_vec()));
     }
 
-    fn finish(self: Box<Self>) -> Vec<String> {
+    fn shut_down(self: Box<Self>) -> EngineReport {
+        // Each thread ends when the one before it has dropped its sender.
         self.shared.ended.store(true, Relaxed);
         self.drainer.join().expect("the drainer does not panic");
         let shared = Arc::into_inner(self.shared).expect("the drainer has ended");
-        let Collector { findings, escaped, copier, .. } =
-            shared.collector.into_inner().expect("no thread has panicked");
-        drop(copier);
-        let mut warnings = self.copier.join().expect("the copier does not panic");
+        let (sideband, unfollowed_children) = shared.drainer.into_inner().finish();
+        let mut report = self.copier.join().expect("the copier does not panic");
         self.writer.join().expect("the writer does not panic");
 
-        warnings.extend(findings.failures());
-        let mut warn = |condition: bool, text: &str| warnings.extend(condition.then(|| text.to_owned()));
-        if let Some(obstacle) = self.untraced.first() {
-            warn(true, &format!("{} of the threads could not be traced: {obstacle}", self.untraced.len()));
+        if let Some(filter) = &self.filter {
+            report.errors.extend(filter.only.miss());
         }
-        let (smallest, limits) = (file_size(self.smallest_ring), "`ulimit -l` or kernel.perf_event_mlock_kb");
-        warn(
-            self.requested_ring.is_some_and(|requested| self.smallest_ring < requested),
-            &format!("locked memory allowed some threads a ring of only {smallest}; raise {limits}"),
-        );
-        warn(
-            findings.ring_was_full,
-            &format!(
-                "trace was lost when a ring was full; raise --buffer-size above {smallest}, and if need be {limits}"
-            ),
-        );
-        warn(
-            findings.lost_records,
-            &format!("some events were lost; use --no-syscall-events, or raise {limits}"),
-        );
-        warn(
-            findings.vmx_was_on,
-            "this CPU cannot trace while VMX is on, so streams are empty or have gaps; \
-             stop all virtual machines and unload kvm_intel",
-        );
-        warn(
-            !escaped.is_empty(),
-            &format!("{} threads began in a way that ptrace cannot follow", escaped.len()),
-        );
-        warnings
+        report.warnings.extend(sideband.status.kernel_warnings());
+        report.warnings.extend(loss_warnings(&self.setup, self.budget.requested_aux(), &sideband.status));
+        if !unfollowed_children.is_empty() {
+            let count = unfollowed_children.len();
+            report.warnings.push(format!("{count} threads began in a way that ptrace cannot follow"));
+        }
+        for (name, count) in sideband.status.counts() {
+            report.statistics.add_count(name, count);
+        }
+        report
     }
+}
+
+/// Says what was lost, and how to lose less.
+fn loss_warnings(setup: &SetupOutcome, requested_aux: Option<u64>, status: &DrainStatus) -> Vec<String> {
+    const LIMITS: &str = "`ulimit -l` or kernel.perf_event_mlock_kb";
+    let smallest = file_size(setup.smallest_aux_area);
+    let mut warnings = Vec::new();
+    if let Some(why) = setup.untraced.first() {
+        warnings.push(format!("{} of the threads could not be traced: {why}", setup.untraced.len()));
+    }
+    if requested_aux.is_some_and(|requested| setup.smallest_aux_area < requested) {
+        warnings
+            .push(format!("locked memory allowed some threads a ring of only {smallest}; raise {LIMITS}"));
+    }
+    if status.truncations > 0 {
+        warnings.push(format!(
+            "trace was lost when a ring was full; raise --buffer-size above {smallest}, and if need be {LIMITS}"
+        ));
+    }
+    if status.record_losses > 0 {
+        warnings.push(format!("some events were lost; use --no-syscall-events, or raise {LIMITS}"));
+    }
+    if status.vmx_was_on {
+        let warning = "this CPU cannot trace while VMX is on, so streams are empty or have gaps; \
+            stop all virtual machines and unload kvm_intel";
+        warnings.push(warning.to_owned());
+    }
+    warnings
 }

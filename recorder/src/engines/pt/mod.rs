@@ -4,7 +4,8 @@
 //! the copier keeps the code that they mention, and the writer compresses and writes.
 
 mod address_filter;
-mod collector;
+mod copier;
+mod drainer;
 mod engine;
 
 use std::ffi::OsString;
@@ -17,12 +18,8 @@ use syscalls::x86_64::Sysno;
 
 use crate::engines::Choice;
 use crate::only::Only;
-use crate::perf::budget::SMALLEST_RING;
-use crate::perf::pmu::{self, Pmu, Wishes};
-use crate::perf::{SyscallTracepoints, Tracing, access};
+use crate::perf::{self, Pmu, PtConfig, PtTerms, SMALLEST_AUX_AREA, SyscallTracepoints, access};
 use address_filter::AddressFilter;
-
-type Plan = PtSettings; // TEMPORARY
 
 const LARGEST_RING: u64 = 1 << 30;
 
@@ -94,7 +91,7 @@ impl PtOptions {
 
 /// All that is settled before the program starts.
 pub struct PtSettings {
-    pub tracing: Tracing,
+    pub config: PtConfig,
     pub syscalls: Option<SyscallTracepoints>,
     pub ring_bytes: Option<u64>,
     filter: Option<AddressFilter>,
@@ -120,18 +117,18 @@ pub fn plan(pmu: Pmu, options: &PtOptions, only: Option<Only>, header: &mut Head
     let kernel = no_kernel.is_none();
     header.facts.extend(no_kernel.map(|reason| ("no-kernel-code".to_owned(), reason)));
     let syscalls = if options.no_syscall_events { None } else { access::syscall_events().ok() };
-    let wishes = Wishes {
+    let terms = PtTerms {
         cycles: options.timing == Timing::Fine,
         // Retpolines and switches of stack leave decoders unsure of the CPU's return stack. Plain returns also let
         // decoding go on after a hole in the code.
         return_compression: options.return_compression.unwrap_or(!kernel && only.is_none()),
     };
-    if wishes.cycles && !pmu.counts_cycles {
+    if terms.cycles && !pmu.counts_cycles {
         crate::say("warning: this CPU has no cycle packets, so timing is coarse");
     }
-    header.cpu = Some(pmu::cpu_model());
+    header.cpu = Some(perf::cpu_model());
     header.hardware = Some(Hardware {
-        config: pmu.config(wishes, options.buffer_size.unwrap_or(LARGEST_RING)),
+        config: pmu.config(terms, options.buffer_size.unwrap_or(LARGEST_RING)),
         nominal_ratio: pmu.nominal_ratio,
         tsc_per_crystal: pmu.tsc_per_crystal,
         user: !options.no_user,
@@ -140,8 +137,8 @@ pub fn plan(pmu: Pmu, options: &PtOptions, only: Option<Only>, header: &mut Head
         only_syscalls: options.syscall.clone(),
     });
     let filter = only.map(|only| AddressFilter::new(only, pmu.address_ranges)).transpose()?;
-    let tracing = Tracing { pmu, wishes, user: !options.no_user, kernel };
-    Ok(PtSettings { tracing, syscalls, ring_bytes: options.buffer_size, filter })
+    let config = PtConfig { pmu, terms, user: !options.no_user, kernel };
+    Ok(PtSettings { config, syscalls, ring_bytes: options.buffer_size, filter })
 }
 
 fn parse_syscall(text: &str) -> Result<u32, String> {
@@ -156,7 +153,7 @@ fn parse_syscall(text: &str) -> Result<u32, String> {
 
 fn parse_ring_size(text: &str) -> Result<u64, String> {
     match parse_size(text)? {
-        size @ SMALLEST_RING..=LARGEST_RING => Ok(size.next_power_of_two()),
-        _ => Err(format!("a ring has from {} to {}", file_size(SMALLEST_RING), file_size(LARGEST_RING))),
+        size @ SMALLEST_AUX_AREA..=LARGEST_RING => Ok(size.next_power_of_two()),
+        _ => Err(format!("a ring has from {} to {}", file_size(SMALLEST_AUX_AREA), file_size(LARGEST_RING))),
     }
 }

@@ -9,12 +9,25 @@ use crate::perf::code::Kallsyms;
 /// Symbols have no sizes, so the last one of each module is taken to be at most this long.
 const LONGEST_FUNCTION: u64 = 32 << 10;
 
+/// A line of `/proc/kallsyms` begins with this many hex digits.
+const ADDRESS_DIGITS: usize = 16;
+/// The name follows them after the symbol's type, which is one letter between spaces.
+const NAME_COLUMN: usize = ADDRESS_DIGITS + 3;
+const KERNEL_MODULE: &str = "[kernel]";
+
 /// Empty where the kernel hides its addresses.
 #[derive(Default)]
 pub struct KernelNames {
     lines: String,
-    /// Each symbol's address, and the place of its name and module in `lines`. In order.
+    /// Each symbol's address, and the indices of its name and module in `lines`. In order of address.
     symbols: Vec<(Address, Range<usize>)>,
+}
+
+/// Where in the kernel's code an address is.
+struct SymbolOffset<'a> {
+    name: &'a str,
+    offset: u64,
+    module: &'a str,
 }
 
 impl KernelNames {
@@ -23,35 +36,41 @@ impl KernelNames {
     }
 
     fn parse(lines: String) -> Self {
-        let (mut symbols, mut start) = (Vec::new(), 0);
+        let mut symbols = Vec::new();
+        let mut start = 0;
         for line in lines.split_inclusive('\n') {
-            let address = line.get(..16).and_then(|hex| u64::from_str_radix(hex, 16).ok()).map(Address);
-            symbols
-                .extend(address.filter(|it| it.is_kernel()).map(|it| (it, start + 19..start + line.len())));
+            let address = line.get(..ADDRESS_DIGITS).and_then(|hex| u64::from_str_radix(hex, 16).ok());
+            if let Some(address) = address.map(Address).filter(|address| address.is_kernel()) {
+                symbols.push((address, start + NAME_COLUMN..start + line.len()));
+            }
             start += line.len();
         }
-        symbols.sort_by_key(|symbol| symbol.0);
+        symbols.sort_by_key(|(address, _)| *address);
         Self { lines, symbols }
     }
 
     /// `name`, or `name+0x12`.
     pub fn symbol(&self, address: Address) -> Option<String> {
-        let (name, offset, _) = self.around(address)?;
+        let SymbolOffset { name, offset, .. } = self.look_up(address)?;
         Some(if offset == 0 { name.to_owned() } else { format!("{name}+{offset:#x}") })
     }
 
     /// The frame that goes on at `address`, and runs the instruction at `inside`.
     pub fn frame(&self, address: Address, inside: Address) -> StackFrame {
-        let (function, _, module) = self.around(inside).unwrap_or(("", 0, "[kernel]"));
+        let (function, module) =
+            self.look_up(inside).map_or(("", KERNEL_MODULE), |found| (found.name, found.module));
         StackFrame { address, function: function.to_owned(), module: module.to_owned() }
     }
 
-    fn around(&self, address: Address) -> Option<(&str, u64, &str)> {
-        let (start, text) = self.symbols[..self.symbols.partition_point(|it| it.0 <= address)].last()?;
+    fn look_up(&self, address: Address) -> Option<SymbolOffset<'_>> {
+        let after = self.symbols.partition_point(|(start, _)| *start <= address);
+        let (start, text) = self.symbols[..after].last()?;
         let mut words = self.lines.get(text.clone())?.split_ascii_whitespace();
-        let (name, offset) = (words.next()?, address.0 - start.0);
+        let name = words.next()?;
+        let offset = address.0 - start.0;
+        // These two symbols mark where code ends.
         let is_code = offset < LONGEST_FUNCTION && !["_etext", "_einittext"].contains(&name);
-        is_code.then(|| (name, offset, words.next().unwrap_or("[kernel]")))
+        is_code.then(|| SymbolOffset { name, offset, module: words.next().unwrap_or(KERNEL_MODULE) })
     }
 }
 

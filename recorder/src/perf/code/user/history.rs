@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use ptrec_raw::{Address, ImageId};
 
+/// What a range holds, as far as it takes to tell whether a new mapping changes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Content {
     /// A file, placed so that its offset 0 would be at `base`.
@@ -17,6 +18,7 @@ pub enum Content {
     Unknown,
 }
 
+/// What a range held before it was replaced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Past {
     pub content: Content,
@@ -24,19 +26,24 @@ pub struct Past {
     pub is_replacement: bool,
 }
 
-/// Disjoint ranges, by their start.
+/// The end and the content of disjoint ranges, by their start. Unmapping is not reported, so nothing is ever removed.
 #[derive(Default)]
 pub struct History(BTreeMap<Address, (Address, Past)>);
 
 impl History {
     /// Puts content into a range. Returns the parts of the range, each with what it held.
-    pub fn place(&mut self, range: Range<Address>, content: Content) -> Vec<(Range<Address>, Option<Past>)> {
+    pub fn replace(
+        &mut self,
+        range: Range<Address>,
+        content: Content,
+    ) -> Vec<(Range<Address>, Option<Past>)> {
         if range.is_empty() {
             return Vec::new();
         }
         self.split_at(range.start);
         self.split_at(range.end);
-        let (mut parts, mut next) = (Vec::new(), range.start);
+        let mut parts = Vec::new();
+        let mut next = range.start;
         for (&start, &(end, past)) in self.0.range(range.clone()) {
             parts.extend([(next..start, None), (start..end, Some(past))]);
             next = end;
@@ -50,6 +57,7 @@ impl History {
         parts
     }
 
+    /// Makes sure that no range lies on both sides of this address.
     fn split_at(&mut self, address: Address) {
         if let Some((_, (end, past))) =
             self.0.range_mut(..address).next_back().filter(|(_, (end, _))| *end > address)
@@ -59,6 +67,7 @@ impl History {
         }
     }
 
+    /// Whether any range has this content now.
     pub fn holds(&self, content: Content) -> bool {
         self.0.values().any(|(_, past)| past.content == content)
     }
@@ -71,14 +80,14 @@ mod tests {
     #[test]
     fn only_the_overlap_has_a_past() {
         let mut history = History::default();
-        history.place(Address(10)..Address(30), Content::Unknown);
+        history.replace(Address(10)..Address(30), Content::Unknown);
         let past = |content, is_replacement| Some(Past { content, is_replacement });
         assert_eq!(
-            history.place(Address(20)..Address(40), Content::Copied),
+            history.replace(Address(20)..Address(40), Content::Copied),
             [(Address(20)..Address(30), past(Content::Unknown, false)), (Address(30)..Address(40), None)]
         );
         assert_eq!(
-            history.place(Address(15)..Address(25), Content::Copied),
+            history.replace(Address(15)..Address(25), Content::Copied),
             [
                 (Address(15)..Address(20), past(Content::Unknown, false)),
                 (Address(20)..Address(25), past(Content::Copied, true))

@@ -9,10 +9,11 @@ use perf_event::Counter;
 use perf_event::events::Tracepoint as TracepointEvent;
 use ptrec_events::Tracepoint;
 use ptrec_raw::perf::{Fields, Sample};
-use ptrec_raw::{Abi, Address};
+use ptrec_raw::{Abi, Address, EventKind};
 
-use super::events::{Subject, read_tracefs, redirected};
-use super::record::{ENTRY_REGISTERS, EXIT_REGISTERS, SYSCALL_SAMPLE};
+use super::open::{EventTarget, set_output};
+use super::records::{ENTRY_REGISTERS, EXIT_REGISTERS, SYSCALL_SAMPLE};
+use crate::perf::host::read_tracefs;
 
 /// The selector of the code segment in which Linux runs 32-bit programs.
 const USER32_CS: u16 = 0x23;
@@ -75,38 +76,48 @@ impl SyscallTracepoints {
         })
     }
 
-    /// Without an `owner` of a ring, the events only keep the tracepoints patched in.
-    pub fn open(
-        self,
-        subject: impl Into<Subject> + Copy,
-        owner: Option<&Counter>,
-    ) -> io::Result<[Counter; 2]> {
-        let open = |layout: RecordLayout, registers| {
-            let mut builder = subject.into().builder(TracepointEvent::with_id(layout.id.into()));
-            // With the kernel excluded they open, and never fire.
-            builder.include_kernel().enabled(owner.is_some()).sample_period(1);
-            builder.sample(SYSCALL_SAMPLE).sample_regs_user(registers);
-            redirected(builder.build()?, owner)
+    /// Opens both events. Without a `ring_owner` they stay disabled, and only keep the tracepoints patched in.
+    pub fn open(self, target: EventTarget, ring_owner: Option<&Counter>) -> io::Result<[Counter; 2]> {
+        let open = |layout: RecordLayout, registers| -> io::Result<Counter> {
+            let mut builder = target.builder(TracepointEvent::with_id(layout.id.into()));
+            // With the kernel excluded they would open, but never fire.
+            builder.include_kernel().enabled(ring_owner.is_some()).sample_period(1);
+            let event = builder.sample(SYSCALL_SAMPLE).sample_regs_user(registers).build()?;
+            if let Some(ring_owner) = ring_owner {
+                set_output(&event, ring_owner)?;
+            }
+            Ok(event)
         };
         Ok([open(self.entry, ENTRY_REGISTERS)?, open(self.exit, EXIT_REGISTERS)?])
     }
 
-    /// The call, and its result if this is its exit. `None` if the sample is not as the kernel described it.
-    pub fn read(&self, sample: &Sample) -> Option<(SyscallSample, Option<i64>)> {
-        let (id, mut registers) = (Tracepoint::id_of(sample.raw)?, sample.user_registers);
+    /// Reads a sample of either event. `None` if it is not as the kernel described it.
+    pub fn read(&self, sample: &Sample) -> Option<SyscallSample> {
+        let id = Tracepoint::id_of(sample.raw)?;
+        let mut registers = sample.user_registers;
         if id == self.entry.id {
             let (number, arguments) = self.entry.read(sample.raw)?;
             let [cx, ip, cs] = registers.words()?;
-            return Some((
-                SyscallSample { abi: self.abi(cx, ip, cs), number, arguments, next: Address(ip) },
-                None,
-            ));
+            Some(SyscallSample {
+                abi: self.abi(cx, ip, cs),
+                number,
+                arguments,
+                next: Address(ip),
+                result: None,
+            })
+        } else if id == self.exit.id {
+            let (number, [result]) = self.exit.read(sample.raw)?;
+            let [cx, dx, si, di, ip, cs, r8, r9, r10] = registers.words()?;
+            Some(SyscallSample {
+                abi: self.abi(cx, ip, cs),
+                number,
+                arguments: [di, si, dx, r10, r8, r9],
+                next: Address(ip),
+                result: Some(result.cast_signed()),
+            })
+        } else {
+            None
         }
-        let (number, [result]) = self.exit.read(sample.raw).filter(|_| id == self.exit.id)?;
-        let [cx, dx, si, di, ip, cs, r8, r9, r10] = registers.words()?;
-        let arguments = [di, si, dx, r10, r8, r9];
-        let call = SyscallSample { abi: self.abi(cx, ip, cs), number, arguments, next: Address(ip) };
-        Some((call, Some(result.cast_signed())))
     }
 
     /// Only `int 0x80` gives 64-bit code the 32-bit table, and unlike `syscall` it leaves RCX alone. Where neither
@@ -117,7 +128,7 @@ impl SyscallTracepoints {
     }
 }
 
-/// Tries it, because that depends on both the CPU and the kernel's settings.
+/// Makes a syscall to see whether it sets RCX, because that depends on both the CPU and the kernel's settings.
 fn syscall_sets_rcx() -> bool {
     let mut rcx = 0u64;
     // SAFETY: `getpid` touches no memory, and every register that `syscall` may change is declared.
@@ -133,18 +144,29 @@ fn syscall_sets_rcx() -> bool {
     rcx != 0
 }
 
+/// A syscall's entry or exit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SyscallSample {
     pub abi: Abi,
     pub number: i64,
     pub arguments: [u64; 6],
+    /// Where the thread goes on in user space.
     pub next: Address,
+    /// `None` at the entry.
+    pub result: Option<i64>,
 }
 
 impl SyscallSample {
-    /// Whether the call, which gave this result, may have added or removed kernel code. The kernel compiles seccomp
-    /// and socket filters, and loads modules, without any record.
-    pub fn may_have_changed_kernel_code(&self, result: i64) -> bool {
+    /// The event for the syscall's entry.
+    pub fn entry_event(&self) -> EventKind {
+        let Self { abi, number, arguments, next, .. } = *self;
+        EventKind::Syscall { abi, number: number as u32, arguments, next }
+    }
+
+    /// Whether this is the exit of a call that may have added or removed kernel code. The kernel compiles seccomp and
+    /// socket filters, and loads modules, without any record.
+    pub fn may_have_changed_kernel_code(&self) -> bool {
+        let Some(result) = self.result else { return false };
         let [first, level, option, ..] = self.arguments.map(|argument| argument as i32);
         let changes_code = match self.number {
             // A module that fails to load has been in memory all the same.
@@ -184,11 +206,7 @@ mod tests {
         SyscallTracepoints::parse(&entry, &exit, syscall_sets_rcx).unwrap()
     }
 
-    fn read(
-        tracepoints: &SyscallTracepoints,
-        record: &[u64],
-        registers: &[u64],
-    ) -> Option<(SyscallSample, Option<i64>)> {
+    fn read(tracepoints: &SyscallTracepoints, record: &[u64], registers: &[u64]) -> Option<SyscallSample> {
         let [raw, registers] = [record, registers]
             .map(|words| words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>());
         tracepoints.read(&Sample { raw: &raw, user_registers: Fields(&registers), ..Sample::default() })
@@ -197,14 +215,17 @@ mod tests {
     #[test]
     fn fields_are_found_after_a_header_of_any_size() {
         let arguments = [1, 2, 3, 4, 5, 6];
-        let close = SyscallSample { abi: Abi::X86_64, number: 3, arguments, next: Address(IP) };
+        let close = SyscallSample { abi: Abi::X86_64, number: 3, arguments, next: Address(IP), result: None };
         for more_header in [&[][..], &[0]] {
             let tracepoints = described(WORD * (1 + more_header.len()), true);
             let entry = [&[7], more_header, &[3], &arguments].concat();
-            assert_eq!(read(&tracepoints, &entry, &[IP, IP, USER_CS]), Some((close, None)));
+            assert_eq!(read(&tracepoints, &entry, &[IP, IP, USER_CS]), Some(close));
             let exit = [&[8], more_header, &[3, (-9i64).cast_unsigned()]].concat();
             let registers = [IP, 3, 2, 1, IP, USER_CS, 5, 6, 4];
-            assert_eq!(read(&tracepoints, &exit, &registers), Some((close, Some(-9))));
+            assert_eq!(
+                read(&tracepoints, &exit, &registers),
+                Some(SyscallSample { result: Some(-9), ..close })
+            );
             assert_eq!(read(&tracepoints, &entry[..4], &[IP, IP, USER_CS]), None);
         }
     }
@@ -217,9 +238,21 @@ mod tests {
     }
 
     #[test]
+    fn only_a_finished_call_that_can_load_code_asks_for_a_search() {
+        let asks = |number, result| {
+            let call =
+                SyscallSample { abi: Abi::X86_64, number, arguments: [0; 6], next: Address(IP), result };
+            call.may_have_changed_kernel_code()
+        };
+        assert!(asks(libc::SYS_seccomp, Some(0)) && asks(libc::SYS_finit_module, Some(-1)));
+        assert!(!asks(libc::SYS_seccomp, Some(-1)) && !asks(libc::SYS_finit_module, None));
+        assert!(!asks(libc::SYS_prctl, Some(0)));
+    }
+
+    #[test]
     fn rcx_tells_the_abi_only_where_syscall_sets_it() {
         let abi = |syscall_sets_rcx, cx, cs| {
-            read(&described(WORD, syscall_sets_rcx), &[7; 8], &[cx, IP, cs]).unwrap().0.abi
+            read(&described(WORD, syscall_sets_rcx), &[7; 8], &[cx, IP, cs]).unwrap().abi
         };
         assert_eq!([abi(true, IP, USER_CS), abi(true, 0, USER_CS)], [Abi::X86_64, Abi::I386]);
         assert_eq!([abi(false, 0, USER_CS), abi(false, 0, USER32_CS.into())], [Abi::X86_64, Abi::I386]);

@@ -1,11 +1,11 @@
 //! What the kernel's pages held when they were last read, and how they differ now.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 use ptrec_raw::{Address, Ticks};
+use ptrec_x86::PAGE_SIZE;
 
-use crate::linux::PAGE;
+use crate::perf::code::paging::{page_of, pages_from};
 
 /// BPF programs share pages in chunks of this size. Nothing smaller is allocated.
 const CHUNK: usize = 64;
@@ -14,31 +14,33 @@ const INT3: u8 = 0xcc;
 
 /// What happened to some bytes between two readings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Change {
+pub enum ChangeKind {
     /// They were free, and are in use.
     Filled,
     Replaced,
     Freed,
 }
 
+/// Adjacent chunks that changed in the same way.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Difference {
     pub address: Address,
     /// As they are now. They lie in one page.
     pub bytes: Vec<u8>,
-    pub change: Change,
+    pub change: ChangeKind,
     pub read_at: Ticks,
 }
 
 /// Pages that have been seen mapped, by their address.
 #[derive(Default)]
-pub struct Pages(BTreeMap<Address, Box<[u8]>>);
+pub struct PageCopies(BTreeMap<Address, Box<[u8]>>);
 
-impl Pages {
-    /// Takes a new reading of whole pages.
+impl PageCopies {
+    /// Takes a new reading of whole pages, and says how it differs from the one before.
     pub fn update(&mut self, start: Address, bytes: &[u8], read_at: Ticks) -> Vec<Difference> {
         let mut differences = Vec::new();
-        for (address, page) in pages_from(start).zip(bytes.chunks(PAGE as usize)) {
+        for (address, page) in pages_from(start).zip(bytes.chunks(PAGE_SIZE as usize)) {
+            // Most of the module area has never been mapped, and needs no copy.
             if is_all(page, 0) && !self.0.contains_key(&address) {
                 continue;
             }
@@ -64,21 +66,21 @@ impl Pages {
 
     /// Takes in whole pages whose past is of no interest.
     pub fn insert(&mut self, start: Address, bytes: &[u8]) {
-        self.0.extend(pages_from(start).zip(bytes.chunks(PAGE as usize).map(Box::from)));
+        self.0.extend(pages_from(start).zip(bytes.chunks(PAGE_SIZE as usize).map(Box::from)));
     }
 
     /// Applies a patch, and says whether it replaced any code.
     pub fn patch(&mut self, start: Address, bytes: &[u8]) -> bool {
         let mut was_code = false;
         for (address, &byte) in (start.0..).map(Address).zip(bytes) {
-            let known = &mut self.page(page_of(address))[(address.0 % PAGE) as usize];
+            let known = &mut self.page(page_of(address))[(address.0 % PAGE_SIZE) as usize];
             was_code |= !matches!(std::mem::replace(known, byte), 0 | INT3);
         }
         was_code
     }
 
     fn page(&mut self, address: Address) -> &mut [u8] {
-        self.0.entry(address).or_insert_with(|| vec![0; PAGE as usize].into())
+        self.0.entry(address).or_insert_with(|| vec![0; PAGE_SIZE as usize].into())
     }
 
     /// The bytes of the pages from this one on, up to `end` or the first page that is free.
@@ -99,47 +101,23 @@ impl Pages {
     }
 }
 
-fn change_of(old: &[u8], new: &[u8]) -> Option<Change> {
+fn change_of(old: &[u8], new: &[u8]) -> Option<ChangeKind> {
     match (is_free(old), is_free(new)) {
         (true, true) => None,
-        (true, false) => Some(Change::Filled),
-        (false, true) => Some(Change::Freed),
-        (false, false) => (old != new).then_some(Change::Replaced),
+        (true, false) => Some(ChangeKind::Filled),
+        (false, true) => Some(ChangeKind::Freed),
+        (false, false) => (old != new).then_some(ChangeKind::Replaced),
     }
 }
 
+/// Whether memory is unmapped, or mapped and not allocated.
 pub fn is_free(bytes: &[u8]) -> bool {
     is_all(bytes, 0) || is_all(bytes, INT3)
 }
 
 fn is_all(bytes: &[u8], value: u8) -> bool {
-    // Comparing with a shifted self is one call of memcmp.
+    // All bytes are equal if each equals the one before it, and that comparison is a single call of memcmp.
     bytes.first() == Some(&value) && bytes[1..] == bytes[..bytes.len() - 1]
-}
-
-pub fn page_of(address: Address) -> Address {
-    Address(address.0 / PAGE * PAGE)
-}
-
-pub fn pages_from(start: Address) -> impl Iterator<Item = Address> {
-    (start.0..u64::MAX).step_by(PAGE as usize).map(Address)
-}
-
-/// The pages that hold any of these addresses.
-pub fn pages_of(range: &Range<Address>) -> impl Iterator<Item = Address> {
-    pages_from(page_of(range.start)).take_while(|page| *page < range.end)
-}
-
-/// Joins pages that are in order into ranges of at most a megabyte.
-pub fn runs(pages: impl Iterator<Item = Address>) -> Vec<Range<Address>> {
-    let mut runs: Vec<Range<Address>> = Vec::new();
-    for page in pages {
-        match runs.last_mut() {
-            Some(run) if run.end == page && page.0 - run.start.0 < 1 << 20 => run.end = page.plus(PAGE),
-            _ => runs.push(page..page.plus(PAGE)),
-        }
-    }
-    runs
 }
 
 #[cfg(test)]
@@ -151,11 +129,11 @@ mod tests {
     /// A page of `filler` whose first chunks have these bytes.
     fn page(filler: u8, chunks: &[u8]) -> Vec<u8> {
         let mut page: Vec<u8> = chunks.iter().flat_map(|&byte| [byte; CHUNK]).collect();
-        page.resize(PAGE as usize, filler);
+        page.resize(PAGE_SIZE as usize, filler);
         page
     }
 
-    fn changes(pages: &mut Pages, bytes: &[u8]) -> Vec<(u64, usize, Change)> {
+    fn changes(pages: &mut PageCopies, bytes: &[u8]) -> Vec<(u64, usize, ChangeKind)> {
         let described = |it: Difference| (it.address.0 - START.0, it.bytes.len(), it.change);
         pages.update(START, bytes, Ticks(0)).into_iter().map(described).collect()
     }
@@ -163,23 +141,23 @@ mod tests {
     #[test]
     fn free_memory_is_never_taken_for_code() {
         for filler in [0, INT3] {
-            let mut pages = Pages::default();
+            let mut pages = PageCopies::default();
             assert_eq!(changes(&mut pages, &page(filler, &[])), []);
-            assert_eq!(changes(&mut pages, &page(filler, &[1, 2])), [(0, 128, Change::Filled)]);
+            assert_eq!(changes(&mut pages, &page(filler, &[1, 2])), [(0, 128, ChangeKind::Filled)]);
             assert_eq!(
                 changes(&mut pages, &page(filler, &[filler, 3, 4])),
-                [(0, 64, Change::Freed), (64, 64, Change::Replaced), (128, 64, Change::Filled)]
+                [(0, 64, ChangeKind::Freed), (64, 64, ChangeKind::Replaced), (128, 64, ChangeKind::Filled)]
             );
-            assert_eq!(changes(&mut pages, &page(0, &[])), [(64, 128, Change::Freed)]);
+            assert_eq!(changes(&mut pages, &page(0, &[])), [(64, 128, ChangeKind::Freed)]);
         }
     }
 
     #[test]
     fn an_allocation_ends_at_a_page_that_is_unmapped_or_filled_with_int3() {
         for filler in [0, INT3] {
-            let mut pages = Pages::default();
+            let mut pages = PageCopies::default();
             pages.update(START, &[page(INT3, &[1]), page(filler, &[]), page(INT3, &[2])].concat(), Ticks(0));
-            assert_eq!(pages.in_use_from(START, START.plus(3 * PAGE)), page(INT3, &[1]));
+            assert_eq!(pages.in_use_from(START, START.plus(3 * PAGE_SIZE)), page(INT3, &[1]));
         }
     }
 }

@@ -1,7 +1,7 @@
 //! What the running kernel says about its symbols, its modules and its build.
 
-use std::fs;
-use std::io;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
 
 use object::LittleEndian;
@@ -13,7 +13,7 @@ use ptrec_raw::Address;
 pub struct Kallsyms(String);
 
 /// One of its lines.
-pub struct Symbol<'a> {
+pub struct KernelSymbol<'a> {
     pub address: Address,
     pub is_code: bool,
     pub name: &'a str,
@@ -33,19 +33,19 @@ impl Kallsyms {
         fs::read_to_string("/proc/kallsyms").map(Self)
     }
 
-    pub fn symbols(&self) -> impl DoubleEndedIterator<Item = Symbol<'_>> {
+    pub fn symbols(&self) -> impl DoubleEndedIterator<Item = KernelSymbol<'_>> {
         self.0.split_inclusive('\n').filter_map(|line| {
             let mut fields = line.split_ascii_whitespace();
             let address = Address(u64::from_str_radix(fields.next()?, 16).ok()?);
             let is_code = matches!(fields.next()?, "t" | "T" | "w" | "W");
             let name = fields.next()?;
             let module = fields.next().map(|module| module.trim_matches(['[', ']']));
-            Some(Symbol { address, is_code, name, module, line })
+            Some(KernelSymbol { address, is_code, name, module, line })
         })
     }
 
     /// The symbols of modules and of generated code, which follow those of the kernel's image.
-    pub fn outside_image(&self) -> impl Iterator<Item = Symbol<'_>> {
+    pub fn outside_image(&self) -> impl Iterator<Item = KernelSymbol<'_>> {
         self.symbols().rev().take_while(|symbol| symbol.module.is_some())
     }
 
@@ -69,9 +69,18 @@ impl Kallsyms {
     }
 }
 
+/// Whether `/proc/kallsyms` gives us addresses. To others it shows them all as zero.
+pub fn shows_addresses() -> bool {
+    // Per-CPU variables come first, and the first of them really is at 0.
+    const LINES_TO_TRY: usize = 100;
+    let Ok(file) = File::open("/proc/kallsyms") else { return false };
+    let mut lines = BufReader::new(file).lines().map_while(Result::ok).take(LINES_TO_TRY);
+    lines.any(|line| !line.starts_with("0000000000000000"))
+}
+
 /// A line of `/proc/modules`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Module {
+pub struct LoadedModule {
     /// Where its code begins.
     pub start: Address,
     /// From Linux 6.4 on, this includes data that lies elsewhere.
@@ -80,6 +89,7 @@ pub struct Module {
     pub state: ModuleState,
 }
 
+/// A module goes through these in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ModuleState {
     Loading,
@@ -87,13 +97,14 @@ pub enum ModuleState {
     Unloading,
 }
 
-impl Module {
+impl LoadedModule {
     pub fn is_live(&self) -> bool {
         self.state == ModuleState::Live
     }
 
     /// Whether it was being loaded at some time since this earlier list was read.
     pub fn has_loaded_since(&self, earlier: &[Self]) -> bool {
+        // A state that has gone backward means that the module was unloaded, and loaded again at the same address.
         let was_complete = |other: &Self| {
             (other.start, &other.name) == (self.start, &self.name)
                 && (ModuleState::Live..=self.state).contains(&other.state)
@@ -103,7 +114,7 @@ impl Module {
 }
 
 /// The kernel's modules, in order of address.
-pub fn modules() -> io::Result<Vec<Module>> {
+pub fn modules() -> io::Result<Vec<LoadedModule>> {
     let list = match fs::read_to_string("/proc/modules") {
         // The kernel was built without support for modules.
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
@@ -116,12 +127,12 @@ pub fn modules() -> io::Result<Vec<Module>> {
     Ok(modules)
 }
 
-fn parse_module(line: &str) -> Option<Module> {
+fn parse_module(line: &str) -> Option<LoadedModule> {
     let [name, size, _users, _dependencies, state, start, ..] = line.split(' ').collect::<Vec<_>>()[..]
     else {
         return None;
     };
-    Some(Module {
+    Some(LoadedModule {
         start: Address(u64::from_str_radix(start.strip_prefix("0x")?, 16).ok()?),
         size: size.parse().ok()?,
         name: name.to_owned(),
