@@ -1,41 +1,54 @@
 //! Finds functions in ELF files, by the names that people type.
 
-use std::borrow::Cow;
-
 use object::read::elf::ElfFile64;
-use object::{Object, ObjectSegment, ObjectSymbol, ReadRef};
+use object::{Object, ObjectSegment, ObjectSymbol};
+use ptrec_trace::demangle;
 
-pub type Elf<'d, R> = ElfFile64<'d, object::Endianness, R>;
+pub type Elf<'d> = ElfFile64<'d, object::Endianness>;
 
-/// Each function's name, address and size.
-fn functions<'d, R: ReadRef<'d>>(elf: &Elf<'d, R>) -> impl Iterator<Item = (&'d str, u64, u64)> {
+pub struct FunctionSymbol<'d> {
+    /// As the file has it, and so perhaps mangled.
+    name: &'d str,
+    /// Its address as the linker gave it, before the file is loaded anywhere.
+    pub link_address: u64,
+    pub size: u64,
+}
+
+fn functions<'d>(elf: &Elf<'d>) -> impl Iterator<Item = FunctionSymbol<'d>> {
     // An indirect function's symbol is its resolver, which is not what a user means.
     let is_code = |kind| kind == object::elf::STT_FUNC || kind == object::elf::STT_NOTYPE;
     let defined =
         elf.symbols().chain(elf.dynamic_symbols()).filter(|symbol| symbol.section_index().is_some());
-    defined
-        .filter(move |symbol| is_code(symbol.elf_symbol().st_type()))
-        .filter_map(|s| Some((s.name().ok()?, s.address(), s.size())))
+    defined.filter(move |symbol| is_code(symbol.elf_symbol().st_type())).filter_map(|symbol| {
+        Some(FunctionSymbol {
+            name: symbol.name().ok()?,
+            link_address: symbol.address(),
+            size: symbol.size(),
+        })
+    })
 }
 
-pub fn nearest_functions<'d, R: ReadRef<'d>>(elf: &Elf<'d, R>, wanted: &str) -> impl Iterator<Item = String> {
-    let nearest = ptrec_cli::nearest_names(wanted, functions(elf).map(|(name, ..)| name));
-    nearest.into_iter().map(|name| demangled(name).into_owned())
+/// The names to suggest for one that the file lacks.
+pub fn nearest_functions(elf: &Elf, wanted: &str) -> Vec<String> {
+    let nearest = ptrec_cli::nearest_names(wanted, functions(elf).map(|function| function.name));
+    nearest.into_iter().map(|name| demangle(name).into_owned()).collect()
 }
 
-/// The address and size of each.
-pub fn functions_named<'d, R: ReadRef<'d>>(elf: &Elf<'d, R>, wanted: &str) -> Vec<(u64, u64)> {
-    // Mangled names spell out identifiers, which spares demangling them all.
+/// All that have this name. Overloads and static functions may share one.
+pub fn functions_named<'d>(elf: &Elf<'d>, wanted: &str) -> Vec<FunctionSymbol<'d>> {
+    // Demangling every symbol would be slow. A mangled name spells out plain identifiers, so most can be ruled out first.
     let before_arguments = wanted.split(['(', '<']).next().unwrap_or(wanted);
-    let last = before_arguments.rsplit("::").next().unwrap_or(wanted).trim();
-    let is_plain = !last.starts_with("operator") && last.chars().all(|c| c.is_alphanumeric() || c == '_');
-    let candidates = functions(elf).filter(|(name, ..)| !is_plain || name.contains(last));
-    candidates.filter(|(name, ..)| is_named(name, wanted)).map(|(_, address, size)| (address, size)).collect()
+    let identifier = before_arguments.rsplit("::").next().unwrap_or(wanted).trim();
+    let is_spelled_out =
+        !identifier.starts_with("operator") && identifier.chars().all(|c| c.is_alphanumeric() || c == '_');
+    let candidates = functions(elf).filter(|function| !is_spelled_out || function.name.contains(identifier));
+    candidates.filter(|function| is_named(function.name, wanted)).collect()
 }
 
 /// Whether `wanted` is this symbol: as it is, or demangled, with or without its arguments and leading scopes.
 fn is_named(symbol: &str, wanted: &str) -> bool {
-    let (name, wanted) = (demangled(symbol).replace(' ', ""), wanted.replace(' ', ""));
+    let name = demangle(symbol).replace(' ', "");
+    let wanted = wanted.replace(' ', "");
     let bare = if wanted.ends_with(')') {
         &name
     } else {
@@ -45,13 +58,11 @@ fn is_named(symbol: &str, wanted: &str) -> bool {
         || bare.strip_suffix(&wanted).is_some_and(|scopes| scopes.is_empty() || scopes.ends_with("::"))
 }
 
-fn demangled(symbol: &str) -> Cow<'_, str> {
-    if symbol.starts_with('_') { addr2line::demangle_auto(symbol.into(), None) } else { symbol.into() }
-}
-
-pub fn file_offset<'d, R: ReadRef<'d>>(elf: &Elf<'d, R>, address: u64) -> Option<u64> {
+/// Where in the file the byte with this link address is.
+pub fn file_offset(elf: &Elf, link_address: u64) -> Option<u64> {
     elf.segments().find_map(|segment| {
-        let (distance, (offset, length)) = (address.checked_sub(segment.address())?, segment.file_range());
+        let distance = link_address.checked_sub(segment.address())?;
+        let (offset, length) = segment.file_range();
         offset.checked_add(distance).filter(|_| distance < length)
     })
 }

@@ -1,5 +1,10 @@
 //! Starting the command just as it would have started without us.
+//!
+//! A program inherits its signal mask, ignored signals and descriptors, and may behave differently if they differ. Both
+//! Rust's runtime and ptrec change them, so they are noted first and put back in the child. `std::process::Command`
+//! would reset some of them, and cannot hold a child back before its exec.
 
+use std::convert::Infallible;
 use std::ffi::{CString, OsString};
 use std::fmt;
 use std::fs::File;
@@ -12,17 +17,24 @@ use std::sync::OnceLock;
 use anyhow::anyhow;
 use ptrec_raw::Pid;
 
-use super::{SignalSet, User, checked};
+use super::{SignalSet, User, checked, fork};
 
-/// What Rust's runtime changes before `main`.
+/// What a shell's status is when a command does not exist, and when it cannot be run.
+const NOT_FOUND_STATUS: u8 = 127;
+const NOT_RUNNABLE_STATUS: u8 = 126;
+
+/// What Rust's runtime changes before `main`: it ignores SIGPIPE, and opens `/dev/null` for a standard descriptor that
+/// is closed.
 #[derive(Default)]
 struct AtStartup {
     pipe_action: libc::sighandler_t,
+    /// For descriptors 0 to 2.
     closed: [bool; 3],
 }
 
 static AT_STARTUP: OnceLock<AtStartup> = OnceLock::new();
 
+/// The loader calls what `.init_array` lists, before Rust's runtime starts.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static BEFORE_MAIN: extern "C" fn() = {
@@ -51,7 +63,8 @@ impl Inheritance {
         let listed = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
         let mut descriptors: Vec<i32> =
             listed.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
-        // SAFETY: neither call touches our memory. Our own descriptors all close on exec.
+        // Our own descriptors all close on exec, and that of the listing is closed by now. The rest were inherited.
+        // SAFETY: neither call touches our memory.
         unsafe {
             descriptors.retain(|&descriptor| libc::fcntl(descriptor, libc::F_GETFD) == 0);
             Self {
@@ -115,11 +128,24 @@ pub fn check_fixed_addresses() -> anyhow::Result<()> {
     Ok(())
 }
 
-/// A child that waits to exec the command.
+/// A command, and how to start it.
+#[derive(Clone, Debug)]
+pub struct CommandSettings {
+    /// The program's name, and its arguments.
+    pub words: Vec<OsString>,
+    /// Whom it runs as, if not as ptrec does.
+    pub user: Option<User>,
+    /// Whether address randomisation is turned off for it.
+    pub has_fixed_addresses: bool,
+}
+
+/// A child that waits to exec the command, so that its parent can first begin to trace or observe it.
 pub struct Launch {
     pub pid: Pid,
     program: OsString,
+    /// A byte on this pipe lets the child go on. If the pipe closes without one, the child exits.
     go: PipeWriter,
+    /// The child writes its `errno` to this pipe if it cannot become the command. An exec closes the pipe.
     failure: PipeReader,
 }
 
@@ -127,36 +153,28 @@ impl Launch {
     /// # Safety
     ///
     /// The process must have one thread.
-    pub unsafe fn prepare(
-        command: &[OsString],
-        inheritance: &Inheritance,
-        randomise: bool,
-        user: Option<&User>,
-    ) -> io::Result<Self> {
+    pub unsafe fn prepare(command: &CommandSettings, inheritance: &Inheritance) -> io::Result<Self> {
         let words: Vec<CString> =
-            command.iter().map(|word| CString::new(word.as_bytes())).collect::<Result<_, _>>()?;
-        let pointers: Vec<_> = words.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]).collect();
-        let ((mut wait, go), (failure, mut report)) = (io::pipe()?, io::pipe()?);
+            command.words.iter().map(|word| CString::new(word.as_bytes())).collect::<Result<_, _>>()?;
+        let (mut wait_for_go, go) = io::pipe()?;
+        let (failure, mut report_failure) = io::pipe()?;
         // SAFETY: the caller vouches for the single thread.
-        if let Some(pid) = unsafe { super::fork() }? {
-            return Ok(Self { pid, program: command.first().cloned().unwrap_or_default(), go, failure });
+        if let Some(pid) = unsafe { fork() }? {
+            return Ok(Self {
+                pid,
+                program: command.words.first().cloned().unwrap_or_default(),
+                go,
+                failure,
+            });
         }
         drop(go);
-        // SAFETY: `pointers` is a null-terminated list of live C strings, and no other thread reads the environment.
-        unsafe {
-            if wait.read_exact(&mut [0]).is_ok() {
-                let has_layout = randomise || fix_addresses().is_ok();
-                inheritance.restore();
-                for (name, value) in user.iter().flat_map(|user| &user.variables) {
-                    std::env::set_var(name, value);
-                }
-                if has_layout && user.is_none_or(|user| user.assume().is_ok()) {
-                    libc::execvp(pointers[0], pointers.as_ptr());
-                }
-                report.write_all(&io::Error::last_os_error().raw_os_error().unwrap_or(0).to_le_bytes()).ok();
-            }
-            libc::_exit(127)
+        if wait_for_go.read_exact(&mut [0]).is_ok() {
+            // SAFETY: a fork's child has one thread.
+            let Err(error) = unsafe { become_command(&words, command, inheritance) };
+            report_failure.write_all(&error.raw_os_error().unwrap_or(0).to_le_bytes()).ok();
         }
+        // SAFETY: `_exit` has no requirements. Unlike `exit`, it leaves the parent's buffers alone.
+        unsafe { libc::_exit(NOT_FOUND_STATUS.into()) }
     }
 
     pub fn go(&mut self) -> io::Result<()> {
@@ -165,7 +183,8 @@ impl Launch {
 
     /// Waits until a child that is not traced has become the command.
     pub fn confirm(self) -> Result<(), CannotRun> {
-        Some(self.failure()).filter(|failure| failure.cause.raw_os_error().is_some()).map_or(Ok(()), Err)
+        let failure = self.failure();
+        if failure.cause.raw_os_error().is_some() { Err(failure) } else { Ok(()) }
     }
 
     /// Why the child ended without becoming the command.
@@ -179,6 +198,33 @@ impl Launch {
     }
 }
 
+/// Execs the command. `words` are its words as C strings.
+///
+/// # Safety
+///
+/// The process must have one thread.
+unsafe fn become_command(
+    words: &[CString],
+    command: &CommandSettings,
+    inheritance: &Inheritance,
+) -> io::Result<Infallible> {
+    if command.has_fixed_addresses {
+        fix_addresses()?;
+    }
+    inheritance.restore();
+    if let Some(user) = &command.user {
+        for (name, value) in &user.variables {
+            // SAFETY: no other thread can read the environment.
+            unsafe { std::env::set_var(name, value) };
+        }
+        user.assume()?;
+    }
+    let pointers: Vec<_> = words.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]).collect();
+    // SAFETY: `pointers` is a null-terminated list of live C strings.
+    unsafe { libc::execvp(pointers[0], pointers.as_ptr()) };
+    Err(io::Error::last_os_error())
+}
+
 /// The command could not be started.
 #[derive(Debug)]
 pub struct CannotRun {
@@ -190,11 +236,9 @@ impl CannotRun {
     /// Looks for a program as `execvp` would, without running it.
     pub fn check(program: &OsString) -> Result<(), Self> {
         let path = std::env::var_os("PATH").unwrap_or_else(|| "/bin:/usr/bin".into());
-        let folders = std::env::split_paths(if program.as_bytes().contains(&b'/') {
-            "".as_ref()
-        } else {
-            path.as_os_str()
-        });
+        // A name with a slash is looked for in one folder, the empty path.
+        let is_path = program.as_bytes().contains(&b'/');
+        let folders = std::env::split_paths(if is_path { "".as_ref() } else { path.as_os_str() });
         let mut error = libc::ENOENT;
         for file in folders.filter_map(|folder| folder.join(program).metadata().ok()) {
             if file.is_file() && file.mode() & 0o111 != 0 {
@@ -207,13 +251,14 @@ impl CannotRun {
 
     /// The status that a shell would give.
     pub fn status(&self) -> u8 {
-        if self.cause.kind() == io::ErrorKind::NotFound { 127 } else { 126 }
+        if self.cause.kind() == io::ErrorKind::NotFound { NOT_FOUND_STATUS } else { NOT_RUNNABLE_STATUS }
     }
 }
 
 impl fmt::Display for CannotRun {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (program, is_path) = (self.program.display(), self.program.as_bytes().contains(&b'/'));
+        let program = self.program.display();
+        let is_path = self.program.as_bytes().contains(&b'/');
         match self.cause.kind() {
             io::ErrorKind::NotFound if !is_path => {
                 write!(f, "{program}: command not found; give its path or check PATH")

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use ptrec_cli::file_size;
 use ptrec_raw::Tid;
+use rustix::process::{self, Rlimit, getrlimit, setrlimit};
 
-use super::procfs;
+use super::{our_cpu_time, procfs};
 
 /// A resource that `ulimit` limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,9 +23,18 @@ pub enum Resource {
 }
 
 impl Resource {
+    pub(super) const ALL: [Self; 6] = [
+        Self::AddressSpace,
+        Self::CpuSeconds,
+        Self::Data,
+        Self::LockedMemory,
+        Self::OpenFiles,
+        Self::Processes,
+    ];
+
     /// Our own soft limit, if there is one.
     pub fn our_limit(self) -> Option<u64> {
-        Some(self.ours().rlim_cur).filter(|&limit| limit != libc::RLIM_INFINITY)
+        getrlimit(self.kernel_name()).current
     }
 
     /// A thread's soft limit, if there is one. Unlike `prlimit`, the file answers for any user's threads.
@@ -34,31 +44,25 @@ impl Resource {
         Ok(row.and_then(|row| row.split_whitespace().next()?.parse().ok()))
     }
 
-    /// Raises our soft limit to the hard one. The command has been started, and keeps the limits that it inherited.
-    pub fn raise_ours(self) {
-        let hard = self.ours().rlim_max;
-        // SAFETY: the call only reads the value given. Raising a soft limit this far is always permitted.
-        unsafe { libc::setrlimit(self.number(), &libc::rlimit { rlim_cur: hard, rlim_max: hard }) };
+    /// Raises our soft limit to the hard one.
+    pub(super) fn raise_ours(self) {
+        let maximum = getrlimit(self.kernel_name()).maximum;
+        // If this is refused, the lower limit stays, and errors that it causes name it.
+        setrlimit(self.kernel_name(), Rlimit { current: maximum, maximum }).ok();
     }
 
-    fn ours(self) -> libc::rlimit {
-        let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
-        // SAFETY: the call writes only to `limit`.
-        unsafe { libc::getrlimit(self.number(), &mut limit) };
-        limit
-    }
-
-    fn number(self) -> libc::__rlimit_resource_t {
+    fn kernel_name(self) -> process::Resource {
         match self {
-            Self::AddressSpace => libc::RLIMIT_AS,
-            Self::CpuSeconds => libc::RLIMIT_CPU,
-            Self::Data => libc::RLIMIT_DATA,
-            Self::LockedMemory => libc::RLIMIT_MEMLOCK,
-            Self::OpenFiles => libc::RLIMIT_NOFILE,
-            Self::Processes => libc::RLIMIT_NPROC,
+            Self::AddressSpace => process::Resource::As,
+            Self::CpuSeconds => process::Resource::Cpu,
+            Self::Data => process::Resource::Data,
+            Self::LockedMemory => process::Resource::Memlock,
+            Self::OpenFiles => process::Resource::Nofile,
+            Self::Processes => process::Resource::Nproc,
         }
     }
 
+    /// How its row in `/proc/PID/limits` begins.
     fn row_name(self) -> &'static str {
         match self {
             Self::AddressSpace => "Max address space",
@@ -121,11 +125,9 @@ impl CpuBudget {
         Resource::CpuSeconds.our_limit().map(|seconds| Self { limit: Duration::from_secs(seconds) })
     }
 
+    /// Whether only a third of the time is left, or the largest margin if that is less.
     pub fn is_nearly_spent(&self) -> bool {
-        let mut used = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-        // SAFETY: the call writes only to `used`.
-        unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut used) };
-        let used = Duration::new(used.tv_sec.cast_unsigned(), used.tv_nsec as u32);
-        used + (self.limit / 3).min(Self::LARGEST_MARGIN) >= self.limit
+        let margin = (self.limit / 3).min(Self::LARGEST_MARGIN);
+        our_cpu_time() + margin >= self.limit
     }
 }

@@ -25,15 +25,16 @@ use std::io;
 use std::time::Duration;
 
 pub use access::{SpaceFiles, as_user_of};
-pub use doorbell::Doorbell as Bell; // TEMPORARY
 pub use doorbell::{Doorbell, futex_wake};
 pub use inject::Injector;
-pub use launch::{CannotRun, Inheritance, Launch, check_fixed_addresses};
+pub use launch::{CannotRun, CommandSettings, Inheritance, Launch, check_fixed_addresses};
 pub use maps::{Maps, Region};
 pub use memory::Memory;
 pub use permission::why_untraceable;
 pub use privilege::{program_of_exec, withheld_privilege};
-pub use process::{become_supervisor, fork, send_signal, start_worker};
+pub use process::{
+    become_supervisor, ended_childrens_cpu_time, fork, our_cpu_time, send_signal, start_worker,
+};
 pub use ptrec_x86::PAGE_SIZE as PAGE; // TEMPORARY
 #[allow(unused_imports)] // TEMPORARY
 pub use registers::ERESTART_RESTARTBLOCK;
@@ -41,10 +42,9 @@ pub use registers::{Registers, TRAP_FLAG};
 pub use shared_memory::SharedMemory;
 pub use signal::{SignalInfo, SignalSet, signal_bit};
 pub use spin_policy::SpinPolicy;
-pub use spin_policy::SpinPolicy as Patience; // TEMPORARY
 pub use tracee::{Thread, Tracee};
 pub use user::User;
-pub use wait::{End, Status, Stop, next_status, poll_child};
+pub use wait::{Stop, Termination, WaitStatus, next_status, poll_child, stops_so_far};
 
 /// Turns a C function's -1 into its error.
 fn checked<T: From<i8> + PartialEq>(result: T) -> io::Result<T> {

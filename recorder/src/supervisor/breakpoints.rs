@@ -1,4 +1,8 @@
-//! The places that the window waits for in one address space, and the `int3` bytes that catch threads there.
+//! The breakpoints of one address space: where they belong, and the `int3` bytes that catch threads there.
+//!
+//! These are software breakpoints, as a debugger's are. The CPU has only four debug registers for each thread, and a
+//! name may stand for many more addresses. The price is that code is changed while other threads run it, so a thread
+//! may hit a breakpoint that is lifted before we hear of it.
 
 use std::io;
 use std::rc::Rc;
@@ -6,22 +10,23 @@ use std::rc::Rc;
 use ptrec_raw::Address;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::landmarks::Landmark;
-use super::window::Phase;
-use crate::engines::Thread;
-use crate::linux::{Memory, SignalInfo, Stop, TRAP_FLAG, signal_bit};
+use super::phase::Phase;
+use super::sites::{Purpose, Site};
+use crate::linux::{self, Memory, SignalInfo, Stop, TRAP_FLAG, Thread, signal_bit};
 
 const INT3: u8 = 0xcc;
+const INT3_LENGTH: u64 = 1;
 
 #[derive(Default)]
 pub struct Breakpoints {
     /// `None` until the mapped files have been searched, and again when the loader changes them.
-    pub landmarks: Option<Vec<(Address, Landmark)>>,
-    /// The phase that the addresses now watched belong to.
-    pub set_for: Option<Phase>,
-    /// The places that calls of the trigger function have returned to.
-    pub return_sites: Vec<Address>,
+    sites: Option<Vec<Site>>,
+    /// The phase whose breakpoints are set, here or in the engine. `None` if they have to be set anew.
+    set_for: Option<Phase>,
+    /// The addresses that calls of the trigger function return to. No search of the files would find them again.
+    return_addresses: Vec<Address>,
     memory: Option<Rc<Memory>>,
+    /// What each `int3` that is planted now has replaced.
     original_bytes: FxHashMap<Address, u8>,
     /// A thread may report a breakpoint after it has been lifted.
     ever_planted: FxHashSet<Address>,
@@ -31,20 +36,75 @@ impl Breakpoints {
     /// The breakpoints that a fork's child has inherited. Without its memory's file, they can only be lifted.
     pub fn for_copy(&self, memory: Option<Rc<Memory>>) -> Self {
         Self {
-            landmarks: self.landmarks.clone(),
+            sites: self.sites.clone(),
             set_for: None,
-            return_sites: self.return_sites.clone(),
+            return_addresses: self.return_addresses.clone(),
             memory,
             original_bytes: self.original_bytes.clone(),
             ever_planted: self.ever_planted.clone(),
         }
     }
 
+    pub fn knows_sites(&self) -> bool {
+        self.sites.is_some()
+    }
+
+    /// Takes what a search of the mapped files has found.
+    pub fn set_sites(&mut self, mut sites: Vec<Site>) {
+        sites.extend(
+            self.return_addresses.iter().map(|&address| Site { address, purpose: Purpose::TriggerReturn }),
+        );
+        self.sites = Some(sites);
+    }
+
+    pub fn forget_sites(&mut self) {
+        self.sites = None;
+        self.set_for = None;
+    }
+
+    pub fn has_site(&self, address: Address, purpose: Purpose) -> bool {
+        self.sites.as_ref().is_some_and(|sites| sites.contains(&Site { address, purpose }))
+    }
+
+    pub fn addresses_for(&self, purposes: &[Purpose]) -> Vec<Address> {
+        let sites = self.sites.iter().flatten();
+        sites.filter(|site| purposes.contains(&site.purpose)).map(|site| site.address).collect()
+    }
+
+    pub fn add_return_address(&mut self, address: Address) {
+        if self.return_addresses.contains(&address) {
+            return;
+        }
+        self.return_addresses.push(address);
+        if let Some(sites) = &mut self.sites {
+            sites.push(Site { address, purpose: Purpose::TriggerReturn });
+        }
+        self.set_for = None;
+    }
+
+    pub fn has_return_addresses(&self) -> bool {
+        !self.return_addresses.is_empty()
+    }
+
+    pub fn forget_return_addresses(&mut self) {
+        self.return_addresses.clear();
+    }
+
+    pub fn is_set_for(&self, phase: &Phase) -> bool {
+        self.set_for.as_ref() == Some(phase)
+    }
+
+    pub fn note_set_for(&mut self, phase: Phase) {
+        self.set_for = Some(phase);
+    }
+
+    /// Writes `int3` at these addresses, through any stopped thread of the address space.
     pub fn plant(&mut self, thread: Thread, memory: &Rc<Memory>, addresses: &[Address]) -> io::Result<()> {
         self.memory = Some(Rc::clone(memory));
         for &address in addresses {
             let original = self.read(thread, address)?;
             self.write(thread, address, INT3)?;
+            // Two sites may share an address, and the second then reads our own `int3`.
             self.original_bytes.entry(address).or_insert(original);
             self.ever_planted.insert(address);
         }
@@ -68,8 +128,7 @@ impl Breakpoints {
     }
 
     pub fn lift_if_outdated(&mut self, thread: Thread, phase: &Phase) -> io::Result<()> {
-        let is_outdated = self.landmarks.is_none() || self.set_for.as_ref() != Some(phase);
-        if is_outdated { self.lift(thread) } else { Ok(()) }
+        if self.knows_sites() && self.is_set_for(phase) { Ok(()) } else { self.lift(thread) }
     }
 
     fn read(&self, thread: Thread, address: Address) -> io::Result<u8> {
@@ -91,7 +150,7 @@ impl Breakpoints {
     pub fn awaits_trap(&self, thread: Thread, stop: &Stop) -> io::Result<bool> {
         let is_after_breakpoint = !self.ever_planted.is_empty()
             && matches!(stop, Stop::Interrupted | Stop::JobControl)
-            && self.ever_planted.contains(&Address(thread.tracee.registers()?.rip.wrapping_sub(1)));
+            && self.ever_planted.contains(&Address(thread.tracee.registers()?.rip.wrapping_sub(INT3_LENGTH)));
         Ok(is_after_breakpoint && thread.tracee.has_queued_signal(libc::SIGTRAP)?)
     }
 
@@ -101,21 +160,22 @@ impl Breakpoints {
             return Ok(false);
         }
         let mut registers = thread.tracee.registers()?;
-        registers.rip = registers.rip.wrapping_sub(1);
+        registers.rip = registers.rip.wrapping_sub(INT3_LENGTH);
         if !self.ever_planted.contains(&registers.ip()) {
             return Ok(false);
         }
         thread.tracee.set_registers(&registers)?;
-        // The trap has unblocked SIGTRAP and left no sign of it. Threads that block it block its neighbours too.
-        let (mask, neighbours) =
-            (thread.tracee.signal_mask()?, signal_bit(libc::SIGILL) | signal_bit(libc::SIGABRT));
+        // Linux unblocks a signal that it raises for a trap, and leaves no sign of whether it had been blocked. So we
+        // guess from the signals on either side: a thread that blocks SIGTRAP most likely blocks all that it can.
+        let mask = thread.tracee.signal_mask()?;
+        let neighbours = signal_bit(libc::SIGILL) | signal_bit(libc::SIGABRT);
         if mask & neighbours == neighbours {
             thread.tracee.set_signal_mask(mask | signal_bit(libc::SIGTRAP))?;
         }
         Ok(true)
     }
 
-    /// Runs the instruction that a breakpoint at the thread's address stands for.
+    /// If the thread stands at a planted breakpoint, runs the instruction that the `int3` has replaced.
     pub fn step_over(&self, thread: Thread) -> io::Result<()> {
         if self.original_bytes.is_empty() {
             return Ok(());
@@ -123,20 +183,24 @@ impl Breakpoints {
         let tracee = thread.tracee;
         let registers = tracee.registers()?;
         let address = registers.ip();
+        // A thread whose syscall is about to restart goes back, and does not run the instruction here yet.
         let Some(&original) = self.original_bytes.get(&address).filter(|_| !registers.will_restart()) else {
             return Ok(());
         };
+        // No handler may run while the breakpoint is out.
         let mask = tracee.signal_mask()?;
         tracee.set_signal_mask(!signal_bit(libc::SIGTRAP))?;
         self.write(thread, address, original)?;
-        let (mut interrupted, mut held) = (false, None);
+        // Other stops may come before the step's own. Each is asked for again afterwards.
+        let mut was_interrupted = false;
+        let mut held_signal = None;
         loop {
             tracee.single_step()?;
             match tracee.wait_for_stop()? {
-                // A fault will come again.
+                // This is the step's trap, or else a fault, which will come again.
                 Stop::Signal(info) if info.is_synchronous() => break,
-                Stop::Signal(info) => held = Some(info.number()),
-                _ => interrupted = true,
+                Stop::Signal(info) => held_signal = Some(info.number()),
+                _ => was_interrupted = true,
             }
         }
         self.write(thread, address, INT3)?;
@@ -144,9 +208,9 @@ impl Breakpoints {
         registers.eflags &= !TRAP_FLAG;
         tracee.set_registers(&registers)?;
         tracee.set_signal_mask(mask)?;
-        if let Some(signal) = held {
-            crate::linux::send_signal(thread.pid, signal);
+        if let Some(signal) = held_signal {
+            linux::send_signal(thread.pid, signal);
         }
-        if interrupted { tracee.interrupt() } else { Ok(()) }
+        if was_interrupted { tracee.interrupt() } else { Ok(()) }
     }
 }

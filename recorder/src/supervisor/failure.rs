@@ -1,39 +1,32 @@
 //! What the supervisor does when it cannot go on recording.
 //!
-//! The program matters more than the recording. So a failure never ends the supervisor while it holds threads:
+//! The program matters more than the recording, and with `-p` it may be somebody's server. A thread that runs translated
+//! code dies with the supervisor, and one that we left stopped would hang. So a failure never ends the supervisor while
+//! it holds threads:
 //!
 //! - An error about a thread ends the recording of that thread's process. Its threads get their own registers back,
-//!   leave a gap, and run on natively. Other processes are still recorded.
-//! - A panic, or a limit that is about to kill the supervisor, does the same for all processes.
+//!   leave a gap, and run on natively. Other processes are still recorded. The whole process goes because its threads
+//!   share code, and one that ran unrecorded could change that code unseen.
+//! - A panic, or a limit that is about to kill the supervisor, does the same for all processes. After a panic nothing
+//!   more is written, since the state that packets are made from can no longer be trusted.
 //!
-//! Either way the cause is named at once, and ptrec's status is 125.
+//! Either way the cause is named at once, and ptrec's status is 125. An error that only says that a thread has died is
+//! no failure: any thread may be killed at any moment, and its death is reported in its turn.
 
 use std::panic::{self, AssertUnwindSafe};
 
 use anyhow::{Result, anyhow};
 use ptrec_cli::MemoryReserve;
-use ptrec_raw::{Event, EventKind, GapCause, Pid, StreamOffset, Tid};
+use ptrec_raw::{GapCause, Tid};
 
 use super::Supervisor;
-use super::window::Phase;
-use crate::engines::{Thread, Unsupported};
+use crate::engines::interface::Unsupported;
 use crate::linux::{self, Tracee, limits, procfs};
-use crate::{machine, say};
+use crate::messages::say;
 
-impl Supervisor<'_> {
-    /// Runs a part of the supervisor's work, and turns a panic in it into an error.
-    ///
-    /// The panic hook has stopped the output by then, so nothing half-done reaches the disk, and the loop closes the
-    /// window. All that must still work is giving threads their registers back.
-    pub(super) fn catching_panics<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        panic::catch_unwind(AssertUnwindSafe(|| work(self))).unwrap_or_else(|_| {
-            self.failed = true;
-            Err(anyhow!("ptrec has a bug"))
-        })
-    }
-
+impl Supervisor {
     /// Closes the window if a resource limit is about to end the supervisor, and with it the program.
-    pub(super) fn stay_within_limits(&mut self) {
+    pub fn stay_within_limits(&mut self) {
         let reason = if let Some(budget) = self.cpu_budget.as_ref().filter(|budget| budget.is_nearly_spent())
         {
             format!("ptrec has used most of the {:?} of CPU time that `ulimit -t` allows", budget.limit)
@@ -43,56 +36,57 @@ impl Supervisor<'_> {
             return;
         };
         say(format_args!("error: {reason}; the program runs on unrecorded"));
-        self.failed = true;
-        self.enter(Phase::Closed(Some(GapCause::Unsupported(reason))));
+        self.has_failed = true;
+        self.close_window(Some(GapCause::Unsupported(reason)));
+    }
+
+    /// Runs a part of the supervisor's work. Returns `None` if it panics.
+    ///
+    /// The session's panic hook has stopped the output by then, so nothing half-done reaches the disk, and its loop
+    /// closes the window. All that must still work is giving threads their registers back.
+    pub(super) fn catching_panics<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> Option<T> {
+        let result = panic::catch_unwind(AssertUnwindSafe(|| work(self)));
+        self.has_failed |= result.is_err();
+        result.ok()
     }
 
     /// Does something to a stopped thread. If that fails, the thread's process runs on unrecorded.
     pub(super) fn contain(&mut self, tid: Tid, work: impl FnOnce(&mut Self) -> Result<()>) {
-        let Err(error) = self.catching_panics(work) else { return };
-        // A dying thread makes calls fail in many ways. Its death is reported separately.
-        if linux::is_gone(&error) || Tracee(tid).is_dying() {
-            return;
+        let result = self.catching_panics(work).unwrap_or_else(|| Err(anyhow!("ptrec has a bug")));
+        // A dying thread makes calls fail in many ways, and not only with ESRCH.
+        if let Err(error) = result
+            && !linux::is_gone(&error)
+            && !Tracee(tid).is_dying()
+        {
+            self.give_up(tid, &error);
         }
-        let Some(followed) = self.threads.get_mut(&tid) else { return };
-        let (thread, undelivered_signal) = (followed.thread, followed.undelivered_signal.take());
-        let reason = limits::explain(&error);
-        if followed.abandoned.is_none() {
+    }
+
+    /// Lets a stopped thread go now, and the rest of its process at their next stops.
+    fn give_up(&mut self, tid: Tid, error: &anyhow::Error) {
+        let Some(traced) = self.threads.get_mut(tid) else { return };
+        let thread = traced.thread;
+        let undelivered_signal = traced.signals.take_undelivered();
+        let reason = limits::explain(error);
+        if traced.abandoned.is_none() {
             let name = String::from_utf8_lossy(&procfs::name(tid)).into_owned();
             say(format_args!("error: cannot record {name:?} (process {}) further: {reason}", thread.pid));
         }
-        self.failed = true;
+        self.has_failed = true;
         let cause = GapCause::Unsupported(reason);
-        self.abandon(thread.pid, &cause);
+        self.threads.abandon_process(thread.pid, &cause);
 
         let unsupported = error.downcast_ref::<Unsupported>();
-        let wanted = unsupported.and_then(|what| self.threads.get(&what.wants_to_trace?));
-        if let Some(wanted) = wanted.map(|followed| followed.thread) {
-            self.abandon(wanted.pid, &cause);
+        if let Some(wanted) = unsupported.and_then(|unsupported| unsupported.wants_to_trace)
+            && let Some(wanted) = self.threads.get(wanted).map(|traced| traced.thread)
+        {
+            self.threads.abandon_process(wanted.pid, &cause);
+            // Linux refuses to trace a thread of the caller's own process anyway, so that is not worth waiting for.
             if wanted.pid != thread.pid {
-                self.waiting_to_trace.push((tid, wanted.tid()));
+                self.threads.wait_to_trace(tid, wanted.tid());
             }
         }
-        let signal = unsupported.and_then(|what| what.pending_signal).or(undelivered_signal);
+        let signal = unsupported.and_then(|unsupported| unsupported.pending_signal).or(undelivered_signal);
         self.release(thread, Some(cause), signal);
-    }
-
-    /// Has each thread of a process let go at its next stop.
-    fn abandon(&mut self, pid: Pid, cause: &GapCause) {
-        for followed in self.threads.values_mut().filter(|followed| followed.thread.pid == pid) {
-            followed.abandoned.get_or_insert_with(|| cause.clone());
-            // This fails only for a thread that has died.
-            followed.thread.tracee.interrupt().ok();
-        }
-    }
-
-    /// Writes a stream without instructions for a thread that is let go before an engine has had it. Without one, the
-    /// recording would not show that the thread existed.
-    pub(super) fn note_unrecorded(&self, thread: Thread, cause: Option<GapCause>) {
-        let gap = cause.map(|cause| EventKind::Gap { cause, address: None });
-        let event = |kind| Event { anchor: Some(StreamOffset(0)), time: machine::now(), kind };
-        let mut stream = self.output.new_stream(thread);
-        let events: Vec<_> = gap.into_iter().chain([EventKind::Detach]).map(event).collect();
-        stream.append(&[], &events);
     }
 }

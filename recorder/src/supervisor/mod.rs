@@ -1,391 +1,389 @@
 //! Follows threads, forks, execs and signals with ptrace, and hands each thread to the engine while the window is open.
+//!
+//! # Policy
+//!
+//! The program matters more than the recording: it must behave as it does natively, and run on whatever becomes of us.
+//!
+//! A thread can be changed only while it is stopped, and stopping all threads at once would hold the program up for as
+//! long as its slowest thread takes. So the supervisor never does. A decision, such as opening the window, taking a
+//! snapshot or giving up on a process, is only noted, and the threads that it concerns are interrupted. Each thread then
+//! catches up with all decisions at its next stop, in [`Supervisor::proceed`]. That is the only place where a running
+//! thread is handed to the engine or taken from it, so decisions may overtake each other freely.
+//!
+//! Threads are followed outside the window too, but run natively there. Once the window has closed for good they are
+//! detached, and the session ends when none is left.
+//!
+//! # Parts
+//!
+//! This file handles ordinary stops, `lifecycle` the stops at which threads come and go, and `failure` what goes wrong
+//! in either. The rest are parts with their own state, which know nothing of [`Supervisor`]:
+//!
+//! | Part | Job |
+//! |---|---|
+//! | `seize` | takes hold of the command or a running process |
+//! | `threads` | the table of traced threads and their address spaces |
+//! | `signals` | passes signals on, and finds handlers and fatal signals |
+//! | `window`, `phase` | decide which part of the run is recorded |
+//! | `sites`, `breakpoints` | find the addresses that the window waits for, and catch threads there |
+//! | `trigger` | times calls for `--trigger` |
+//! | `clone_call` | reads how a child was made |
 
 mod breakpoints;
+mod clone_call;
 mod failure;
-mod family;
-mod landmarks;
-mod root;
+mod lifecycle;
+mod phase;
+mod seize;
 mod signals;
-mod target;
+mod sites;
+mod threads;
 mod trigger;
 mod window;
 
-use std::cell::RefCell;
-use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use ptrec_raw::{GapCause, Pid, Tid};
-use rustc_hash::{FxHashMap, FxHashSet};
+use ptrec_raw::{EventKind, GapCause, Tid};
 
-use crate::engines::{Ending, Engine, Origin, Thread, Verdict};
+use crate::engines::interface::{Ending, Engine, Origin, StopOutcome};
 use crate::linux::limits::CpuBudget;
-use crate::linux::{self, Bell, Patience, SpaceFiles, Status, Stop, Tracee};
-use crate::options::Options;
+use crate::linux::{SpaceFiles, Stop, Thread, WaitStatus};
+use crate::messages::say;
 use crate::output::Output;
-use crate::say;
+use crate::statistics::Statistics;
 use breakpoints::Breakpoints;
-pub use root::Root;
-use signals::Delivery;
-pub use target::Target;
-use window::{Phase, Window};
+use phase::Phase;
+pub use seize::{IfSupervisorDies, Seized};
+use signals::FatalSignals;
+pub use sites::LocationSpec;
+use threads::Threads;
+pub use trigger::TriggerSettings;
+use window::Window;
+pub use window::WindowSettings;
 
+/// The longest that the supervisor sleeps, and so how late it may notice a limit or a failure of the output.
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
-/// How long something may linger before we act on it.
-const GRACE: Duration = Duration::from_secs(1);
 
-pub struct Supervisor<'a> {
-    engine: &'a mut dyn Engine,
-    output: &'a Arc<Output>,
-    bell: &'a Bell,
-    options: &'a Options,
+/// How long a state that normally passes at once may last before we act on it.
+pub const LINGERING_TIME: Duration = Duration::from_secs(1);
+
+pub struct Supervisor {
+    engine: Box<dyn Engine>,
+    output: Arc<Output>,
     window: Window,
+    threads: Threads,
+    fatal_signals: FatalSignals,
+    /// What each thread gets at its first stop.
     ptrace_options: i32,
-    threads: FxHashMap<Tid, Followed>,
-    /// New threads that stopped before their parents reported them.
-    unclaimed: FxHashMap<Tid, (Stop, Instant)>,
-    /// Threads that wait to be let go until the thread that they want to trace has been.
-    waiting_to_trace: Vec<(Tid, Tid)>,
-    /// Dying processes that have their fatal-signal marker.
-    marked_fatal: FxHashSet<Pid>,
-    root: &'a mut Root,
     cpu_budget: Option<CpuBudget>,
     /// Whether something that the user asked for could not be recorded.
-    failed: bool,
+    has_failed: bool,
 }
 
-struct Followed {
-    thread: Thread,
-    space: Rc<RefCell<AddressSpace>>,
-    recorded: bool,
-    /// Whether its parent's stream shows its start, and it has no stream of its own yet.
-    is_owed_a_stream: bool,
-    has_options: bool,
-    /// Why the engine has given up on this thread's process.
-    abandoned: Option<GapCause>,
-    /// The signal that it has stopped for, until that has been passed on or found to be ours.
-    undelivered_signal: Option<i32>,
-    delivery: Option<Delivery>,
-    stopped_by_job_control: bool,
-    /// The snapshots that lack this thread's part.
-    owed_snapshots: Vec<u32>,
-    calls: Vec<trigger::Call>,
+/// What the supervisor and its engine have to say at the end.
+pub struct SupervisorReport {
+    /// Whether something that the user asked for was not recorded. The user has been told why.
+    pub has_failed: bool,
+    pub warnings: Vec<String>,
+    pub statistics: Statistics,
 }
 
-#[derive(Default)]
-struct AddressSpace {
-    recorded: BTreeSet<Tid>,
-    breakpoints: Breakpoints,
-    /// Its open files under `/proc`, and the thread that they were opened through.
-    files: Option<(SpaceFiles, Tid)>,
+/// Why a thread is let go for good.
+struct Departure {
+    /// The gap that this leaves, unless the user wanted the recording to end here.
+    gap: Option<GapCause>,
 }
 
-impl AddressSpace {
-    fn files(&mut self, thread: Thread) -> Result<SpaceFiles> {
-        if let Some((files, _)) = &self.files {
-            return Ok(files.clone());
-        }
-        let files = SpaceFiles::open(thread.tracee).map_err(target::unreadable_memory)?;
-        self.files = Some((files.clone(), thread.tid()));
-        Ok(files)
-    }
-}
-
-impl<'a> Supervisor<'a> {
-    pub fn new(
-        options: &'a Options,
-        engine: &'a mut dyn Engine,
-        output: &'a Arc<Output>,
-        bell: &'a Bell,
-        root: &'a mut Root,
-    ) -> Self {
-        root.takes_snapshots = options.snapshot.is_some();
-        Self {
+impl Supervisor {
+    /// Begins to follow the seized threads. After an error nothing has been done to them.
+    pub fn start(
+        seized: &Seized,
+        window: WindowSettings,
+        trigger: Option<TriggerSettings>,
+        engine: Box<dyn Engine>,
+        output: Arc<Output>,
+    ) -> Result<Self> {
+        let mut supervisor = Self {
             engine,
             output,
-            bell,
-            options,
-            window: Window::new(options),
-            ptrace_options: Tracee::FOLLOW,
-            threads: FxHashMap::default(),
-            unclaimed: FxHashMap::default(),
-            waiting_to_trace: Vec::new(),
-            marked_fatal: FxHashSet::default(),
-            root,
+            window: Window::new(window, trigger),
+            threads: Threads::default(),
+            fatal_signals: FatalSignals::default(),
+            ptrace_options: seized.ptrace_options(),
             cpu_budget: CpuBudget::new(),
-            failed: false,
-        }
-    }
-
-    /// Follows the target until every thread has ended or been let go. Returns whether all went as asked.
-    pub fn run(mut self) -> Result<bool> {
-        let patience = Patience::default();
-        let (mut root_ended, mut said_waiting, mut was_rung) = (None, false, true);
-        loop {
-            self.poll_engine();
-            if self.bell.take_child_report() {
-                while let Some((tid, status)) = linux::next_status()? {
-                    self.on_status(tid, status);
-                    self.poll_engine();
-                    self.check_for_end();
-                }
-            }
-            self.check_for_end();
-            self.adopt_orphans();
-            if self.threads.is_empty() && self.unclaimed.is_empty() {
-                break;
-            }
-            root_ended = root_ended.or(self.root.status.map(|_| Instant::now()));
-            if !said_waiting && root_ended.is_some_and(|ended| ended.elapsed() > GRACE) {
-                say(
-                    "the command has ended, and processes that it started are still being recorded; Ctrl-C lets them go",
-                );
-                said_waiting = true;
-            }
-            let next_work = self.catching_panics(|this| Ok(this.engine.work())).unwrap_or(POLL_INTERVAL);
-            let limit = next_work.min(POLL_INTERVAL).min(self.window.time_left().unwrap_or(Duration::MAX));
-            // More requests usually follow one.
-            if was_rung && !limit.is_zero() {
-                patience.note(patience.should_spin() && self.bell.spin());
-            }
-            was_rung = self.bell.wait(limit);
-        }
-        Ok(!(self.window.report_misses() || self.failed))
-    }
-
-    fn poll_engine(&mut self) {
-        // A thread whose request a panic has left unanswered is interrupted when the window closes.
-        let poll = |this: &mut Self| {
-            this.engine.poll();
-            Ok(())
+            has_failed: false,
         };
-        self.catching_panics(poll).ok();
+        supervisor.adopt(seized)?;
+        Ok(supervisor)
     }
 
-    fn check_for_end(&mut self) {
-        let asked_to = self.root.take_notices();
-        if matches!(self.window.phase(), Phase::Closed(_)) {
-            return;
-        }
-        if std::mem::take(&mut self.root.wants_snapshot) {
-            self.take_snapshot("SIGUSR2");
-        }
-        if self.options.max_size.is_some_and(|limit| self.output.bytes() >= limit) {
-            say("the recording has reached --max-size, and the program runs on unrecorded");
-            self.enter(Phase::Closed(Some(GapCause::SizeLimit)));
-        } else if asked_to
-            || self.output.failure().is_some()
-            || self.window.time_left() == Some(Duration::ZERO)
-        {
-            self.enter(Phase::Closed(self.root.closing_gap()));
-        } else {
-            self.stay_within_limits();
+    /// Takes in what `waitpid` has reported about a thread, and lets the thread run on.
+    pub fn on_status(&mut self, tid: Tid, status: WaitStatus) {
+        match status {
+            WaitStatus::Ended(termination) => self.on_death(tid, termination),
+            WaitStatus::Stopped(stop) => self.contain(tid, |this| this.on_stop(tid, stop)),
         }
     }
 
-    /// Changes the phase. Each thread follows at its next stop.
+    /// Has the engine answer the threads that wait for it.
+    pub fn serve_requests(&mut self) {
+        // A thread whose request a panic has left unanswered is interrupted when the window closes.
+        self.catching_panics(|this| this.engine.poll());
+    }
+
+    /// Has the engine do a little of what can wait. Returns how long the supervisor may then sleep.
+    pub fn let_engine_work(&mut self) -> Duration {
+        self.catching_panics(|this| this.engine.work()).unwrap_or(POLL_INTERVAL).min(POLL_INTERVAL)
+    }
+
+    /// Begins a snapshot. Each recorded thread adds its part at its next stop.
+    pub fn take_snapshot(&mut self, reason: impl Display) {
+        let number = self.output.begin_snapshot();
+        say(format_args!("snapshot {number}: {reason}"));
+        for traced in self.threads.iter_mut().filter(|traced| traced.is_recorded) {
+            traced.owed_snapshots.push(number);
+            traced.interrupt();
+        }
+    }
+
+    /// Lets every thread go at its next stop: on purpose, or else leaving gaps with this cause.
+    pub fn close_window(&mut self, gap: Option<GapCause>) {
+        self.enter(Phase::Closed(gap));
+    }
+
+    pub fn is_window_closed(&self) -> bool {
+        matches!(self.window.phase(), Phase::Closed(_))
+    }
+
+    pub fn window_first_opened(&self) -> Option<Instant> {
+        self.window.first_opened()
+    }
+
+    /// Whether every thread has ended or been let go.
+    pub fn has_no_threads(&self) -> bool {
+        self.threads.is_empty()
+    }
+
+    /// Shuts the engine down, and tells the user of code that was asked for and never found.
+    pub fn finish(self) -> SupervisorReport {
+        let has_missed_location = self.window.report_misses();
+        let report = self.engine.shut_down();
+        for error in &report.errors {
+            say(format_args!("error: {error}"));
+        }
+        SupervisorReport {
+            has_failed: self.has_failed || has_missed_location || !report.errors.is_empty(),
+            warnings: report.warnings,
+            statistics: report.statistics,
+        }
+    }
+
+    /// Changes the window's phase. Each thread follows at its next stop.
     fn enter(&mut self, phase: Phase) {
         self.window.enter(phase);
-        for followed in self.threads.values() {
-            followed.thread.tracee.interrupt().ok();
-        }
-    }
-
-    fn on_status(&mut self, tid: Tid, status: Status) {
-        match status {
-            Status::Ended(end) => self.on_death(tid, end),
-            Status::Stopped(stop) => self.contain(tid, |this| this.on_stop(tid, stop)),
+        for traced in self.threads.iter() {
+            traced.interrupt();
         }
     }
 
     fn on_stop(&mut self, tid: Tid, stop: Stop) -> Result<()> {
         match stop {
             Stop::Exec { former } => return self.on_exec(tid, former),
-            Stop::Exiting(end) => return self.on_exit(tid, end),
+            Stop::Exiting(termination) => return self.on_exit(tid, termination),
             _ => {}
         }
-        let Some(followed) = self.threads.get_mut(&tid) else {
-            self.unclaimed.insert(tid, (stop, Instant::now()));
+        let Some(traced) = self.threads.get_mut(tid) else {
+            self.threads.hold_unclaimed(tid, stop);
             return Ok(());
         };
-        let thread = followed.thread;
-        // If handling this stop fails, a fault comes again by itself and a trap is probably ours.
-        followed.undelivered_signal = match stop {
-            Stop::Signal(info) if !info.is_synchronous() || info.number() == libc::SIGSYS => {
-                Some(info.number())
-            }
-            _ => None,
-        };
-        let verdict =
-            if followed.recorded { self.engine.stopped(thread, &stop)? } else { Verdict::default() };
-        if verdict.own_trap {
-            self.followed(tid).undelivered_signal = None;
+        let thread = traced.thread;
+        traced.signals.on_stop(&stop);
+
+        // The engine comes first, since only it can give the thread its own registers, which all the rest reads.
+        let outcome =
+            if traced.is_recorded { self.engine.stopped(thread, &stop)? } else { StopOutcome::default() };
+        if outcome.own_trap {
+            traced.signals.discard_undelivered();
         }
-        let awaits_trap = self.followed(tid).space.borrow().breakpoints.awaits_trap(thread, &stop)?;
+        let awaits_trap = traced.space.borrow().breakpoints.awaits_trap(thread, &stop)?;
         match stop {
-            Stop::Spawned(child) => self.on_spawn(thread, child)?,
-            Stop::Signal(info)
-                if !verdict.own_trap
-                    && !self.followed(tid).space.borrow().breakpoints.undo_trap(thread, &info)? =>
-            {
-                return self.deliver(thread, info);
+            Stop::Spawned(child) => self.on_spawn(thread, child),
+            Stop::Signal(info) if !outcome.own_trap => {
+                let is_breakpoint = traced.space.borrow().breakpoints.undo_trap(thread, &info)?;
+                if !is_breakpoint {
+                    return Ok(traced.signals.deliver(thread, info)?);
+                }
             }
-            Stop::Interrupted | Stop::JobControl if !verdict.unfinished => {
-                self.after_interruption(thread, &stop)?
+            Stop::Interrupted | Stop::JobControl if !outcome.unfinished => {
+                let handler_entry = traced.signals.after_interruption(thread, &stop)?;
+                if let Some(event) = handler_entry.filter(|_| traced.is_recorded) {
+                    self.engine.note(thread, event);
+                }
             }
             _ => {}
         }
-        let (leaving, in_syscall) =
-            (self.reason_to_leave(tid).is_some(), matches!(stop, Stop::Syscall | Stop::Spawned(_)));
-        if matches!(stop, Stop::JobControl) && !leaving {
-            Ok(thread.tracee.listen()?)
-        } else if verdict.unfinished || awaits_trap || matches!(stop, Stop::Spawned(_)) {
-            // This stop has used up any interruption that we asked for, and the syscall may block.
-            if in_syscall && (leaving || self.followed(tid).recorded != self.window.is_open()) {
-                thread.tracee.interrupt()?;
-            }
-            self.resume(thread)
-        } else {
-            self.proceed(thread, None)
+
+        if matches!(stop, Stop::JobControl) && self.departure(tid).is_none() {
+            return Ok(thread.tracee.listen()?);
         }
+        let is_between_instructions =
+            !(outcome.unfinished || awaits_trap || matches!(stop, Stop::Spawned(_)));
+        if is_between_instructions {
+            return self.proceed(thread, None);
+        }
+        // The thread cannot catch up here. But this stop has used up any interruption that we asked for, and the
+        // syscall that it is in may block for long. So ask again.
+        let is_in_syscall = matches!(stop, Stop::Syscall | Stop::Spawned(_));
+        if is_in_syscall && (self.departure(tid).is_some() || self.is_on_wrong_side_of_window(tid)) {
+            thread.tracee.interrupt()?;
+        }
+        self.resume(thread)
     }
 
-    /// Brings a thread that is stopped between instructions in line with the window, and lets it run.
+    /// Brings a thread that is stopped between instructions in line with all decisions so far, and lets it run.
+    ///
+    /// `origin` is where the thread comes from, if it is new.
     fn proceed(&mut self, thread: Thread, origin: Option<Origin>) -> Result<()> {
         let tid = thread.tid();
-        let space = Rc::clone(&self.followed(tid).space);
-        if self.reason_to_leave(tid).is_none() {
+        let space = Rc::clone(&self.threads[tid].space);
+        if self.departure(tid).is_none() {
             let files = space.borrow_mut().files(thread)?;
-            let breakpoints = &mut space.borrow_mut().breakpoints;
-            if let Some(phase) = self.window.on_arrival(thread, &files, breakpoints)? {
-                self.enter(phase);
-            }
-            self.time_calls(thread, &files, breakpoints)?;
+            self.on_arrival(thread, &files, &mut space.borrow_mut().breakpoints)?;
         }
-        self.add_to_snapshots(thread);
-        if let Some(cause) = self.reason_to_leave(tid) {
-            self.release(thread, cause, None);
+        for number in std::mem::take(&mut self.threads[tid].owed_snapshots) {
+            self.engine.note(thread, EventKind::Snapshot(number));
+        }
+        // Its arrival may just have closed the window.
+        if let Some(Departure { gap }) = self.departure(tid) {
+            self.release(thread, gap, None);
             return Ok(());
         }
+
         let files = space.borrow_mut().files(thread)?;
-        if !std::mem::replace(&mut self.followed(tid).has_options, true) {
+        if !std::mem::replace(&mut self.threads[tid].has_ptrace_options, true) {
             thread.tracee.set_options(self.ptrace_options)?;
         }
-        let changes = self.followed(tid).recorded != self.window.is_open();
-        if changes {
+        let crosses_window = self.is_on_wrong_side_of_window(tid);
+        if crosses_window {
             signals::undo_spurious_failure(thread)?;
         }
+        // The engine copies code when it begins, and must not find an `int3` that it has not been told of.
         space.borrow_mut().breakpoints.lift_if_outdated(thread, self.window.phase())?;
-        if changes && self.window.is_open() {
-            let sibling = space.borrow().recorded.first().copied();
-            let origin = sibling.map(Origin::Sharing).or(origin).unwrap_or(Origin::Running);
-            self.engine.begin(thread, origin, &files)?;
-            self.followed(tid).recorded = true;
-            space.borrow_mut().recorded.insert(tid);
-        } else if changes {
+        if crosses_window && self.window.is_open() {
+            self.begin_stream(thread, origin, &files)?;
+        } else if crosses_window {
             self.end_stream(tid, Ending::Detach(None));
         }
-        if std::mem::take(&mut self.followed(tid).is_owed_a_stream) && !self.window.is_open() {
-            self.note_unrecorded(thread, None);
+        if std::mem::take(&mut self.threads[tid].is_owed_a_stream) && !self.window.is_open() {
+            self.output.add_unrecorded_thread(thread, None);
         }
-        let (recorded, breakpoints) = (self.window.is_open(), &mut space.borrow_mut().breakpoints);
-        if let Some(addresses) = self.window.renew(thread, &files, breakpoints)? {
-            if recorded {
-                self.engine.set_breakpoints(thread, &addresses);
-            }
-            if !(recorded && self.engine.stops_at_breakpoints()) {
-                breakpoints.plant(thread, &files.memory, &addresses).context("cannot set a breakpoint")?;
-            }
-        }
+
+        let breakpoints = &mut space.borrow_mut().breakpoints;
+        self.update_breakpoints(thread, &files, breakpoints)?;
         breakpoints.step_over(thread)?;
-        if recorded { self.engine.resume(thread) } else { Ok(thread.tracee.resume()?) }
+        self.resume(thread)
+    }
+
+    /// Acts on the address at which a thread stands: it may open or close the window, or belong to the trigger.
+    fn on_arrival(
+        &mut self,
+        thread: Thread,
+        files: &SpaceFiles,
+        breakpoints: &mut Breakpoints,
+    ) -> Result<()> {
+        if let Some(phase) = self.window.on_arrival(thread, files, breakpoints)? {
+            self.enter(phase);
+        }
+        let calls = &mut self.threads[thread.tid()].trigger_calls;
+        if let Some(trigger) = self.window.armed_trigger()
+            && let Some(took) = trigger.on_arrival(thread, files, breakpoints, calls)?
+        {
+            self.take_snapshot(format_args!("a call in thread {} took {took:.1?}", thread.tid()));
+        }
+        Ok(())
+    }
+
+    fn update_breakpoints(
+        &mut self,
+        thread: Thread,
+        files: &SpaceFiles,
+        breakpoints: &mut Breakpoints,
+    ) -> Result<()> {
+        let Some(addresses) = self.window.addresses_if_changed(thread, files, breakpoints)? else {
+            return Ok(());
+        };
+        if self.window.is_open() {
+            self.engine.set_breakpoints(thread, &addresses);
+            if self.engine.stops_at_breakpoints() {
+                return Ok(());
+            }
+        }
+        breakpoints.plant(thread, &files.memory, &addresses).context("cannot set a breakpoint")
     }
 
     fn resume(&mut self, thread: Thread) -> Result<()> {
-        if self.followed(thread.tid()).recorded {
+        if self.threads[thread.tid()].is_recorded {
             self.engine.resume(thread)
         } else {
             Ok(thread.tracee.resume()?)
         }
     }
 
-    /// Whether a thread is to be let go, and if so the cause of the gap that this leaves.
-    fn reason_to_leave(&mut self, tid: Tid) -> Option<Option<GapCause>> {
-        match (self.followed(tid).abandoned.clone(), self.window.phase()) {
-            (Some(cause), _) => Some(Some(cause)),
-            (None, Phase::Closed(cause)) => Some(cause.clone()),
-            _ => None,
+    /// Whether a thread is recorded although the window is not open, or the other way round.
+    fn is_on_wrong_side_of_window(&self, tid: Tid) -> bool {
+        self.threads[tid].is_recorded != self.window.is_open()
+    }
+
+    /// `None` unless the thread is to be let go.
+    fn departure(&self, tid: Tid) -> Option<Departure> {
+        match (&self.threads[tid].abandoned, self.window.phase()) {
+            (Some(cause), _) => Some(Departure { gap: Some(cause.clone()) }),
+            (None, Phase::Closed(gap)) => Some(Departure { gap: gap.clone() }),
+            (None, Phase::Waiting | Phase::Open) => None,
         }
     }
 
-    /// Lets a stopped thread go for good, with this signal.
+    /// Lets a stopped thread go for good, with the signal that it has stopped for.
     ///
     /// Each step is taken whether or not the one before it worked, since a thread that stays stopped is the worst end.
-    fn release(&mut self, thread: Thread, cause: Option<GapCause>, signal: Option<i32>) {
+    fn release(&mut self, thread: Thread, gap: Option<GapCause>, signal: Option<i32>) {
         let tid = thread.tid();
-        let followed = self.followed(tid);
-        let lifted = followed.space.borrow_mut().breakpoints.lift(thread);
+        let lifted = self.threads[tid].space.borrow_mut().breakpoints.lift(thread);
         if let Err(error) = lifted.and_then(|()| signals::undo_spurious_failure(thread))
             && !thread.tracee.is_dying()
         {
             say(format_args!("error: cannot undo all that was done to thread {tid}: {error}"));
-            self.failed = true;
+            self.has_failed = true;
         }
-        let followed = self.followed(tid);
-        let is_missed = followed.is_owed_a_stream || followed.abandoned.is_some();
-        if followed.recorded {
-            self.end_stream(tid, Ending::Detach(cause));
-        } else if is_missed {
-            self.note_unrecorded(thread, cause);
+        let traced = &self.threads[tid];
+        if traced.is_recorded {
+            self.end_stream(tid, Ending::Detach(gap));
+        } else if traced.is_owed_a_stream || traced.abandoned.is_some() {
+            self.output.add_unrecorded_thread(thread, gap);
         }
-        let is_waiting = self.waiting_to_trace.iter().any(|&(waiter, _)| waiter == tid);
         // Detaching fails only for a thread that has been killed, and its last stop is yet to come.
-        if is_waiting || thread.tracee.detach(signal.unwrap_or(0)).is_ok() {
-            self.forget(tid);
+        if self.threads.is_waiting_to_trace(tid) || thread.tracee.detach(signal.unwrap_or(0)).is_ok() {
+            self.threads.forget(tid);
         }
     }
 
+    fn begin_stream(&mut self, thread: Thread, origin: Option<Origin>, files: &SpaceFiles) -> Result<()> {
+        let traced = &mut self.threads[thread.tid()];
+        let origin = traced.recorded_sibling().map(Origin::Sharing).or(origin).unwrap_or(Origin::Running);
+        self.engine.begin(thread, origin, files)?;
+        traced.mark_recorded();
+        Ok(())
+    }
+
+    /// Does nothing for a thread that is not being recorded.
     fn end_stream(&mut self, tid: Tid, ending: Ending) {
-        if let Some(followed) = self.threads.get_mut(&tid)
-            && std::mem::take(&mut followed.recorded)
-        {
-            followed.space.borrow_mut().recorded.remove(&tid);
-            let thread = followed.thread;
-            let end = |this: &mut Self| {
-                this.engine.end(thread, ending);
-                Ok(())
-            };
-            // After a panic the stream has no end, which the converter marks as a gap.
-            self.catching_panics(end).ok();
-        }
-    }
-
-    fn forget(&mut self, tid: Tid) {
-        if let Some(followed) = self.threads.remove(&tid) {
-            self.hand_over_files(&followed.space, tid);
-        }
-        for (waiter, _) in self.waiting_to_trace.extract_if(.., |(_, wanted)| *wanted == tid) {
-            Tracee(waiter).detach(0).ok();
-        }
-    }
-
-    /// Opens an address space's memory anew if it was opened through a thread that is leaving it.
-    fn hand_over_files(&self, space: &Rc<RefCell<AddressSpace>>, leaving: Tid) {
-        let mut contents = space.borrow_mut();
-        let Some((files, opener)) = contents.files.as_mut().filter(|(_, opener)| *opener == leaving) else {
-            return;
-        };
-        let heir = self.threads.values().find(|followed| Rc::ptr_eq(&followed.space, space));
-        if let Some(heir) = heir {
-            // The old file serves most purposes still. A use that it does not serve fails with an error of its own.
-            files.reopen_through(heir.thread.tracee).ok();
-            *opener = heir.thread.tid();
-        }
-    }
-
-    fn followed(&mut self, tid: Tid) -> &mut Followed {
-        self.threads.get_mut(&tid).expect("only followed threads are handled")
+        let Some(traced) = self.threads.get_mut(tid).filter(|traced| traced.is_recorded) else { return };
+        traced.mark_unrecorded();
+        let thread = traced.thread;
+        // After a panic the stream has no end, which the converter marks as a gap.
+        self.catching_panics(|this| this.engine.end(thread, ending));
     }
 }

@@ -1,75 +1,129 @@
-//! Snapshots: on request, and when a slow call returns.
+//! `--trigger`: asks for a snapshot when a slow call of one function returns.
+//!
+//! A breakpoint at the function's entry starts a call's clock. The call's return address then gets a breakpoint too,
+//! which stays for later calls. The stack is never changed, so unwinders and shadow stacks see nothing. A return is
+//! matched to its call by the stack pointer, which tells recursive calls apart, and shows when `longjmp` or an
+//! exception has left one.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use ptrec_raw::{Address, EventKind};
+use ptrec_raw::Address;
 
-use super::Supervisor;
 use super::breakpoints::Breakpoints;
-use super::landmarks::Landmark;
-use crate::engines::Thread;
-use crate::linux::SpaceFiles;
-use crate::say;
+use super::sites::{LocationSpec, Purpose};
+use crate::linux::{SpaceFiles, Thread};
 
-/// A call of the trigger function that is under way.
-pub struct Call {
-    /// Where its return address is.
-    slot: u64,
-    began: Instant,
+const RETURN_ADDRESS_LENGTH: u64 = 8;
+
+pub struct TriggerSettings {
+    pub function: LocationSpec,
+    /// A call that is quicker than this is passed over.
+    pub slower_than: Duration,
+    pub max_snapshots: u64,
 }
 
-impl Supervisor<'_> {
-    /// Each thread adds its part at its next stop.
-    pub(super) fn take_snapshot(&mut self, reason: impl std::fmt::Display) {
-        let number = self.output.begin_snapshot();
-        say(format_args!("snapshot {number}: {reason}"));
-        for followed in self.threads.values_mut().filter(|followed| followed.recorded) {
-            followed.owed_snapshots.push(number);
-            followed.thread.tracee.interrupt().ok();
-        }
+pub struct Trigger {
+    slower_than: Duration,
+    snapshots_left: u64,
+}
+
+impl Trigger {
+    pub fn new(settings: &TriggerSettings) -> Self {
+        Self { slower_than: settings.slower_than, snapshots_left: settings.max_snapshots }
     }
 
-    pub(super) fn add_to_snapshots(&mut self, thread: Thread) {
-        for number in std::mem::take(&mut self.followed(thread.tid()).owed_snapshots) {
-            self.engine.note(thread, EventKind::Snapshot(number));
-        }
+    pub fn is_spent(&self) -> bool {
+        self.snapshots_left == 0
     }
 
-    /// Notes a thread that enters the trigger function, or has returned from it.
-    pub(super) fn time_calls(
+    /// Notes a thread that enters the function, or has returned from it. If that calls for a snapshot, returns how long
+    /// the call took. The trigger must not be spent.
+    pub fn on_arrival(
         &mut self,
         thread: Thread,
         files: &SpaceFiles,
         breakpoints: &mut Breakpoints,
-    ) -> Result<()> {
-        let Some(landmarks) = breakpoints.landmarks.as_mut().filter(|_| self.window.has_trigger()) else {
-            return Ok(());
-        };
+        calls: &mut OpenCalls,
+    ) -> Result<Option<Duration>> {
         let registers = thread.tracee.registers()?;
-        let is_at = |kind| landmarks.contains(&(registers.ip(), kind));
-        let (enters, returns, calls) =
-            (is_at(Landmark::Trigger), is_at(Landmark::Return), &mut self.followed(thread.tid()).calls);
+        let stack_pointer = Address(registers.rsp);
         let mut took = None;
-        // Calls that `longjmp` or an exception left are dropped here too.
-        while let Some(call) = calls
-            .pop_if(|call| (returns && call.slot < registers.rsp) || (enters && call.slot <= registers.rsp))
-        {
-            took = (returns && call.slot + 8 == registers.rsp).then(|| call.began.elapsed());
+        if breakpoints.has_site(registers.ip(), Purpose::TriggerReturn) {
+            took = calls.leave(stack_pointer).map(|began| began.elapsed());
         }
-        if enters {
-            let site = Address(files.memory.read_word(Address(registers.rsp))?);
-            calls.push(Call { slot: registers.rsp, began: Instant::now() });
-            if !breakpoints.return_sites.contains(&site) {
-                breakpoints.return_sites.push(site);
-                landmarks.push((site, Landmark::Return));
-                breakpoints.set_for = None;
-            }
+        if breakpoints.has_site(registers.ip(), Purpose::TriggerEntry) {
+            let return_address = Address(files.memory.read_word(stack_pointer)?);
+            calls.enter(stack_pointer, Instant::now());
+            breakpoints.add_return_address(return_address);
         }
-        if let Some(took) = took.filter(|took| Some(*took) >= self.options.slower_than) {
-            self.window.count_snapshot();
-            self.take_snapshot(format_args!("a call in thread {} took {took:.1?}", thread.tid()));
+        let took = took.filter(|took| *took >= self.slower_than);
+        if took.is_some() {
+            self.snapshots_left -= 1;
         }
-        Ok(())
+        Ok(took)
+    }
+}
+
+/// One thread's calls of the function that are under way, outermost first.
+#[derive(Default)]
+pub struct OpenCalls(Vec<OpenCall>);
+
+struct OpenCall {
+    /// Where on the stack its return address is.
+    slot: Address,
+    began: Instant,
+}
+
+impl OpenCalls {
+    /// The thread is at the function's first instruction.
+    fn enter(&mut self, stack_pointer: Address, now: Instant) {
+        // The stack grows down, so a call whose slot is not above this one has been left without a return.
+        while self.0.pop_if(|call| call.slot <= stack_pointer).is_some() {}
+        self.0.push(OpenCall { slot: stack_pointer, began: now });
+    }
+
+    /// The thread is at a return address. Returns when the call began, if one has just returned.
+    fn leave(&mut self, stack_pointer: Address) -> Option<Instant> {
+        let mut outermost_left = None;
+        while let Some(call) = self.0.pop_if(|call| call.slot < stack_pointer) {
+            outermost_left = Some(call);
+        }
+        let call = outermost_left?;
+        (call.slot.plus(RETURN_ADDRESS_LENGTH) == stack_pointer).then_some(call.began)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Calls with their return addresses in these slots, and the time at which each began.
+    fn calls_at<const N: usize>(slots: [u64; N]) -> (OpenCalls, [Instant; N]) {
+        let start = Instant::now();
+        let times = std::array::from_fn(|index| start + Duration::from_secs(index as u64));
+        let mut calls = OpenCalls::default();
+        for (slot, time) in slots.into_iter().zip(times) {
+            calls.enter(Address(slot), time);
+        }
+        (calls, times)
+    }
+
+    #[test]
+    fn each_recursive_call_has_its_own_time() {
+        let (mut calls, [outer, inner]) = calls_at([0x900, 0x800]);
+        assert_eq!(calls.leave(Address(0x808)), Some(inner));
+        assert_eq!(calls.leave(Address(0x808)), None, "a jump may reach a return address too");
+        assert_eq!(calls.leave(Address(0x908)), Some(outer));
+    }
+
+    #[test]
+    fn a_call_that_longjmp_has_left_is_not_timed() {
+        let (mut calls, [outer, _]) = calls_at([0x900, 0x800]);
+        assert_eq!(calls.leave(Address(0x908)), Some(outer));
+        let (mut calls, _) = calls_at([0x800]);
+        assert_eq!(calls.leave(Address(0x908)), None);
+        let (mut calls, [_, again]) = calls_at([0x800, 0x800]);
+        assert_eq!(calls.leave(Address(0x808)), Some(again));
     }
 }

@@ -1,69 +1,83 @@
-//! Which part of a run is recorded: `--start-at`, `--stop-at`, `--duration` and the program's own marks.
+//! Which part of a run is recorded: `--start-at`, `--stop-at` and the program's own marks.
+//!
+//! There is one window for all threads of all processes. The first thread to reach its start opens it, and the first
+//! to reach its end closes it. For those two threads the boundary is exact. The others follow at their next stop.
+//!
+//! ```text
+//! Waiting ──start──▶ Open ──stop, a limit, or the user──▶ Closed
+//!    ▲                 │
+//!    └───PTREC_STOP────┘
+//! ```
+//!
+//! Marks may enclose several parts of a run, so they lead back to waiting. Any other end is for good, since only then
+//! can the program be detached and left entirely to itself.
+//!
+//! Only the addresses that matter in the present phase have breakpoints, so a start function that is called again costs
+//! nothing. While any do, the dynamic loader's hook has one too, because a function may be in a library that is not
+//! loaded yet.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::Result;
-use ptrec_raw::{Address, GapCause};
+use ptrec_raw::Address;
 
 use super::breakpoints::Breakpoints;
-use super::landmarks::{Finder, Landmark, Place};
-use crate::engines::Thread;
-use crate::linux::SpaceFiles;
-use crate::options::Options;
-use crate::say;
+use super::phase::Phase;
+use super::sites::{LocationSpec, Purpose, SiteFinder, Wanted};
+use super::trigger::{Trigger, TriggerSettings};
+use crate::linux::{SpaceFiles, Thread};
+use crate::messages::say;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Phase {
-    /// Threads are followed, and run natively.
-    Waiting,
-    Open,
-    /// Threads are let go, leaving a gap if there is a cause.
-    Closed(Option<GapCause>),
+pub struct WindowSettings {
+    pub start: Option<LocationSpec>,
+    pub stop: Option<LocationSpec>,
+    /// If no location is given, a program's marks make the window, unless this is set.
+    pub ignores_marks: bool,
 }
 
 pub struct Window {
     phase: Phase,
-    finder: Finder,
+    finder: SiteFinder,
     looks_for_marks: bool,
-    duration: Option<Duration>,
     first_opened: Option<Instant>,
-    found: Vec<Landmark>,
-    /// How many more snapshots `--trigger` may take.
-    triggers_left: u64,
+    trigger: Option<Trigger>,
 }
 
 impl Window {
-    pub fn new(options: &Options) -> Self {
-        let given = [(&options.start_at, Landmark::Start), (&options.stop_at, Landmark::Stop)];
-        let mut places: Vec<_> =
-            given.iter().filter_map(|(text, kind)| Some((Place::parse(text.as_ref()?), *kind))).collect();
-        if places == [(Place::Mark, Landmark::Start)] {
-            places.push((Place::Mark, Landmark::Stop));
+    pub fn new(settings: WindowSettings, trigger: Option<TriggerSettings>) -> Self {
+        let WindowSettings { start, mut stop, ignores_marks } = settings;
+        if start == Some(LocationSpec::Mark) {
+            stop.get_or_insert(LocationSpec::Mark);
         }
-        places.extend(options.trigger.iter().map(|text| (Place::parse(text), Landmark::Trigger)));
+        let function = trigger.as_ref().map(|trigger| trigger.function.clone());
+        let given = [(start, Purpose::Start), (stop, Purpose::Stop), (function, Purpose::TriggerEntry)];
+        let wanted: Vec<_> = given
+            .into_iter()
+            .filter_map(|(location, purpose)| Some(Wanted { location: location?, purpose }))
+            .collect();
         Self {
             phase: Phase::Waiting,
-            triggers_left: if options.trigger.is_some() { options.max_snapshots } else { 0 },
-            looks_for_marks: places.is_empty() && !options.ignore_marks,
-            finder: Finder::new(places),
-            duration: options.duration,
+            looks_for_marks: wanted.is_empty() && !ignores_marks,
+            finder: SiteFinder::new(wanted),
             first_opened: None,
-            found: Vec::new(),
+            trigger: trigger.as_ref().map(Trigger::new),
         }
     }
 
     /// Decides, from the first program, whether recording begins at once.
     pub fn prepare(&mut self, thread: Thread, files: &SpaceFiles) -> Result<()> {
         if self.looks_for_marks {
-            let mut finder = Finder::new(vec![(Place::Mark, Landmark::Start), (Place::Mark, Landmark::Stop)]);
-            if finder.find(thread, &files.maps)?.iter().any(|(_, landmark)| *landmark == Landmark::Start) {
+            let marks = [Purpose::Start, Purpose::Stop]
+                .map(|purpose| Wanted { location: LocationSpec::Mark, purpose });
+            let mut finder = SiteFinder::new(marks.into());
+            if finder.find(thread, &files.maps)?.iter().any(|site| site.purpose == Purpose::Start) {
                 say(
                     "the program has PTREC_START marks, so only its marked parts are recorded (see --ignore-marks)",
                 );
                 self.finder = finder;
             }
         }
-        if self.place(Landmark::Start).is_none() {
+        if self.finder.location_for(Purpose::Start).is_none() {
             self.enter(Phase::Open);
         }
         Ok(())
@@ -71,7 +85,7 @@ impl Window {
 
     /// Whether the program's own marks say what is recorded.
     pub fn obeys_marks(&self) -> bool {
-        self.place(Landmark::Start) == Some(&Place::Mark)
+        self.finder.location_for(Purpose::Start) == Some(&LocationSpec::Mark)
     }
 
     pub fn phase(&self) -> &Phase {
@@ -82,6 +96,10 @@ impl Window {
         self.phase == Phase::Open
     }
 
+    pub fn first_opened(&self) -> Option<Instant> {
+        self.first_opened
+    }
+
     pub fn enter(&mut self, phase: Phase) {
         if phase == Phase::Open {
             self.first_opened.get_or_insert_with(Instant::now);
@@ -89,17 +107,10 @@ impl Window {
         self.phase = phase;
     }
 
-    pub fn has_trigger(&self) -> bool {
-        self.triggers_left > 0 && self.is_open()
-    }
-
-    pub fn count_snapshot(&mut self) {
-        self.triggers_left -= 1;
-    }
-
-    pub fn time_left(&self) -> Option<Duration> {
-        let running = self.first_opened.filter(|_| !matches!(self.phase, Phase::Closed(_)))?;
-        Some(self.duration?.saturating_sub(running.elapsed()))
+    /// The trigger, while it may still ask for snapshots.
+    pub fn armed_trigger(&mut self) -> Option<&mut Trigger> {
+        let is_open = self.is_open();
+        self.trigger.as_mut().filter(|trigger| is_open && !trigger.is_spent())
     }
 
     /// The phase that begins because a thread stands where it does.
@@ -109,102 +120,101 @@ impl Window {
         files: &SpaceFiles,
         breakpoints: &mut Breakpoints,
     ) -> Result<Option<Phase>> {
-        if self.awaited().is_none() && !self.has_trigger() {
+        if self.awaited().is_none() && self.armed_trigger().is_none() {
             return Ok(None);
         }
         let address = thread.tracee.registers()?.ip();
-        if self.landmarks(thread, files, breakpoints)?.contains(&(address, Landmark::Loader)) {
-            (breakpoints.landmarks, breakpoints.set_for) = (None, None);
+        self.find_sites(thread, files, breakpoints)?;
+        if breakpoints.has_site(address, Purpose::LoaderHook) {
+            breakpoints.forget_sites();
+            self.find_sites(thread, files, breakpoints)?;
         }
-        let landmarks = self.landmarks(thread, files, breakpoints)?;
-        let reached = self.awaited().filter(|awaited| landmarks.contains(&(address, *awaited)));
-        Ok(reached.map(|landmark| match landmark {
-            Landmark::Start => Phase::Open,
-            // Marks may enclose several parts of a run.
+        let reached = self.awaited().filter(|awaited| breakpoints.has_site(address, *awaited));
+        Ok(reached.map(|purpose| match purpose {
+            Purpose::Start => Phase::Open,
             _ if self.obeys_marks() => Phase::Waiting,
             _ => Phase::Closed(None),
         }))
     }
 
-    /// The addresses to watch in the thread's address space, if they may have changed.
-    pub fn renew(
+    /// The addresses that need breakpoints in the thread's address space, unless those that it has are right.
+    pub fn addresses_if_changed(
         &mut self,
         thread: Thread,
         files: &SpaceFiles,
         breakpoints: &mut Breakpoints,
     ) -> Result<Option<Vec<Address>>> {
-        let mut kinds = Vec::from_iter(self.awaited());
-        kinds.extend([Landmark::Trigger, Landmark::Return].into_iter().filter(|_| self.has_trigger()));
-        if !self.has_trigger() && !breakpoints.return_sites.is_empty() {
-            breakpoints.return_sites.clear();
+        let is_armed = self.armed_trigger().is_some();
+        let mut purposes = Vec::from_iter(self.awaited());
+        if is_armed {
+            purposes.extend([Purpose::TriggerEntry, Purpose::TriggerReturn]);
+        }
+        if !is_armed && breakpoints.has_return_addresses() {
+            // The trigger has had its last snapshot, and its breakpoints would only slow the program down.
+            breakpoints.forget_return_addresses();
             breakpoints.lift(thread)?;
-        } else if kinds.is_empty() || breakpoints.set_for.as_ref() == Some(&self.phase) {
+        } else if purposes.is_empty() || breakpoints.is_set_for(&self.phase) {
             return Ok(None);
         }
-        breakpoints.set_for = Some(self.phase.clone());
-        kinds.extend(kinds.first().map(|_| Landmark::Loader));
-        let watched =
-            self.landmarks(thread, files, breakpoints)?.iter().filter(|(_, kind)| kinds.contains(kind));
-        Ok(Some(watched.map(|(address, _)| *address).collect()))
+        breakpoints.note_set_for(self.phase.clone());
+        if !purposes.is_empty() {
+            purposes.push(Purpose::LoaderHook);
+        }
+        self.find_sites(thread, files, breakpoints)?;
+        Ok(Some(breakpoints.addresses_for(&purposes)))
     }
 
-    /// Tells the user of places that were never found or reached. Returns whether there were any.
+    /// Tells the user of locations that were never found, or of a start never reached. Returns whether any was not found.
     pub fn report_misses(&self) -> bool {
-        let mut missed = false;
-        for (place, landmark) in
-            self.finder.places.iter().filter(|(_, landmark)| !self.found.contains(landmark))
-        {
-            let option = match landmark {
-                Landmark::Start => "--start-at",
-                Landmark::Trigger => "--trigger",
-                _ => "--stop-at",
-            };
-            match place {
-                Place::Mark if *landmark == Landmark::Stop => continue,
-                _ if *landmark == Landmark::Stop && self.first_opened.is_none() => continue,
-                Place::Mark => say("error: the program has no PTREC_START mark"),
-                Place::Address(address) => {
-                    say(format_args!("error: {option}: the program has no code at {address}"))
-                }
-                Place::Function(name) => say(format_args!(
-                    "error: {option}: no function {name:?} is in the program or its libraries; the nearest are {}",
-                    self.finder.nearest_names(name).join(", ")
-                )),
-            }
-            missed = true;
+        let misses: Vec<_> =
+            self.finder.never_found().filter_map(|wanted| self.describe_miss(wanted)).collect();
+        for miss in &misses {
+            say(format_args!("error: {miss}"));
         }
-        if !missed && self.first_opened.is_none() {
+        if misses.is_empty() && self.first_opened.is_none() {
             say("warning: no thread reached the window's start, so nothing was recorded");
         }
-        missed
+        !misses.is_empty()
     }
 
-    fn awaited(&self) -> Option<Landmark> {
+    /// `None` if it does not matter that the location was never found.
+    fn describe_miss(&self, Wanted { location, purpose }: &Wanted) -> Option<String> {
+        let flag = match purpose {
+            Purpose::Start => "--start-at",
+            Purpose::TriggerEntry => "--trigger",
+            // A program need have no PTREC_STOP, and a window that never opened had no use for an end.
+            _ if *location == LocationSpec::Mark || self.first_opened.is_none() => return None,
+            _ => "--stop-at",
+        };
+        Some(match location {
+            LocationSpec::Mark => "the program has no PTREC_START mark".to_owned(),
+            LocationSpec::Address(address) => format!("{flag}: the program has no code at {address}"),
+            LocationSpec::Function(name) => format!(
+                "{flag}: no function {name:?} is in the program or its libraries; the nearest are {}",
+                self.finder.nearest_names(name).join(", ")
+            ),
+        })
+    }
+
+    /// The kind of site that would end the present phase.
+    fn awaited(&self) -> Option<Purpose> {
         match self.phase {
-            Phase::Waiting => Some(Landmark::Start),
-            Phase::Open => self.place(Landmark::Stop).map(|_| Landmark::Stop),
-            Phase::Closed(_) => None,
+            Phase::Waiting => Some(Purpose::Start),
+            Phase::Open if self.finder.location_for(Purpose::Stop).is_some() => Some(Purpose::Stop),
+            Phase::Open | Phase::Closed(_) => None,
         }
     }
 
-    fn place(&self, wanted: Landmark) -> Option<&Place> {
-        self.finder.places.iter().find(|(_, landmark)| *landmark == wanted).map(|(place, _)| place)
-    }
-
-    fn landmarks<'a>(
+    /// Searches the address space's files, unless its sites are known.
+    fn find_sites(
         &mut self,
         thread: Thread,
         files: &SpaceFiles,
-        breakpoints: &'a mut Breakpoints,
-    ) -> Result<&'a [(Address, Landmark)]> {
-        if breakpoints.landmarks.is_none() {
-            let mut landmarks = self.finder.find(thread, &files.maps)?;
-            landmarks.extend(breakpoints.return_sites.iter().map(|site| (*site, Landmark::Return)));
-            for (_, landmark) in &landmarks {
-                self.found.extend((!self.found.contains(landmark)).then_some(*landmark));
-            }
-            breakpoints.landmarks = Some(landmarks);
+        breakpoints: &mut Breakpoints,
+    ) -> Result<()> {
+        if !breakpoints.knows_sites() {
+            breakpoints.set_sites(self.finder.find(thread, &files.maps)?);
         }
-        Ok(breakpoints.landmarks.as_deref().unwrap_or_default())
+        Ok(())
     }
 }

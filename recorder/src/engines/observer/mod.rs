@@ -7,22 +7,18 @@
 //! packets. `round` explains the ordering, and `threads` the start.
 
 mod drainer;
-mod options;
-mod plan;
 mod processes;
 mod processor;
 mod ring;
 mod round;
 mod scope;
-mod session;
+mod settings;
 mod tally;
 mod threads;
 mod tracepoints;
 
-pub use options::ObserverOptions;
-pub use plan::ObserverSettings as Plan; // TEMPORARY
-pub use plan::{ObserverSettings, works_alone};
 pub use scope::Scope;
-pub use session::run;
+pub use settings::ObserverSettings;
 pub use tally::Tally;
 pub use threads::Observer;
+pub use tracepoints::{EventRequest, SampledStacks, choose as choose_tracepoints};

@@ -7,10 +7,10 @@ use ptrec_cli::{counted, file_size, grouped};
 use ptrec_raw::Header;
 use ptrec_trace::{GapCause, Marker, MarkerKind, Trace};
 
-use super::archive::{Archive, Origin};
+use super::archive::{Archive, Producer};
+use super::programs::{self, Rounds};
 use super::workspace::{Run, Workspace};
 use super::{Finding, Verdict, agreement, packets};
-use crate::check::programs::{self, Rounds};
 
 /// Four times the longest distance that ptrec asks for. Each CPU counts its own bytes, so two may double it.
 const LONGEST_PSB_DISTANCE: usize = 64 << 10;
@@ -23,7 +23,7 @@ pub struct Unit<'a> {
     pub arguments: &'a [OsString],
     /// Of a recording that was made as the user asked.
     pub header: &'a Header,
-    pub origin: Origin,
+    pub producer: Producer,
     /// The CPUs on which a program may run.
     pub cpus: Vec<u32>,
 }
@@ -40,11 +40,13 @@ pub fn try_all(unit: &Unit, archive: &mut Archive) {
         ("verify-fine-timing", long_run_verifies),
     ];
     for (name, trial) in points {
-        let finding = match unit.origin {
-            Origin::Software => {
+        let finding = match unit.producer {
+            Producer::Software => {
                 Finding::not_tried(format!("the {} engine uses no PT unit", unit.header.engine))
             }
-            Origin::Hardware | Origin::Emulator => trial(unit, name, archive).unwrap_or_else(Finding::failed),
+            Producer::Hardware | Producer::Emulator => {
+                trial(unit, name, archive).unwrap_or_else(Finding::failed)
+            }
         };
         finding.print(name, 27);
         archive.add_verdict(name, finding.verdict);
@@ -169,7 +171,7 @@ fn long_run_verifies(unit: &Unit, name: &'static str, archive: &mut Archive) -> 
     if !cfg!(feature = "libipt") {
         return Ok(Finding::not_tried("ptrec was built without libipt"));
     }
-    let count = if unit.origin == Origin::Hardware { 1000 } else { 50 };
+    let count = if unit.producer == Producer::Hardware { 1000 } else { 50 };
     let cpu = *unit.cpus.last().context("there is no CPU to run on")?;
     let rounds = Rounds { count, turns: 10_000, pause_nanos: MILLISECOND, cpus: [cpu; 2] };
     unit.try_rounds(name, rounds, &["--timing=fine"], archive, |run| {

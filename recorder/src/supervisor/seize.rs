@@ -1,5 +1,6 @@
 //! Taking hold of the command, or of a running process.
 
+use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -8,35 +9,48 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail};
 use ptrec_raw::{Pid, Tid};
 
-use crate::linux::{self, Inheritance, Launch, Stop, Tracee, procfs};
-use crate::options::Options;
-use crate::say;
+use crate::linux::{self, CommandSettings, Inheritance, Launch, Stop, Thread, Tracee, procfs};
+use crate::messages::say;
 
 const WITH_PRIVILEGE: &str = "run ptrec as root, and in a container with CAP_SYS_PTRACE";
 
-/// Threads that are traced, and that nothing has been done to yet.
-pub struct Target {
-    pub pid: Pid,
-    pub threads: Vec<Tid>,
-    /// If so, its one thread is stopped before the command's first instruction. Otherwise all are running.
-    pub launched: bool,
-    pub ptrace_options: i32,
+/// What is to become of the traced threads if the supervisor is killed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IfSupervisorDies {
+    RunOn,
+    /// They run code that depends on the supervisor, and would hang or go astray.
+    Kill,
 }
 
-impl Target {
-    pub fn launch(options: &Options, inheritance: &Inheritance, alters_program: bool) -> Result<Self> {
-        // SAFETY: the supervisor starts its other threads later.
-        let mut launch = unsafe {
-            Launch::prepare(&options.command, inheritance, !options.repeatable, options.run_as.as_ref())
-        }
-        .context("cannot start a process")?;
-        let (pid, tracee) = (launch.pid, Tracee(Tid(launch.pid.0)));
+/// The threads of one process, traced with `PTRACE_SEIZE`, and otherwise untouched.
+pub struct Seized {
+    pid: Pid,
+    /// There is at least one.
+    threads: Vec<Tid>,
+    /// If so, its one thread is stopped before the command's first instruction. Otherwise all are running.
+    is_launched: bool,
+    fate: IfSupervisorDies,
+}
+
+impl Seized {
+    /// Starts the command. The process must have one thread.
+    pub fn launch(
+        command: &CommandSettings,
+        inheritance: &Inheritance,
+        fate: IfSupervisorDies,
+    ) -> Result<Self> {
+        // SAFETY: the session starts its other threads later.
+        let mut launch =
+            unsafe { Launch::prepare(command, inheritance) }.context("cannot start a process")?;
+        let pid = launch.pid;
+        let tracee = Tracee(Tid(pid.0));
         // Until the recording has begun, a failure of ours must not leave the command running.
         tracee
             .seize(libc::PTRACE_O_TRACEEXEC | libc::PTRACE_O_EXITKILL)
             .map_err(|error| refusal(tracee.0, &error))?;
         launch.go()?;
         loop {
+            // Resuming fails only for a child that has been killed, which the next wait finds out.
             match tracee.wait_for_stop() {
                 Ok(Stop::Exec { .. }) => break,
                 Ok(Stop::Signal(info)) => tracee.resume_with(info.number()).ok(),
@@ -46,24 +60,21 @@ impl Target {
         }
         tracee.set_options(Tracee::FOLLOW | libc::PTRACE_O_EXITKILL)?;
         finish_exec(tracee)?;
-        Ok(Self {
-            pid,
-            threads: vec![tracee.0],
-            launched: true,
-            ptrace_options: ptrace_options(alters_program),
-        })
+        Ok(Self { pid, threads: vec![tracee.0], is_launched: true, fate })
     }
 
-    pub fn attach(given: Pid, alters_program: bool) -> Result<Self> {
-        let pid = procfs::process_of(Tid(given.0))?;
-        if alters_program {
+    /// Attaches to all threads of the process that this thread belongs to.
+    pub fn attach(given: Tid, fate: IfSupervisorDies) -> Result<Self> {
+        let pid = procfs::process_of(given)?;
+        if fate == IfSupervisorDies::Kill {
             say(format_args!(
                 "warning: process {pid} dies if ptrec's supervisor (process {}) is killed with SIGKILL; Ctrl-C detaches safely",
                 std::process::id()
             ));
         }
-        let (mut threads, mut seen) = (Vec::new(), std::collections::HashSet::new());
-        // A thread that is not traced yet may start others.
+        let mut threads = Vec::new();
+        let mut seen = HashSet::new();
+        // A thread that is not traced yet may start others, so the list is read until it has no new ones.
         loop {
             let mut new = match procfs::threads(pid) {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
@@ -84,7 +95,31 @@ impl Target {
         if threads.is_empty() {
             bail!("process {pid} has ended");
         }
-        Ok(Self { pid, threads, launched: false, ptrace_options: ptrace_options(alters_program) })
+        Ok(Self { pid, threads, is_launched: false, fate })
+    }
+
+    pub fn pid(&self) -> Pid {
+        self.pid
+    }
+
+    pub(super) fn is_launched(&self) -> bool {
+        self.is_launched
+    }
+
+    pub(super) fn threads(&self) -> impl Iterator<Item = Thread> {
+        self.threads.iter().map(|&tid| Thread { pid: self.pid, tracee: Tracee(tid) })
+    }
+
+    pub(super) fn first_thread(&self) -> Thread {
+        Thread { pid: self.pid, tracee: Tracee(self.threads[0]) }
+    }
+
+    /// The options for each thread from its first stop on.
+    pub(super) fn ptrace_options(&self) -> i32 {
+        match self.fate {
+            IfSupervisorDies::RunOn => Tracee::FOLLOW,
+            IfSupervisorDies::Kill => Tracee::FOLLOW | libc::PTRACE_O_EXITKILL,
+        }
     }
 }
 
@@ -103,7 +138,7 @@ pub fn finish_exec(tracee: Tracee) -> Result<Vec<u8>> {
 }
 
 /// Explains a failure to open a thread's memory.
-pub fn unreadable_memory(error: io::Error) -> anyhow::Error {
+pub fn explain_unreadable_memory(error: io::Error) -> anyhow::Error {
     if error.kind() != io::ErrorKind::PermissionDenied {
         return anyhow::Error::new(error).context("cannot open the program's memory");
     }
@@ -113,10 +148,7 @@ pub fn unreadable_memory(error: io::Error) -> anyhow::Error {
     )
 }
 
-fn ptrace_options(alters_program: bool) -> i32 {
-    Tracee::FOLLOW | if alters_program { libc::PTRACE_O_EXITKILL } else { 0 }
-}
-
+/// A thread that a seized one has started is traced by us already.
 fn is_gone_or_ours(tid: Tid) -> bool {
     let ours = std::process::id().cast_signed();
     match procfs::Status::of(tid) {

@@ -1,4 +1,4 @@
-//! The options for whole machines and tracepoints.
+//! The flags for whole machines and tracepoints.
 
 use std::collections::BTreeSet;
 
@@ -6,36 +6,36 @@ use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use ptrec_cli::parse_cpus;
 
-use super::tracepoints::EventRequest;
+use crate::engines::observer::EventRequest;
 
 #[derive(Clone, Debug, Args)]
 #[command(next_help_heading = "Whole machines and tracepoints")]
-pub struct ObserverOptions {
+pub struct ObserverFlags {
     /// Record everything on all CPUs: while the command runs, or else until Ctrl-C or --duration
     #[arg(short, long, conflicts_with_all = ["pid", "check", "self_test"])]
     all_cpus: bool,
 
     /// As -a, but only on these CPUs, such as 0,2-3
     #[arg(long, value_name = "LIST", value_parser = parse_cpus, conflicts_with_all = ["pid", "check", "self_test"])]
-    pub(super) cpu: Option<BTreeSet<u32>>,
+    pub cpu: Option<BTreeSet<u32>>,
 
     /// Leave these processes out of -a or --cpu
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_pid)]
-    pub(super) filter_pids: Vec<i32>,
+    pub filter_pids: Vec<i32>,
 
     #[command(flatten)]
-    pub(super) events: EventRequests,
+    pub events: EventRequests,
 
     /// Print tracepoints as they arrive, and record no instructions
     #[arg(long, requires = "event")]
-    pub(super) live: bool,
+    pub live: bool,
 
     /// Sample each tracepoint's kernel and user stack
     #[arg(long, requires = "event")]
-    pub(super) stacks: bool,
+    pub stacks: bool,
 }
 
-impl ObserverOptions {
+impl ObserverFlags {
     pub fn is_whole_machine(&self) -> bool {
         self.all_cpus || self.cpu.is_some()
     }
@@ -67,24 +67,31 @@ impl Args for EventRequests {
 
 impl FromArgMatches for EventRequests {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        // Each value of a flag, with its position on the command line.
         let given = |name| {
             let values = matches.get_many::<String>(name).into_iter().flatten().cloned();
             matches.indices_of(name).into_iter().flatten().zip(values)
         };
-        let (places, mut requests): (Vec<_>, Vec<_>) =
-            given("event").map(|(place, names)| (place, EventRequest { names, filters: Vec::new() })).unzip();
-        for (place, filter) in given("filter") {
-            let Some(owner) = requests[..places.partition_point(|&event| event < place)].last_mut() else {
+        let mut positions = Vec::new();
+        let mut requests = Vec::new();
+        for (position, names) in given("event") {
+            positions.push(position);
+            requests.push(EventRequest { names, filters: Vec::new() });
+        }
+        for (position, filter) in given("filter") {
+            let events_before = positions.partition_point(|&event| event < position);
+            let Some(request) = requests[..events_before].last_mut() else {
                 let message = "--filter belongs to the -e before it; write -e EVENT --filter EXPR";
                 return Err(clap::Error::raw(ErrorKind::MissingRequiredArgument, message));
             };
-            owner.filters.push(filter);
+            request.filters.push(filter);
         }
         Ok(Self(requests))
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        Self::from_arg_matches(matches).map(|requests| *self = requests)
+        *self = Self::from_arg_matches(matches)?;
+        Ok(())
     }
 }
 

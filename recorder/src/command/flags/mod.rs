@@ -1,19 +1,32 @@
-//! The command line.
+//! The command line, as it was typed. The comments on its fields are the help text and `docs/commands.md`.
+
+mod observer;
+mod pt;
+mod vm;
 
 use std::ffi::OsString;
+use std::fmt;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{ArgGroup, Parser, ValueEnum};
+use clap::parser::ValueSource;
+use clap::{ArgGroup, CommandFactory, FromArgMatches, Parser, ValueEnum};
 use ptrec_cli::{parse_count, parse_duration, parse_size};
+use ptrec_x86::Level;
 
-use crate::engines::observer::ObserverOptions;
-use crate::engines::pt::PtOptions;
-use crate::engines::software::Level;
-use crate::engines::vm::VmOptions;
 use crate::linux::User;
+use observer::ObserverFlags;
+use pt::PtFlags;
+pub use pt::{KernelFlag, LARGEST_RING, Timing};
+pub use vm::VmFlags;
 
-/// The options that `--check` and `--self-test` could only ignore.
+/// The features that `--repeatable` shows the program, unless `--cpuid` names others.
+const REPEATABLE_LEVEL: Level = Level::V2;
+
+const SNAPSHOT_SIZES: RangeInclusive<u64> = 4 << 10..=1 << 30;
+
+/// The flags that `--check` and `--self-test` could only ignore.
 const ONLY_FOR_RECORDING: [&str; 10] = [
     "stats",
     "start_at",
@@ -37,10 +50,14 @@ const ONLY_FOR_RECORDING: [&str; 10] = [
     arg_required_else_help = true,
     group = ArgGroup::new("subject").args(["command", "pid", "all_cpus", "cpu", "check", "self_test"]).multiple(true).required(true)
 )]
-pub struct Options {
+pub struct Flags {
     /// The folder to record into. An earlier recording there moves to DIR.old. For --self-test, its archive
     #[arg(short, long, value_name = "DIR", default_value = "out")]
     pub output: PathBuf,
+
+    /// Whether `output` was typed, and is not the default.
+    #[arg(skip)]
+    pub is_output_given: bool,
 
     /// How to record
     #[arg(long, value_enum, default_value = "auto", ignore_case = true)]
@@ -127,19 +144,45 @@ pub struct Options {
     pub command: Vec<OsString>,
 
     #[command(flatten)]
-    pub observer: ObserverOptions,
+    pub observer: ObserverFlags,
 
     #[command(flatten)]
-    pub pt: PtOptions,
+    pub pt: PtFlags,
 
     #[command(flatten)]
-    pub vm: VmOptions,
+    pub vm: VmFlags,
+}
+
+impl Flags {
+    pub fn from_command_line() -> Result<Self, clap::Error> {
+        let mut command = Self::command();
+        let matches = command.try_get_matches_from_mut(std::env::args_os())?;
+        let mut flags = Self::from_arg_matches(&matches).map_err(|error| error.format(&mut command))?;
+        flags.is_output_given = matches.value_source("output") == Some(ValueSource::CommandLine);
+        if flags.run_as.is_none() && !flags.as_root {
+            flags.run_as = User::behind_sudo();
+        }
+        Ok(flags)
+    }
+
+    /// Whether this is the ptrec outside a guest, which has to start one.
+    pub fn starts_guest(&self) -> bool {
+        self.engine == EngineName::Vm && self.vm.vm_inside.is_none()
+    }
+
+    pub fn writes_recording(&self) -> bool {
+        !(self.starts_guest() && self.vm.vm_unrecorded)
+    }
+
+    /// The features that the program is to see, if not the CPU's own.
+    pub fn cpuid_level(&self) -> Option<Level> {
+        self.cpuid.or(self.repeatable.then_some(REPEATABLE_LEVEL))
+    }
 }
 
 fn parse_snapshot_size(text: &str) -> Result<u64, String> {
-    Some(parse_size(text)?)
-        .filter(|size| (4 << 10..=1 << 30).contains(size))
-        .ok_or("a snapshot has from 4K to 1G".to_owned())
+    let size = parse_size(text)?;
+    if SNAPSHOT_SIZES.contains(&size) { Ok(size) } else { Err("a snapshot has from 4K to 1G".to_owned()) }
 }
 
 /// The values of `--engine`.
@@ -159,8 +202,9 @@ pub enum EngineName {
     None,
 }
 
-impl EngineName {
-    pub fn as_str(self) -> String {
-        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+/// As it is typed, and as a recording's header has it.
+impl fmt::Display for EngineName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.to_possible_value().map_or(Ok(()), |value| f.write_str(value.get_name()))
     }
 }

@@ -15,7 +15,8 @@ use zip::{CompressionMethod, ZipWriter};
 
 use super::workspace::Run;
 use super::{Verdict, packets};
-use crate::options::EngineName;
+use crate::command::flags::EngineName;
+use crate::messages::say;
 
 const FORMAT_VERSION: u32 = 1;
 const MANIFEST: &str = "self-test.json";
@@ -26,13 +27,13 @@ const BYTES_IF_FAILED: usize = 2 << 20;
 /// What wrote the packets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Origin {
+pub enum Producer {
     Hardware,
     Emulator,
     Software,
 }
 
-impl Origin {
+impl Producer {
     pub fn of(engine: EngineName) -> Self {
         match engine {
             EngineName::Pt if !runs_under_qemus_emulation() => Self::Hardware,
@@ -67,7 +68,8 @@ struct Manifest<'a> {
     format: u32,
     ptrec: &'static str,
     engine: &'a str,
-    origin: Origin,
+    #[serde(rename = "origin")]
+    producer: Producer,
     cpu: Option<&'a str>,
     /// As `raw2trace --cpu-model` takes it.
     cpu_model: Option<String>,
@@ -117,7 +119,7 @@ impl Archive {
     /// Adds a program and the packets of its run. A recording that cannot be read costs the archive only that run.
     pub fn add_run(&mut self, run: &Run, verdict: Verdict, expected: Option<&[Address]>) {
         if let Err(error) = self.try_add_run(run, verdict, expected) {
-            crate::say(format_args!(
+            say(format_args!(
                 "warning: the archive will lack the packets of {}: {error:#}",
                 run.program.name
             ));
@@ -154,14 +156,14 @@ impl Archive {
     }
 
     /// Writes it, and gives its size. `header` is that of any of the recordings.
-    pub fn write(&self, path: &Path, header: &Header, origin: Origin) -> Result<u64> {
+    pub fn write(&self, path: &Path, header: &Header, producer: Producer) -> Result<u64> {
         let fact =
             |name: &str| header.facts.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str());
         let manifest = Manifest {
             format: FORMAT_VERSION,
             ptrec: env!("CARGO_PKG_VERSION"),
             engine: &header.engine,
-            origin,
+            producer,
             cpu: fact("cpu"),
             cpu_model: header.cpu.map(|cpu| format!("{}/{}/{}", cpu.family, cpu.model, cpu.stepping)),
             kernel: fact("kernel"),

@@ -6,6 +6,7 @@ mod agreement;
 mod archive;
 mod packets;
 mod points;
+mod programs;
 mod workspace;
 
 use std::ffi::OsString;
@@ -13,16 +14,16 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
-use clap::parser::ValueSource;
 use ptrec_cli::printable;
 use ptrec_raw::Header;
 use serde::Serialize;
 
-use self::archive::{Archive, Origin};
+use self::archive::{Archive, Producer};
 use self::points::Unit;
 use self::workspace::Workspace;
-use super::programs;
-use crate::options::{EngineName, Options};
+use crate::command::flags::{EngineName, Flags};
+use crate::command::resolve::guest_settings;
+use crate::messages::say;
 use crate::perf::access;
 
 const DEFAULT_ARCHIVE: &str = "ptrec-self-test.zip";
@@ -66,36 +67,39 @@ impl Finding {
     }
 }
 
-pub fn self_test(options: &Options) -> Result<u8> {
-    let engine = match options.engine {
+pub fn self_test(flags: &Flags) -> Result<u8> {
+    let engine = match flags.engine {
         EngineName::Auto if access::unit().is_ok() => EngineName::Pt,
         EngineName::Auto => EngineName::Soft,
         named => named,
     };
-    let failure = || format!("the {} engine failed", engine.as_str());
-    let mut engine_arguments = vec![format!("--engine={}", engine.as_str()).into(), "--vm-trust-qemu".into()];
-    engine_arguments.extend(options.vm.arguments()?);
+    let failure = || format!("the {engine} engine failed");
+    let mut engine_arguments = vec![format!("--engine={engine}").into(), "--vm-trust-qemu".into()];
+    engine_arguments.extend(flags.vm.arguments()?);
     let (workspace, mut archive) = (Workspace::new()?, Archive::default());
 
-    let header = test_programs(&workspace, &engine_arguments, options, &mut archive).with_context(failure)?;
+    let header = test_programs(&workspace, &engine_arguments, flags, &mut archive).with_context(failure)?;
     if archive.failures().is_empty() {
-        writeln!(io::stdout(), "The {} engine agrees with step.", engine.as_str()).ok();
+        writeln!(io::stdout(), "The {engine} engine agrees with step.").ok();
     }
     writeln!(io::stdout()).ok();
-    let origin = Origin::of(engine);
-    let cpus =
-        if engine == EngineName::Vm { (0..options.vm.cpus().into()).collect() } else { points::our_cpus()? };
-    let unit = Unit { workspace: &workspace, arguments: &engine_arguments, header: &header, origin, cpus };
+    let producer = Producer::of(engine);
+    let cpus = if engine == EngineName::Vm {
+        (0..guest_settings(&flags.vm).cpus.into()).collect()
+    } else {
+        points::our_cpus()?
+    };
+    let unit = Unit { workspace: &workspace, arguments: &engine_arguments, header: &header, producer, cpus };
     points::try_all(&unit, &mut archive);
-    writeln!(io::stdout(), "\n{}", origin.caveat()).ok();
+    writeln!(io::stdout(), "\n{}", producer.caveat()).ok();
 
-    let saved = save(&archive, &header, origin, options);
+    let saved = save(&archive, &header, producer, flags);
     let failures = archive.failures();
     if failures.is_empty() {
         return saved.map(|()| 0);
     }
     if let Err(error) = saved {
-        crate::say(format_args!("{error:#}"));
+        say(format_args!("{error:#}"));
     }
     let error = anyhow!("{}. The recordings are kept in {}", failures.join(", "), workspace.keep().display());
     Err(error.context(failure()))
@@ -105,10 +109,11 @@ pub fn self_test(options: &Options) -> Result<u8> {
 fn test_programs(
     workspace: &Workspace,
     engine_arguments: &[OsString],
-    options: &Options,
+    flags: &Flags,
     archive: &mut Archive,
 ) -> Result<Header> {
-    let as_asked: Vec<OsString> = engine_arguments.iter().cloned().chain(options.pt.arguments()).collect();
+    let as_asked: Vec<OsString> =
+        engine_arguments.iter().cloned().chain(flags.pt.self_test_arguments()).collect();
     let user_only = [engine_arguments, &["--no-kernel".into()]].concat();
     let mut header = None;
     for (name, code) in programs::all() {
@@ -131,19 +136,19 @@ fn test_programs(
     header.context("there are no programs")
 }
 
-fn save(archive: &Archive, header: &Header, origin: Origin, options: &Options) -> Result<()> {
+fn save(archive: &Archive, header: &Header, producer: Producer, flags: &Flags) -> Result<()> {
     // The default of `-o` is meant for recordings, so only a value that the user typed names the archive.
-    let is_named = crate::definition().get_matches().value_source("output") == Some(ValueSource::CommandLine);
-    let path = match &options.output {
+    let is_named = flags.is_output_given;
+    let path = match &flags.output {
         _ if !is_named => PathBuf::from(DEFAULT_ARCHIVE),
         folder if folder.is_dir() => folder.join(DEFAULT_ARCHIVE),
         file => file.clone(),
     };
-    match archive.write(&path, header, origin) {
+    match archive.write(&path, header, producer) {
         Ok(size) => announce(&path, size),
         Err(error) if is_named => return Err(error),
         // Whether the engine works does not depend on the folder that the user happens to be in.
-        Err(error) => crate::say(format_args!("warning: {error:#}; -o FILE puts the archive elsewhere")),
+        Err(error) => say(format_args!("warning: {error:#}; -o FILE puts the archive elsewhere")),
     }
     Ok(())
 }
@@ -155,20 +160,15 @@ fn announce(path: &Path, size: u64) {
         .ok();
 }
 
-/// Tests the engine that these arguments of ptrec select, and reports each program that passes.
-pub fn compare_with_step(arguments: &[OsString], report: &mut dyn Write) -> Result<()> {
+/// Tests the engine that these arguments of ptrec select. It prints nothing, and stops at the first failure.
+pub fn compare_with_step(arguments: &[OsString]) -> Result<()> {
     let workspace = Workspace::new()?;
     for (name, code) in programs::all() {
         let program = workspace.install(name, code)?;
         let run = program.record("tested", arguments);
-        match run.and_then(|run| agreement::compare(&run, &agreement::under_step(&program)?)) {
-            Ok(agreement) => writeln!(report, "{name:<10}ok: {agreement}").ok(),
-            Err(error) => {
-                return Err(
-                    error.context(format!("on the program {}", workspace.keep().join(name).display()))
-                );
-            }
-        };
+        if let Err(error) = run.and_then(|run| agreement::compare(&run, &agreement::under_step(&program)?)) {
+            return Err(error.context(format!("on the program {}", workspace.keep().join(name).display())));
+        }
     }
     Ok(())
 }

@@ -1,0 +1,31 @@
+//! An engine that has been chosen and found usable, and waits for its recording.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::interface::Engine;
+use super::only::Only;
+use super::pt::{Pt, PtSettings};
+use super::software::{self, Software};
+use crate::linux::Doorbell;
+use crate::output::Output;
+
+pub enum EngineSettings {
+    Pt(Box<PtSettings>),
+    Software { settings: software::Settings, only: Option<Only> },
+}
+
+impl EngineSettings {
+    /// Whether the engine changes threads' registers and memory, so that they cannot survive the supervisor's death.
+    pub fn alters_program(&self) -> bool {
+        matches!(self, Self::Software { .. })
+    }
+
+    pub fn start(self, output: Arc<Output>, doorbell: Arc<Doorbell>) -> Result<Box<dyn Engine>> {
+        Ok(match self {
+            Self::Pt(settings) => Box::new(Pt::start(*settings, output)?),
+            Self::Software { settings, only } => Box::new(Software::new(settings, only, output, doorbell)),
+        })
+    }
+}
