@@ -46,6 +46,7 @@ impl SpaceFiles {
             return Err(refusal);
         }
         let mut injector = Injector::new(child, syscall_instruction)?;
+        // If the child is dumpable already, the refusal has another cause.
         if injector.syscall(libc::SYS_prctl, &[libc::PR_GET_DUMPABLE as u64])? == 1 {
             return Err(refusal);
         }
@@ -72,8 +73,9 @@ pub fn as_user_of<T>(tid: Tid, look: impl Fn() -> io::Result<T>) -> io::Result<T
     }
     let status = Status::of(tid)?;
     // SAFETY: these calls touch no memory. They affect only this thread, and do nothing without the privilege.
-    let (our_group, our_user) =
-        unsafe { (libc::setfsgid(status.effective("Gid")), libc::setfsuid(status.effective("Uid"))) };
+    let our_group = unsafe { libc::setfsgid(status.effective("Gid")) };
+    // SAFETY: as above.
+    let our_user = unsafe { libc::setfsuid(status.effective("Uid")) };
     let result = look();
     // SAFETY: as above. Returning to our own ids is always permitted.
     unsafe {

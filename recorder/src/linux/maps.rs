@@ -6,6 +6,7 @@ use std::io::{self, Read, Seek};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use ptrec_raw::{Address, Tid};
 
@@ -31,7 +32,10 @@ impl Region {
         let mut text = || str::from_utf8(fields.next()?).ok();
         let hex = |text| u64::from_str_radix(text, 16).ok();
         let (start, end) = text()?.split_once('-')?;
-        let (access, offset, _device, inode) = (text()?, hex(text()?)?, text()?, text()?.parse().ok()?);
+        let access = text()?;
+        let offset = hex(text()?)?;
+        let _device = text()?;
+        let inode = text()?.parse().ok()?;
         Some(Self {
             range: Address(hex(start)?)..Address(hex(end)?),
             readable: access.contains('r'),
@@ -69,24 +73,13 @@ impl Region {
         if !self.is_file() {
             return Ok(None);
         }
-        let mut by_name = procfs::path(tid, "root").into_os_string();
-        by_name.push(OsStr::from_bytes(&self.path));
-        let by_range =
-            procfs::path(tid, &format!("map_files/{:x}-{:x}", self.range.start.0, self.range.end.0));
-        let descriptors = std::iter::once_with(|| std::fs::read_dir(procfs::path(tid, "fd")));
-        let descriptors = descriptors.flatten().flatten().flatten().map(|entry| entry.path());
         // Devices are never opened: that can have effects.
-        let open_if_mapped = |path: &std::path::Path| {
+        let open_if_mapped = |path: &Path| {
             let about = path.metadata()?;
             (about.is_file() && about.ino() == self.inode).then(|| File::open(path)).transpose()
         };
-        let paths = [by_name.into(), by_range, procfs::path(tid, "exe")]
-            .into_iter()
-            .chain(descriptors)
-            // The process may have ended.
-            .chain([OsStr::from_bytes(&self.path).into()]);
         let mut outcome = Ok(None);
-        for path in paths {
+        for path in self.candidate_paths(tid) {
             match open_if_mapped(&path) {
                 Ok(Some(file)) => return Ok(Some(file)),
                 Err(error) if super::is_shortage(&error) => outcome = Err(error),
@@ -94,6 +87,22 @@ impl Region {
             }
         }
         outcome
+    }
+
+    /// The paths that may lead to the mapped file. The later ones are only worked out if they are needed.
+    fn candidate_paths(&self, tid: Tid) -> impl Iterator<Item = PathBuf> {
+        let name = OsStr::from_bytes(&self.path);
+        let mut in_its_root = procfs::path(tid, "root").into_os_string();
+        in_its_root.push(name);
+        // This finds even a deleted file, but needs privilege.
+        let by_range =
+            procfs::path(tid, &format!("map_files/{:x}-{:x}", self.range.start.0, self.range.end.0));
+        // A deleted file or a memfd may still be the program itself, or be open in it.
+        let program = procfs::path(tid, "exe");
+        let descriptors = std::iter::once_with(move || std::fs::read_dir(procfs::path(tid, "fd")));
+        let descriptors = descriptors.flatten().flatten().flatten().map(|entry| entry.path());
+        // If the process has ended, only our own view of the name is left.
+        [in_its_root.into(), by_range, program].into_iter().chain(descriptors).chain([name.into()])
     }
 }
 

@@ -1,8 +1,11 @@
 //! Safe wrappers for the parts of Linux that the recorder needs.
+//!
+//! They use rustix where it has the call, and libc for the rest, such as ptrace, signal masks and fork.
 
 mod access;
 mod doorbell;
 pub mod elf;
+mod errors;
 mod inject;
 mod launch;
 pub mod limits;
@@ -21,11 +24,10 @@ pub mod tsc;
 mod user;
 mod wait;
 
-use std::io;
-use std::time::Duration;
-
 pub use access::{SpaceFiles, as_user_of};
 pub use doorbell::{Doorbell, futex_wake};
+use errors::{checked, gone, retry, retry_if};
+pub use errors::{is_gone, is_shortage, retry_shortage};
 pub use inject::Injector;
 pub use launch::{CannotRun, CommandSettings, Inheritance, Launch, check_fixed_addresses};
 pub use maps::{Maps, Region};
@@ -35,9 +37,9 @@ pub use privilege::{program_of_exec, withheld_privilege};
 pub use process::{
     become_supervisor, ended_childrens_cpu_time, fork, our_cpu_time, send_signal, start_worker,
 };
-pub use ptrec_x86::PAGE_SIZE as PAGE; // TEMPORARY
 #[allow(unused_imports)] // TEMPORARY
-pub use registers::ERESTART_RESTARTBLOCK;
+pub use ptrec_events::linux::ERESTART_RESTARTBLOCK;
+pub use ptrec_x86::PAGE_SIZE as PAGE; // TEMPORARY
 pub use registers::{Registers, TRAP_FLAG};
 pub use shared_memory::SharedMemory;
 pub use signal::{SignalInfo, SignalSet, signal_bit};
@@ -45,49 +47,3 @@ pub use spin_policy::SpinPolicy;
 pub use tracee::{Thread, Tracee};
 pub use user::User;
 pub use wait::{Stop, Termination, WaitStatus, next_status, poll_child, stops_so_far};
-
-/// Turns a C function's -1 into its error.
-fn checked<T: From<i8> + PartialEq>(result: T) -> io::Result<T> {
-    if result == T::from(-1) { Err(io::Error::last_os_error()) } else { Ok(result) }
-}
-
-/// Repeats a call that was interrupted, or that failed for lack of kernel memory.
-///
-/// Once a thread has been changed, giving up on a call would leave it changed. The kernel may well find the memory a
-/// moment later, so the call gets a few more chances.
-fn retry<T>(call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-    retry_if(call, |error| error.raw_os_error() == Some(libc::ENOMEM))
-}
-
-fn retry_if<T>(mut call: impl FnMut() -> io::Result<T>, may_pass: fn(&io::Error) -> bool) -> io::Result<T> {
-    const RETRIES: u32 = 3;
-    const PAUSE: Duration = Duration::from_millis(1);
-    let mut retries = 0;
-    loop {
-        match call() {
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Err(error) if retries < RETRIES && may_pass(&error) => {
-                std::thread::sleep(PAUSE * retries);
-                retries += 1;
-            }
-            result => return result,
-        }
-    }
-}
-
-/// Whether an error comes from a lack of something here, and says nothing about the file that was asked for.
-pub fn is_shortage(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::EIO))
-}
-
-/// Whether an error only says that a thread has died. Its death is reported separately.
-pub fn is_gone(error: &anyhow::Error) -> bool {
-    error
-        .chain()
-        .filter_map(|cause| cause.downcast_ref::<io::Error>())
-        .any(|e| e.raw_os_error() == Some(libc::ESRCH))
-}
-
-fn gone() -> io::Error {
-    io::Error::from_raw_os_error(libc::ESRCH)
-}

@@ -8,8 +8,11 @@ use super::procfs::{self, Status};
 
 /// The likely cause, with its fix, when a thread cannot be traced.
 pub fn why_untraceable(tid: Tid) -> Option<String> {
-    let (ours, theirs) = (Status::ours().ok()?, Status::of(tid).ok()?);
-    let (tracer, privileged) = (theirs.number("TracerPid"), ours.may_trace_anyone());
+    let ours = Status::ours().ok()?;
+    let theirs = Status::of(tid).ok()?;
+    let tracer = theirs.number("TracerPid");
+    let privileged = ours.may_trace_anyone();
+    // Linux gives the same EPERM for all of these. Several may hold, so the certain causes come before the guesses.
     Some(match procfs::ptrace_scope() {
         _ if tracer != 0 => {
             let name = String::from_utf8_lossy(&procfs::name(Tid(tracer))).into_owned();

@@ -32,7 +32,7 @@ pub fn name(tid: Tid) -> Vec<u8> {
 }
 
 pub fn try_name(tid: Tid) -> io::Result<Vec<u8>> {
-    let mut name = super::retry_if(|| fs::read(path(tid, "comm")), super::is_shortage)?;
+    let mut name = super::retry_shortage(|| fs::read(path(tid, "comm")))?;
     // The file ends in a newline.
     name.pop();
     Ok(name)
@@ -77,10 +77,11 @@ pub fn ptrace_scope() -> u8 {
         .unwrap_or(0)
 }
 
-/// A thread's `status` file.
+/// A thread's `status` file. A key that it lacks reads as empty, since kernels differ in which they have.
 pub struct Status(String);
 
 impl Status {
+    /// Fails with ESRCH if the thread is gone, as ptrace would.
     pub fn of(tid: Tid) -> io::Result<Self> {
         match fs::File::open(path(tid, "status")).and_then(Self::read) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Err(super::gone()),
@@ -107,6 +108,7 @@ impl Status {
             .split_whitespace()
     }
 
+    /// The first word after `key:`, or 0.
     pub fn number(&self, key: &str) -> i32 {
         self.words(key).next().and_then(|word| word.parse().ok()).unwrap_or(0)
     }

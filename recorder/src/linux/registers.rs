@@ -2,17 +2,18 @@
 
 use std::ops::{Deref, DerefMut};
 
+use ptrec_events::linux::{ERESTART_RESTARTBLOCK, ERESTARTNOHAND, ERESTARTNOINTR, ERESTARTSYS};
 use ptrec_raw::Address;
 
+/// The bit of RFLAGS that makes the CPU trap after each instruction.
 pub const TRAP_FLAG: u64 = 1 << 8;
+/// Linux's selector for 64-bit user code.
 const CODE_SEGMENT_64: u64 = 0x33;
+/// What `orig_rax` holds in a thread that did not enter the kernel by a syscall.
 const NO_SYSCALL: u64 = u64::MAX;
-const ERESTARTSYS: i64 = 512;
-const ERESTARTNOINTR: i64 = 513;
-const ERESTARTNOHAND: i64 = 514;
-pub const ERESTART_RESTARTBLOCK: i64 = 516;
 
-/// Syscalls that any wake-up fails with EINTR before they have done anything.
+/// Syscalls that may fail with EINTR on any wake-up, and not restart. They have then done nothing, so it is safe to
+/// run them again. Those on sockets behave so when the socket has a timeout. signal(7) lists most of them.
 const FAIL_ON_WAKE_UP: [i64; 23] = {
     use libc::*;
     [
@@ -85,6 +86,7 @@ impl Registers {
         let failed = self.rax.cast_signed() == -i64::from(libc::EINTR);
         let spurious = failed && FAIL_ON_WAKE_UP.contains(&self.orig_rax.cast_signed());
         if spurious {
+            // With this code the syscall restarts, unless a handler runs: that would have failed it natively too.
             self.rax = (-ERESTARTNOHAND).cast_unsigned();
         }
         spurious

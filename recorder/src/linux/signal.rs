@@ -69,7 +69,7 @@ impl SignalSet {
     }
 }
 
-/// The kernel's `siginfo_t`.
+/// The kernel's `siginfo_t`, with `si_addr` as the only member of its union that has a name.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct SignalInfo {
@@ -96,10 +96,11 @@ impl SignalInfo {
     pub fn is_synchronous(&self) -> bool {
         let by_instruction =
             [libc::SIGILL, libc::SIGTRAP, libc::SIGBUS, libc::SIGFPE, libc::SIGSEGV, libc::SIGSYS];
+        // A signal that a process has sent has a code of 0 or below.
         self.code > 0 && by_instruction.contains(&self.number)
     }
 
-    /// The address of the data or the instruction at fault.
+    /// The address of the data or the instruction at fault. `SI_KERNEL`, as for a general protection fault, has none.
     pub fn address(&self) -> Option<Address> {
         (self.is_synchronous() && self.code != libc::SI_KERNEL).then_some(Address(self.address))
     }

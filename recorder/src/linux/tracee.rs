@@ -7,6 +7,7 @@ use ptrec_raw::{Abi, Address, Pid, Tid};
 
 use super::{Registers, SignalInfo, checked, retry_if};
 
+/// `PTRACE_PEEKDATA` and `PTRACE_POKEDATA` move this many bytes. Aligned words never cross into another page.
 const WORD: u64 = 8;
 
 /// A thread that we trace, and its process.
@@ -27,7 +28,7 @@ impl Thread {
 pub struct Tracee(pub Tid);
 
 impl Tracee {
-    /// Follows new threads, processes, execs and exits.
+    /// The options that follow new threads, processes, execs and exits.
     pub const FOLLOW: i32 = libc::PTRACE_O_TRACECLONE
         | libc::PTRACE_O_TRACEFORK
         | libc::PTRACE_O_TRACEVFORK
@@ -78,16 +79,22 @@ impl Tracee {
 
     /// Whether a thread that we had stopped has been killed since.
     pub fn is_dying(self) -> bool {
-        self.signal_info().map_or(true, |info| info.code() == libc::SIGTRAP | libc::PTRACE_EVENT_EXIT << 8)
+        // SIGKILL wakes a stopped thread. It is then on its way out, where requests fail, or at its exit stop.
+        const EXIT_STOP_CODE: i32 = libc::SIGTRAP | libc::PTRACE_EVENT_EXIT << 8;
+        self.signal_info().map_or(true, |info| info.code() == EXIT_STOP_CODE)
     }
 
     /// Sets or clears the thread's first hardware breakpoint.
     pub fn break_at(self, address: Option<Address>) -> io::Result<()> {
-        let debug_register = |number: usize| std::mem::offset_of!(libc::user, u_debugreg) + 8 * number;
+        /// DR0 has the address. DR7 enables it with its lowest bit, and its other bits are 0 for an instruction.
+        const ADDRESS_REGISTER: usize = 0;
+        const CONTROL_REGISTER: usize = 7;
+        let offset_of =
+            |register: usize| std::mem::offset_of!(libc::user, u_debugreg) + size_of::<u64>() * register;
         if let Some(address) = address {
-            self.command(libc::PTRACE_POKEUSER, debug_register(0), address.0 as usize)?;
+            self.command(libc::PTRACE_POKEUSER, offset_of(ADDRESS_REGISTER), address.0 as usize)?;
         }
-        self.command(libc::PTRACE_POKEUSER, debug_register(7), address.is_some().into())
+        self.command(libc::PTRACE_POKEUSER, offset_of(CONTROL_REGISTER), address.is_some().into())
     }
 
     pub fn registers(self) -> io::Result<Registers> {

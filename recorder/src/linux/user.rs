@@ -1,11 +1,13 @@
 //! Whose the command is, when that is not ptrec's own user.
 
-use std::ffi::{CStr, OsStr, OsString};
+use std::ffi::{CStr, CString, OsStr, OsString};
+use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
 use std::str::FromStr;
 use std::{fmt, io};
 
-use super::{checked, procfs};
+use rustix::process::{Gid, Uid, getegid, geteuid, getgroups};
+use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
 
 /// Written as `UID,GID,GROUP...`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,44 +21,66 @@ pub struct User {
 
 impl User {
     pub fn current() -> io::Result<Self> {
-        let ours = procfs::Status::ours()?;
-        let groups = ours.words("Groups").filter_map(|group| group.parse().ok()).collect();
-        Ok(Self { uid: ours.effective("Uid"), gid: ours.effective("Gid"), groups, variables: Vec::new() })
+        let groups = getgroups()?.into_iter().map(Gid::as_raw).collect();
+        Ok(Self { uid: geteuid().as_raw(), gid: getegid().as_raw(), groups, variables: Vec::new() })
     }
 
     /// The user who made us root with sudo.
     pub fn behind_sudo() -> Option<Self> {
-        const MOST_GROUPS: i32 = 1 << 16;
-        let (uid, gid) =
-            ptrec_raw::sudo_user().filter(|_| Self::current().is_ok_and(|ours| ours.uid == 0))?;
-        let mut user = Self { uid, gid, groups: vec![gid], variables: Vec::new() };
-        let (mut entry, mut strings) = (std::mem::MaybeUninit::zeroed(), vec![0; 1 << 16]);
-        let (mut found, mut groups, mut count) =
-            (std::ptr::null_mut(), vec![0; MOST_GROUPS as usize], MOST_GROUPS);
-        // SAFETY: each buffer has the length given. An entry that is found holds C strings inside `strings`.
-        unsafe {
-            libc::getpwuid_r(uid, entry.as_mut_ptr(), strings.as_mut_ptr(), strings.len(), &mut found);
-            let Some(entry) = found.as_ref() else { return Some(user) };
-            if libc::getgrouplist(entry.pw_name, gid, groups.as_mut_ptr(), &mut count) > 0 {
-                user.groups = groups[..count as usize].to_vec();
-            }
-            for (name, value) in [("HOME", entry.pw_dir), ("USER", entry.pw_name), ("LOGNAME", entry.pw_name)]
-            {
-                user.variables
-                    .push((name.into(), OsStr::from_bytes(CStr::from_ptr(value).to_bytes()).into()));
-            }
-        }
-        Some(user)
+        let (uid, gid) = ptrec_files::sudo_user().filter(|_| geteuid().is_root())?;
+        // A user that the password database does not know still has the ids that sudo has passed on.
+        let Some(account) = Account::of(uid) else {
+            return Some(Self { uid, gid, groups: vec![gid], variables: Vec::new() });
+        };
+        let groups = account.groups(gid).unwrap_or_else(|| vec![gid]);
+        let variables = [("HOME", &account.home), ("USER", &account.name), ("LOGNAME", &account.name)]
+            .map(|(name, value)| (name.into(), OsStr::from_bytes(value.to_bytes()).into()));
+        Some(Self { uid, gid, groups, variables: variables.into() })
     }
 
-    /// Gives up this process's own identity for good.
-    pub fn assume(&self) -> io::Result<()> {
-        // SAFETY: the list has the length given, and the other calls touch no memory.
+    /// Gives up the calling thread's own identity for good. It is for a process that has only that thread.
+    pub(super) fn assume(&self) -> io::Result<()> {
+        // The kernel checks the ids. The user's comes last, since it takes away the right to change the others.
+        let groups: Vec<_> = self.groups.iter().copied().map(Gid::from_raw_unchecked).collect();
+        set_thread_groups(&groups)?;
+        set_thread_gid(Gid::from_raw_unchecked(self.gid))?;
+        Ok(set_thread_uid(Uid::from_raw_unchecked(self.uid))?)
+    }
+}
+
+/// An entry of the password database.
+struct Account {
+    name: CString,
+    home: CString,
+}
+
+impl Account {
+    fn of(uid: u32) -> Option<Self> {
+        /// Far more than the strings of any entry need.
+        const STRING_BYTES: usize = 1 << 16;
+        let mut entry = MaybeUninit::zeroed();
+        let mut strings = vec![0; STRING_BYTES];
+        let mut found = std::ptr::null_mut();
+        // SAFETY: the buffer has the length given. An entry that is found holds C strings inside it.
         unsafe {
-            checked(libc::setgroups(self.groups.len(), self.groups.as_ptr()))?;
-            checked(libc::setgid(self.gid))?;
-            checked(libc::setuid(self.uid)).map(drop)
+            libc::getpwuid_r(uid, entry.as_mut_ptr(), strings.as_mut_ptr(), strings.len(), &mut found);
+            let entry = found.as_ref()?;
+            Some(Self {
+                name: CStr::from_ptr(entry.pw_name).into(),
+                home: CStr::from_ptr(entry.pw_dir).into(),
+            })
         }
+    }
+
+    /// All groups that a login would give the user, with this one among them.
+    fn groups(&self, primary: u32) -> Option<Vec<u32>> {
+        const NGROUPS_MAX: i32 = 1 << 16;
+        let mut groups = vec![0; NGROUPS_MAX as usize];
+        let mut count = NGROUPS_MAX;
+        // SAFETY: the name is a C string, and the list has room for `count` groups.
+        let result =
+            unsafe { libc::getgrouplist(self.name.as_ptr(), primary, groups.as_mut_ptr(), &mut count) };
+        (result > 0).then(|| groups[..count as usize].to_vec())
     }
 }
 

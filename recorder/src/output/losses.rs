@@ -1,4 +1,7 @@
 //! Counts what a recording lacks, from the records and events that were written.
+//!
+//! ptrec's last line comes from here, and not from what the engines believe. The rules are the converter's own, so
+//! "nothing lost" cannot be said of a recording whose trace will have a gap for a missing thread or end.
 
 use ptrec_raw::loss::{self, Evidence, Life};
 use ptrec_raw::{Event, EventKind, Header, Record, Settings, StreamId};
@@ -40,7 +43,9 @@ impl Losses {
         let gaps = events.iter().filter(|event| matches!(event.kind, EventKind::Gap { .. }));
         self.written_gaps += gaps.count() as u64;
         if let Some(&index) = self.indexes.get(&stream) {
-            events.iter().for_each(|event| self.lives[index].add_event(event));
+            for event in events {
+                self.lives[index].add_event(event);
+            }
         }
     }
 

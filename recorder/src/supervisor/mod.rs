@@ -7,8 +7,8 @@
 //! A thread can be changed only while it is stopped, and stopping all threads at once would hold the program up for as
 //! long as its slowest thread takes. So the supervisor never does. A decision, such as opening the window, taking a
 //! snapshot or giving up on a process, is only noted, and the threads that it concerns are interrupted. Each thread then
-//! catches up with all decisions at its next stop, in [`Supervisor::proceed`]. That is the only place where a running
-//! thread is handed to the engine or taken from it, so decisions may overtake each other freely.
+//! catches up with all decisions at its next stop, in [`Supervisor::proceed`]. That compares the thread with the
+//! present state, and not with each change, so it does not matter how many decisions a thread has slept through.
 //!
 //! Threads are followed outside the window too, but run natively there. Once the window has closed for good they are
 //! detached, and the session ends when none is left.
