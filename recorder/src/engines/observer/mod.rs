@@ -19,6 +19,5 @@ mod tracepoints;
 
 pub use scope::Scope;
 pub use settings::ObserverSettings;
-pub use tally::Tally;
 pub use threads::Observer;
 pub use tracepoints::{EventRequest, SampledStacks, choose as choose_tracepoints};
