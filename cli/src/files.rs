@@ -1,4 +1,10 @@
 //! Output files. They are written whole or not at all, and are private to their owner.
+//!
+//! Output is written under a hidden name beside its target, and renamed when it is whole. So a failure leaves the earlier
+//! file as it was, and a reader that has mapped that file is not disturbed.
+//!
+//! A killed command cannot remove its hidden output, so the next one that writes into that folder does. To tell such
+//! leftovers from the work of a command that still runs, each writer holds a lock on its own.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufWriter, Write};
@@ -10,7 +16,9 @@ use ptrec_files::{PARTIAL_PREFIX, PARTIAL_SUFFIX, hand_over, is_partial};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use tempfile::{NamedTempFile, TempDir};
 
+/// How much is gathered for one write.
 const BUFFER_SIZE: usize = 1 << 16;
+/// The name of a new folder inside its hidden one.
 const NEW: &str = "new";
 
 /// Writes to a file, a device, or standard output if the path is `-`.
@@ -91,6 +99,7 @@ pub fn replace_folder(
         return Err(explain_lack_of_room(error, path));
     }
     hand_over(&File::open(&new)?);
+    // After the exchange, the earlier folder is inside the hidden one, and is removed with it.
     if renameat_with(CWD, &new, CWD, &target, RenameFlags::EXCHANGE).is_ok() {
         return Ok(());
     }

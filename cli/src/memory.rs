@@ -10,7 +10,8 @@ use memmap2::{MmapMut, MmapOptions};
 
 use crate::limits::Limit;
 
-/// More than a new thread's stack, or any one request that a C library makes for us.
+/// Memory counts as short when this much cannot be mapped.
+/// It is more than a new thread's stack, or any one request that a C library makes for us.
 const SPARE_BYTES: usize = 8 << 20;
 
 /// The system's allocator, except that a failed allocation ends the process with an error message.
@@ -43,6 +44,7 @@ impl Allocator {
         }));
     }
 
+    /// Allocates, tries once more after freeing the reserve, and then ends the process.
     #[inline]
     fn checked(&self, allocate: impl Fn() -> *mut u8) -> *mut u8 {
         let mut memory = allocate();
@@ -56,11 +58,11 @@ impl Allocator {
         memory
     }
 
-    /// Nothing here may allocate.
+    /// Prints the message and ends the process. Nothing here may allocate.
     #[cold]
     fn give_up(&self) -> ! {
         static IS_ENDING: AtomicBool = AtomicBool::new(false);
-        // Threads tend to run out together. The first one speaks, and ends the others.
+        // Threads tend to run out together. The first one prints the message, and the others wait for its exit.
         while IS_ENDING.swap(true, Ordering::Relaxed) {
             std::thread::yield_now();
         }
@@ -115,7 +117,8 @@ static RESERVE: Mutex<Option<MmapMut>> = Mutex::new(None);
 static RESERVE_IS_SPENT: AtomicBool = AtomicBool::new(false);
 
 impl MemoryReserve {
-    /// The reserve is this part of the limit. A table that grows needs a block as large as all that it holds.
+    /// The reserve is the limit divided by this. It must be large, because a table that grows asks at once for as much
+    /// as it already holds.
     const PART_OF_LIMIT: u64 = 8;
 
     /// Sets the reserve aside if memory is limited. It takes only address space, since nothing touches it.

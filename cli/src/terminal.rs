@@ -27,6 +27,7 @@ pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
 
 /// Text with its control characters escaped, so that a traced program's names cannot drive the terminal.
 pub fn printable(text: &str) -> Cow<'_, str> {
+    // The two ranges are Unicode's controls for the direction of text, with which a name could disguise a whole line.
     let is_unsafe =
         |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     if !text.contains(is_unsafe) {
@@ -62,8 +63,10 @@ pub fn file_size(bytes: u64) -> impl Display {
 
 /// Up to five of the `known` names that a user who typed `wanted` may have meant, nearest first.
 pub fn nearest_names<'a>(wanted: &str, known: impl IntoIterator<Item = &'a str>) -> Vec<&'a str> {
+    const MOST_SUGGESTIONS: usize = 5;
     let wanted = wanted.to_lowercase();
-    // In a short name, one slip makes the two look less alike than strangers.
+    // In a short name, one typing error lowers the similarity so far that unrelated names would score higher.
+    // So a name that is only one edit away gets a whole point more.
     let score = |name: &str| {
         strsim::jaro_winkler(&wanted, name) + f64::from(strsim::osa_distance(&wanted, name) <= 1)
     };
@@ -71,7 +74,7 @@ pub fn nearest_names<'a>(wanted: &str, known: impl IntoIterator<Item = &'a str>)
         known.into_iter().map(|name| (score(&name.to_lowercase()), name)).collect();
     scored.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(b.1)));
     scored.dedup_by_key(|(_, name)| *name);
-    scored.into_iter().take(5).map(|(_, name)| name).collect()
+    scored.into_iter().take(MOST_SUGGESTIONS).map(|(_, name)| name).collect()
 }
 
 /// A progress bar on standard error. It shows only on a terminal, and clears itself when dropped.

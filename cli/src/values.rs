@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+/// Linux's largest `NR_CPUS` on x86-64. It keeps a range such as `0-4000000000` from filling memory.
 const MOST_CPUS: u32 = 8192;
 
 /// A count: `1000000`, `1_000_000`, `1,000,000`, `1M` or `2.5k`.
@@ -52,6 +53,7 @@ pub fn parse_cpus(text: &str) -> Result<BTreeSet<u32>, String> {
     Ok(ranges.into_iter().flatten().collect())
 }
 
+/// Reads a decimal number and its suffix, whose factor `unit` gives. The result must be a whole number.
 fn scaled(text: &str, unit: impl Fn(&str) -> Option<u64>) -> Option<u64> {
     let text = text.trim().to_ascii_lowercase();
     let (number, suffix) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
@@ -61,10 +63,11 @@ fn scaled(text: &str, unit: impl Fn(&str) -> Option<u64>) -> Option<u64> {
     if misplaced_separator || (suffix.is_empty() && !fraction.is_empty()) {
         return None;
     }
+    // Without floating point, `2.5k` is 25 times 1000, divided by 10.
     let digits: u128 = (whole.replace([',', '_', ' '], "") + fraction).parse().ok()?;
     let value = digits.checked_mul(unit(suffix)?.into())?;
     let divisor = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
-    value.is_multiple_of(divisor).then(|| (value / divisor).try_into().ok())?
+    if value.is_multiple_of(divisor) { (value / divisor).try_into().ok() } else { None }
 }
 
 #[cfg(test)]

@@ -18,6 +18,7 @@ pub(crate) enum Operator {
     Matches,
 }
 
+/// Where an operator has two spellings, the first is the kernel's.
 const SPELLINGS: [(&str, Operator); 9] = [
     ("==", Operator::Equal),
     ("=", Operator::Equal),
@@ -60,7 +61,7 @@ enum Node {
     Any(Vec<Condition>),
     All(Vec<Condition>),
     Not(Box<Condition>),
-    Compare(String, Operator, Value),
+    Compare { field: String, operator: Operator, constant: Value },
 }
 
 impl Condition {
@@ -70,7 +71,7 @@ impl Condition {
     pub const NEVER: Self = Self(Node::Constant(false));
 
     pub(crate) fn compare(field: &str, operator: Operator, constant: Value) -> Self {
-        Self(Node::Compare(field.to_owned(), operator, constant))
+        Self(Node::Compare { field: field.to_owned(), operator, constant })
     }
 
     /// Holds if one of these does.
@@ -84,32 +85,37 @@ impl Condition {
     }
 
     /// The kernel's language has no constants, so they are folded away.
+    /// `neutral` is the constant that makes no difference to the result, and its opposite decides it.
     fn join(parts: impl IntoIterator<Item = Self>, neutral: Self, node: fn(Vec<Self>) -> Node) -> Self {
         let mut parts: Vec<_> = parts.into_iter().filter(|part| *part != neutral).collect();
-        match parts.len() {
-            _ if parts.contains(&!neutral.clone()) => !neutral,
-            0 | 1 => parts.pop().unwrap_or(neutral),
-            _ => Self(node(parts)),
+        let deciding = !neutral.clone();
+        if parts.contains(&deciding) {
+            deciding
+        } else if parts.len() > 1 {
+            Self(node(parts))
+        } else {
+            parts.pop().unwrap_or(neutral)
         }
     }
 
+    /// Gives a field another name in every comparison.
     pub(crate) fn rename(&mut self, old: &str, new: &str) {
         match &mut self.0 {
             Node::Any(parts) | Node::All(parts) => parts.iter_mut().for_each(|part| part.rename(old, new)),
             Node::Not(part) => part.rename(old, new),
-            Node::Compare(field, ..) if field == old => new.clone_into(field),
-            Node::Compare(..) | Node::Constant(_) => {}
+            Node::Compare { field, .. } if field == old => new.clone_into(field),
+            Node::Compare { .. } | Node::Constant(_) => {}
         }
     }
 
-    /// A comparison with a field that has no value is false.
+    /// Whether it holds of the event whose fields have these values. A comparison with a field that has none is false.
     pub fn holds(&self, value_of: &impl Fn(&str) -> Option<Value>) -> bool {
         match &self.0 {
             Node::Constant(holds) => *holds,
             Node::Any(parts) => parts.iter().any(|part| part.holds(value_of)),
             Node::All(parts) => parts.iter().all(|part| part.holds(value_of)),
             Node::Not(part) => !part.holds(value_of),
-            Node::Compare(field, operator, constant) => {
+            Node::Compare { field, operator, constant } => {
                 value_of(field).is_some_and(|value| operator.holds(&value, constant))
             }
         }
@@ -136,7 +142,7 @@ impl fmt::Display for Condition {
             Node::Any(parts) => write!(f, "({})", joined(parts, " || ")),
             Node::All(parts) => write!(f, "({})", joined(parts, " && ")),
             Node::Not(part) => write!(f, "!({part})"),
-            Node::Compare(field, operator, constant) => {
+            Node::Compare { field, operator, constant } => {
                 write!(
                     f,
                     "{field} {} ",

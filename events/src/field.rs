@@ -6,7 +6,12 @@ use anyhow::{Result, ensure};
 use ptrec_cli::parse_duration;
 use ptrec_raw::Abi;
 
-use crate::{linux, msr, unknown};
+use crate::flags::flag_names;
+use crate::suggest::unknown;
+use crate::{linux, msr};
+
+/// A number this large is more likely an address than a count, and is shown in hex.
+const SMALLEST_LIKELY_ADDRESS: i128 = 1 << 46;
 
 /// What a field's values stand for.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,7 +73,7 @@ impl Field {
         Self { name: name.to_owned(), meaning, bytes: 8, is_signed: true }
     }
 
-    /// The number that these bits are in this field.
+    /// The number that these bits stand for in this field: cut to its size, and sign-extended if it is signed.
     pub(crate) fn number(&self, bits: u64) -> i128 {
         let spare = 64 - 8 * u32::from(self.bytes.clamp(1, 8));
         if self.is_signed {
@@ -88,7 +93,9 @@ impl Field {
         if let Ok(number) =
             digits.strip_prefix("0x").map_or_else(|| digits.parse(), |hex| u64::from_str_radix(hex, 16))
         {
-            let (number, limit) = (sign * i128::from(number), 1 << (8 * self.bytes.clamp(1, 8)));
+            let number = sign * i128::from(number);
+            // Either the signed or the unsigned spelling of the same bits will do.
+            let limit = 1 << (8 * self.bytes.clamp(1, 8));
             ensure!((-limit / 2..limit).contains(&number), "{text} does not fit into {}", self.name);
             return Ok(number);
         }
@@ -101,6 +108,7 @@ impl Field {
         Ok(if self.meaning == Meaning::Result { value } else { sign * value })
     }
 
+    /// Whether a name was typed in another case, or without its usual prefix.
     fn is_same_name(&self, known: &str, typed: &str) -> bool {
         match self.meaning {
             Meaning::Msr => msr::short_name(known) == msr::short_name(&typed.to_uppercase()),
@@ -109,13 +117,14 @@ impl Field {
         }
     }
 
+    /// The names that a filter may use for values of this field.
     fn names(&self) -> Vec<(Cow<'_, str>, i128)> {
         let errors =
             |sign: i128| linux::errors().map(move |(name, result)| (name.into(), sign * i128::from(result)));
         let signals = linux::signals().map(|(name, number)| (name, number.into()));
         match &self.meaning {
             Meaning::Syscall => linux::syscalls()
-                .filter(|it| it.0 == Abi::X86_64)
+                .filter(|(abi, ..)| *abi == Abi::X86_64)
                 .map(|(_, number, name)| (name.into(), number.into()))
                 .collect(),
             Meaning::Argument => linux::CONSTANTS
@@ -140,9 +149,10 @@ impl Field {
             Meaning::Syscall => linux::syscall_name(Abi::X86_64, number.try_into().ok()?).map(Cow::from),
             Meaning::Result => Some(format!("-{}", linux::error_name(number.try_into().ok()?)?).into()),
             Meaning::Errno => linux::error_name((-number).try_into().ok()?).map(Cow::from),
-            Meaning::Signal => {
-                u8::try_from(number).ok().filter(|it| (1..=64).contains(it)).map(linux::signal_name)
-            }
+            Meaning::Signal => u8::try_from(number)
+                .ok()
+                .filter(|it| (1..=linux::LAST_SIGNAL).contains(it))
+                .map(linux::signal_name),
             Meaning::Msr => msr::name(number.try_into().ok()?),
             Meaning::Symbols(all) => {
                 all.iter().find(|(_, value)| self.number(*value) == number).map(|it| Cow::from(&it.0))
@@ -162,21 +172,8 @@ impl Field {
             Meaning::Argument | Meaning::Result | Meaning::Array if self.bytes == 8 => {
                 linux::value_text(number as u64)
             }
-            _ if number >= 1 << 46 => format!("{number:#x}"),
+            _ if number >= SMALLEST_LIKELY_ADDRESS => format!("{number:#x}"),
             _ => number.to_string(),
         }
     }
-}
-
-/// `A|B|0x40`. Each name takes its bits, so names for several come first.
-pub(crate) fn flag_names<'a>(mut left: u64, flags: impl Iterator<Item = (&'a str, u64)>) -> Option<String> {
-    let mut names = Vec::new();
-    for (name, bits) in flags {
-        if bits != 0 && left & bits == bits {
-            names.push(name);
-            left &= !bits;
-        }
-    }
-    let rest = if left == 0 { String::new() } else { format!("|{left:#x}") };
-    (!names.is_empty()).then(|| names.join("|") + &rest)
 }

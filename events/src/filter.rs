@@ -1,10 +1,21 @@
 //! The language of `--filter`, such as `ret == ENOENT && arg0 != 3`.
+//!
+//! ```text
+//! any        = all { ("||" | "or") all }
+//! all        = condition { ("&&" | "and") condition }
+//! condition  = ("!" | "not") condition | "(" any ")" | FIELD OPERATOR VALUE
+//! ```
+//!
+//! Parsing checks only the syntax. One filter may serve several kinds of event, and what a value means depends on its
+//! field: `ENOENT` is -2 in `ret` and 2 in `errno`. So values stay text until [`Filter::bind`].
 
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::condition::{Condition, Operator};
-use crate::{Field, Meaning, Value, unknown};
+use crate::suggest::unknown;
+use crate::{Field, Meaning, Value};
 
+/// The parser recurses, so deeper nesting could overflow the stack.
 const DEEPEST_NESTING: usize = 64;
 
 /// Longer symbols come first, so that each is read whole.
@@ -14,15 +25,16 @@ const QUOTES: [char; 2] = ['"', '\''];
 /// A filter as it was typed. What its names mean depends on the event.
 #[derive(Clone, Debug)]
 pub struct Filter {
-    shape: Shape,
+    expression: Expression,
     comparisons: Vec<Comparison>,
 }
 
 #[derive(Clone, Debug)]
-enum Shape {
-    Any(Vec<Shape>),
-    All(Vec<Shape>),
-    Not(Box<Shape>),
+enum Expression {
+    Any(Vec<Expression>),
+    All(Vec<Expression>),
+    Not(Box<Expression>),
+    /// An index into [`Filter::comparisons`].
     Comparison(usize),
 }
 
@@ -37,9 +49,9 @@ impl Filter {
     /// Checks the syntax.
     pub fn parse(text: &str) -> Result<Self> {
         let mut parser = Parser { rest: text, comparisons: Vec::new() };
-        let shape = parser.any(0)?;
+        let expression = parser.any(0)?;
         match parser.next() {
-            None => Ok(Self { shape, comparisons: parser.comparisons }),
+            None => Ok(Self { expression, comparisons: parser.comparisons }),
             Some(token) => bail!("expected && or ||, and found '{token}'"),
         }
     }
@@ -50,11 +62,12 @@ impl Filter {
     pub fn bind(&self, kinds: &[Vec<Field>]) -> Result<Vec<Condition>> {
         let tests = self.comparisons.iter().map(|comparison| comparison.bind_all(kinds));
         let tests = tests.collect::<Result<Vec<_>>>()?;
-        Ok((0..kinds.len()).map(|kind| self.shape.fill(&|index| tests[index][kind].clone())).collect())
+        Ok((0..kinds.len()).map(|kind| self.expression.fill(&|index| tests[index][kind].clone())).collect())
     }
 }
 
-impl Shape {
+impl Expression {
+    /// The condition in which each comparison is what `test` gives for its index.
     fn fill(&self, test: &impl Fn(usize) -> Condition) -> Condition {
         match self {
             Self::Any(parts) => Condition::any(parts.iter().map(|part| part.fill(test))),
@@ -66,35 +79,51 @@ impl Shape {
 }
 
 impl Comparison {
+    /// The condition for each kind of event. If it suits none, the error is that of the first kind with the field.
     fn bind_all(&self, kinds: &[Vec<Field>]) -> Result<Vec<Condition>> {
         let is_meant = |field: &&Field| field.name.eq_ignore_ascii_case(&self.field);
-        let fields: Vec<_> = kinds.iter().map(|fields| fields.iter().find(is_meant)).collect();
-        let bind = |field: &Field| {
-            // A plain number borrows the names of its namesakes, so that a name selects what its value would.
-            let namesakes = fields
-                .iter()
-                .flatten()
-                .filter(|it| field.meaning == Meaning::Number && it.meaning != Meaning::Number);
-            let meanings = [&field.meaning].into_iter().chain(namesakes.map(|it| &it.meaning));
-            let tries =
-                meanings.map(|meaning| self.bind(&Field { meaning: meaning.clone(), ..field.clone() }));
-            tries.reduce(Result::or).unwrap_or(Ok(Condition::NEVER))
-        };
-        let tests: Vec<_> = fields.iter().map(|field| field.map(bind)).collect();
-        if tests.iter().flatten().any(Result::is_ok) {
-            return Ok(tests
-                .into_iter()
-                .map(|test| test.and_then(Result::ok).unwrap_or(Condition::NEVER))
-                .collect());
+        let fields: Vec<Option<&Field>> = kinds.iter().map(|fields| fields.iter().find(is_meant)).collect();
+        let mut conditions = vec![Condition::NEVER; kinds.len()];
+        let mut suits_any = false;
+        let mut first_error = None;
+        for (field, condition) in fields.iter().zip(&mut conditions) {
+            let Some(field) = field else { continue };
+            match self.bind_with_namesakes(field, fields.iter().flatten().copied()) {
+                Ok(bound) => {
+                    *condition = bound;
+                    suits_any = true;
+                }
+                Err(error) => first_error = first_error.or(Some(error)),
+            }
         }
-        let error = tests.into_iter().flatten().find_map(Result::err);
-        Err(error
-            .unwrap_or_else(|| unknown("field", &self.field, kinds.iter().flatten().map(|it| &*it.name))))
+        if suits_any {
+            return Ok(conditions);
+        }
+        let known = kinds.iter().flatten().map(|field| field.name.as_str());
+        Err(first_error.unwrap_or_else(|| unknown("field", &self.field, known)))
+    }
+
+    /// A field that is a plain number also accepts the names of values that fields of the same name have in other kinds
+    /// of event. A name then selects the same events as its number would.
+    fn bind_with_namesakes<'a>(
+        &self,
+        field: &Field,
+        namesakes: impl Iterator<Item = &'a Field>,
+    ) -> Result<Condition> {
+        let mut bound = self.bind(field);
+        if field.meaning == Meaning::Number {
+            for namesake in namesakes.filter(|namesake| namesake.meaning != Meaning::Number) {
+                bound = bound
+                    .or_else(|_| self.bind(&Field { meaning: namesake.meaning.clone(), ..field.clone() }));
+            }
+        }
+        bound
     }
 
     fn bind(&self, field: &Field) -> Result<Condition> {
         use Operator::{Equal, Matches, NotEqual};
-        let (name, operator) = (&field.name, self.operator);
+        let name = &field.name;
+        let operator = self.operator;
         let test = |value| Condition::compare(name, operator, value);
         ensure!(field.meaning != Meaning::Array, "{name} is an array, which cannot be compared");
         if field.meaning == Meaning::Text {
@@ -107,7 +136,7 @@ impl Comparison {
         ensure!(operator != Matches, "{name} is a number, and ~ is for text");
         let number = field.constant(&self.value)?;
         let whole = test(Value::Number(field.number(number as u64)));
-        // An `int` argument may fill only half of its register.
+        // A negative `int` argument may fill only the low half of its register, so both forms count.
         let is_short = field.meaning == Meaning::Argument && (i32::MIN.into()..0).contains(&number);
         let both = [whole.clone(), test(Value::Number((number as u32).into()))];
         Ok(match operator {
@@ -124,6 +153,7 @@ struct Parser<'a> {
 }
 
 impl<'a> Parser<'a> {
+    /// Takes the next token: a symbol, a quoted text with its quotes, or a word.
     fn next(&mut self) -> Option<&'a str> {
         let text = self.rest.trim_start();
         let symbol_at = |index: usize| SYMBOLS.iter().find(|symbol| text[index..].starts_with(**symbol));
@@ -139,6 +169,7 @@ impl<'a> Parser<'a> {
         Some(token)
     }
 
+    /// Takes the next token if it is one of these.
     fn take(&mut self, spellings: &[&str]) -> bool {
         let before = self.rest;
         let is_next =
@@ -149,28 +180,32 @@ impl<'a> Parser<'a> {
         is_next
     }
 
-    fn any(&mut self, depth: usize) -> Result<Shape> {
+    fn any(&mut self, depth: usize) -> Result<Expression> {
         let mut alternatives = Vec::new();
         while alternatives.is_empty() || self.take(&["||", "or"]) {
             let mut conditions = vec![self.condition(depth)?];
             while self.take(&["&&", "and"]) {
                 conditions.push(self.condition(depth)?);
             }
-            alternatives.push(Shape::All(conditions));
+            alternatives.push(Expression::All(conditions));
         }
-        Ok(Shape::Any(alternatives))
+        Ok(Expression::Any(alternatives))
     }
 
-    fn condition(&mut self, depth: usize) -> Result<Shape> {
+    fn condition(&mut self, depth: usize) -> Result<Expression> {
         ensure!(depth <= DEEPEST_NESTING, "it is nested more than {DEEPEST_NESTING} deep");
         if self.take(&["!", "not"]) {
-            return Ok(Shape::Not(Box::new(self.condition(depth + 1)?)));
+            return Ok(Expression::Not(Box::new(self.condition(depth + 1)?)));
         }
         if self.take(&["("]) {
             let inner = self.any(depth + 1)?;
             ensure!(self.take(&[")"]), "a ) is missing");
             return Ok(inner);
         }
+        self.comparison()
+    }
+
+    fn comparison(&mut self) -> Result<Expression> {
         let field = self.next().context("it ends where a field should follow, as in 'ret == ENOENT'")?;
         let operator = self.next().and_then(Operator::spelled);
         let operator =
@@ -185,7 +220,7 @@ impl<'a> Parser<'a> {
             None => value,
         };
         self.comparisons.push(Comparison { field: field.to_owned(), operator, value: value.to_owned() });
-        Ok(Shape::Comparison(self.comparisons.len() - 1))
+        Ok(Expression::Comparison(self.comparisons.len() - 1))
     }
 }
 

@@ -5,12 +5,12 @@ use std::borrow::Cow;
 use ptrec_cli::printable;
 use ptrec_raw::{StackFrame, Tid};
 
-/// An event, this many nanoseconds into the recording.
+/// The line for an event, this many nanoseconds into the recording.
 pub fn event(nanos: u64, tid: Tid, comm: &str, text: &str) -> String {
     format!("{:>11.6}  {:>7} {:15}  {}", nanos as f64 / 1e9, tid.0, printable(comm), printable(text))
 }
 
-/// A call in the stack under an event.
+/// The line for a call in the stack under an event.
 pub fn call(function: &str, module: &str) -> String {
     format!("{:16}{} ({})", "", printable(function), printable(module))
 }

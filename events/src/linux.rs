@@ -20,6 +20,10 @@ pub const ERESTARTNOHAND: i64 = 514;
 /// Unless a handler runs, the thread goes on with `restart_syscall`, which knows how much of a timeout is left.
 pub const ERESTART_RESTARTBLOCK: i64 = 516;
 
+/// The highest signal, which is the last of the real-time ones.
+pub(crate) const LAST_SIGNAL: u8 = 64;
+
+/// The names of the signals from 1 on. The real-time signals have none.
 const SIGNALS: [&str; 31] = [
     "SIGHUP",
     "SIGINT",
@@ -115,7 +119,8 @@ pub fn error_name(result: i64) -> Option<&'static str> {
 
 /// Every error's name, with the result that stands for it.
 pub fn errors() -> impl Iterator<Item = (&'static str, i64)> {
-    let aliases = [("EWOULDBLOCK", -11), ("ENOTSUP", -95)];
+    let result_of = |errno: Errno| -i64::from(errno.into_raw());
+    let aliases = [("EWOULDBLOCK", result_of(Errno::EAGAIN)), ("ENOTSUP", result_of(Errno::EOPNOTSUPP))];
     (-MAX_ERRNO..0).filter_map(|result| Some((error_name(result)?, result))).chain(aliases)
 }
 
@@ -129,8 +134,15 @@ pub fn result_text(result: i64) -> String {
 
 /// A syscall's argument: small numbers in decimal, others in hex.
 pub fn value_text(value: u64) -> String {
+    /// From here on, a value is more likely an address or a set of flags than a count.
+    const SMALLEST_IN_HEX: i64 = 1 << 20;
+    // A negative `int` may fill only the low half of its register.
     let narrowed = u32::try_from(value).map_or(value.cast_signed(), |low| low.cast_signed().into());
-    if (-MAX_ERRNO..1 << 20).contains(&narrowed) { narrowed.to_string() } else { format!("{value:#x}") }
+    if (-MAX_ERRNO..SMALLEST_IN_HEX).contains(&narrowed) {
+        narrowed.to_string()
+    } else {
+        format!("{value:#x}")
+    }
 }
 
 /// `SIGINT`, or `SIG40` for one without a name. In a trace, 0 stands for a signal whose number is unknown.
@@ -144,5 +156,5 @@ pub fn signal_name(number: u8) -> Cow<'static, str> {
 
 /// Every signal's name and number.
 pub fn signals() -> impl Iterator<Item = (Cow<'static, str>, u8)> {
-    (1..=64).map(|number| (signal_name(number), number))
+    (1..=LAST_SIGNAL).map(|number| (signal_name(number), number))
 }

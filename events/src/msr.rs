@@ -2,9 +2,9 @@
 
 use std::borrow::Cow;
 
-use crate::field::flag_names;
+use crate::flags::flag_names;
 
-/// Runs of consecutive registers.
+/// Consecutive registers: the first one's number, and the names with spaces between them.
 const RUNS: &[(u32, &str)] = &[
     (0x10, "IA32_TSC"),
     (0x17, "IA32_PLATFORM_ID"),
@@ -77,18 +77,27 @@ const RUNS: &[(u32, &str)] = &[
     (0xc001_1029, "AMD_DE_CFG"),
 ];
 
-/// Numbered registers: the first, the distance between two, how many there are, and the name with # for the number.
-const SERIES: &[(u32, u32, u32, &str)] = &[
-    (0xc1, 1, 8, "IA32_PMC#"),
-    (0x186, 1, 8, "IA32_PERFEVTSEL#"),
-    (0x200, 2, 10, "IA32_MTRR_PHYSBASE#"),
-    (0x201, 2, 10, "IA32_MTRR_PHYSMASK#"),
-    (0x309, 1, 4, "IA32_FIXED_CTR#"),
-    (0x400, 4, 32, "IA32_MC#_CTL"),
-    (0x401, 4, 32, "IA32_MC#_STATUS"),
-    (0x402, 4, 32, "IA32_MC#_ADDR"),
-    (0x403, 4, 32, "IA32_MC#_MISC"),
-    (0x4c1, 1, 8, "IA32_A_PMC#"),
+/// Registers whose names differ only in a number, which counts from 0.
+struct Series {
+    first: u32,
+    /// The distance from one register to the next.
+    step: u32,
+    count: u32,
+    /// The name, with # for the number.
+    name: &'static str,
+}
+
+const SERIES: &[Series] = &[
+    Series { first: 0xc1, step: 1, count: 8, name: "IA32_PMC#" },
+    Series { first: 0x186, step: 1, count: 8, name: "IA32_PERFEVTSEL#" },
+    Series { first: 0x200, step: 2, count: 10, name: "IA32_MTRR_PHYSBASE#" },
+    Series { first: 0x201, step: 2, count: 10, name: "IA32_MTRR_PHYSMASK#" },
+    Series { first: 0x309, step: 1, count: 4, name: "IA32_FIXED_CTR#" },
+    Series { first: 0x400, step: 4, count: 32, name: "IA32_MC#_CTL" },
+    Series { first: 0x401, step: 4, count: 32, name: "IA32_MC#_STATUS" },
+    Series { first: 0x402, step: 4, count: 32, name: "IA32_MC#_ADDR" },
+    Series { first: 0x403, step: 4, count: 32, name: "IA32_MC#_MISC" },
+    Series { first: 0x4c1, step: 1, count: 8, name: "IA32_A_PMC#" },
 ];
 
 /// Linux's names, where they differ from Intel's. They are accepted, and not shown.
@@ -127,9 +136,10 @@ const BITS: &[(u32, &str)] = &[
     (0xc000_0084, "CF - PF - AF - ZF SF TF IF DF OF - - NT - RF VM AC VIF VIP ID"),
 ];
 
+/// Every name with its number. Where a register has two names, the one to show comes first.
 pub(crate) fn all() -> impl Iterator<Item = (Cow<'static, str>, u32)> {
     let runs = RUNS.iter().flat_map(|&(first, names)| names.split(' ').zip(first..));
-    let series = SERIES.iter().flat_map(|&(first, step, count, name)| {
+    let series = SERIES.iter().flat_map(|&Series { first, step, count, name }| {
         (0..count).map(move |index| (name.replace('#', &index.to_string()).into(), first + step * index))
     });
     runs.chain(ALIASES).map(|(name, number)| (name.into(), number)).chain(series)
@@ -144,6 +154,7 @@ pub(crate) fn short_name(name: &str) -> &str {
     name.trim_start_matches("MSR_").trim_start_matches("IA32_")
 }
 
+/// The bits that are set in the value of a register, if we know their names.
 pub(crate) fn bit_names(register: u32, value: u64) -> Option<String> {
     let names = BITS.iter().find(|it| it.0 == register)?.1.split(' ').enumerate();
     flag_names(value, names.filter(|(_, name)| *name != "-").map(|(bit, name)| (name, 1 << bit)))

@@ -1,9 +1,14 @@
 //! Finds the names of fields' values in a tracepoint's print format, which is C after the preprocessor.
+//!
+//! The kernel shows `state=OFF` where a record holds 2 because the format has a call such as
+//! `__print_symbolic(REC->state, { 1, "ON" }, { (1 << 1), "OFF" })`. Only these tables are read, and not the rest of the
+//! format. A table that is not understood is skipped, and its field is shown as a number.
 
 use crate::Meaning;
 
+/// The evaluator recurses, so deeper nesting could overflow the stack.
 const DEEPEST_NESTING: usize = 64;
-/// From the loosest to the tightest.
+/// C's binary operators by precedence, from the loosest to the tightest.
 const OPERATORS: [&[&str]; 6] = [&["|"], &["^"], &["&"], &["<<", ">>"], &["+", "-"], &["*"]];
 
 /// The fields that are printed by a table, with their tables.
@@ -24,6 +29,7 @@ fn table(call: &str) -> Option<(&str, Meaning)> {
     }
     let is_flags = function.starts_with("flags");
     if is_flags {
+        // Skip the quoted separator.
         rest = rest.splitn(3, '"').nth(2)?;
     }
     let mut entries = Vec::new();
@@ -46,19 +52,25 @@ fn is_in_word(c: char) -> bool {
     c.is_ascii_alphanumeric() || c == '_'
 }
 
+/// The value of a constant expression in C.
 fn evaluate(text: &str) -> Option<u64> {
-    let mut expression = Expression(text);
-    expression.binary(0, 0).filter(|_| expression.0.trim().is_empty())
+    let mut evaluator = Evaluator { rest: text };
+    evaluator.binary(0, 0).filter(|_| evaluator.rest.trim().is_empty())
 }
 
-/// What is left of a constant expression.
-struct Expression<'a>(&'a str);
+/// Evaluates a constant expression by recursive descent.
+struct Evaluator<'a> {
+    rest: &'a str,
+}
 
-impl Expression<'_> {
+impl Evaluator<'_> {
     fn take(&mut self, symbol: &str) -> bool {
-        self.0.trim_start().strip_prefix(symbol).map(|rest| self.0 = rest).is_some()
+        let Some(rest) = self.rest.trim_start().strip_prefix(symbol) else { return false };
+        self.rest = rest;
+        true
     }
 
+    /// Reads an expression whose operators bind at least as tightly as those at `level` in [`OPERATORS`].
     fn binary(&mut self, level: usize, depth: usize) -> Option<u64> {
         let Some(operators) = OPERATORS.get(level) else { return self.operand(depth) };
         let mut left = self.binary(level + 1, depth)?;
@@ -79,7 +91,10 @@ impl Expression<'_> {
     }
 
     fn operand(&mut self, depth: usize) -> Option<u64> {
-        let depth = Some(depth + 1).filter(|&depth| depth <= DEEPEST_NESTING)?;
+        if depth >= DEEPEST_NESTING {
+            return None;
+        }
+        let depth = depth + 1;
         if self.take("-") {
             return self.operand(depth).map(u64::wrapping_neg);
         }
@@ -87,19 +102,25 @@ impl Expression<'_> {
             return self.operand(depth).map(|value| !value);
         }
         if self.take("(") {
-            let (inside, after) = self.0.split_once(')')?;
+            let (inside, after) = self.rest.split_once(')')?;
+            // A cast, such as `(unsigned long)1`, has only words inside and an operand after it. It is ignored.
             let is_cast = inside.trim_start().starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
                 && inside.chars().all(|c| is_in_word(c) || c == ' ')
                 && after.trim_start().starts_with(|c: char| c == '(' || c.is_ascii_digit());
             if is_cast {
-                self.0 = after;
+                self.rest = after;
                 return self.operand(depth);
             }
             return self.binary(0, depth).filter(|_| self.take(")"));
         }
-        let text = self.0.trim_start();
+        self.number()
+    }
+
+    /// Reads a literal in hex, octal or decimal, with any suffix for its type.
+    fn number(&mut self) -> Option<u64> {
+        let text = self.rest.trim_start();
         let (word, rest) = text.split_at(text.find(|c| !is_in_word(c)).unwrap_or(text.len()));
-        self.0 = rest;
+        self.rest = rest;
         let word = word.to_lowercase();
         let digits = word.trim_end_matches(['u', 'l']);
         match digits.strip_prefix("0x") {

@@ -4,14 +4,16 @@ use anyhow::{Context, Result};
 use ptrec_raw::TracepointHit;
 use wildmatch::WildMatch;
 
+use crate::suggest::unknown;
 use crate::{Condition, Field, Meaning, Value, msr, print_format};
 
 /// Where a field's bytes are.
 #[derive(Clone, Copy, Debug)]
-enum Place {
-    /// An offset and a length. A length of 0 is all the rest.
-    Fixed(usize, usize),
-    /// At this offset, two 16-bit numbers give the place: from the record's start, or from their own end.
+enum FieldLayout {
+    /// They are the same in every record. A length of 0 reaches to the end.
+    Fixed { offset: usize, length: usize },
+    /// The field is a `__data_loc` or `__rel_loc`: at `offset`, two 16-bit numbers give the start and length of its bytes.
+    /// The start counts from the record's start or, if it `is_relative`, from the end of those two numbers.
     Indirect { offset: usize, is_relative: bool },
 }
 
@@ -22,24 +24,25 @@ pub struct Tracepoint {
     pub name: String,
     /// The number with which its records begin.
     pub id: u16,
-    fields: Vec<(Field, Place)>,
+    fields: Vec<(Field, FieldLayout)>,
 }
 
 impl Tracepoint {
     /// Reads a `format` file.
     pub fn parse(name: &str, format: &str) -> Result<Self> {
-        let (layout, print) = format.split_once("\nprint fmt:").unwrap_or((format, ""));
-        let id = layout.lines().find_map(|line| line.strip_prefix("ID:")?.trim().parse().ok());
+        let (declarations, print) = format.split_once("\nprint fmt:").unwrap_or((format, ""));
+        let id = declarations.lines().find_map(|line| line.strip_prefix("ID:")?.trim().parse().ok());
         let id = id.with_context(|| format!("the format of {name} has no ID"))?;
-        let (tables, mut fields) = (print_format::tables(print), Vec::new());
-        for line in layout.lines().filter_map(|line| line.trim_start().strip_prefix("field:")) {
-            let (mut field, place) =
+        let tables = print_format::tables(print);
+        let mut fields = Vec::new();
+        for line in declarations.lines().filter_map(|line| line.trim_start().strip_prefix("field:")) {
+            let (mut field, layout) =
                 parse_field(line).with_context(|| format!("the format of {name} has a bad field: {line}"))?;
             if matches!(field.meaning, Meaning::Number | Meaning::Pointer) {
                 let table = tables.iter().find(|(of, _)| *of == field.name).map(|(_, table)| table.clone());
                 field.meaning = table.or_else(|| customary_meaning(name, &field)).unwrap_or(field.meaning);
             }
-            fields.push((field, place));
+            fields.push((field, layout));
         }
         Ok(Self { name: name.to_owned(), id, fields })
     }
@@ -58,6 +61,7 @@ impl Tracepoint {
 
     /// A condition on [`Self::filter_fields`], as the kernel takes it.
     pub fn kernel_filter(&self, mut condition: Condition) -> String {
+        // The kernel's pid is a thread's id.
         if !self.has_field("tid") {
             condition.rename("tid", "common_pid");
         }
@@ -69,11 +73,11 @@ impl Tracepoint {
         self.fields.iter().any(|(field, _)| field.name == name)
     }
 
-    /// Where a field lies in every record. `None` also if its place differs between records.
+    /// Where a field lies in every record. `None` also if that differs between records.
     pub fn bytes_of(&self, name: &str) -> Option<std::ops::Range<usize>> {
         match self.fields.iter().find(|(field, _)| field.name == name)?.1 {
-            Place::Fixed(offset, length) => Some(offset..offset + length),
-            Place::Indirect { .. } => None,
+            FieldLayout::Fixed { offset, length } => Some(offset..offset + length),
+            FieldLayout::Indirect { .. } => None,
         }
     }
 
@@ -82,16 +86,16 @@ impl Tracepoint {
         self.fields
             .iter()
             .find(|(field, _)| field.name == name)
-            .and_then(|(field, place)| read(field, *place, record))
+            .and_then(|(field, layout)| read(field, *layout, record))
     }
 
     /// The values in a record, without those that every tracepoint has.
     pub fn values<'a>(&'a self, record: &'a [u8]) -> impl Iterator<Item = (&'a Field, Value)> {
         let own = self.fields.iter().filter(|(field, _)| !field.name.starts_with("common_"));
-        own.filter_map(|(field, place)| Some((field, read(field, *place, record)?)))
+        own.filter_map(|(field, layout)| Some((field, read(field, *layout, record)?)))
     }
 
-    /// `msr:write_msr msr=IA32_EFER val=SCE|LME`.
+    /// A hit as one line of text, such as `msr:write_msr msr=IA32_EFER val=SCE|LME`.
     pub fn describe(&self, hit: &TracepointHit) -> String {
         // A syscall's own tracepoint has the syscall in its name.
         let shown = self.values(&hit.data).filter(|(field, _)| field.name != "__syscall_nr");
@@ -113,6 +117,7 @@ impl Tracepoint {
         }
     }
 
+    /// A number's own name, or else the names of an MSR's bits, or else the kernel symbol at that address.
     fn name_of(&self, field: &Field, number: i128, hit: &TracepointHit) -> Option<String> {
         let bits = || match self.values(&hit.data).find(|(field, _)| field.meaning == Meaning::Msr)? {
             (_, Value::Number(register)) if field.meaning == Meaning::MsrValue => {
@@ -142,11 +147,11 @@ pub fn unknown_tracepoint<'a>(
 ) -> anyhow::Error {
     let spelled =
         |name: &'a str| name.split_once(':').filter(|_| !typed.contains(':')).map_or(name, |it| it.1);
-    crate::unknown(what, typed.trim(), known.map(spelled))
+    unknown(what, typed.trim(), known.map(spelled))
 }
 
 /// Reads `char comm[16]; offset:8; size:16; signed:1;`.
-fn parse_field(line: &str) -> Option<(Field, Place)> {
+fn parse_field(line: &str) -> Option<(Field, FieldLayout)> {
     let number = |key| line.split(';').find_map(|part| part.trim().strip_prefix(key)?.parse::<u16>().ok());
     let (offset, size) = (usize::from(number("offset:")?), usize::from(number("size:")?));
     let declaration = line.split(';').next()?.trim();
@@ -165,18 +170,18 @@ fn parse_field(line: &str) -> Option<(Field, Place)> {
         let item = length.and_then(|length| size.checked_div(length.parse().ok()?));
         (Meaning::Array, item.filter(is_scalar).unwrap_or(1))
     };
-    let place = if is_indirect {
-        Place::Indirect { offset, is_relative: kind.starts_with("__rel_loc") }
+    let layout = if is_indirect {
+        FieldLayout::Indirect { offset, is_relative: kind.starts_with("__rel_loc") }
     } else {
-        Place::Fixed(offset, size)
+        FieldLayout::Fixed { offset, length: size }
     };
     Some((
         Field { name: name.to_owned(), meaning, bytes: bytes as u8, is_signed: number("signed:") == Some(1) },
-        place,
+        layout,
     ))
 }
 
-/// What the format does not say, and the names of the tracepoint and field do.
+/// A field's meaning where the format does not give it, but its name and its tracepoint's name do.
 fn customary_meaning(tracepoint: &str, field: &Field) -> Option<Meaning> {
     Some(match (tracepoint, field.name.as_str()) {
         ("msr:read_msr" | "msr:write_msr", "msr") | ("kvm:kvm_msr", "ecx") => Meaning::Msr,
@@ -193,11 +198,12 @@ fn customary_meaning(tracepoint: &str, field: &Field) -> Option<Meaning> {
     })
 }
 
-fn read(field: &Field, place: Place, record: &[u8]) -> Option<Value> {
-    let bytes = match place {
-        Place::Fixed(offset, 0) => record.get(offset..)?,
-        Place::Fixed(offset, length) => record.get(offset..offset + length)?,
-        Place::Indirect { offset, is_relative } => {
+/// Gives `None` if the record is too short for the field.
+fn read(field: &Field, layout: FieldLayout, record: &[u8]) -> Option<Value> {
+    let bytes = match layout {
+        FieldLayout::Fixed { offset, length: 0 } => record.get(offset..)?,
+        FieldLayout::Fixed { offset, length } => record.get(offset..offset + length)?,
+        FieldLayout::Indirect { offset, is_relative } => {
             let half = |at: usize| Some(usize::from(u16::from_le_bytes(*record.get(at..)?.first_chunk()?)));
             let start = half(offset)? + if is_relative { offset + 4 } else { 0 };
             record.get(start..start + half(offset + 2)?)?

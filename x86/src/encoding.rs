@@ -1,18 +1,22 @@
 //! Reads one instruction that iced knows.
 
-use iced_x86::{Decoder, FlowControl, Instruction, Mnemonic};
+use iced_x86::{Decoder, FlowControl, Instruction, Mnemonic, OpKind};
 use ptrec_trace::{Encoding, Flow, Mode};
 
 /// The decoder's next instruction. `bytes` are those that the decoder was made with.
 pub fn decode(decoder: &mut Decoder, bytes: &[u8], mode: Mode) -> Option<Encoding> {
-    let (start, instruction) = (decoder.position(), decoder.decode());
+    let start = decoder.position();
+    let instruction = decoder.decode();
     let code = bytes.get(start..start + instruction.len()).filter(|_| !instruction.is_invalid())?;
     let flow = flow_of(&instruction);
     let distance = instruction.near_branch_target().wrapping_sub(instruction.next_ip());
-    let displacement = match flow.is_direct() {
-        true if instruction.op0_kind() == iced_x86::OpKind::NearBranch16 => (distance as i16).into(),
-        true => distance as i32,
-        false => 0,
+    let displacement = if !flow.is_direct() {
+        0
+    } else if instruction.op0_kind() == OpKind::NearBranch16 {
+        // Such a branch wraps at 16 bits.
+        (distance as i16).into()
+    } else {
+        distance as i32
     };
     Encoding::new(code, mode, flow, displacement, false)
 }

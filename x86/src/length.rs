@@ -14,13 +14,23 @@ const OPERAND_SIZE: u8 = 0x66;
 const ADDRESS_SIZE: u8 = 0x67;
 /// The prefixes that may stand before VEX and EVEX.
 const SEGMENT_AND_ADDRESS_PREFIXES: [u8; 7] = [0x26, 0x2e, 0x36, 0x3e, 0x64, 0x65, ADDRESS_SIZE];
+/// The operand size, `lock`, `repne` and `rep`.
 const OTHER_PREFIXES: [u8; 4] = [OPERAND_SIZE, 0xf0, 0xf2, 0xf3];
+/// It leads to the legacy map 1, and with one of the next two bytes after it to maps 2 and 3.
 const ESCAPE: u8 = 0x0f;
+const ESCAPE_TO_MAP_2: u8 = 0x38;
+const ESCAPE_TO_MAP_3: u8 = 0x3a;
 const SHORT_VEX: u8 = 0xc5;
 const LONG_VEX: u8 = 0xc4;
 const EVEX: u8 = 0x62;
 const REX2: u8 = 0xd5;
+/// The opcode, after REX2, of APX's jump to a 64-bit address.
 const JMPABS: u8 = 0xa1;
+/// A REX prefix has these high four bits, and W, R, X and B below them.
+const REX: u8 = 0x40;
+/// The bits of the first byte of a prefix's payload that give the map.
+const VEX_MAP_MASK: u8 = 0x1f;
+const EVEX_MAP_MASK: u8 = 0x07;
 
 /// The instruction at the start of `bytes`, if its length is certain.
 pub fn measure(bytes: &[u8], mode: Mode) -> Option<Encoding> {
@@ -35,16 +45,19 @@ pub fn measure(bytes: &[u8], mode: Mode) -> Option<Encoding> {
     // Outside 64-bit mode, the first bytes of VEX and EVEX are older instructions unless two set bits follow.
     let may_be_vector = prefixes.iter().all(|prefix| SEGMENT_AND_ADDRESS_PREFIXES.contains(prefix))
         && (is_64_bit || rest.get(1).is_some_and(|second| *second >= 0xc0));
+    // `operands` begins at the ModRM byte, and `immediate` is the length of the immediate.
     let (operands, immediate) = match *rest {
         [REX2, payload, ref rest @ ..] if is_64_bit => return with_rex2(bytes, prefixes, payload, rest),
-        [ESCAPE, 0x38, _, ref operands @ ..] => (operands, 0),
-        [ESCAPE, 0x3a, _, ref operands @ ..] => (operands, 1),
+        [ESCAPE, ESCAPE_TO_MAP_2, _, ref operands @ ..] => (operands, 0),
+        [ESCAPE, ESCAPE_TO_MAP_3, _, ref operands @ ..] => (operands, 1),
         [ESCAPE, opcode, ref operands @ ..] => (operands, legacy_map_1_immediate(opcode)?),
         _ if !may_be_vector => return None,
         [SHORT_VEX, _, opcode, ref operands @ ..] => (operands, vex_immediate(1, opcode)?),
-        [LONG_VEX, first, _, opcode, ref operands @ ..] => (operands, vex_immediate(first & 0x1f, opcode)?),
+        [LONG_VEX, first, _, opcode, ref operands @ ..] => {
+            (operands, vex_immediate(first & VEX_MAP_MASK, opcode)?)
+        }
         [EVEX, first, second, _, opcode, ref operands @ ..] => {
-            (operands, evex_immediate(first & 7, second, opcode, *operands.first()?)?)
+            (operands, evex_immediate(first & EVEX_MAP_MASK, second, opcode, *operands.first()?)?)
         }
         _ => return None,
     };
@@ -53,16 +66,18 @@ pub fn measure(bytes: &[u8], mode: Mode) -> Option<Encoding> {
 }
 
 fn is_rex(byte: u8) -> bool {
-    byte >> 4 == 4
+    byte & 0xf0 == REX
 }
 
 /// The length of a ModRM byte with its SIB byte and displacement, which are the same in every instruction.
 fn modrm_length(prefixes: &[u8], operands: &[u8], mode: Mode) -> Option<usize> {
+    // So iced measures a `mov` with the same bytes after its opcode.
     const MOV: u8 = 0x8b;
     let start: &[u8] = if prefixes.contains(&ADDRESS_SIZE) { &[ADDRESS_SIZE, MOV] } else { &[MOV] };
     Some(known(&[start, operands].concat(), mode)?.bytes().len() - start.len())
 }
 
+/// The instruction at the start of `bytes`, if iced knows it.
 fn known(bytes: &[u8], mode: Mode) -> Option<Encoding> {
     decode(&mut Decoder::new(mode.bits(), bytes, DecoderOptions::NONE), bytes, mode)
 }
@@ -109,8 +124,11 @@ fn vex_immediate(map: u8, opcode: u8) -> Option<usize> {
 fn evex_immediate(map: u8, second: u8, opcode: u8, modrm: u8) -> Option<usize> {
     match map {
         4 => {
-            let (is_wide, implies_operand_size) = (second >> 7 == 1, second & 3 == 1);
-            promoted_immediate(opcode, modrm >> 3 & 7, if implies_operand_size && !is_wide { 2 } else { 4 })
+            // The top bit is W. The low two are pp, in which 1 stands for the operand-size prefix.
+            let is_wide = second >> 7 == 1;
+            let implies_operand_size = second & 3 == 1;
+            let extension = modrm >> 3 & 7;
+            promoted_immediate(opcode, extension, if implies_operand_size && !is_wide { 2 } else { 4 })
         }
         5 | 6 => Some(0),
         _ => vector_immediate(map, opcode),
@@ -135,8 +153,12 @@ fn promoted_immediate(opcode: u8, extension: u8, full: usize) -> Option<usize> {
 
 /// APX's prefix stands for REX and, with its top bit, for the escape to map 1. `rest` begins at the opcode.
 fn with_rex2(bytes: &[u8], prefixes: &[u8], payload: u8, rest: &[u8]) -> Option<Encoding> {
-    let (is_map_1, is_wide, &opcode) = (payload >> 7 == 1, payload & 8 != 0, rest.first()?);
+    // The payload's top bit is M0, and its low four bits are those of REX.
+    let is_map_1 = payload >> 7 == 1;
+    let is_wide = payload & 8 != 0;
+    let opcode = *rest.first()?;
     let is_jmpabs = !is_map_1 && !is_wide && opcode == JMPABS;
+    // APX reserves whole rows of the opcode maps after REX2.
     let is_reserved = match opcode >> 4 {
         _ if is_jmpabs => {
             prefixes.iter().any(|prefix| OTHER_PREFIXES.contains(prefix) || *prefix == ADDRESS_SIZE)
@@ -153,9 +175,11 @@ fn with_rex2(bytes: &[u8], prefixes: &[u8], payload: u8, rest: &[u8]) -> Option<
     if is_reserved || prefixes.last().copied().is_some_and(is_rex) {
         return None;
     }
+    // Any other instruction has the form that it would have after REX. Only its prefix and escape differ in length.
     let escape: &[u8] = if is_map_1 { &[ESCAPE] } else { &[] };
-    let with_rex = [prefixes, &[0x40 | payload & 0xf], escape, rest].concat();
+    let with_rex = [prefixes, &[REX | payload & 0xf], escape, rest].concat();
     let like = known(&with_rex, Mode::Bits64).or_else(|| measure(&with_rex, Mode::Bits64))?;
+    // Its target does not fit a displacement, so it is treated as an indirect jump.
     let flow = if is_jmpabs { Flow::IndirectJump } else { like.flow };
     let length = like.bytes().len() + 1 - escape.len();
     Encoding::new(bytes.get(..length)?, Mode::Bits64, flow, like.displacement, true)

@@ -2,29 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Address, MachineId, table_id};
-
-table_id!(
-    /// A position in [`Trace::encodings`](crate::Trace::encodings).
-    EncodingId
-);
-table_id!(
-    /// A position in [`Trace::instructions`](crate::Trace::instructions).
-    InstructionId
-);
-table_id!(
-    /// A block: instructions at consecutive addresses, of one module, of which only the last may branch.
-    /// Blocks may overlap.
-    BlockId
-);
-table_id!(
-    /// A position in [`Trace::modules`](crate::Trace::modules).
-    ModuleId
-);
-table_id!(
-    /// The function and line tables of one file, which all modules mapped from that file share.
-    SymbolsId
-);
+use crate::{Address, EncodingId, MachineId, ModuleId, SymbolsId};
 
 /// The CPU mode in which bytes are decoded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -36,7 +14,7 @@ pub enum Mode {
 }
 
 impl Mode {
-    /// 16, 32 or 64.
+    /// Returns 16, 32 or 64.
     pub const fn bits(self) -> u32 {
         16 << self as u32
     }
@@ -70,7 +48,7 @@ pub enum Flow {
 }
 
 impl Flow {
-    /// Whether the instruction's bytes hold its target.
+    /// Returns whether the instruction's bytes hold its target.
     pub const fn is_direct(self) -> bool {
         matches!(self, Self::Conditional | Self::Jump | Self::Call)
     }
@@ -87,7 +65,7 @@ pub struct Encoding {
     pub flow: Flow,
     /// Whether the converter knew its length and flow, but no name for it.
     pub unknown: bool,
-    /// A direct branch's target, relative to the next instruction. Otherwise 0.
+    /// A direct branch's target, relative to the next instruction. It is 0 for any other instruction.
     pub displacement: i32,
 }
 
@@ -95,6 +73,7 @@ impl Encoding {
     /// No x86 instruction is longer.
     pub const MAX_LENGTH: usize = 15;
 
+    /// Gives `None` if no instruction has as many bytes as `code`.
     #[doc(hidden)]
     pub fn new(code: &[u8], mode: Mode, flow: Flow, displacement: i32, unknown: bool) -> Option<Self> {
         let mut bytes = [0; Self::MAX_LENGTH];
@@ -103,7 +82,7 @@ impl Encoding {
         (length > 0).then_some(Self { bytes, length, mode, flow, unknown, displacement })
     }
 
-    /// The bytes.
+    /// Returns the instruction's bytes.
     #[inline]
     pub fn bytes(&self) -> &[u8] {
         &self.bytes[..usize::from(self.length)]
@@ -120,11 +99,11 @@ impl Encoding {
 /// An encoding at an address. Where code changed, several share an address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Instruction {
-    /// Where it ran.
+    /// The address at which it ran.
     pub address: Address,
-    /// Its bytes.
+    /// Its bytes, for [`Trace::encoding`](crate::Trace::encoding).
     pub encoding: EncodingId,
-    /// The mapping that held it.
+    /// The module that held it, for [`Trace::module`](crate::Trace::module).
     pub module: ModuleId,
     /// Its length in bytes.
     pub length: u8,
@@ -136,13 +115,13 @@ pub struct Instruction {
 }
 
 impl Instruction {
-    /// The address after it.
+    /// Returns the address just after the instruction.
     #[inline]
     pub fn end(&self) -> Address {
         self.address.plus(self.length.into())
     }
 
-    /// Where a direct branch goes when it is taken.
+    /// Returns where a direct branch goes when it is taken, and `None` for any other instruction.
     #[inline]
     pub fn direct_target(&self) -> Option<Address> {
         let target = self.end().plus(i64::from(self.displacement) as u64);
@@ -161,14 +140,15 @@ pub struct Module {
     pub kind: ModuleKind,
     /// The machine on which it ran.
     pub machine: MachineId,
-    /// An address in the trace, less this, is the offset in the file. It is 0 for kernel and generated code.
+    /// The address at which the file's offset 0 would lie. It is 0 for kernel and generated code.
     pub bias: u64,
     /// Its function and line tables, for [`Trace::symbols`](crate::Trace::symbols).
     pub symbols: Option<SymbolsId>,
 }
 
 impl Module {
-    /// The offset by which its symbols know an address.
+    /// Returns the offset of an address in the module's file, for
+    /// [`Symbols::link_address`](crate::symbols::Symbols::link_address).
     #[inline]
     pub fn offset_of(&self, address: Address) -> u64 {
         address.0.wrapping_sub(self.bias)
@@ -182,7 +162,7 @@ pub enum ModuleKind {
     /// A file, or the vDSO.
     #[default]
     File,
-    /// Memory that one address space wrote for itself.
+    /// Memory that a process wrote for itself, such as a JIT compiler's output.
     Generated,
     /// The running kernel, one of its modules, or code that it generated.
     Kernel,

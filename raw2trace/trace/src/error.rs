@@ -1,7 +1,9 @@
+//! Why a trace cannot be read.
+
 use std::io;
 use std::path::{Path, PathBuf};
 
-/// Why a trace cannot be read.
+/// Why a trace cannot be read. Each message names the file, and the remedy if there is one.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the messages document the variants")]
@@ -27,23 +29,34 @@ pub enum Error {
 /// The result of reading a trace.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// The rule that a file breaks, before its path is known.
-pub(crate) type Parsed<T> = std::result::Result<T, &'static str>;
+/// Why a part of a file cannot be parsed. It becomes an [`Error`] where the file's path is known.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum ParseError {
+    /// The file breaks a rule, which this phrase names.
+    Damaged(&'static str),
+    /// zstd got no memory. That is not the file's fault.
+    OutOfMemory,
+}
 
-/// Stands in a [`Parsed`] for the one failure that is not the file's fault.
-pub(crate) const OUT_OF_MEMORY: &str = "out of memory";
+pub(crate) type Parsed<T> = std::result::Result<T, ParseError>;
 
-impl Error {
-    /// The error for a failure to parse the file at `path`.
-    pub(crate) fn of_parsing(path: &Path, what: &'static str) -> Self {
+impl From<&'static str> for ParseError {
+    fn from(what: &'static str) -> Self {
+        Self::Damaged(what)
+    }
+}
+
+impl ParseError {
+    pub fn in_file(self, path: &Path) -> Error {
         let path = path.to_owned();
-        match what {
-            OUT_OF_MEMORY => Self::Io { path, cause: io::ErrorKind::OutOfMemory.into() },
-            what => Self::Damaged { path, what },
+        match self {
+            Self::Damaged(what) => Error::Damaged { path, what },
+            Self::OutOfMemory => Error::Io { path, cause: io::ErrorKind::OutOfMemory.into() },
         }
     }
 }
 
+/// Reports the damage `what` unless a rule holds.
 pub(crate) fn require(holds: bool, what: &'static str) -> Parsed<()> {
-    if holds { Ok(()) } else { Err(what) }
+    if holds { Ok(()) } else { Err(what.into()) }
 }

@@ -5,16 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use crate::section::Offset;
-use crate::{BlockId, KernelSegment, Pid, Tid, Time, table_id};
-
-table_id!(
-    /// A position in [`Trace::threads`](crate::Trace::threads). Unlike a [`Tid`], it is never reused.
-    ThreadId
-);
-table_id!(
-    /// The host is 0. Guest `n` is at position `n - 1` in [`Info::guests`].
-    MachineId
-);
+use crate::{BlockId, KernelSegment, MachineId, Pid, ThreadId, Tid, Time};
 
 /// How a trace was made.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,17 +34,18 @@ impl Info {
 
 /// One thread. Threads are listed in the order in which they began.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[allow(missing_docs)]
 #[non_exhaustive]
 pub struct Thread {
+    /// The id of its process.
     pub pid: Pid,
+    /// The kernel's id for it, which a later thread may have too.
     pub tid: Tid,
-    /// Its last `comm`.
+    /// The last name that it had, which Linux calls its `comm`.
     pub name: Vec<u8>,
     /// How many instructions it has, user and kernel.
     #[serde(skip)]
     pub instructions: u64,
-    /// Its place in [`Trace::threads`](crate::Trace::threads).
+    /// Its index in [`Trace::threads`](crate::Trace::threads).
     #[serde(skip)]
     pub id: ThreadId,
 }
@@ -88,11 +80,11 @@ impl Context {
     }
 }
 
-/// A chunk's entry in the index.
+/// A chunk's entry in the index. [`Trace::read`](crate::Trace::read) gives the chunk itself.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ChunkInfo {
-    /// Whose it is.
+    /// The thread that the chunk belongs to.
     pub thread: ThreadId,
     /// The number of its first instruction. Each thread counts from 0.
     #[serde(skip)]
@@ -114,19 +106,19 @@ pub struct ChunkInfo {
 }
 
 impl ChunkInfo {
-    /// The numbers of its instructions.
+    /// Returns the numbers of the chunk's instructions.
     pub fn range(&self) -> Range<u64> {
         self.first_instruction..self.first_instruction + self.instructions
     }
 }
 
-/// Consecutive chunks of one thread, for which execution counts are stored.
+/// Consecutive chunks of one thread, for which [`Trace::counts`](crate::Trace::counts) gives execution counts.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Group {
-    /// Whose they are.
+    /// The thread that the chunks belong to.
     pub thread: ThreadId,
-    /// Their positions in [`Trace::chunks`](crate::Trace::chunks).
+    /// Their indexes in [`Trace::chunks`](crate::Trace::chunks).
     pub chunks: Range<usize>,
     pub(crate) counts: Offset,
 }

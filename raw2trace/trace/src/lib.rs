@@ -1,57 +1,83 @@
 //! Reads ptrec's instruction traces.
 //!
-//! A [`Trace`] has tables of the code that ran, and for each [`Thread`] a series of chunks. Any chunk can be read
-//! alone and on any thread. There are four ways in, from the cheapest to the most detailed:
-//!
-//! | Call | Gives |
-//! |---|---|
-//! | [`Trace::counts`] | how often each block of instructions ran, without order |
-//! | [`Trace::markers`] | syscalls, signals, kernel segments and gaps, without the instructions |
-//! | [`Chunk::items`] | runs of blocks and the markers between them, in order |
-//! | [`Chunk::entries`] | each instruction and marker, in order |
+//! A [`Trace`] holds, for each [`Thread`], every instruction that ran and the [`Marker`]s between them: syscalls,
+//! signals, gaps and the like. [`Trace::entries`] gives these in order, from any instruction on.
 //!
 //! ```no_run
-//! use ptrec_trace::{Entry, Trace};
+//! use ptrec_trace::{ThreadEntry, Trace};
 //!
-//! let trace = Trace::open("out/trace.itr")?;
-//! for chunk in trace.chunks() {
-//!     for entry in trace.read(chunk)?.entries() {
-//!         if let Entry::Instruction(executed) = entry {
-//!             println!("{}", executed.instruction.address);
+//! let trace = Trace::open("out")?;
+//! for thread in trace.threads() {
+//!     let last_ten = thread.instructions.saturating_sub(10);
+//!     for entry in trace.entries(thread.id, last_ten) {
+//!         if let ThreadEntry::Instruction(executed) = entry? {
+//!             let function = trace.function_name(executed.id)?.unwrap_or("?");
+//!             println!("{} {} {function}", executed.number, executed.instruction.address);
 //!         }
 //!     }
 //! }
 //! # Ok::<(), ptrec_trace::Error>(())
 //! ```
 //!
-//! `docs/format.md` describes the file.
+//! # Reading billions of instructions
+//!
+//! A thread is stored as a series of [`Chunk`]s, and any chunk can be read alone and on any thread of your program.
+//! Ask for no more than you need. These calls go from the cheapest to the most detailed:
+//!
+//! | Call | Gives |
+//! |---|---|
+//! | [`Trace::counts`] | how often each basic block ran, without order |
+//! | [`Trace::markers`] | a chunk's markers, without the instructions |
+//! | [`Chunk::items`] | runs of blocks and the markers between them, in order |
+//! | [`Chunk::entries`] | each instruction and marker, in order |
+//!
+//! ```no_run
+//! use ptrec_trace::{Entry, Trace};
+//!
+//! let trace = Trace::open("out")?;
+//! let mut taken_branches = 0u64;
+//! for chunk in trace.chunks() {
+//!     trace.read(chunk)?.entries().for_each(|entry| {
+//!         if let Entry::Instruction(executed) = entry {
+//!             taken_branches += u64::from(executed.taken);
+//!         }
+//!     });
+//! }
+//! # Ok::<(), ptrec_trace::Error>(())
+//! ```
+//!
+//! A damaged file gives an [`Error`], and never a panic. `docs/format.md` describes the file.
 #![deny(unsafe_code)]
+#![warn(clippy::missing_errors_doc, clippy::missing_panics_doc)]
 
 mod chunk;
 mod code;
+mod code_table;
 mod demangle;
 mod error;
+mod file;
+mod function_names;
+mod ids;
 mod index;
-mod inference;
 mod loss;
 mod marker;
 mod section;
 mod setup;
 mod stored;
 pub mod symbols;
+mod thread_entries;
 mod trace;
 mod walk;
 #[doc(hidden)]
+#[allow(clippy::missing_errors_doc, reason = "the writer is internal, and fails only when its output does")]
 pub mod write;
 
-pub use chunk::{Chunk, Run, RunId, Step};
-pub use code::{
-    BlockId, Encoding, EncodingId, Flow, Instruction, InstructionId, Mode, Module, ModuleId, ModuleKind,
-    SymbolsId,
-};
+pub use chunk::{Chunk, Run, Step};
+pub use code::{Encoding, Flow, Instruction, Mode, Module, ModuleKind};
 pub use demangle::demangle;
 pub use error::{Error, Result};
-pub use index::{BlockCount, ChunkInfo, Context, Group, Info, MachineId, Thread, ThreadId};
+pub use ids::{BlockId, EncodingId, InstructionId, MachineId, ModuleId, RunId, SymbolsId, ThreadId};
+pub use index::{BlockCount, ChunkInfo, Context, Group, Info, Thread};
 pub use loss::UnmarkedLoss;
 /// Another name for [`KernelSegment`].
 pub use marker::KernelSegment as Segment;
@@ -59,24 +85,6 @@ pub use marker::{Gap, GapCause, KernelSegment, Marker, MarkerKind, Syscall, Time
 pub use ptrec_raw::{Abi, Address, FatalSignal, Pid, Registers, StackFrame, TRACE_FILE, Tid, TracepointHit};
 pub use section::FORMAT_VERSION;
 pub use setup::{Part, Setup, Variable};
+pub use thread_entries::{ThreadEntries, ThreadEntry};
 pub use trace::Trace;
 pub use walk::{Entries, Entry, Executed, Item, Items, Pass};
-
-/// Defines the type of a position in one of a trace's tables.
-macro_rules! table_id {
-    ($(#[$doc:meta])* $name:ident) => {
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        #[derive(serde::Serialize, serde::Deserialize)]
-        pub struct $name(pub u32);
-
-        impl $name {
-            /// The position, for a table of your own that runs parallel to the trace's.
-            #[inline]
-            pub const fn index(self) -> usize {
-                self.0 as usize
-            }
-        }
-    };
-}
-use table_id;

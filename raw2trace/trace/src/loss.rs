@@ -5,8 +5,9 @@ use std::fmt;
 use ptrec_raw::loss::{self, Evidence, Life, Loss};
 
 use crate::section::Kind;
+use crate::setup::inference;
 use crate::stored::v1;
-use crate::{MachineId, Marker, MarkerKind, Result, Thread, ThreadId, Trace, inference};
+use crate::{MachineId, Marker, MarkerKind, Result, Thread, ThreadId, Trace};
 
 /// Instructions that may have run, and that are neither in a trace nor marked as a gap.
 /// Its `Display` is a phrase for people.
@@ -32,6 +33,11 @@ impl Trace {
     /// Finds loss that no gap marks: a thread whose end nothing explains, a child that is not there, or no thread.
     ///
     /// raw2trace marks all such loss as gaps, but its first release did not. This reads every marker.
+    ///
+    /// # Errors
+    ///
+    /// This gives [`Error::Damaged`](crate::Error::Damaged) if a section that it reads is damaged, and
+    /// [`Error::Io`](crate::Error::Io) if memory runs out.
     pub fn unmarked_loss(&self) -> Result<Vec<UnmarkedLoss>> {
         let evidence = match self.optional::<v1::Evidence>(Kind::EVIDENCE)? {
             Some(evidence) => evidence,
@@ -84,14 +90,14 @@ impl MarkerFollower {
                 MarkerKind::ThreadEnd { exited } => life.end(*exited),
                 MarkerKind::Gap(_) | MarkerKind::Filtered => life.unseen(),
                 MarkerKind::Snapshot(_) => life.snapshot(),
-                MarkerKind::FatalSignal(signal) => life.signal(signal.number, true),
+                MarkerKind::FatalSignal(signal) => life.fatal_signal(signal.number),
                 // A guest's syscalls begin and end no thread of the host.
                 _ if self.machine != MachineId(0) => {}
                 MarkerKind::Syscall { call, arguments, .. } => {
                     life.syscall(call.abi, call.number, *arguments)
                 }
                 MarkerKind::SyscallResult { value, .. } => life.result(*value),
-                MarkerKind::Signal { number, .. } => life.signal(*number, false),
+                MarkerKind::Signal { number, .. } => life.signal(*number),
                 MarkerKind::Exec { .. } => life.exec(),
                 _ => {}
             }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Abi, Address, FatalSignal, MachineId, TracepointHit};
 
-/// Nanoseconds since 1970. It never goes back within a thread.
+/// A time, in nanoseconds since 1970. It never goes back within a thread.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Time(pub u64);
 
@@ -15,7 +15,7 @@ pub struct Time(pub u64);
 pub struct Marker {
     /// How many of the thread's instructions precede it, which is also the number of the next one.
     pub position: u64,
-    /// The latest time known here. 0 in a trace without a clock.
+    /// The latest reading of the clock at or before this point. It is 0 in a trace without a clock.
     pub time: Time,
     /// What happened.
     pub kind: MarkerKind,
@@ -23,39 +23,41 @@ pub struct Marker {
 
 /// The kinds of [`Marker`].
 ///
-/// A syscall reads: its instruction, `Syscall`, `SegmentStart`, kernel instructions, `SegmentEnd`, `SyscallResult`.
-/// Without kernel code there is no segment. Segments nest, and each one that starts also ends.
+/// A syscall appears in this order: its instruction, `Syscall`, `SegmentStart`, the kernel's instructions, `SegmentEnd`,
+/// `SyscallResult`. If kernel code was not recorded, there is no segment. Segments nest, and each one that starts also
+/// ends.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the variants document their fields")]
 pub enum MarkerKind {
-    /// Each thread's first marker.
+    /// The thread's part of the trace begins. This is each thread's first marker.
     ThreadStart,
-    /// Each thread's last marker. Unless it `exited`, recording stopped and the thread may have run on.
+    /// The thread's part of the trace ends. This is each thread's last marker.
+    /// Unless the thread `exited`, recording stopped and it may have run on.
     ThreadEnd { exited: bool },
-    /// Only the time.
+    /// Nothing happened, but the marker gives the time.
     Time,
-    /// The thread became this program.
+    /// The thread began to run this program, by a successful exec.
     Exec { path: Vec<u8> },
-    /// The thread's `comm` changed.
+    /// The thread's name, which Linux calls its `comm`, changed to this.
     Name(Vec<u8>),
-    /// The instruction before was a syscall. An `inferred` number comes from the executed code and not from the
-    /// kernel, and then there are no arguments.
+    /// The instruction before was a syscall. If the recording does not say which, the converter works the number out
+    /// from the code that ran before it. The number is then `inferred`, and there are no arguments.
     Syscall { call: Syscall, arguments: Option<[u64; 6]>, inferred: bool },
     /// The latest syscall returned. An interrupted one has the kernel's restart code, such as -512.
     SyscallResult { call: Syscall, value: i64 },
-    /// Kernel instructions of this kind follow.
+    /// The thread entered the kernel for this reason, and kernel instructions follow.
     SegmentStart(KernelSegment),
     /// The innermost open segment ends.
     SegmentEnd(KernelSegment),
     /// A signal's handler comes next. The thread would otherwise have gone on at `interrupted`.
-    /// The number is 0 where no signals were recorded, and only the change of course shows one.
+    /// The number is 0 if the recording has no signal events, so that only the jump to the handler shows the signal.
     Signal { number: u8, interrupted: Address },
     /// A signal that this thread took ended the process.
     FatalSignal(Box<FatalSignal>),
     /// The thread runs on this CPU from here on.
     Cpu(u32),
-    /// The thread left its CPU: against its will if `preempted`, or else to wait.
+    /// The thread left its CPU: because it was `preempted`, or else to wait for something.
     SwitchOut { preempted: bool },
     /// The thread got a CPU again.
     SwitchIn,
@@ -63,19 +65,24 @@ pub enum MarkerKind {
     Tracepoint(Box<TracepointHit>),
     /// A hardware transaction began or ended. At an abort, the instructions since it began were undone.
     Transaction(Transaction),
-    /// The code of this machine follows. The segments that end directly before this marker only pause:
-    /// they start again directly after the marker with which their machine returns.
+    /// The instructions from here on are this machine's: a guest was entered, or the host runs again.
+    ///
+    /// No segment is open across this marker. The `SegmentEnd`s that come directly before it, at the same position, are
+    /// only pauses: when their machine runs again, the same segments start again directly after that `Machine` marker.
+    /// Where a segment really ends just before another machine runs, a `Time` marker stands between the two.
     Machine(MachineId),
     /// A `ptwrite` instruction wrote this value.
     PtWrite(u64),
-    /// Instructions were left out here because the user asked for that, so control need not be continuous.
+    /// Instructions were left out here because the user asked for that, as with `--only`.
+    /// The next instruction need not follow from the one before.
     Filtered,
     /// Instructions ran here that the trace lacks.
     Gap(Gap),
     /// The snapshot of this number, counted from 1, ends here.
     Snapshot(u32),
-    /// A guest's kernel returned to user code at another address than the one that it was entered from.
-    /// It switched threads, delivered a signal or began a new program.
+    /// A guest's kernel returned to user code, but not to the address at which user code had entered it.
+    /// It switched threads, delivered a signal or began a new program, so the user code from here on does not continue
+    /// the user code before.
     GuestSwitch,
 }
 
@@ -88,7 +95,7 @@ pub struct Syscall {
     pub number: Option<u32>,
 }
 
-/// Why a stretch of kernel code ran.
+/// Why the thread entered the kernel. A segment is the kernel code that ran from that entry to its return.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 #[serde(rename = "Segment")]
@@ -105,7 +112,7 @@ pub enum KernelSegment {
     Unknown,
 }
 
-/// A step in a hardware transaction.
+/// A step in a hardware transaction of Intel TSX.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum Transaction {

@@ -1,4 +1,8 @@
 //! The file's outer shape: a header, checksummed and compressed sections, and a footer.
+//!
+//! A trace may come from a stranger, so a small file must not be able to ask for much memory. A section's content has
+//! an absolute limit, and may also be only so many times as long as its stored form. Where honest data compresses
+//! better than that, the writer pads it.
 
 use std::io;
 
@@ -6,7 +10,7 @@ use ptrec_raw::{LARGEST_EXPANSION, pad_for_expansion};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{OUT_OF_MEMORY, Parsed, require};
+use crate::error::{ParseError, Parsed, require};
 
 /// The version of the trace format that this crate writes. It reads every version up to this one.
 pub const FORMAT_VERSION: u32 = 1;
@@ -14,9 +18,13 @@ pub const FORMAT_VERSION: u32 = 1;
 /// How every trace begins.
 pub const MAGIC: &[u8; 8] = b"PTRECITR";
 pub(crate) const END_MAGIC: &[u8; 8] = b"PTRECEND";
+/// The magic, and the version as 32 bits.
 pub(crate) const HEADER_LENGTH: usize = 12;
+/// The directory's offset as 64 bits, and the magic of the end.
 pub(crate) const FOOTER_LENGTH: usize = 16;
+/// Four words of 32 bits: the checksum, the kind, the body's length and the content's length.
 const SECTION_HEADER_LENGTH: usize = 16;
+/// A section may list this many markers, and one more for each byte of its body.
 const FREE_ENTRIES: usize = 1 << 20;
 
 /// Where a section begins in the file.
@@ -28,6 +36,7 @@ pub(crate) struct Offset(pub u64);
 pub(crate) struct Kind(pub u32);
 
 impl Kind {
+    /// A reader skips an unknown kind that has this bit, and refuses any other.
     const OPTIONAL: u32 = 1 << 31;
     pub const DIRECTORY: Self = Self(1);
     pub const INDEX: Self = Self(2);
@@ -48,8 +57,8 @@ impl Kind {
         if matches!(self, Self::MARKERS | Self::RUNS) { 128 << 20 } else { 1 << 30 }
     }
 
-    /// How much content does not count towards the limit on expansion. Chunks are read one at a time, and a loop's
-    /// compress to almost nothing.
+    /// How much content does not count towards the limit on expansion. The chunks of a tight loop compress to
+    /// almost nothing, and since chunks are read one at a time, a fixed allowance for each does no harm.
     fn free_length(self) -> usize {
         if matches!(self, Self::MARKERS | Self::RUNS) { 4 << 20 } else { 0 }
     }
@@ -66,13 +75,15 @@ pub(crate) fn encode_list(kind: Kind, parts: &[&[u8]], level: i32, entries: usiz
     if length > kind.limit() {
         return Err(io::Error::other("a section is longer than the trace format allows"));
     }
-    let (mut compressor, mut body) = (zstd::bulk::Compressor::new(level)?, Vec::new());
+    let mut compressor = zstd::bulk::Compressor::new(level)?;
+    let mut body = Vec::new();
     for part in parts {
         body.extend(compressor.compress(part)?);
     }
     pad_for_expansion(&mut body, length.saturating_sub(kind.free_length()));
     pad_for_expansion(&mut body, LARGEST_EXPANSION * entries.saturating_sub(FREE_ENTRIES));
     let header = [0, kind.0, body.len() as u32, length as u32].map(u32::to_le_bytes);
+    // The checksum is the first word, and covers all that follows it.
     let mut section = [header.as_flattened(), &body].concat();
     let checksum = crc32fast::hash(&section[4..]);
     section[..4].copy_from_slice(&checksum.to_le_bytes());
@@ -91,7 +102,9 @@ pub(crate) fn serialize(value: &impl Serialize) -> io::Result<Vec<u8>> {
 pub(crate) struct Section<'a> {
     pub kind: Kind,
     body: &'a [u8],
+    /// The length of the content.
     length: usize,
+    /// Where the next section begins.
     pub end: Offset,
 }
 
@@ -103,17 +116,21 @@ impl<'a> Section<'a> {
         let [checksum, kind, stored, length] = [0, 1, 2, 3].map(|word| u32::from_le_bytes(header[word]));
         let whole = rest.get(..SECTION_HEADER_LENGTH + stored as usize).ok_or(OUTSIDE)?;
         require(crc32fast::hash(&whole[4..]) == checksum, "a section's checksum is wrong")?;
-        let (body, end) = (&whole[SECTION_HEADER_LENGTH..], Offset(offset.0 + whole.len() as u64));
+        let body = &whole[SECTION_HEADER_LENGTH..];
+        let end = Offset(offset.0 + whole.len() as u64);
         Ok(Self { kind: Kind(kind), body, length: length as usize, end })
     }
 
+    /// Decompresses the section, which must be of this kind.
     pub fn content(&self, kind: Kind) -> Parsed<Vec<u8>> {
         require(self.kind == kind, "a section is of the wrong kind")?;
         let longest = kind.limit().min(kind.free_length() + LARGEST_EXPANSION * self.body.len());
         require(self.length <= longest, TOO_LONG)?;
-        let mut decompressor = zstd::bulk::Decompressor::new().or(Err(OUT_OF_MEMORY))?;
+        let mut decompressor = zstd::bulk::Decompressor::new().or(Err(ParseError::OutOfMemory))?;
         let content = decompressor.decompress(self.body, self.length).ok();
-        content.filter(|content| content.len() == self.length).ok_or("a section cannot be decompressed")
+        Ok(content
+            .filter(|content| content.len() == self.length)
+            .ok_or("a section cannot be decompressed")?)
     }
 
     /// How many markers it may list. Each takes far more memory than its shortest encoding.
@@ -122,7 +139,7 @@ impl<'a> Section<'a> {
     }
 
     pub fn value<T: DeserializeOwned>(&self, kind: Kind) -> Parsed<T> {
-        postcard::from_bytes(&self.content(kind)?).or(Err(MALFORMED))
+        Ok(postcard::from_bytes(&self.content(kind)?).or(Err(MALFORMED))?)
     }
 }
 

@@ -1,14 +1,14 @@
 //! A module's functions and source lines.
 //!
 //! The tables use link-time addresses, the ones that `objdump` and `addr2line` show.
-//! Names are stored as the compiler wrote them, so they may be mangled.
+//! Names are stored as the compiler wrote them, so they may be mangled; see [`demangle()`].
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
-use ptrec_raw::stored::Stored;
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use crate::stored::v1;
+use crate::demangle;
 
 /// Another name for [`ElfSegment`].
 pub use self::ElfSegment as Segment;
@@ -17,31 +17,31 @@ pub use self::ElfSegment as Segment;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct LinkAddress(pub u64);
 
-/// All that names one module's code.
+/// The tables that name one file's code. [`Trace::symbols`](crate::Trace::symbols) gives them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Symbols {
-    /// The GNU build-id, or nothing.
+    /// The GNU build-id. It is empty if the file has none.
     pub build_id: Vec<u8>,
     /// The name and CRC-32 of the separate debug file.
     pub debug_link: Option<(Vec<u8>, u32)>,
-    /// Where a program begins.
+    /// The file's entry point.
     pub entry: LinkAddress,
-    /// Where the file's parts were linked. Without any, an offset is its own link address.
+    /// The file's loadable segments. Without any, an offset is its own link address.
     pub segments: Vec<ElfSegment>,
-    /// Sorted and disjoint.
+    /// The functions, whether or not they ran. They are sorted by address and do not overlap.
     pub functions: Vec<Function>,
     /// Further names of the functions that begin at these addresses.
     pub aliases: Vec<(LinkAddress, String)>,
-    /// Empty unless the module has debug information.
+    /// The source lines. There are none unless the file has debug information.
     pub source: Source,
 }
 
-/// A part of a file that is loaded in one piece.
+/// A part of a file that is loaded in one piece: one of ELF's `PT_LOAD` segments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename = "Segment")]
 pub struct ElfSegment {
-    /// Its position in the file.
+    /// Its offset in the file.
     pub offset: u64,
     /// Its size in the file.
     pub size: u64,
@@ -49,14 +49,14 @@ pub struct ElfSegment {
     pub address: LinkAddress,
 }
 
-/// A stretch of code with one name.
+/// A range of addresses with one name.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Function {
     /// Its first address.
     pub start: LinkAddress,
     /// Its length in bytes.
     pub size: u64,
-    /// Empty if only the unwind table knows of it.
+    /// Its name, which may be mangled. It is empty if only the unwind table knows of the function.
     pub name: String,
     /// Whether it is a PLT stub. A stub has the name of the function that it leads to.
     pub is_stub: bool,
@@ -67,7 +67,7 @@ pub struct Function {
 pub struct Source {
     /// The paths that [`Position::file`] indexes.
     pub files: Vec<String>,
-    /// Sorted and disjoint. They cover code that never ran, too.
+    /// The lines, whether or not they ran. They are sorted by address and do not overlap.
     pub lines: Vec<Line>,
     /// The inlined calls in functions that ran. A caller comes before its callees.
     pub inlined: Vec<InlinedCall>,
@@ -75,23 +75,23 @@ pub struct Source {
     pub branches: Vec<LinkAddress>,
 }
 
-/// A place in the source.
+/// A line of a source file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Position {
     /// An index into [`Source::files`].
     pub file: u32,
-    /// Counted from 1.
+    /// The line's number, counted from 1.
     pub line: u32,
 }
 
-/// A stretch of code from one source line.
+/// A range of addresses whose code comes from one source line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Line {
     /// Its first address.
     pub start: LinkAddress,
     /// Its length in bytes.
     pub size: u32,
-    /// The line.
+    /// The file and the line.
     pub position: Position,
     /// The innermost call that it was inlined by, as an index into [`Source::inlined`].
     pub inlined: Option<u32>,
@@ -100,18 +100,30 @@ pub struct Line {
 /// A call that the compiler replaced with the callee's code.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct InlinedCall {
-    /// The callee.
+    /// The callee's name, which may be mangled.
     pub name: String,
-    /// Where the call stands.
+    /// The line on which the call stands.
     pub position: Option<Position>,
-    /// The inlined call that holds this one.
+    /// The inlined call that holds this one, as an index into [`Source::inlined`].
     pub caller: Option<u32>,
 }
 
 impl Function {
-    /// The address after its last byte.
+    /// Returns the address after the function's last byte.
     pub fn end(&self) -> LinkAddress {
         LinkAddress(self.start.0.saturating_add(self.size))
+    }
+
+    /// What ptrec's commands call the function. `file_name` is the last part of its module's path.
+    #[doc(hidden)]
+    pub fn display_name(&self, file_name: &str) -> String {
+        if self.name.is_empty() {
+            format!("{file_name}@{:#x}", self.start.0)
+        } else if self.is_stub {
+            format!("{}@plt", demangle(&self.name))
+        } else {
+            demangle(&self.name).into_owned()
+        }
     }
 }
 
@@ -121,6 +133,7 @@ impl Symbols {
     /// A later name replaces those that it overlaps. A length of 0 reaches to the next name.
     #[doc(hidden)]
     pub fn from_names<'a>(names: impl IntoIterator<Item = (u64, u64, &'a [u8])>) -> Self {
+        // Each name's length and bytes, by its start. They never overlap.
         let mut kept: BTreeMap<u64, (u64, &[u8])> = BTreeMap::new();
         for (start, length, name) in names {
             let last = start.saturating_add(length.max(1) - 1);
@@ -141,20 +154,22 @@ impl Symbols {
         Self { functions: functions.collect(), ..Self::default() }
     }
 
-    /// The form in which a trace stores them.
+    /// For the index of each function such as `name.cold`, that of the function `name`, if there is one.
+    /// A compiler moves a function's unlikely paths into such a part.
     #[doc(hidden)]
-    pub fn to_bytes(&self) -> Vec<u8> {
-        postcard::to_stdvec(&v1::Symbols::store(self)).expect("writing to memory cannot fail")
+    pub fn owners_of_cold_parts(&self) -> HashMap<usize, usize> {
+        let names = || self.functions.iter().map(|function| function.name.as_str()).enumerate();
+        let cold_parts = || names().filter_map(|(index, name)| Some((index, name.split_once(".cold")?.0)));
+        let mut owners: FxHashMap<&str, Option<usize>> = cold_parts().map(|(_, name)| (name, None)).collect();
+        for (index, name) in names() {
+            if let Some(owner) = owners.get_mut(name) {
+                *owner = Some(index);
+            }
+        }
+        cold_parts().filter_map(|(index, name)| Some((index, owners[name]?))).collect()
     }
 
-    /// The reverse of [`Self::to_bytes`], or `None` if the bytes are damaged.
-    #[doc(hidden)]
-    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        let symbols = postcard::from_bytes::<v1::Symbols>(bytes).ok()?.load();
-        symbols.source.indexes_are_valid().then_some(symbols)
-    }
-
-    /// The link address of an offset in the module.
+    /// Returns the link address of an offset in the file, such as [`Module::offset_of`](crate::Module::offset_of) gives.
     pub fn link_address(&self, offset: u64) -> LinkAddress {
         let linked = self.segments.iter().find_map(|segment| {
             let within = offset.checked_sub(segment.offset).filter(|&within| within < segment.size)?;
@@ -163,7 +178,7 @@ impl Symbols {
         LinkAddress(linked.unwrap_or(offset))
     }
 
-    /// The index of the function that holds an address.
+    /// Returns the index in [`Self::functions`] of the function that holds an address.
     pub fn function_at(&self, address: LinkAddress) -> Option<usize> {
         let index = self.functions.partition_point(|function| function.start <= address).checked_sub(1)?;
         (address < self.functions[index].end()).then_some(index)
@@ -171,19 +186,20 @@ impl Symbols {
 }
 
 impl Source {
-    /// The line that holds an address.
+    /// Returns the line that holds an address.
     pub fn line_at(&self, address: LinkAddress) -> Option<&Line> {
         let line = self.lines[..self.lines.partition_point(|line| line.start <= address)].last()?;
         (address.0.wrapping_sub(line.start.0) < line.size.into()).then_some(line)
     }
 
-    /// The calls that a line was inlined by, innermost first.
+    /// Returns the calls that a line was inlined by, innermost first.
     pub fn inlined_calls(&self, line: &Line) -> impl Iterator<Item = &InlinedCall> {
         let call = |index: Option<u32>| self.inlined.get(index? as usize);
         std::iter::successors(call(line.inlined), move |inner| call(inner.caller))
     }
 
-    fn indexes_are_valid(&self) -> bool {
+    /// Whether every file exists and every caller precedes its callee, so that following callers comes to an end.
+    pub(crate) fn indexes_are_valid(&self) -> bool {
         let has_file = |position: Position| (position.file as usize) < self.files.len();
         let is_sound = |(index, call): (usize, &InlinedCall)| {
             call.position.is_none_or(has_file) && call.caller.is_none_or(|caller| (caller as usize) < index)

@@ -1,41 +1,56 @@
 //! An open trace file.
 
 use std::fs::File;
-use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use memmap2::Mmap;
 use ptrec_raw::stored::Stored;
 
+use crate::code_table::CodeTable;
 use crate::error::{Parsed, require};
-use crate::section::{
-    END_MAGIC, FOOTER_LENGTH, FORMAT_VERSION, HEADER_LENGTH, Kind, MAGIC, MALFORMED, Offset, Section,
-};
-use crate::stored::{self, Directory, Index, Span};
+use crate::file::{locate, read_directory};
+use crate::function_names::FunctionNames;
+use crate::section::{FOOTER_LENGTH, HEADER_LENGTH, Kind, MALFORMED, Offset, Section};
+use crate::stored::{self, Directory, Index};
 use crate::symbols::Symbols;
 use crate::{
     BlockCount, BlockId, Chunk, ChunkInfo, Encoding, EncodingId, Error, Group, Info, Instruction,
-    InstructionId, Marker, Module, ModuleId, Result, SymbolsId, TRACE_FILE, Thread, ThreadId,
+    InstructionId, Marker, Module, ModuleId, Result, SymbolsId, Thread, ThreadId,
 };
 
 /// An open trace. Any number of threads may read it at once.
 ///
-/// Methods that take an id panic if it is not one of this trace's.
+/// Opening reads the index and the tables of code. All else is decompressed and checked when it is asked for.
+///
+/// Ids, [`ChunkInfo`]s and [`Group`]s mean something only in the trace that gave them. With those of another trace,
+/// a method may panic, fail or give a wrong answer.
 pub struct Trace {
     path: PathBuf,
     file: Mmap,
     index: Index,
     directory: Directory,
+    /// Where each section of symbols is, by [`SymbolsId`].
     symbols: Vec<Offset>,
-    encodings: Vec<Encoding>,
-    instructions: Vec<Instruction>,
-    blocks: Vec<Span>,
+    code: CodeTable,
+    function_names: OnceLock<FunctionNames>,
 }
 
 impl Trace {
-    /// Opens a trace file, or the trace in a recording's folder. It may be of any version up to [`FORMAT_VERSION`].
+    /// Opens a trace file, or the trace in a recording's folder. It may be of any version up to
+    /// [`FORMAT_VERSION`](crate::FORMAT_VERSION).
     ///
-    /// The file is mapped into memory. Replace it only by renaming another, because writing over it raises SIGBUS.
+    /// # The file must not change
+    ///
+    /// The file stays mapped into memory until the `Trace` is dropped. If it is truncated meanwhile, as `cp` does to a
+    /// file that it writes over, the next read raises SIGBUS, which ends your process. A failing disk does the same. It
+    /// is safe to delete the file, or to rename another over it, which is how raw2trace replaces a trace.
+    ///
+    /// # Errors
+    ///
+    /// This fails if the path cannot be read or holds no trace, if the recording has not been converted, if its trace is
+    /// a symbolic link, if the format is newer than this crate, or if the file is truncated or its tables are damaged.
+    /// Each of these is a variant of [`Error`].
     #[allow(unsafe_code)]
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = locate(path.as_ref())?;
@@ -43,143 +58,207 @@ impl Trace {
         let file = File::open(&path).and_then(|file| unsafe { Mmap::map(&file) });
         let file = file.map_err(|cause| Error::Io { path: path.clone(), cause })?;
         let directory = read_directory(&path, &file)?;
-        let damaged = |what| Error::of_parsing(&path, what);
-        let of_kind = |kind| directory.iter().filter(move |entry| entry.0 == kind).map(|entry| entry.1);
-        let only = |kind| Section::at(&file, of_kind(kind).next().ok_or("a section is missing")?);
-
-        let mut index =
-            only(Kind::INDEX).and_then(|it| Index::parse(&it.content(Kind::INDEX)?)).map_err(damaged)?;
-        let symbols: Vec<Offset> = of_kind(Kind::SYMBOLS).collect();
-        complete(&mut index, symbols.len()).map_err(damaged)?;
-        let code: stored::Code = only(Kind::CODE).and_then(|it| it.value(Kind::CODE)).map_err(damaged)?;
-        let encodings = code.encodings().map_err(damaged)?;
-        let instructions = code.instructions(&encodings, index.modules.len()).map_err(damaged)?;
-        let blocks = code.blocks(instructions.len()).map_err(damaged)?;
-        Ok(Self { path, file, index, directory, symbols, encodings, instructions, blocks })
+        let symbols: Vec<Offset> = offsets_of(&directory, Kind::SYMBOLS).collect();
+        let (index, code) =
+            read_tables(&file, &directory, symbols.len()).map_err(|error| error.in_file(&path))?;
+        Ok(Self { path, file, index, directory, symbols, code, function_names: OnceLock::new() })
     }
 
-    /// The file's path.
+    /// Returns the path of the trace's file.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// How it was made.
+    /// Returns how the trace was made: its engine, command and exit status.
     pub fn info(&self) -> &Info {
         &self.index.info
     }
 
-    /// The threads, in the order in which they began.
+    /// Returns the threads, in the order in which they began.
     pub fn threads(&self) -> &[Thread] {
         &self.index.threads
     }
 
-    /// The modules that ran.
+    /// Returns the modules whose code ran.
     pub fn modules(&self) -> &[Module] {
         &self.index.modules
     }
 
-    /// One module.
+    /// Returns one module.
+    ///
+    /// # Panics
+    ///
+    /// This panics if the id is out of this trace's range.
     pub fn module(&self, id: ModuleId) -> &Module {
         &self.index.modules[id.index()]
     }
 
-    /// Each distinct encoding that ran.
+    /// Returns each distinct encoding that ran.
     pub fn encodings(&self) -> &[Encoding] {
-        &self.encodings
+        &self.code.encodings
     }
 
-    /// One encoding.
+    /// Returns one encoding, which has an instruction's bytes.
+    ///
+    /// # Panics
+    ///
+    /// This panics if the id is out of this trace's range.
     #[inline]
     pub fn encoding(&self, id: EncodingId) -> &Encoding {
-        &self.encodings[id.index()]
+        &self.code.encodings[id.index()]
     }
 
-    /// The instructions that ran, module by module and roughly in order of address.
+    /// Returns the table of instructions that ran, module by module and roughly in order of address.
     pub fn instructions(&self) -> &[Instruction] {
-        &self.instructions
+        &self.code.instructions
     }
 
-    /// One instruction.
+    /// Returns one instruction.
+    ///
+    /// # Panics
+    ///
+    /// This panics if the id is out of this trace's range.
     #[inline]
     pub fn instruction(&self, id: InstructionId) -> &Instruction {
-        &self.instructions[id.index()]
+        &self.code.instructions[id.index()]
     }
 
-    /// How many blocks there are. Their ids count from 0.
+    /// Returns the demangled name of the function that holds an instruction, or `None` if the trace knows of none.
+    ///
+    /// The names are those of `ptreport profile`. A PLT stub is `memcpy@plt`, and a function that only the unwind table
+    /// knows is called after its file and link address, as `gzip@0x3a40`. Inlined code, and a part such as `main.cold`,
+    /// count for the function that they belong to. Only the trace's own symbols are used: no debug file is opened.
+    ///
+    /// The first call for a file decompresses its symbols. They and the names are kept, so that a later call costs about
+    /// one binary search.
+    ///
+    /// # Errors
+    ///
+    /// This gives [`Error::Damaged`] if the file's symbols are damaged, and [`Error::Io`] if memory runs out.
+    ///
+    /// # Panics
+    ///
+    /// This panics if the id is out of this trace's range.
+    pub fn function_name(&self, id: InstructionId) -> Result<Option<&str>> {
+        let instruction = self.instruction(id);
+        let names = self.function_names.get_or_init(|| FunctionNames::new(self.modules()));
+        names.of(instruction, self.module(instruction.module), |symbols| self.symbols(symbols))
+    }
+
+    /// Returns how many blocks there are. Their ids count from 0.
     pub fn block_count(&self) -> usize {
-        self.blocks.len()
+        self.code.block_count()
     }
 
-    /// A block's instructions: at least one.
+    /// Returns a block's instructions. There is at least one.
+    ///
+    /// # Panics
+    ///
+    /// This panics if the id is out of this trace's range.
     #[inline]
     pub fn block(&self, id: BlockId) -> &[Instruction] {
-        let Span { start, end } = self.blocks[id.index()];
-        &self.instructions[start as usize..end as usize]
+        self.code.block(id)
     }
 
-    /// The id of a block's first instruction. The others follow it.
+    /// Returns the id of a block's first instruction. The others have the ids that follow it.
+    ///
+    /// # Panics
+    ///
+    /// This panics if the id is out of this trace's range.
     #[inline]
     pub fn block_start(&self, id: BlockId) -> InstructionId {
-        InstructionId(self.blocks[id.index()].start)
+        self.code.block_start(id)
     }
 
-    /// All chunks, thread after thread.
+    /// Returns all chunks, thread after thread.
     pub fn chunks(&self) -> &[ChunkInfo] {
         &self.index.chunks
     }
 
-    /// A thread's chunks, in order.
+    /// Returns a thread's chunks, in order.
     pub fn chunks_of(&self, thread: ThreadId) -> &[ChunkInfo] {
         let chunks = &self.chunks()[self.chunks().partition_point(|chunk| chunk.thread < thread)..];
         &chunks[..chunks.partition_point(|chunk| chunk.thread == thread)]
     }
 
-    /// A thread's chunks, from the first that holds instruction `number` or a marker just before it.
+    /// Returns a thread's chunks, from the first that may hold instruction `number` or a marker just before it.
     pub fn chunks_from(&self, thread: ThreadId, number: u64) -> &[ChunkInfo] {
         let chunks = self.chunks_of(thread);
         &chunks[chunks.partition_point(|chunk| chunk.range().end < number)..]
     }
 
-    /// The groups, which hold each chunk once and in order.
+    /// Returns the groups, which between them hold each chunk once and in order.
     pub fn groups(&self) -> &[Group] {
         &self.index.groups
     }
 
-    /// How often each block ran in a group, in order of block. Blocks that did not run there are absent.
+    /// Returns how often each block ran in a group, in order of block. Blocks that did not run there are absent.
+    ///
+    /// # Errors
+    ///
+    /// This gives [`Error::Damaged`] if the counts are damaged, and [`Error::Io`] if memory runs out.
+    ///
+    /// # Panics
+    ///
+    /// This may panic if the group belongs to another trace.
     pub fn counts(&self, group: &Group) -> Result<Vec<BlockCount>> {
         self.parse(group.counts, |section| {
-            let counts = section.value::<stored::Counts>(Kind::COUNTS)?.resolve(self.blocks.len())?;
-            // Then readers can add counts without checking.
+            let counts = section.value::<stored::Counts>(Kind::COUNTS)?.resolve(self.block_count())?;
+            // The counts must add up to the group's instructions. Callers can then add them without fear of overflow.
             let total = counts.iter().try_fold(0u64, |sum, count| {
                 sum.checked_add(count.executed.checked_mul(self.block(count.block).len() as u64)?)
             });
             let expected = self.chunks()[group.chunks.clone()].iter().map(|chunk| chunk.instructions).sum();
-            require(total == Some(expected), "its stored counts contradict its index").map(|()| counts)
+            require(total == Some(expected), "its stored counts contradict its index")?;
+            Ok(counts)
         })
     }
 
-    /// A chunk's markers alone, which is much quicker than [`Self::read`].
+    /// Returns a chunk's markers alone, which is much quicker than [`Self::read`].
+    ///
+    /// # Errors
+    ///
+    /// This gives [`Error::Damaged`] if the markers are damaged, and [`Error::Io`] if memory runs out.
     pub fn markers(&self, chunk: &ChunkInfo) -> Result<Vec<Marker>> {
-        self.parse(chunk.markers, |it| stored::Markers::read(&it)?.resolve(chunk))
+        self.parse(chunk.markers, |section| stored::Markers::read(&section)?.resolve(chunk))
     }
 
-    /// Decompresses a chunk.
+    /// Decompresses a chunk. Once this has succeeded, going through the chunk cannot fail.
+    ///
+    /// # Errors
+    ///
+    /// This gives [`Error::Damaged`] if the chunk is damaged, and [`Error::Io`] if memory runs out.
     pub fn read<'t>(&'t self, chunk: &'t ChunkInfo) -> Result<Chunk<'t>> {
         let markers = self.markers(chunk)?;
-        self.parse(chunk.runs, |it| Chunk::parse(self, chunk, markers, &it.content(Kind::RUNS)?))
+        self.parse(chunk.runs, |section| {
+            Chunk::decode(&self.code, chunk, markers, &section.content(Kind::RUNS)?)
+        })
     }
 
-    /// Decompresses a file's function and line tables.
+    /// Decompresses a file's function and line tables. Each call does so anew, so keep the result.
+    ///
+    /// # Errors
+    ///
+    /// This gives [`Error::Damaged`] if the tables are damaged, and [`Error::Io`] if memory runs out.
+    ///
+    /// # Panics
+    ///
+    /// This panics if the id is out of this trace's range.
     pub fn symbols(&self, id: SymbolsId) -> Result<Symbols> {
-        self.parse(self.symbols[id.index()], |it| {
-            Symbols::from_bytes(&it.content(Kind::SYMBOLS)?).ok_or(MALFORMED)
+        self.parse(self.symbols[id.index()], |section| {
+            Symbols::from_bytes(&section.content(Kind::SYMBOLS)?).ok_or(MALFORMED.into())
         })
     }
 
     /// Checks that every byte of the file is under a checksum that holds. Other calls check only what they read.
+    ///
+    /// # Errors
+    ///
+    /// This gives [`Error::Damaged`] at the first section that is wrong.
     pub fn verify_checksums(&self) -> Result<()> {
-        let (mut offset, end) = (Offset(HEADER_LENGTH as u64), (self.file.len() - FOOTER_LENGTH) as u64);
-        while offset.0 != end {
+        let mut offset = Offset(HEADER_LENGTH as u64);
+        let footer = Offset((self.file.len() - FOOTER_LENGTH) as u64);
+        while offset != footer {
             offset = self.parse(offset, |section| Ok(section.end))?;
         }
         Ok(())
@@ -187,89 +266,24 @@ impl Trace {
 
     /// The value in the optional section of this kind, if the trace has one.
     pub(crate) fn optional<S: Stored>(&self, kind: Kind) -> Result<Option<S::Value>> {
-        let Some(&(_, offset)) = self.directory.iter().find(|entry| entry.0 == kind) else { return Ok(None) };
+        let Some(offset) = offsets_of(&self.directory, kind).next() else { return Ok(None) };
         self.parse(offset, |section| Ok(Some(section.value::<S>(kind)?.load())))
     }
 
     fn parse<T>(&self, offset: Offset, parse: impl FnOnce(Section) -> Parsed<T>) -> Result<T> {
-        let parsed = Section::at(&self.file, offset).and_then(parse);
-        parsed.map_err(|what| Error::of_parsing(&self.path, what))
+        Section::at(&self.file, offset).and_then(parse).map_err(|error| error.in_file(&self.path))
     }
 }
 
-fn locate(path: &Path) -> Result<PathBuf> {
-    let failed = |cause: io::Error| Error::Io { path: path.to_owned(), cause };
-    if path.metadata().map_err(failed)?.is_file() {
-        return Ok(path.to_owned());
-    }
-    let inside = path.join(TRACE_FILE);
-    match inside.symlink_metadata() {
-        Ok(about) if about.is_symlink() => Err(Error::Link(inside)),
-        Ok(about) if about.is_file() => Ok(inside),
-        Err(error) if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
-            Err(failed(error))
-        }
-        _ if ptrec_raw::try_is_recording(path).map_err(failed)? => Err(Error::NotConverted(path.to_owned())),
-        _ => Err(Error::NotATrace(path.to_owned())),
-    }
+fn offsets_of(directory: &Directory, wanted: Kind) -> impl Iterator<Item = Offset> {
+    directory.iter().filter(move |(kind, _)| *kind == wanted).map(|(_, offset)| *offset)
 }
 
-fn read_directory(path: &Path, file: &[u8]) -> Result<Directory> {
-    let path = path.to_owned();
-    if !file.starts_with(&MAGIC[..file.len().min(MAGIC.len())]) {
-        return Err(Error::NotATrace(path));
-    }
-    let Some((&[.., a, b, c, d], rest)) = file.split_first_chunk::<HEADER_LENGTH>() else {
-        return Err(Error::Truncated(path));
-    };
-    match u32::from_le_bytes([a, b, c, d]) {
-        1..=FORMAT_VERSION => {}
-        0 => return Err(Error::Damaged { path, what: "its version is 0" }),
-        version => return Err(Error::NewerFormat { path, version }),
-    }
-    let Some(offset) = rest.strip_suffix(END_MAGIC).and_then(|rest| rest.last_chunk()) else {
-        return Err(Error::Truncated(path));
-    };
-    let directory = Section::at(file, Offset(u64::from_le_bytes(*offset))).and_then(|section| {
-        require(section.end.0 == (file.len() - FOOTER_LENGTH) as u64, "its directory is not at its end")?;
-        let directory = section.value::<Directory>(Kind::DIRECTORY)?;
-        require(directory.is_sorted_by(|a, b| a.1.0 < b.1.0), "its directory is out of order")?;
-        Ok(directory)
-    });
-    let directory = directory.map_err(|what| Error::of_parsing(&path, what))?;
-    match directory.iter().find(|(kind, _)| !kind.is_optional() && ![Kind::INDEX, Kind::CODE].contains(kind))
-    {
-        Some((kind, _)) => Err(Error::NewerSection { path, kind: kind.0 }),
-        None => Ok(directory),
-    }
-}
-
-/// Checks the index, and works out what it leaves implicit.
-fn complete(index: &mut Index, symbols: usize) -> Parsed<()> {
-    const BAD: &str = "its index contradicts itself";
-    require(index.chunks.is_sorted_by_key(|chunk| chunk.thread), BAD)?;
-    for (thread, id) in index.threads.iter_mut().zip(0..) {
-        thread.id = ThreadId(id);
-    }
-    // The sums over the whole trace must fit, so that readers can add without checking.
-    let mut total = 0u64;
-    for chunk in &mut index.chunks {
-        for count in [chunk.instructions, chunk.syscalls, chunk.gaps] {
-            total = total.checked_add(count).ok_or(BAD)?;
-        }
-        require(chunk.kernel_instructions <= chunk.instructions, BAD)?;
-        let thread = index.threads.get_mut(chunk.thread.index()).ok_or(BAD)?;
-        chunk.first_instruction = thread.instructions;
-        thread.instructions += chunk.instructions;
-    }
-    let mut grouped = 0;
-    for group in &index.groups {
-        let chunks = index.chunks.get(group.chunks.clone()).ok_or(BAD)?;
-        require(group.chunks.start == grouped && !chunks.is_empty(), BAD)?;
-        require(chunks.iter().all(|chunk| chunk.thread == group.thread), BAD)?;
-        grouped = group.chunks.end;
-    }
-    require(grouped == index.chunks.len(), BAD)?;
-    let mut tables = index.modules.iter().filter_map(|module| module.symbols);
-    require(tables.all(|id| id.index() < symbols), BAD)
+/// Reads the two sections that every trace has.
+fn read_tables(file: &[u8], directory: &Directory, symbol_sections: usize) -> Parsed<(Index, CodeTable)> {
+    let section = |kind| Section::at(file, offsets_of(directory, kind).next().ok_or("a section is missing")?);
+    let mut index = Index::parse(&section(Kind::INDEX)?.content(Kind::INDEX)?)?;
+    index.complete(symbol_sections)?;
+    let code = CodeTable::load(&section(Kind::CODE)?.value(Kind::CODE)?, index.modules.len())?;
+    Ok((index, code))
 }

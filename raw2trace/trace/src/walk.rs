@@ -1,12 +1,36 @@
 //! Going through a chunk in order.
+//!
+//! These loops run once for every pass or instruction of a trace, so each has a short common path. [`Items`] works out
+//! in advance how far it can go before it meets a marker, an exit or a repeat, and until then only reads the next run's
+//! id. [`Entries`] is built on it. Its `next` must find its way back into a block, a run and a pass at each call, which
+//! its `fold` avoids.
 
 use std::ops::Range;
 
 use crate::{Address, Chunk, Flow, Instruction, InstructionId, Marker, Run, Step};
 
+/// How many instructions [`Entries::fold`] keeps unrolled before it starts afresh. More would take more memory, and fewer
+/// would make it unroll the same runs more often. A chunk with a longer run is not unrolled at all.
 const MOST_UNROLLED: usize = 1 << 20;
 
-/// What [`Chunk::items`] gives.
+impl Chunk<'_> {
+    /// Returns the chunk's passes through runs, and its markers, in order.
+    pub fn items(&self) -> Items<'_> {
+        Items::new(self)
+    }
+
+    /// Returns the chunk's instructions and markers, in order.
+    pub fn entries(&self) -> Entries<'_> {
+        self.entries_from(0)
+    }
+
+    /// Like [`Self::entries`], but begins with the markers just before the thread's instruction `number`.
+    pub fn entries_from(&self, number: u64) -> Entries<'_> {
+        Entries::new(self, number)
+    }
+}
+
+/// One of the things that [`Chunk::items`] gives.
 #[derive(Clone, Copy, Debug)]
 pub enum Item<'c> {
     /// Instructions ran.
@@ -19,7 +43,7 @@ pub enum Item<'c> {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Pass<'c> {
-    /// The run.
+    /// The run whose blocks were executed.
     pub run: &'c Run,
     /// The number of its first instruction in the thread.
     pub number: u64,
@@ -30,27 +54,91 @@ pub struct Pass<'c> {
     pub next: Option<Address>,
 }
 
-/// A chunk's passes and markers.
+/// An iterator over a chunk's passes and markers. [`Chunk::items`] makes it.
 #[derive(Clone)]
 pub struct Items<'c> {
     chunk: &'c Chunk<'c>,
+    /// The index of the next pass.
     pass: usize,
+    /// The number of the next instruction.
     number: u64,
+    /// The markers that are still to come. So are the exits and repeats.
     markers: &'c [Marker],
     exits: &'c [(u32, Option<Address>)],
     repeats: &'c [(u32, u64)],
     /// Passes before this one have no exit or repeat, and another pass follows them.
     plain_until: usize,
+    /// The position of the next marker.
     marker_at: u64,
 }
 
+/// How far an [`Items`] has come, in a form that does not borrow the chunk.
+pub(crate) struct SavedItems {
+    pass: usize,
+    number: u64,
+    markers_left: usize,
+    exits_left: usize,
+    repeats_left: usize,
+    plain_until: usize,
+    marker_at: u64,
+}
+
+impl SavedItems {
+    /// `chunk` must be the one that the saved iterator went through.
+    #[inline]
+    pub fn resume<'c>(&self, chunk: &'c Chunk<'c>) -> Items<'c> {
+        Items {
+            chunk,
+            pass: self.pass,
+            number: self.number,
+            markers: &chunk.markers[chunk.markers.len() - self.markers_left..],
+            exits: &chunk.exits[chunk.exits.len() - self.exits_left..],
+            repeats: &chunk.repeats[chunk.repeats.len() - self.repeats_left..],
+            plain_until: self.plain_until,
+            marker_at: self.marker_at,
+        }
+    }
+}
+
 impl<'c> Items<'c> {
-    pub(crate) fn new(chunk: &'c Chunk<'c>) -> Self {
+    fn new(chunk: &'c Chunk<'c>) -> Self {
         let Chunk { markers, exits, repeats, .. } = chunk;
         let number = chunk.info.first_instruction;
+        // With both limits at 0, the first item takes the slow path, which sets them.
         Self { chunk, pass: 0, number, markers, exits, repeats, plain_until: 0, marker_at: 0 }
     }
 
+    #[inline]
+    pub(crate) fn save(&self) -> SavedItems {
+        SavedItems {
+            pass: self.pass,
+            number: self.number,
+            markers_left: self.markers.len(),
+            exits_left: self.exits.len(),
+            repeats_left: self.repeats.len(),
+            plain_until: self.plain_until,
+            marker_at: self.marker_at,
+        }
+    }
+
+    /// Skips all that comes before instruction `number`, except for the markers just before it.
+    ///
+    /// If the instruction lies inside a pass, that pass is taken too, and is returned without the turns that end before
+    /// the instruction. There may be billions of those, so they are not counted one by one.
+    pub(crate) fn skip_to(&mut self, number: u64) -> Option<Pass<'c>> {
+        while self.number < number {
+            if let Item::Pass(pass) = self.next()?
+                && self.number > number
+            {
+                let turns = (number - pass.number) / pass.run.instructions;
+                let number = pass.number + turns * pass.run.instructions;
+                return Some(Pass { number, times: pass.times - turns, ..pass });
+            }
+        }
+        None
+    }
+
+    /// The slow path, for markers, passes with an exit or a repeat, and the last pass. It sets the fast path's limits.
     #[cold]
     fn next_special(&mut self) -> Option<Item<'c>> {
         let passes = &self.chunk.passes;
@@ -76,6 +164,7 @@ impl<'c> Items<'c> {
     }
 }
 
+/// Takes the first of the exits or repeats, if it is about this pass.
 fn take_note<T: Copy>(notes: &mut &[(u32, T)], pass: usize) -> Option<T> {
     notes.first().filter(|note| note.0 as usize == pass)?;
     notes.split_off_first().map(|note| note.1)
@@ -98,7 +187,7 @@ impl<'c> Iterator for Items<'c> {
     }
 }
 
-/// What [`Chunk::entries`] gives.
+/// One of the things that [`Chunk::entries`] gives.
 #[derive(Clone, Copy, Debug)]
 pub enum Entry<'c> {
     /// An instruction retired.
@@ -113,9 +202,9 @@ pub enum Entry<'c> {
 pub struct Executed<'c> {
     /// Its number in the thread, from 0.
     pub number: u64,
-    /// The instruction's place in the trace's table.
+    /// The instruction's index in [`Trace::instructions`](crate::Trace::instructions).
     pub id: InstructionId,
-    /// The instruction.
+    /// The instruction's address, length and kind of branch.
     pub instruction: &'c Instruction,
     /// Whether it is a branch that was taken.
     pub taken: bool,
@@ -123,14 +212,19 @@ pub struct Executed<'c> {
     pub next: Option<Address>,
 }
 
-/// A chunk's instructions and markers. `for_each` is quicker than a `for` loop.
+/// An iterator over a chunk's instructions and markers. [`Chunk::entries`] makes it.
+///
+/// `for_each` and `fold` are quicker than a `for` loop.
 #[derive(Clone)]
 pub struct Entries<'c> {
     items: Items<'c>,
+    /// The number of the next instruction.
     number: u64,
-    /// What is left of the current block, the id of the first of that, and how the block ends.
+    /// What is left of the current block.
     block: &'c [Instruction],
+    /// The id of the first instruction in `block`.
     id: InstructionId,
+    /// Whether the current block ends in a taken branch.
     taken: bool,
     /// What is left of the current turn of the current pass.
     steps: &'c [Step],
@@ -139,28 +233,22 @@ pub struct Entries<'c> {
 }
 
 impl<'c> Entries<'c> {
-    pub(crate) fn new(chunk: &'c Chunk<'c>, from: u64) -> Self {
-        let (items, id) = (chunk.items(), InstructionId(0));
-        let mut entries = Self { items, number: 0, block: &[], id, taken: false, steps: &[], pass: None };
-        while entries.items.number < from {
-            match entries.items.next() {
-                Some(Item::Pass(pass)) if entries.items.number > from => {
-                    let turns = (from - pass.number) / pass.run.instructions;
-                    entries.number = pass.number + turns * pass.run.instructions;
-                    entries.pass = Some(Pass { times: pass.times - turns, ..pass });
-                    while entries.number < from && entries.next().is_some() {}
-                }
-                Some(_) => {}
-                None => break,
-            }
-        }
+    fn new(chunk: &'c Chunk<'c>, from: u64) -> Self {
+        let mut items = chunk.items();
+        let pass = items.skip_to(from);
+        let number = pass.map_or(from, |pass| pass.number);
+        let mut entries =
+            Self { items, number, block: &[], id: InstructionId(0), taken: false, steps: &[], pass };
+        // Whole turns have been skipped, so less than one turn is left to skip.
+        while entries.number < from && entries.next().is_some() {}
         entries
     }
 
+    /// Where the current block's last instruction sends control.
     #[inline]
     fn target_of_block(&self) -> Option<Address> {
         match (self.steps.first(), &self.pass) {
-            (Some(step), _) => Some(self.items.chunk.trace.block(step.block)[0].address),
+            (Some(step), _) => Some(self.items.chunk.code.block(step.block)[0].address),
             (None, Some(pass)) if pass.times > 0 => Some(pass.run.address),
             (None, pass) => pass.as_ref()?.next,
         }
@@ -183,8 +271,8 @@ impl<'c> Iterator for Entries<'c> {
                 return Some(Entry::Instruction(Executed { number, id, instruction, taken, next }));
             }
             if let Some(step) = self.steps.split_off_first() {
-                self.block = chunk.trace.block(step.block);
-                (self.id, self.taken) = (chunk.trace.block_start(step.block), step.taken);
+                self.block = chunk.code.block(step.block);
+                (self.id, self.taken) = (chunk.code.block_start(step.block), step.taken);
             } else if let Some(pass) = self.pass.as_mut().filter(|pass| pass.times > 0) {
                 pass.times -= 1;
                 self.steps = chunk.steps(pass.run);
@@ -202,6 +290,7 @@ impl<'c> Iterator for Entries<'c> {
     fn fold<B, F: FnMut(B, Entry<'c>) -> B>(mut self, mut state: B, mut visit: F) -> B {
         let chunk = self.items.chunk;
         let is_too_long = chunk.runs.iter().any(|run| run.instructions > MOST_UNROLLED as u64);
+        // The nested loops begin only between passes, so `next` finishes one that has begun.
         while is_too_long
             || !self.block.is_empty()
             || !self.steps.is_empty()
@@ -210,8 +299,11 @@ impl<'c> Iterator for Entries<'c> {
             let Some(entry) = self.next() else { return state };
             state = visit(state, entry);
         }
-        // Each run's instructions in one list leave one loop's end to predict for a pass, and not one for each block.
-        let (mut unrolled, mut places) = (Vec::<Executed>::new(), vec![0..0; chunk.runs.len()]);
+        // With all of a run's instructions in one list, the CPU has one loop's end to predict for each pass, and not one
+        // for each block.
+        let mut unrolled = Vec::<Executed>::new();
+        // Where each run is in `unrolled`. The range is empty until the run is first used.
+        let mut ranges = vec![0..0; chunk.runs.len()];
         for item in self.items {
             let pass = match item {
                 Item::Pass(pass) => pass,
@@ -220,14 +312,14 @@ impl<'c> Iterator for Entries<'c> {
                     continue;
                 }
             };
-            if places[pass.run.id.index()].is_empty() {
+            if ranges[pass.run.id.index()].is_empty() {
                 if unrolled.len() > MOST_UNROLLED {
                     unrolled.clear();
-                    places.fill(0..0);
+                    ranges.fill(0..0);
                 }
-                places[pass.run.id.index()] = unroll(chunk, pass.run, &mut unrolled);
+                ranges[pass.run.id.index()] = unroll(chunk, pass.run, &mut unrolled);
             }
-            let Some((last, others)) = unrolled[places[pass.run.id.index()].clone()].split_last() else {
+            let Some((last, others)) = unrolled[ranges[pass.run.id.index()].clone()].split_last() else {
                 continue;
             };
             for turn in 0..pass.times {
@@ -247,19 +339,20 @@ impl<'c> Iterator for Entries<'c> {
     }
 }
 
-/// Appends a run's instructions, numbered from 0, and gives their place.
+/// Appends a run's instructions, numbered from 0, and gives their indexes.
 #[cold]
 fn unroll<'c>(chunk: &'c Chunk, run: &Run, unrolled: &mut Vec<Executed<'c>>) -> Range<usize> {
     let start = unrolled.len();
     for step in chunk.steps(run) {
-        let (block, first) = (chunk.trace.block(step.block), chunk.trace.block_start(step.block));
+        let (block, first) = (chunk.code.block(step.block), chunk.code.block_start(step.block));
         if let Some(before) = unrolled[start..].last_mut() {
             before.next = Some(block[0].address);
         }
         for (instruction, id) in block.iter().zip(first.0..) {
-            let taken =
-                step.taken && (id - first.0) as usize + 1 == block.len() && instruction.flow != Flow::Next;
-            let (number, next) = ((unrolled.len() - start) as u64, Some(instruction.end()));
+            let is_last = (id - first.0) as usize + 1 == block.len();
+            let taken = is_last && step.taken && instruction.flow != Flow::Next;
+            let number = (unrolled.len() - start) as u64;
+            let next = Some(instruction.end());
             unrolled.push(Executed { number, id: InstructionId(id), instruction, taken, next });
         }
     }

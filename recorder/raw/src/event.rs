@@ -7,8 +7,11 @@ use crate::{Address, Generation, SpaceId, StreamOffset, Ticks};
 /// Something that happened in a thread. A stream's events are in order.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Event {
-    /// The event follows all that the packets before this offset describe. There, tracing is off or a PSB begins.
-    /// In hardware streams, an event of a running thread has `None`: it lies between its anchored neighbours.
+    /// Where the event lies among the packets: it happened after all that the packets before this offset describe.
+    /// At this offset, tracing is off or a PSB begins.
+    ///
+    /// In a hardware stream, an event that happened while the thread ran has no anchor. It lies somewhere between the
+    /// anchored events before and after it.
     pub anchor: Option<StreamOffset>,
     /// When it happened.
     pub time: Ticks,
@@ -20,7 +23,8 @@ pub struct Event {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the variants document their fields")]
 pub enum EventKind {
-    /// The packets from the PSB here on decode against this code. A software stream has one at every PSB.
+    /// The packets from the PSB at this offset on decode against this generation of this address space's code.
+    /// A software stream has such an event at every PSB.
     Generation { space: SpaceId, generation: Generation },
     /// The thread ran a syscall instruction. `next` is the address after it.
     Syscall { abi: Abi, number: u32, arguments: [u64; 6], next: Address },
@@ -33,7 +37,7 @@ pub enum EventKind {
     /// Tracing just stopped at an address on a cycle of direct jumps and calls, which writes no packets.
     /// After first reaching that address, the thread went round this many whole times.
     Loop { turns: u64 },
-    /// The thread became this program. It comes between the syscall and its result.
+    /// The thread began to run this program. It comes between the syscall and its result.
     Exec { path: Vec<u8> },
     /// The thread's `comm` changed.
     Name(Vec<u8>),
@@ -43,7 +47,7 @@ pub enum EventKind {
     Exit,
     /// Recording ended on purpose, and the thread ran on.
     Detach,
-    /// The thread left its CPU: because another needed it, or else to wait.
+    /// The thread left its CPU: because it was `preempted`, or else to wait for something.
     SwitchOut { preempted: bool },
     /// The thread got a CPU.
     SwitchIn { cpu: u32 },
@@ -73,11 +77,11 @@ pub struct TracepointHit {
 /// A call in a sampled stack.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StackFrame {
-    /// Where it was, or where it will go on.
+    /// In the innermost frame, the address that was running. In the others, the return address.
     pub address: Address,
-    /// The function's demangled name, or nothing.
+    /// The function's demangled name. It is empty if that is unknown.
     pub function: String,
-    /// The module's name, or nothing.
+    /// The module's name. It is empty if that is unknown.
     pub module: String,
 }
 
@@ -110,14 +114,14 @@ pub enum GapCause {
 /// The state of a thread that a signal killed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FatalSignal {
-    /// The signal.
+    /// The signal's number.
     pub number: u8,
     /// Its `si_code`.
     pub code: i32,
     /// Its `si_addr`, if the CPU raised it.
     pub fault_address: Option<Address>,
     /// The registers. `rip` is the instruction that did not retire.
-    /// If `rflags` is 0, which it never is in a CPU, the thread died unseen and none of them is known.
+    /// If `rflags` is 0, which it never is in a CPU, the thread died before they could be read, and none is known.
     pub registers: Registers,
     /// That instruction's bytes, as far as they could be read.
     pub instruction: Vec<u8>,

@@ -1,4 +1,7 @@
 //! The names of a recording's files, and making room for a new recording.
+//!
+//! An earlier recording in the way is kept as `FOLDER.old`, which replaces the one before that. ptrec deletes only what
+//! it wrote itself: if either folder holds anything else that would be lost, or is in use, nothing is moved.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Read};
@@ -34,9 +37,10 @@ pub fn is_recording(folder: &Path) -> bool {
 
 /// Whether ptrec recorded into this folder, or why that cannot be found out.
 pub fn try_is_recording(folder: &Path) -> io::Result<bool> {
-    let (log, mut start) = (folder.join(LOG), Vec::new());
+    let log = folder.join(LOG);
     match log.metadata() {
         Ok(about) if about.is_file() => {
+            let mut start = Vec::new();
             File::open(log)?.take(MAGIC.len() as u64).read_to_end(&mut start)?;
             Ok(start == MAGIC)
         }
@@ -66,8 +70,14 @@ fn holds_recording(folder: &Path) -> Result<bool> {
     }
 }
 
-/// The two renames that keep an earlier recording, checked before anything is changed.
-pub(crate) fn plan_rotation(folder: &Path) -> Result<Option<(PathBuf, PathBuf)>> {
+/// The rename that keeps an earlier recording.
+pub(crate) struct Rotation {
+    current: PathBuf,
+    old: PathBuf,
+}
+
+/// The rename that `folder` needs, if it holds a recording. This makes all checks, and changes nothing.
+pub(crate) fn plan_rotation(folder: &Path) -> Result<Option<Rotation>> {
     if !holds_recording(folder)? {
         return Ok(None);
     }
@@ -84,12 +94,12 @@ pub(crate) fn plan_rotation(folder: &Path) -> Result<Option<(PathBuf, PathBuf)>>
             }
         }
     }
-    Ok(Some((current, old)))
+    Ok(Some(Rotation { current, old }))
 }
 
 /// Moves an earlier recording in `folder` to `folder.old`. Gives the resolved path that it had, if there was one.
 fn rotate(folder: &Path) -> Result<Option<PathBuf>> {
-    let Some((current, old)) = plan_rotation(folder)? else { return Ok(None) };
+    let Some(Rotation { current, old }) = plan_rotation(folder)? else { return Ok(None) };
     if old.exists() {
         fs::remove_dir_all(&old).at(&old)?;
     }

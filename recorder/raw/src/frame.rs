@@ -1,4 +1,8 @@
 //! Checksummed, compressed frames: the unit in which every file grows, and in which damage is lost.
+//!
+//! A recorder can be killed in mid-write, and a disk can fill up. So each frame stands alone, and its header has a
+//! checksum of its own. After damage, the reader looks for the next header whose checksum holds, and loses only the frames
+//! in between.
 
 use std::cell::RefCell;
 use std::io::{self, BufRead, BufReader, Read, Seek};
@@ -6,11 +10,14 @@ use std::io::{self, BufRead, BufReader, Read, Seek};
 use crate::{LARGEST_EXPANSION, pad_for_expansion};
 
 const MAGIC: &[u8; 4] = b"\xf7FRM";
+/// Five words of 32 bits: the magic, the body's length, the content's length, the body's checksum, and the checksum of
+/// these four.
 const HEADER_LENGTH: usize = 20;
 /// No frame's content is longer, which bounds what a damaged or hostile one can make us allocate.
 pub(crate) const MAX_CONTENT: usize = 64 << 20;
 
-/// Searching damaged frames for others reads bytes twice, which a hostile file could make us do without end.
+/// The next frame may begin inside a damaged one, so the damaged one's bytes are read again. A hostile file could make
+/// that take quadratic time. After this many bytes, the search goes on behind each damaged frame.
 const MOST_READ_AGAIN: usize = 256 << 20;
 
 /// Compressing keeps pace with recording only at zstd's fastest levels.
@@ -21,6 +28,7 @@ thread_local! {
 }
 
 /// Compresses `content` into a whole frame. Its first `table_length` bytes are a table, and the rest are packets.
+/// The table lists `entries` records or events.
 pub(crate) fn encode(content: &[u8], table_length: usize, entries: usize) -> io::Result<Vec<u8>> {
     if content.len() > MAX_CONTENT {
         return Err(io::Error::other("a frame is longer than the format allows"));
@@ -48,12 +56,19 @@ struct FrameHeader {
 
 impl FrameHeader {
     fn parse(header: &[u8]) -> Option<Self> {
-        let word = |index: usize| Some(u32::from_le_bytes(*header.get(4 * index..)?.first_chunk()?));
-        let sound = header.starts_with(MAGIC) && word(4)? == crc32fast::hash(&header[..16]);
-        let parsed =
-            Self { stored_length: word(1)?.into(), content_length: word(2)? as usize, checksum: word(3)? };
-        (sound && parsed.content_length <= MAX_CONTENT && parsed.stored_length <= 2 * MAX_CONTENT as u64)
-            .then_some(parsed)
+        let (words, _) = header.first_chunk::<HEADER_LENGTH>()?.as_chunks();
+        let [stored_length, content_length, checksum, header_checksum] =
+            [1, 2, 3, 4].map(|index| u32::from_le_bytes(words[index]));
+        let is_sound =
+            header.starts_with(MAGIC) && header_checksum == crc32fast::hash(&header[..HEADER_LENGTH - 4]);
+        // Content that does not compress makes a body a little longer than itself.
+        let is_within_limits =
+            content_length as usize <= MAX_CONTENT && stored_length as usize <= 2 * MAX_CONTENT;
+        (is_sound && is_within_limits).then_some(Self {
+            stored_length: stored_length.into(),
+            content_length: content_length as usize,
+            checksum,
+        })
     }
 }
 
@@ -92,6 +107,7 @@ pub(crate) enum Next {
 /// Reads a file's frames in order, and finds the next one after damage.
 pub(crate) struct Frames<R> {
     reader: BufReader<R>,
+    /// The bytes of all damaged frames so far.
     read_again: usize,
 }
 
@@ -122,6 +138,7 @@ impl<R: Read + Seek> Frames<R> {
         Ok(Some(Next::Damage))
     }
 
+    /// Moves to the next sound header, or to the end of the file.
     fn skip_to_frame(&mut self) -> io::Result<()> {
         loop {
             self.reader.skip_until(MAGIC[0])?;
@@ -130,6 +147,7 @@ impl<R: Read + Seek> Frames<R> {
                 return Ok(());
             }
             let found = FrameHeader::parse(&[&MAGIC[..1], &rest].concat()).is_some();
+            // Go back to the first byte of a header, or else to just after the byte that only looked like one.
             self.reader.seek_relative(-(rest.len() as i64) - i64::from(found))?;
             if found {
                 return Ok(());
@@ -138,7 +156,9 @@ impl<R: Read + Seek> Frames<R> {
     }
 
     fn read(&mut self, length: u64) -> io::Result<Vec<u8>> {
-        let mut bytes = Vec::with_capacity(length.min(1 << 20) as usize);
+        // The file may be far shorter than a header claims.
+        const MOST_RESERVED: u64 = 1 << 20;
+        let mut bytes = Vec::with_capacity(length.min(MOST_RESERVED) as usize);
         self.reader.by_ref().take(length).read_to_end(&mut bytes)?;
         Ok(bytes)
     }

@@ -49,7 +49,7 @@ number!(
     SpaceId(u32), "{}"
 );
 number!(
-    /// A state of an address space's code. It starts at 0 and grows when code is replaced.
+    /// A version of an address space's code. The first is 0, and replacing code begins the next.
     Generation(u32), "{}"
 );
 number!(
@@ -67,13 +67,13 @@ impl SpaceId {
 }
 
 impl Address {
-    /// The address `bytes` further on, wrapping as the CPU does.
+    /// Returns the address `bytes` further on, wrapping as the CPU does.
     #[must_use]
     pub const fn plus(self, bytes: u64) -> Self {
         Self(self.0.wrapping_add(bytes))
     }
 
-    /// Whether the address is in the kernel's half of the address space.
+    /// Returns whether the address is in the kernel's half of the address space.
     pub const fn is_kernel(self) -> bool {
         self.0 >> 63 == 1
     }

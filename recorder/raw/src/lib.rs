@@ -1,15 +1,20 @@
 //! ptrec's recording folder, and Intel PT packets.
 //!
+//! A recording has a log of [`Record`]s, which describe the whole run, and a stream for each thread or CPU, which holds
+//! [`packet`]s and the [`Event`]s between them. [`RecordingWriter`] writes these and [`Recording`] reads them.
+//! [`loss`] has the rules by which a recording counts as whole, and [`stored`] keeps the format apart from these types.
+//!
 //! This crate is internal to ptrec and promises no stable interface. Outside tools use `ptrec-trace`.
 //! `docs/recording.md` describes the folder.
 #![forbid(unsafe_code)]
 
+mod code;
 mod error;
 mod event;
-mod expansion;
 mod folder;
 mod frame;
 mod ids;
+mod limits;
 pub mod loss;
 pub mod packet;
 #[cfg(feature = "perf")]
@@ -21,16 +26,17 @@ pub mod stored;
 mod task;
 mod write;
 
+pub use code::{CodeRecord, CodeSource};
 pub use error::{Error, Result};
 pub use event::{Abi, Event, EventKind, FatalSignal, GapCause, Registers, StackFrame, TracepointHit};
-pub use expansion::{LARGEST_EXPANSION, pad_for_expansion};
 pub use folder::{FORMAT_VERSION, TRACE_FILE, is_recording, try_is_recording};
 pub use ids::{Address, Generation, ImageId, Pid, SpaceId, StreamId, StreamOffset, Ticks, Tid};
-pub use read::{MOST_THREADS, Recording, StoredSlice, StreamFile, StreamItem, StreamSlice};
-pub use record::{CodeRecord, CodeSource, CpuModel, Hardware, Header, Record};
+pub use limits::{LARGEST_EXPANSION, MOST_THREADS, pad_for_expansion};
+pub use read::{Recording, StoredSlice, StreamFile, StreamItem, StreamSlice};
+pub use record::{CpuModel, Hardware, Header, Record};
 pub use settings::{RecordedSettings, digest_of_variable};
 pub use task::{TaskEvent, TaskEventKind};
 pub use write::{RecordingWriter, StreamWriter};
 
 pub use ptrec_files::{PrivateFolder, sudo_user}; // TEMPORARY
-pub use {read::StreamSlice as Slice, record::CodeRecord as Code, settings::RecordedSettings as Settings}; // TEMPORARY
+pub use {code::CodeRecord as Code, read::StreamSlice as Slice, settings::RecordedSettings as Settings}; // TEMPORARY

@@ -10,10 +10,10 @@ use crate::error::AtPath;
 use crate::folder::{self, FORMAT_VERSION, LOG, MAGIC, STREAMS};
 use crate::frame::{Frame, Frames, Next};
 use crate::stored::{Stored, v1};
-use crate::{Error, Event, Header, ImageId, Record, RecordedSettings, Result, StreamId, StreamOffset};
+use crate::{
+    Error, Event, Header, ImageId, MOST_THREADS, Record, RecordedSettings, Result, StreamId, StreamOffset,
+};
 
-/// A conversion holds the state of every thread.
-pub const MOST_THREADS: usize = 1_000_000;
 /// A copied file is read into memory whole.
 const LARGEST_IMAGE: u64 = 8 << 30;
 
@@ -23,7 +23,8 @@ pub struct Recording {
     folder: PathBuf,
     /// Its lock keeps ptrec from moving the folder meanwhile.
     _log: File,
-    /// If ptrec is still recording, how long each stream was before the log was read. The log describes no more.
+    /// If ptrec is still recording, how long each stream's file was before the log was read. Later packets may need
+    /// records that we have not read, so they are left out.
     lengths: Option<HashMap<OsString, u64>>,
     /// How it was made.
     pub header: Header,
@@ -37,13 +38,16 @@ impl Recording {
     /// Reads the log of the recording in `folder`.
     pub fn open(folder: &Path) -> Result<Self> {
         if !folder::try_is_recording(folder).at(folder)? {
-            let empty = !folder.is_file() && folder::is_empty(folder)?;
-            return Err(if empty { Error::EmptyFolder } else { Error::NotARecording }(folder.to_owned()));
+            if !folder.is_file() && folder::is_empty(folder)? {
+                return Err(Error::EmptyFolder(folder.to_owned()));
+            }
+            return Err(Error::NotARecording(folder.to_owned()));
         }
         let folder = folder.canonicalize().at(folder)?;
         let path = folder.join(LOG);
         let damaged = || Error::Damaged { path: path.clone(), what: "its header cannot be read" };
         let mut log = open_inside(&path).at(&path)?;
+        // A running ptrec holds an exclusive lock on its log.
         let is_growing = matches!(log.try_lock_shared(), Err(TryLockError::WouldBlock));
         let lengths = is_growing.then(|| file_lengths(&folder.join(STREAMS)));
         let mut start = [0; MAGIC.len() + 4];
@@ -57,7 +61,9 @@ impl Recording {
         let mut frames = Frames::new(&log);
         let first = frames.next().at(&path)?.ok_or_else(damaged)?;
         let mut header = table(first).at(&path)?.and_then(parse_header).ok_or_else(damaged)?;
-        let (mut records, mut damage, mut streams) = (Vec::new(), None, 0);
+        let mut records = Vec::new();
+        let mut damage = None;
+        let mut streams = 0;
         while let Some(next) = frames.next().at(&path)? {
             let table = table(next).at(&path)?;
             let Some(more) = table.and_then(|table| parse_records(table, &mut header.settings)) else {
@@ -84,13 +90,14 @@ impl Recording {
     /// The content of a copied file, checked against its id.
     pub fn image(&self, id: ImageId) -> Result<Vec<u8>> {
         let path = self.image_path(id);
-        let (mut file, mut content) = (open_inside(&path).at(&path)?, Vec::new());
+        let mut file = open_inside(&path).at(&path)?;
         if file.metadata().at(&path)?.len() > LARGEST_IMAGE {
             return Err(Error::Damaged {
                 path,
                 what: "it is larger than the 8 GiB that a file of code may have",
             });
         }
+        let mut content = Vec::new();
         file.read_to_end(&mut content).at(&path)?;
         if ImageId::of(&content) != id {
             return Err(Error::Damaged { path, what: "its content does not match its name" });
@@ -128,7 +135,7 @@ struct Table {
     most_records: usize,
 }
 
-/// Gives `None` for damage.
+/// Decompresses a frame of the log. Gives `None` for damage.
 fn table(next: Next) -> io::Result<Option<Table>> {
     match next {
         Next::Frame(frame) if frame.content_length <= frame.longest_table() => {
@@ -147,6 +154,7 @@ fn parse_header(Table { content, .. }: Table) -> Option<Header> {
 
 fn parse_records(table: Table, settings: &mut Option<RecordedSettings>) -> Option<Vec<Record>> {
     let Table { content, most_records } = table;
+    // A list begins with its length, which is checked before anything is allocated for it.
     postcard::from_bytes::<usize>(&content).ok().filter(|&records| records <= most_records)?;
     let (records, extensions) = postcard::take_from_bytes::<Vec<v1::Record>>(&content).ok()?;
     parse_extensions(extensions, settings)?;

@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Address, Generation, ImageId, Pid, RecordedSettings, SpaceId, StreamId, TaskEvent, Ticks, Tid};
+use crate::{
+    Address, CodeRecord, CodeSource, ImageId, Pid, RecordedSettings, SpaceId, StreamId, TaskEvent, Ticks, Tid,
+};
 
 /// How a recording was made.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -23,14 +25,14 @@ pub struct Header {
     pub is_filtered: bool,
     /// Whether streams may begin long after their threads. Task events from before then are not wanted.
     pub begins_late: bool,
-    /// What decides whether two runs can be compared. Recordings of the first release lack it.
+    /// The options that decide whether two runs can be compared. A recording need not have them.
     pub settings: Option<RecordedSettings>,
 }
 
 /// The settings of a hardware recording.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hardware {
-    /// The event's `config`. Its bits are those of `IA32_RTIT_CTL`.
+    /// The perf event's `config`. Its bits are those of `IA32_RTIT_CTL`.
     pub config: u64,
     /// The highest ratio of core to bus clock without turbo.
     pub nominal_ratio: u8,
@@ -59,7 +61,7 @@ pub struct CpuModel {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the variants document their fields")]
 pub enum Record {
-    /// Two clocks read at once. Times between and beyond such readings are interpolated.
+    /// The recording's clock and the wall clock, read at the same moment. Times between and beyond such readings are interpolated.
     Clock { ticks: Ticks, unix_nanos: u64 },
     /// A thread's stream begins. `name` is the thread's `comm` at that time.
     Stream { id: StreamId, pid: Pid, tid: Tid, name: Vec<u8>, time: Ticks },
@@ -67,56 +69,21 @@ pub enum Record {
     Code(CodeRecord),
     /// A runtime's name for generated code, from a perf map or jitdump file. A later name replaces what it overlaps.
     Name { space: SpaceId, address: Address, length: u64, name: Vec<u8> },
-    /// The recorder finished. `status` is the command's, as a shell gives it. If that comes later, so does a second `End`.
+    /// The recorder finished. `status` is the command's, as a shell gives it.
+    /// If the command ends only after the recording, a second `End` follows with its status.
     End { status: Option<i32> },
     /// In a hardware recording, code that replaced other code at some moment from `earliest` to `latest`.
-    /// What was first at an address is [`Self::Code`] in generation 0. The log does not hold changes in order of time.
+    /// The first code at an address is a [`Self::Code`] record of generation 0.
+    /// The log does not hold changes in order of time.
     Change { space: SpaceId, address: Address, source: CodeSource, earliest: Ticks, latest: Ticks },
     /// The lines of `/proc/kallsyms` that name code.
     KernelSymbols { image: ImageId },
     /// A CPU's stream begins. Task events say whose its packets are.
     CpuStream { id: StreamId, cpu: u32 },
-    /// News of a thread. The log does not hold these in order of time.
+    /// What the kernel reported about a thread. The log does not hold these in order of time.
     Task(TaskEvent),
     /// A tracepoint that was recorded: its name, as `system:event`, and its `format` file from tracefs.
     Tracepoint { name: String, format: String },
     /// The PT unit traced only these parts of files.
     AddressFilter { path: Vec<u8>, offsets: Range<u64> },
-}
-
-/// Bytes at an address, in `generation` and all later generations until other code replaces them.
-///
-/// Where records overlap, the one with the greatest generation that is not past the reader's wins, and among equals the last.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[allow(missing_docs)]
-pub struct CodeRecord {
-    pub space: SpaceId,
-    pub generation: Generation,
-    pub address: Address,
-    pub source: CodeSource,
-}
-
-/// Where code comes from.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "the variants document their fields")]
-pub enum CodeSource {
-    /// `length` bytes of a copied file from `offset` on, mapped from `path`. The vDSO's path is `[vdso]`.
-    /// The kernel's text is `[kernel]` and a module is `[name]`: these two are plain bytes, not ELF files.
-    Image { image: ImageId, offset: u64, length: u64, path: Vec<u8> },
-    /// Changed bytes that still belong to the module beneath them.
-    Patch(Vec<u8>),
-    /// Bytes that belong to no module.
-    Generated(Vec<u8>),
-    /// Executable memory whose bytes could not be trusted. Running it is a gap, not a decode failure.
-    Unknown { length: u64 },
-}
-
-impl CodeSource {
-    /// How many bytes it covers.
-    pub fn length(&self) -> u64 {
-        match self {
-            Self::Image { length, .. } | Self::Unknown { length } => *length,
-            Self::Patch(bytes) | Self::Generated(bytes) => bytes.len() as u64,
-        }
-    }
 }

@@ -1,6 +1,6 @@
 //! The options and surroundings that decide whether two runs can be compared.
 
-/// What ptrec was asked to record. Recordings of the first release lack this.
+/// What ptrec was asked to record. It is an optional part of both formats.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct RecordedSettings {
     /// `-p`.

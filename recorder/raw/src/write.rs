@@ -20,6 +20,7 @@ pub struct RecordingWriter {
     log_path: PathBuf,
     streams: Arc<PrivateFolder>,
     images: PrivateFolder,
+    /// How many copies of files have been begun. Each is named by its number until its hash is known.
     copies: AtomicU64,
 }
 
@@ -61,7 +62,8 @@ impl RecordingWriter {
             });
         // Half a header would make the folder look like somebody else's.
         written.inspect_err(|_| folder.remove(LOG)).at(&log_path)?;
-        let (streams, images) = (folder.subfolder(STREAMS)?.into(), folder.subfolder(IMAGES)?);
+        let streams = Arc::new(folder.subfolder(STREAMS)?);
+        let images = folder.subfolder(IMAGES)?;
         Ok(Self { log, log_path, streams, images, copies: AtomicU64::new(0) })
     }
 
@@ -97,7 +99,8 @@ impl RecordingWriter {
     }
 }
 
-/// Writes one thread's packets and events. It holds no descriptor, so threads need not be few.
+/// Writes one thread's packets and events. It opens its file anew for each frame, so that a program may have more
+/// threads than ptrec may have descriptors.
 pub struct StreamWriter {
     folder: Arc<PrivateFolder>,
     name: String,
@@ -114,6 +117,7 @@ impl StreamWriter {
     }
 }
 
+/// Copies and hashes in one pass, so that the name fits the bytes even if their source is changing.
 fn copy(mut content: impl BufRead, mut file: &File) -> io::Result<ImageId> {
     let mut hasher = blake3::Hasher::new();
     loop {
@@ -131,6 +135,7 @@ fn copy(mut content: impl BufRead, mut file: &File) -> io::Result<ImageId> {
     }
 }
 
+/// A frame with a value that lists `entries` records or events, and then the bytes of `tail`.
 fn encode(value: &impl Serialize, entries: usize, tail: &[u8]) -> io::Result<Vec<u8>> {
     let mut content = postcard::to_stdvec(value).map_err(io::Error::other)?;
     content.extend(tail);

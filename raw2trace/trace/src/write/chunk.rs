@@ -1,21 +1,29 @@
 //! Compresses one chunk. It needs nothing but its draft, so any thread can do it.
+//!
+//! [`stored::runs`] explains the encoding, and `chunk/decode.rs` is the reverse.
 
-use std::hash::Hash;
 use std::io;
 
 use ptrec_raw::stored::Stored;
 use rustc_hash::FxHashMap;
 
 use crate::section::{self, Kind, Offset, serialize};
-use crate::stored::{self, WIDE_SYMBOL, v1};
+use crate::stored::runs::{Edge, NEW_BLOCK, OLD_BLOCK_BASE, SAME_BLOCK_AS_LAST_TIME, WIDE_SELECTOR};
+use crate::stored::{self, v1};
 use crate::{Address, BlockId, ChunkInfo, Context, Marker, MarkerKind, RunId, Step, ThreadId};
 
+/// zstd's level for chunks. They are most of a trace, so a higher one would slow every conversion.
 const LEVEL: i32 = 1;
+
+/// The most entries in the cache of recent selectors. More would miss less often, and take longer to set up.
+const MOST_RECENT_SELECTORS: usize = 1 << 14;
+/// 2^64 divided by the golden ratio. The top bits of a product with it depend on all bits of the other factor.
+const HASH_MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// A chunk before compression.
 #[derive(Clone, Debug, Default)]
 pub struct ChunkDraft {
-    /// Whose it is.
+    /// The thread that it belongs to.
     pub thread: ThreadId,
     /// The number of its first instruction.
     pub first_instruction: u64,
@@ -29,11 +37,11 @@ pub struct ChunkDraft {
     pub steps: Vec<Step>,
     /// Where each run's steps end.
     pub run_ends: Vec<u32>,
-    /// What ran.
+    /// The run of each pass, in order of time.
     pub passes: Vec<RunId>,
-    /// Places in `passes`, ascending, where [`Pass::next`](crate::Pass::next) is not the next pass's address.
+    /// Indexes into `passes`, ascending, where [`Pass::next`](crate::Pass::next) is not the next pass's address.
     pub exits: Vec<(u32, Option<Address>)>,
-    /// Places in `passes`, ascending, where [`Pass::times`](crate::Pass::times) is not 1.
+    /// Indexes into `passes`, ascending, where [`Pass::times`](crate::Pass::times) is not 1.
     pub repeats: Vec<(u32, u64)>,
     /// The markers, with positions and times that never go back. None lies inside a pass.
     pub markers: Vec<Marker>,
@@ -44,9 +52,16 @@ pub struct EncodedChunk {
     pub(super) info: ChunkInfo,
     pub(super) markers: Vec<u8>,
     pub(super) runs: Vec<u8>,
-    /// How often each block was left not taken, and taken.
-    pub(super) counts: Vec<(BlockId, [u64; 2])>,
+    pub(super) counts: Vec<(BlockId, EdgeCounts)>,
+    /// Whether its thread ends in it.
     pub(super) is_last: bool,
+}
+
+/// How often a block was left in each of the two ways.
+#[derive(Clone, Copy, Default)]
+pub(super) struct EdgeCounts {
+    pub not_taken: u64,
+    pub taken: u64,
 }
 
 impl ChunkDraft {
@@ -54,23 +69,17 @@ impl ChunkDraft {
     pub fn encode(self) -> io::Result<EncodedChunk> {
         let mut stored = stored::Runs::default();
         let (blocks, edges) = self.encode_steps(&mut stored);
-        let last_edges: Vec<u32> = self.run_ends.iter().map(|end| edges[*end as usize - 1]).collect();
-        let (symbols, mut run_counts) =
-            encode_passes(&self.passes, &last_edges, 2 * blocks.len(), &mut stored);
+        let last_edges: Vec<Edge> = self.run_ends.iter().map(|end| edges[*end as usize - 1]).collect();
+        let (selectors, mut run_counts) = encode_passes(&self.passes, &last_edges, blocks.len(), &mut stored);
         for &(pass, times) in &self.repeats {
             let count = &mut run_counts[self.passes[pass as usize].index()];
             *count = count.saturating_add(times - 1);
         }
-        let mut counts: Vec<_> = blocks.into_iter().map(|block| (block, [0u64; 2])).collect();
-        let mut edges = edges.as_slice();
-        for (length, count) in stored.lengths.iter().zip(run_counts) {
-            for edge in edges.split_off(..*length as usize).unwrap_or_default() {
-                let sum = &mut counts[*edge as usize / 2].1[*edge as usize % 2];
-                *sum = sum.saturating_add(count);
-            }
-        }
-        (stored.exits, stored.repeats) = (relative(self.exits), relative(self.repeats));
-        let runs = section::encode(Kind::RUNS, &[&serialize(&stored)?, &symbols], LEVEL)?;
+        let counts = count_edges(blocks, &edges, &stored.lengths, &run_counts);
+        stored.exits = relative_indexes(self.exits);
+        stored.repeats = relative_indexes(self.repeats);
+        // The selectors are compressed apart, so that they get an entropy code of their own.
+        let runs = section::encode(Kind::RUNS, &[&serialize(&stored)?, &selectors], LEVEL)?;
 
         let count =
             |wanted: fn(&MarkerKind) -> bool| self.markers.iter().filter(|it| wanted(&it.kind)).count();
@@ -83,6 +92,7 @@ impl ChunkDraft {
             gaps: count(|kind| matches!(kind, MarkerKind::Gap(_))) as u64,
             end_time: self.markers.last().map_or(self.start.time, |marker| marker.time),
             start: self.start,
+            // The writer fills these in, when it knows where the sections go.
             markers: Offset::default(),
             runs: Offset::default(),
         };
@@ -90,23 +100,32 @@ impl ChunkDraft {
         Ok(EncodedChunk { markers: encode_markers(self.markers, &info)?, info, runs, counts, is_last })
     }
 
-    /// Gives the chunk's blocks, and each step's edge: twice its place among them, plus 1 if it was taken.
-    fn encode_steps(&self, stored: &mut stored::Runs) -> (Vec<BlockId>, Vec<u32>) {
-        let (mut blocks, mut places) = (Vec::new(), FxHashMap::default());
-        let (mut edges, mut followers) = (Vec::with_capacity(self.steps.len()), Vec::new());
+    /// Stores the blocks, steps and lengths of the runs. Gives the chunk's blocks, and each step's edge.
+    fn encode_steps(&self, stored: &mut stored::Runs) -> (Vec<BlockId>, Vec<Edge>) {
+        let mut blocks: Vec<BlockId> = Vec::new();
+        let mut block_indexes = FxHashMap::default();
+        let mut edges: Vec<Edge> = Vec::with_capacity(self.steps.len());
+        // For each edge, the index of the block that followed it last time.
+        let mut followers = Vec::new();
         for step in &self.steps {
-            let (place, is_new) = number(&mut places, step.block);
-            if is_new {
-                stored
-                    .blocks
-                    .push(i64::from(step.block.0) - blocks.last().map_or(0, |it: &BlockId| it.0.into()));
+            let first_unused = blocks.len() as u32;
+            let index = *block_indexes.entry(step.block).or_insert(first_unused);
+            if index == first_unused {
+                let previous_id = blocks.last().map_or(0, |block| block.0);
+                stored.blocks.push(i64::from(step.block.0) - i64::from(previous_id));
                 blocks.push(step.block);
                 followers.extend([u32::MAX; 2]);
             }
-            let before = edges.last().map(|edge| std::mem::replace(&mut followers[*edge as usize], place));
-            let code = if before == Some(place) { 0 } else { if is_new { 1 } else { place + 2 } };
+            let last_time = edges.last().map(|edge| std::mem::replace(&mut followers[edge.index()], index));
+            let code = if last_time == Some(index) {
+                SAME_BLOCK_AS_LAST_TIME
+            } else if index == first_unused {
+                NEW_BLOCK
+            } else {
+                OLD_BLOCK_BASE + index
+            };
             stored.steps.push(2 * code + u32::from(step.taken));
-            edges.push(2 * place + u32::from(step.taken));
+            edges.push(Edge::new(index, step.taken));
         }
         let starts = std::iter::once(&0).chain(&self.run_ends);
         stored.lengths = self.run_ends.iter().zip(starts).map(|(end, start)| end - start).collect();
@@ -114,57 +133,73 @@ impl ChunkDraft {
     }
 }
 
-/// Numbers keys in order of first appearance, and says whether this one is new.
-fn number<K: Hash + Eq>(numbers: &mut FxHashMap<K, u32>, key: K) -> (u32, bool) {
-    let next = numbers.len() as u32;
-    let number = *numbers.entry(key).or_insert(next);
-    (number, number == next)
-}
-
-/// Gives a symbol for each pass, and how often each run was used.
-///
-/// A symbol is the run's place among those that have followed the same edge. Common runs tend to appear early,
-/// so most symbols are small whatever the edge, and one entropy code suits them all.
+/// Stores the additions. Gives the selectors of the passes, and how many passes each run has.
 fn encode_passes(
     passes: &[RunId],
-    last_edges: &[u32],
-    edges: usize,
+    last_edges: &[Edge],
+    block_count: usize,
     stored: &mut stored::Runs,
 ) -> (Vec<u8>, Vec<u64>) {
-    let (mut list_lengths, mut choices) = (vec![0u32; edges + 1], FxHashMap::default());
-    let (mut symbols, mut counts) = (Vec::with_capacity(passes.len()), vec![0; last_edges.len()]);
-    let (mut edge, mut unused) = (edges as u32, 0);
-    // A single probe answers nearly every look-up.
-    let recent_bits = passes.len().clamp(2, 1 << 14).ilog2();
+    let mut selectors = Vec::with_capacity(passes.len());
+    let mut run_counts = vec![0; last_edges.len()];
+    let mut edge = Edge::before_first(block_count);
+    let mut first_unused = 0;
+    // The reader has a list of runs for each edge. Here only its length and each run's index in it are needed.
+    let mut list_lengths = vec![0u32; edge.index() + 1];
+    let mut choices = FxHashMap::default();
+    // This direct-mapped cache stands in front of `choices`, and answers nearly every look-up with a single probe.
+    let recent_bits = passes.len().clamp(2, MOST_RECENT_SELECTORS).ilog2();
     let mut recent = vec![(u64::MAX, 0); 1 << recent_bits];
     for run in passes {
-        let key = u64::from(edge) << 32 | u64::from(run.0);
-        let slot = &mut recent[(key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - recent_bits)) as usize];
-        if slot.0 != key {
-            let choice = choices.entry(key).or_insert_with(|| {
-                stored.additions.push(if run.0 == unused { 0 } else { run.0 + 1 });
-                unused += u32::from(run.0 == unused);
-                list_lengths[edge as usize] += 1;
-                list_lengths[edge as usize] - 1
+        let key = u64::from(edge.0) << 32 | u64::from(run.0);
+        let (recent_key, recent_choice) =
+            &mut recent[(key.wrapping_mul(HASH_MULTIPLIER) >> (u64::BITS - recent_bits)) as usize];
+        if *recent_key != key {
+            *recent_key = key;
+            *recent_choice = *choices.entry(key).or_insert_with(|| {
+                stored.additions.push(if run.0 == first_unused { 0 } else { run.0 + 1 });
+                first_unused += u32::from(run.0 == first_unused);
+                list_lengths[edge.index()] += 1;
+                list_lengths[edge.index()] - 1
             });
-            *slot = (key, *choice);
         }
-        let mut choice = slot.1;
-        while choice >= WIDE_SYMBOL.into() {
-            symbols.push(WIDE_SYMBOL);
-            choice -= u32::from(WIDE_SYMBOL);
+        let mut choice = *recent_choice;
+        while choice >= WIDE_SELECTOR.into() {
+            selectors.push(WIDE_SELECTOR);
+            choice -= u32::from(WIDE_SELECTOR);
         }
-        symbols.push(choice as u8);
-        counts[run.index()] += 1;
+        selectors.push(choice as u8);
+        run_counts[run.index()] += 1;
         edge = last_edges[run.index()];
     }
-    (symbols, counts)
+    (selectors, run_counts)
 }
 
-fn relative<T>(mut notes: Vec<(u32, T)>) -> Vec<(u32, T)> {
+/// Spreads how often each run was used over its blocks.
+fn count_edges(
+    blocks: Vec<BlockId>,
+    mut edges: &[Edge],
+    run_lengths: &[u32],
+    run_counts: &[u64],
+) -> Vec<(BlockId, EdgeCounts)> {
+    let mut counts: Vec<_> = blocks.into_iter().map(|block| (block, EdgeCounts::default())).collect();
+    for (&length, &count) in run_lengths.iter().zip(run_counts) {
+        for edge in edges.split_off(..length as usize).unwrap_or_default() {
+            let (_, sums) = &mut counts[edge.block_index()];
+            let sum = if edge.is_taken() { &mut sums.taken } else { &mut sums.not_taken };
+            *sum = sum.saturating_add(count);
+        }
+    }
+    counts
+}
+
+/// Turns each note's index of a pass into the number of passes since the note before.
+fn relative_indexes<T>(mut notes: Vec<(u32, T)>) -> Vec<(u32, T)> {
     let mut next = 0;
-    for (position, _) in &mut notes {
-        (*position, next) = (*position - next, *position + 1);
+    for (index, _) in &mut notes {
+        let skipped = *index - next;
+        next = *index + 1;
+        *index = skipped;
     }
     notes
 }

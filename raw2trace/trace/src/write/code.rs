@@ -1,4 +1,9 @@
 //! Gathers the code that ran, with each encoding and each instruction once.
+//!
+//! Blocks overlap whenever a branch leads into the middle of another block. To store their instructions once, the blocks
+//! are sorted by address and laid over each other. Those that agree, or that touch, become one *strand*: instructions at
+//! consecutive addresses. A block is then a range of the table of instructions. Where code changed, or was entered in the
+//! middle of an instruction, the blocks disagree and get strands of their own.
 
 use std::sync::Arc;
 
@@ -11,7 +16,7 @@ use crate::{Address, BlockId, Encoding, EncodingId, ModuleId};
 /// How many strands a block is compared with before it gets its own. More overlap only where code keeps changing.
 const OPEN_STRANDS: usize = 8;
 
-/// A position in [`CodeTables::bodies`].
+/// An index into [`CodeTables::bodies`].
 type BodyId = u32;
 
 /// The blocks of a trace that is being written.
@@ -22,9 +27,24 @@ pub struct CodeTables {
     /// The blocks' encodings, which all processes that run the same code share wherever they load it.
     bodies: Vec<Arc<[EncodingId]>>,
     body_ids: FxHashMap<Arc<[EncodingId]>, BodyId>,
-    blocks: Vec<(ModuleId, Address, BodyId)>,
-    block_ids: FxHashMap<(ModuleId, Address, BodyId), BlockId>,
+    blocks: Vec<Block>,
+    block_ids: FxHashMap<Block, BlockId>,
     scratch: Vec<EncodingId>,
+}
+
+/// The order of the fields is that in which blocks are laid over each other.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Block {
+    module: ModuleId,
+    address: Address,
+    body: BodyId,
+}
+
+/// Where a block begins: a strand's index, and an instruction's index in that strand.
+#[derive(Clone, Copy, Default)]
+struct BlockStart {
+    strand: u32,
+    instruction: u32,
 }
 
 /// Instructions at consecutive addresses, which blocks share.
@@ -33,7 +53,8 @@ struct Strand {
     address: Address,
     end: Address,
     encodings: Vec<EncodingId>,
-    /// The first instruction that is not before the latest block, and its address.
+    /// The index and address of the first instruction that is not before the latest block. Blocks come in order of
+    /// address, so this only moves forward.
     cursor: (usize, Address),
 }
 
@@ -48,34 +69,37 @@ impl CodeTables {
             }));
         }
         let body = self.body_ids.get(self.scratch.as_slice()).copied().unwrap_or_else(|| {
-            let (body, id) = (Arc::from(self.scratch.as_slice()), self.bodies.len() as BodyId);
+            let body = Arc::from(self.scratch.as_slice());
+            let id = self.bodies.len() as BodyId;
             self.body_ids.insert(Arc::clone(&body), id);
             self.bodies.push(body);
             id
         });
-        *self.block_ids.entry((module, address, body)).or_insert_with(|| {
-            self.blocks.push((module, address, body));
+        let block = Block { module, address, body };
+        *self.block_ids.entry(block).or_insert_with(|| {
+            self.blocks.push(block);
             BlockId(self.blocks.len() as u32 - 1)
         })
     }
 
     /// Each block's module, first address, and length in bytes.
     pub fn extents(&self) -> impl Iterator<Item = (ModuleId, Address, u64)> {
-        self.blocks
-            .iter()
-            .map(|&(module, address, body)| (module, address, self.length(&self.bodies[body as usize])))
+        self.blocks.iter().map(|&Block { module, address, body }| {
+            (module, address, self.length(&self.bodies[body as usize]))
+        })
     }
 
     fn length(&self, encodings: &[EncodingId]) -> u64 {
         encodings.iter().map(|id| self.encodings[id.index()].bytes().len() as u64).sum()
     }
 
-    /// Lays the blocks over each other, and gives each one's strand and its place in that.
-    fn strands(&self) -> (Vec<Strand>, Vec<(u32, u32)>) {
+    /// Lays the blocks over each other, and gives the strands and where each block begins in them.
+    fn strands(&self) -> (Vec<Strand>, Vec<BlockStart>) {
         let mut order: Vec<_> = self.blocks.iter().copied().zip(0u32..).collect();
         order.sort_unstable();
-        let (mut strands, mut places) = (Vec::<Strand>::new(), vec![(0, 0); order.len()]);
-        for ((module, address, body), block) in order {
+        let mut strands = Vec::<Strand>::new();
+        let mut starts = vec![BlockStart::default(); order.len()];
+        for (Block { module, address, body }, id) in order {
             let body = &self.bodies[body as usize];
             let mut open = (0..strands.len()).rev().take(OPEN_STRANDS);
             let found =
@@ -85,9 +109,10 @@ impl CodeTables {
                 strands.push(Strand { module, address, end, encodings: body.to_vec(), cursor: (0, address) });
                 strands.len() - 1
             });
-            places[block as usize] = (strand as u32, strands[strand].cursor.0 as u32);
+            let (instruction, _) = strands[strand].cursor;
+            starts[id as usize] = BlockStart { strand: strand as u32, instruction: instruction as u32 };
         }
-        (strands, places)
+        (strands, starts)
     }
 
     /// Adds a block to a strand, if it begins on or just after it and they agree.
@@ -110,40 +135,56 @@ impl CodeTables {
     }
 
     pub(super) fn stored(&self) -> stored::Code {
-        let (strands, places) = self.strands();
+        let (strands, block_starts) = self.strands();
         let mut code = stored::Code::default();
-        let mut renumbered = vec![0; self.encodings.len()];
-        let (mut starts, mut end) = (Vec::with_capacity(strands.len()), Address(0));
-        for strand in &strands {
+        let strand_starts = self.store_strands(&strands, &mut code);
+        let mut previous_end = 0;
+        for (start, block) in block_starts.into_iter().zip(&self.blocks) {
+            let first = strand_starts[start.strand as usize] + i64::from(start.instruction);
+            let length = self.bodies[block.body as usize].len();
+            code.block_starts.push(first - previous_end);
+            code.block_lengths.push(length as u32);
+            previous_end = first + length as i64;
+        }
+        code
+    }
+
+    /// Stores the instructions and their encodings. Gives the index of each strand's first instruction.
+    fn store_strands(&self, strands: &[Strand], code: &mut stored::Code) -> Vec<i64> {
+        // The file numbers encodings in order of first use. This has 1 + that number, or 0 before the first use, which
+        // is just what the file holds for an instruction.
+        let mut codes = vec![0; self.encodings.len()];
+        let mut starts = Vec::with_capacity(strands.len());
+        let mut previous_end = Address(0);
+        for strand in strands {
             starts.push(code.encodings.len() as i64);
-            let (distance, instructions) =
-                (strand.address.0.wrapping_sub(end.0) as i64, strand.encodings.len() as u32);
-            code.strands.push(stored::Strand { module: strand.module, distance, instructions });
-            end = strand.end;
+            code.strands.push(stored::Strand {
+                module: strand.module,
+                distance: strand.address.0.wrapping_sub(previous_end.0) as i64,
+                instructions: strand.encodings.len() as u32,
+            });
+            previous_end = strand.end;
             for id in &strand.encodings {
-                code.encodings.push(renumbered[id.index()]);
-                if renumbered[id.index()] == 0 {
-                    let encoding @ Encoding { mode, flow, unknown, .. } = self.encodings[id.index()];
-                    code.shapes.push(Shape {
-                        length: encoding.bytes().len() as u8,
-                        mode: v1::Mode::store(&mode),
-                        flow: v1::Flow::store(&flow),
-                        unknown,
-                    });
-                    code.bytes.extend(encoding.bytes());
-                    code.displacements.extend(flow.is_direct().then_some(encoding.displacement));
-                    renumbered[id.index()] = code.shapes.len() as u32;
+                code.encodings.push(codes[id.index()]);
+                if codes[id.index()] == 0 {
+                    store_encoding(&self.encodings[id.index()], code);
+                    codes[id.index()] = code.shapes.len() as u32;
                 }
             }
         }
-        let mut end = 0;
-        for ((strand, place), (_, _, body)) in places.into_iter().zip(&self.blocks) {
-            let (start, length) =
-                (starts[strand as usize] + i64::from(place), self.bodies[*body as usize].len());
-            code.block_starts.push(start - end);
-            code.block_lengths.push(length as u32);
-            end = start + length as i64;
-        }
-        code
+        starts
+    }
+}
+
+fn store_encoding(encoding: &Encoding, code: &mut stored::Code) {
+    code.shapes.push(Shape {
+        length: encoding.bytes().len() as u8,
+        mode: v1::Mode::store(&encoding.mode),
+        flow: v1::Flow::store(&encoding.flow),
+        unknown: encoding.unknown,
+    });
+    code.bytes.extend(encoding.bytes());
+    if encoding.flow.is_direct() {
+        code.displacements.push(encoding.displacement);
     }
 }

@@ -7,6 +7,7 @@ pub mod plain;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
+use chunk::EdgeCounts;
 pub use chunk::{ChunkDraft, EncodedChunk};
 pub use code::CodeTables;
 use ptrec_raw::RecordedSettings;
@@ -22,9 +23,13 @@ use crate::stored::{self, Directory, Index, v1};
 use crate::symbols::Symbols;
 use crate::{BlockId, Group, Info, Module, SymbolsId, Thread, ThreadId};
 
+/// How many chunks share one table of counts.
 /// Fewer would store more counts, and more would make a report that wants part of a group walk further.
 const CHUNKS_IN_GROUP: usize = 8;
+/// zstd's level for the index, the code and the counts. They are small beside the chunks, so size counts more than speed.
 const TABLE_LEVEL: i32 = 3;
+/// zstd's level for symbols, which can be very large.
+const SYMBOLS_LEVEL: i32 = 1;
 
 /// Function and line tables, compressed and ready to store.
 pub struct EncodedSymbols(Vec<u8>);
@@ -32,7 +37,7 @@ pub struct EncodedSymbols(Vec<u8>);
 impl EncodedSymbols {
     /// Compresses them.
     pub fn new(symbols: &Symbols) -> io::Result<Self> {
-        section::encode(Kind::SYMBOLS, &[&symbols.to_bytes()], 1).map(Self)
+        section::encode(Kind::SYMBOLS, &[&symbols.to_bytes()], SYMBOLS_LEVEL).map(Self)
     }
 }
 
@@ -51,8 +56,7 @@ pub struct Writer<W> {
 #[derive(Default)]
 struct OpenGroup {
     chunks: usize,
-    /// How often each block was left not taken, and taken.
-    counts: FxHashMap<BlockId, [u64; 2]>,
+    counts: FxHashMap<BlockId, EdgeCounts>,
 }
 
 impl<W: Write> Writer<W> {
@@ -73,14 +77,16 @@ impl<W: Write> Writer<W> {
     /// Adds a thread's next chunk.
     pub fn append(&mut self, chunk: EncodedChunk) -> io::Result<()> {
         let EncodedChunk { mut info, markers, runs, counts, is_last } = chunk;
-        (info.markers, info.runs) = (self.write(&markers)?, self.write(&runs)?);
+        info.markers = self.write(&markers)?;
+        info.runs = self.write(&runs)?;
         let thread = info.thread;
         self.index.chunks.push(info);
         let group = self.open_groups.entry(thread).or_default();
         group.chunks += 1;
-        for (block, [not_taken, taken]) in counts {
+        for (block, EdgeCounts { not_taken, taken }) in counts {
             let sum = group.counts.entry(block).or_default();
-            *sum = [sum[0].saturating_add(not_taken), sum[1].saturating_add(taken)];
+            sum.not_taken = sum.not_taken.saturating_add(not_taken);
+            sum.taken = sum.taken.saturating_add(taken);
         }
         if is_last || group.chunks == CHUNKS_IN_GROUP { self.end_group(thread) } else { Ok(()) }
     }
@@ -114,6 +120,7 @@ impl<W: Write> Writer<W> {
         while let Some(&thread) = self.open_groups.keys().next() {
             self.end_group(thread)?;
         }
+        // The sorts are stable, so each thread's chunks and groups stay in order.
         self.index.chunks.sort_by_key(|chunk| chunk.thread);
         self.index.groups.sort_by_key(|group| group.thread);
         let mut grouped = 0;
@@ -121,7 +128,9 @@ impl<W: Write> Writer<W> {
             group.chunks = grouped..grouped + group.chunks.len();
             grouped = group.chunks.end;
         }
-        (self.index.info, self.index.threads, self.index.modules) = (info, threads, modules);
+        self.index.info = info;
+        self.index.threads = threads;
+        self.index.modules = modules;
         self.add_listed(Kind::CODE, &serialize(&code.stored())?)?;
         self.add_listed(Kind::INDEX, &self.index.to_bytes()?)?;
         let directory = self.write_table(Kind::DIRECTORY, &serialize(&self.directory)?)?;
@@ -129,13 +138,15 @@ impl<W: Write> Writer<W> {
         Ok(self.output)
     }
 
-    /// The group's chunks get their final places when the index is sorted.
+    /// Writes the counts of a thread's open group. Its range of chunks has only the right length until [`Self::finish`].
     fn end_group(&mut self, thread: ThreadId) -> io::Result<()> {
         let group = self.open_groups.remove(&thread).unwrap_or_default();
-        let (chunks, mut counts) = (0..group.chunks, Vec::from_iter(group.counts));
+        let chunks = 0..group.chunks;
+        let mut counts = Vec::from_iter(group.counts);
         counts.sort_unstable_by_key(|(block, _)| *block);
-        let (mut stored, mut previous) = (stored::Counts::default(), 0);
-        for (BlockId(block), [not_taken, taken]) in counts {
+        let mut stored = stored::Counts::default();
+        let mut previous = 0;
+        for (BlockId(block), EdgeCounts { not_taken, taken }) in counts {
             stored.blocks.push(block - previous);
             stored.taken.push(taken);
             stored.not_taken.push(not_taken);

@@ -1,18 +1,19 @@
 //! A trace as plain sections, so that tests can change its content and still pass its checksums.
 //!
-//! In this form there is no directory, and the index names each section by its place in the list.
+//! In this form there is no directory, and the index names each section by its number in the list, in place of its offset.
 
 use crate::section::{self, END_MAGIC, FOOTER_LENGTH, HEADER_LENGTH, Kind, Offset, Section, serialize};
 use crate::stored::{Directory, Index};
 
 /// The kind and content of each section of a sound trace.
 pub fn take_apart(file: &[u8]) -> Option<Vec<(u32, Vec<u8>)>> {
-    let (mut offsets, mut sections) = (vec![Offset(HEADER_LENGTH as u64)], Vec::new());
+    let mut offsets = vec![Offset(HEADER_LENGTH as u64)];
+    let mut sections = Vec::new();
     while offsets[sections.len()].0 as usize + FOOTER_LENGTH < file.len() {
         let section = Section::at(file, offsets[sections.len()]).ok()?;
-        let place = |offset| Some(Offset(offsets.iter().position(|it| *it == offset)? as u64));
+        let number = |offset| Some(Offset(offsets.iter().position(|it| *it == offset)? as u64));
         let content = section.content(section.kind).ok()?;
-        sections.push((section.kind.0, relocated(section.kind, &content, place).unwrap_or(content)));
+        sections.push((section.kind.0, relocated(section.kind, &content, number).unwrap_or(content)));
         offsets.push(section.end);
     }
     sections.pop().map(|_directory| sections)
@@ -20,10 +21,12 @@ pub fn take_apart(file: &[u8]) -> Option<Vec<(u32, Vec<u8>)>> {
 
 /// The reverse of [`take_apart`], whatever the content is.
 pub fn put_together<'a>(sections: impl IntoIterator<Item = (u32, &'a [u8])>) -> Option<Vec<u8>> {
-    let (mut file, mut directory) = (section::file_header(), Directory::new());
+    let mut file = section::file_header();
+    let mut directory = Directory::new();
     for (kind, content) in sections {
-        let offset = |place: Offset| Some(directory.get(place.0 as usize).map_or(place, |entry| entry.1));
-        let (kind, index) = (Kind(kind), relocated(Kind(kind), content, offset));
+        let offset = |number: Offset| Some(directory.get(number.0 as usize).map_or(number, |entry| entry.1));
+        let kind = Kind(kind);
+        let index = relocated(kind, content, offset);
         directory.push((kind, Offset(file.len() as u64)));
         file.extend(section::encode(kind, &[index.as_deref().unwrap_or(content)], 1).ok()?);
     }
@@ -34,7 +37,10 @@ pub fn put_together<'a>(sections: impl IntoIterator<Item = (u32, &'a [u8])>) -> 
 
 /// If this is an index, the same with other offsets.
 fn relocated(kind: Kind, content: &[u8], new: impl Fn(Offset) -> Option<Offset>) -> Option<Vec<u8>> {
-    let mut index = (kind == Kind::INDEX).then(|| Index::parse(content).ok())??;
+    if kind != Kind::INDEX {
+        return None;
+    }
+    let mut index = Index::parse(content).ok()?;
     let of_chunks = index.chunks.iter_mut().flat_map(|chunk| [&mut chunk.markers, &mut chunk.runs]);
     for offset in of_chunks.chain(index.groups.iter_mut().map(|group| &mut group.counts)) {
         *offset = new(*offset)?;

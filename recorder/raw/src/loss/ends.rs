@@ -13,8 +13,9 @@ const KILLED_STATUSES: [i32; 2] = [128 + 9, 128 + 31];
 #[derive(Default)]
 struct Process {
     was_killed: bool,
+    /// When the first call of `exit_group` was made.
     first_exit_group: Option<u64>,
-    /// The latest time at which one of its threads passed out of sight.
+    /// The latest time at which one of its threads ran on unrecorded.
     last_unseen: Option<u64>,
     /// Each with the index of its thread, in the order in which they were done.
     execs: Vec<(Exec, usize)>,
@@ -38,16 +39,21 @@ impl Process {
         }
     }
 
+    /// Whether something in this process accounts for the death of the thread at `index`.
     fn explains_death(&self, index: usize, life: &Life) -> bool {
+        let died_in_exit_group = self.first_exit_group.is_some_and(|called| called <= life.ended);
+
         let later_execs = &self.execs[self.execs.partition_point(|(exec, _)| exec.done < life.began)..];
         let next_exec_of_another = later_execs.iter().find(|(_, thread)| *thread != index);
+        let died_in_exec = next_exec_of_another.is_some_and(|(exec, _)| exec.called <= life.ended);
+
+        // Another thread may have called `exit_group` or exec where the recording does not show it.
         let latest_snapshot_of_another =
             self.snapshot_starts.iter().rev().find(|(_, thread)| *thread != index);
-        self.was_killed
-            || latest_snapshot_of_another.is_some_and(|(start, _)| life.ended <= *start)
-            || self.first_exit_group.is_some_and(|called| called <= life.ended)
-            || self.last_unseen.is_some_and(|time| life.began <= time)
-            || next_exec_of_another.is_some_and(|(exec, _)| exec.called <= life.ended)
+        let died_before_snapshot = latest_snapshot_of_another.is_some_and(|(start, _)| life.ended <= *start);
+        let another_ran_unseen = self.last_unseen.is_some_and(|time| life.began <= time);
+
+        self.was_killed || died_in_exit_group || died_in_exec || died_before_snapshot || another_ran_unseen
     }
 }
 

@@ -7,7 +7,7 @@ use crate::{Abi, Event, EventKind, Pid, Tid};
 const X32_BIT: u32 = 1 << 30;
 const CLONE_THREAD: u64 = 1 << 16;
 const SIGSYS: u8 = 31;
-/// The packets that follow a `Generation` event while tracing is off: PSB and PSBEND.
+/// The length of a PSB+ that is written while tracing is off: only PSB and PSBEND.
 const IDLE_PSB_LENGTH: u64 = 18;
 
 /// The syscalls that begin and end threads.
@@ -23,9 +23,11 @@ enum Purpose {
 
 impl Purpose {
     fn of(abi: Abi, number: u32) -> Self {
+        // The table of names in `ptrec-events` depends on this crate, so these few numbers stand here.
         match (abi, number & !X32_BIT) {
             (Abi::X86_64, 60) | (Abi::I386, 1) => Self::Exit,
             (Abi::X86_64, 231) | (Abi::I386, 252) => Self::ExitGroup,
+            // `fork` and `vfork`.
             (Abi::X86_64, 57 | 58) | (Abi::I386, 2 | 190) => Self::Fork,
             (Abi::X86_64, 56) | (Abi::I386, 120) => Self::Clone,
             (_, 435) => Self::Clone3,
@@ -45,7 +47,7 @@ enum Last {
         makes_thread: Option<bool>,
         time: u64,
     },
-    /// A syscall with this number returned the latest of its children.
+    /// A syscall with this number has just returned the last child in [`Life::spawns`].
     Spawned {
         number: u32,
     },
@@ -56,6 +58,7 @@ enum Last {
 /// A successful fork, vfork, clone or clone3.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Spawn {
+    /// The child's process, if the call's arguments show it.
     pub pid: Option<Pid>,
     pub tid: Tid,
     pub called: u64,
@@ -83,7 +86,8 @@ pub(super) enum End {
     Died,
 }
 
-/// One thread's story. Tell it what happened, in order.
+/// A summary of one thread for the rules: when it began, which children and execs it made, and how it ended.
+/// Call its methods for what happened to the thread, in order.
 ///
 /// Times may be in any unit, if it is the same for all threads. Without [`Evidence::Order`] they are all taken as 0.
 /// The rules compare them only with `<=`, so they then accept any order.
@@ -92,6 +96,7 @@ pub struct Life {
     pub(super) pid: Pid,
     pub(super) tid: Tid,
     pub(super) began: u64,
+    /// The latest time that it has reached.
     pub(super) ended: u64,
     pub(super) spawns: Vec<Spawn>,
     pub(super) execs: Vec<Exec>,
@@ -170,10 +175,16 @@ impl Life {
         }
     }
 
+    /// The thread took a signal that ended its process.
+    pub fn fatal_signal(&mut self, signal: u8) {
+        self.took_fatal_signal = true;
+        self.signal(signal);
+    }
+
     /// The thread took a signal.
-    pub fn signal(&mut self, signal: u8, is_fatal: bool) {
-        self.took_fatal_signal |= is_fatal;
+    pub fn signal(&mut self, signal: u8) {
         // A syscall that seccomp traps does nothing, and leaves its own number where its result would be.
+        // That looked like the id of a child.
         if let (SIGSYS, Last::Spawned { number }) = (signal, self.last) {
             self.spawns.pop_if(|spawn| spawn.tid.0.cast_unsigned() == number);
         }
@@ -210,13 +221,14 @@ impl Life {
         let offset = event.anchor.map_or(0, |anchor| anchor.0);
         self.reach(event.time.0, offset);
         match &event.kind {
+            // The PSB+ that follows makes the offset grow although no instruction ran.
             EventKind::Generation { .. } => self.progress = offset.saturating_add(IDLE_PSB_LENGTH),
             EventKind::Syscall { abi, number, arguments, .. } => {
                 self.syscall(*abi, Some(*number), Some(*arguments))
             }
             EventKind::SyscallResult(value) => self.result(*value),
-            EventKind::Signal { number, .. } => self.signal(*number, false),
-            EventKind::FatalSignal(signal) => self.signal(signal.number, true),
+            EventKind::Signal { number, .. } => self.signal(*number),
+            EventKind::FatalSignal(signal) => self.fatal_signal(signal.number),
             EventKind::Exec { .. } => self.exec(),
             EventKind::Gap { .. } | EventKind::Filtered | EventKind::EventsLost => self.unseen(),
             EventKind::Snapshot(_) => self.snapshot(),

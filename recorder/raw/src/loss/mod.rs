@@ -1,8 +1,19 @@
 //! Derives loss that nothing has marked as a gap.
 //!
-//! An error path in a recorder can forget to write a gap, so a missing gap proves nothing. Here the burden is turned
-//! round. A thread is whole only if the recording explains its end, and a child only if it is there. The recorder, the
-//! converter and `ptreport check` each describe their threads as [`Life`]s, and apply the same rules through [`derive`].
+//! An error path in a recorder can forget to write a gap, so the lack of a gap proves nothing. A recording must instead
+//! show that it is whole. There are three rules:
+//!
+//! 1. Each thread that exited has a cause: its own exit or fatal signal, or something that another thread of its
+//!    process did, such as `exit_group` or exec. A thread that just stops was lost from sight while it ran (`ends.rs`).
+//! 2. Each successful fork or clone has its child in the recording (`children.rs`).
+//! 3. There is a thread.
+//!
+//! A gap fails `ptreport check`, so a rule must never accuse a sound recording. Wherever the recording cannot show what
+//! happened, as in a gap or before a snapshot, the rules assume that the missing cause was there. [`Evidence`] says how
+//! much each kind of recording shows, and so which rules apply at all.
+//!
+//! The recorder, the converter and `ptreport check` each describe their threads as [`Life`]s and call [`derive()`], so
+//! that all three agree. `docs/format.md` gives the rules for users.
 
 mod children;
 mod ends;
@@ -28,7 +39,7 @@ pub enum Evidence {
     Threads,
     /// Every syscall and fatal signal shows, so all rules apply. Times are too coarse to order threads by.
     Syscalls,
-    /// As well, times order the events of different threads, and every instruction between two events shows.
+    /// As with `Syscalls`. Besides, times order the events of different threads, and every instruction between two events shows.
     Order,
 }
 

@@ -1,5 +1,6 @@
 //! Every packet in Intel's manual, and finding where decoding can begin.
 
+use super::opcode::{self, extended, ip_bytes, mode};
 use crate::Address;
 
 /// The bytes of a PSB packet.
@@ -18,6 +19,7 @@ pub fn find_psb(bytes: &[u8]) -> Option<usize> {
 /// An address as a packet holds it, relative to the last one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ip {
+    /// One of [`ip_bytes`].
     form: u8,
     payload: u64,
 }
@@ -27,11 +29,11 @@ impl Ip {
     #[inline]
     pub fn expand(self, last: &mut u64) -> Option<Address> {
         *last = match self.form {
-            0 => return None,
-            1 => *last & !0xffff | self.payload,
-            2 => *last & !0xffff_ffff | self.payload,
-            3 => ((self.payload << 16) as i64 >> 16) as u64,
-            4 => *last & !0xffff_ffff_ffff | self.payload,
+            ip_bytes::SUPPRESSED => return None,
+            ip_bytes::UPDATE_16 => *last & !0xffff | self.payload,
+            ip_bytes::UPDATE_32 => *last & !0xffff_ffff | self.payload,
+            ip_bytes::SIGN_EXTEND_48 => ((self.payload << 16) as i64 >> 16) as u64,
+            ip_bytes::UPDATE_48 => *last & !0xffff_ffff_ffff | self.payload,
             _ => self.payload,
         };
         Some(Address(*last))
@@ -45,7 +47,7 @@ pub enum Packet {
     Pad,
     Psb,
     PsbEnd,
-    /// The oldest outcome is the highest of the `count` bits.
+    /// A set bit is a taken branch. The oldest is the highest of the `count` bits.
     Tnt {
         bits: u64,
         count: u32,
@@ -185,6 +187,7 @@ pub struct PacketReader<'a> {
     item_length: Option<u8>,
 }
 
+/// A packet and its length.
 type Parsed = Result<(Packet, usize), PacketError>;
 
 impl<'a> PacketReader<'a> {
@@ -203,7 +206,7 @@ impl<'a> PacketReader<'a> {
     pub fn read(&mut self) -> Result<Packet, PacketError> {
         let bytes = self.bytes.get(self.offset..).unwrap_or_default();
         let (packet, length) = match (field(bytes, 0, 1)? as u8, self.item_length) {
-            (header, Some(length)) if header & 7 == 4 => (
+            (header, Some(length)) if header & opcode::BIP_MASK == opcode::BIP => (
                 Packet::Bip { id: header >> 3, value: field(bytes, 1, length.into())? },
                 1 + usize::from(length),
             ),
@@ -230,6 +233,7 @@ fn bit(value: u64, position: u32) -> bool {
     value >> position & 1 == 1
 }
 
+/// The highest set bit of the payload is the stop bit, and the TNT bits lie below it.
 fn tnt(payload: u64) -> Result<Packet, PacketError> {
     let count = payload.checked_ilog2().ok_or(PacketError::Malformed)?;
     Ok(Packet::Tnt { bits: payload ^ 1 << count, count })
@@ -238,91 +242,113 @@ fn tnt(payload: u64) -> Result<Packet, PacketError> {
 #[inline]
 fn parse(header: u8, bytes: &[u8]) -> Parsed {
     let with_ip = |packet: fn(Ip) -> Packet| {
-        let form = header >> 5;
+        let form = header >> opcode::IP_BYTES_SHIFT;
+        // The payload's length for each value of IPBytes. 5 and 7 are reserved.
         let length = [Some(0), Some(2), Some(4), Some(6), Some(6), None, Some(8), None][usize::from(form)];
         let length = length.ok_or(PacketError::Malformed)?;
         Ok((packet(Ip { form, payload: field(bytes, 1, length)? }), 1 + length))
     };
     match header {
-        0x00 => Ok((Packet::Pad, 1)),
-        0x02 => parse_extended(bytes),
-        0x19 => Ok((Packet::Tsc(field(bytes, 1, 7)?), 8)),
-        0x59 => Ok((Packet::Mtc(field(bytes, 1, 1)? as u8), 2)),
-        0x99 => Ok((parse_mode(field(bytes, 1, 1)?)?, 2)),
-        0xd9 => {
-            let (flags, triggers) = (field(bytes, 1, 1)?, field(bytes, 2, 1)? as u8);
-            let instructions =
-                bit(flags, 6).then(|| field(bytes, 3, 2)).transpose()?.map(|count| count as u16);
-            let packet =
-                Packet::Trig { triggers, instructions, multiple: bit(flags, 5), has_ip: bit(flags, 7) };
-            Ok((packet, if instructions.is_some() { 5 } else { 3 }))
-        }
-        _ if header & 1 == 0 => Ok((tnt((header >> 1).into())?, 1)),
-        _ if header & 3 == 3 => parse_cyc(header, bytes),
-        _ => match header & 0x1f {
-            0x0d => with_ip(Packet::Tip),
-            0x11 => with_ip(Packet::TipPge),
-            0x01 => with_ip(Packet::TipPgd),
-            0x1d => with_ip(Packet::Fup),
+        opcode::PAD => Ok((Packet::Pad, 1)),
+        opcode::EXTENDED => parse_extended(bytes),
+        opcode::TSC => Ok((Packet::Tsc(field(bytes, 1, 7)?), 8)),
+        opcode::MTC => Ok((Packet::Mtc(field(bytes, 1, 1)? as u8), 2)),
+        opcode::MODE => Ok((parse_mode(field(bytes, 1, 1)?)?, 2)),
+        opcode::TRIG => parse_trig(bytes),
+        _ if header & opcode::SHORT_TNT_MASK == opcode::SHORT_TNT => Ok((tnt((header >> 1).into())?, 1)),
+        _ if header & opcode::CYC_MASK == opcode::CYC => parse_cyc(header, bytes),
+        _ => match header & opcode::IP_OPCODE_MASK {
+            opcode::TIP => with_ip(Packet::Tip),
+            opcode::TIP_PGE => with_ip(Packet::TipPge),
+            opcode::TIP_PGD => with_ip(Packet::TipPgd),
+            opcode::FUP => with_ip(Packet::Fup),
             _ => Err(PacketError::Malformed),
         },
     }
 }
 
 fn parse_mode(payload: u64) -> Result<Packet, PacketError> {
-    match (payload >> 5, payload & 3) {
-        (0, size @ 0..3) => {
+    match (payload >> mode::LEAF_SHIFT, payload & 3) {
+        // Bit 0 is CS.L, bit 1 is CS.D and bit 2 is IF. CS.L and CS.D are never both set.
+        (mode::LEAF_EXEC, size @ 0..3) => {
             Ok(Packet::ModeExec { bits: [16, 64, 32][size as usize], interrupts: bit(payload, 2) })
         }
-        (1, _) => Ok(Packet::ModeTsx { in_transaction: bit(payload, 0), aborted: bit(payload, 1) }),
+        (mode::LEAF_TSX, _) => {
+            Ok(Packet::ModeTsx { in_transaction: bit(payload, 0), aborted: bit(payload, 1) })
+        }
         _ => Err(PacketError::Malformed),
     }
 }
 
+fn parse_trig(bytes: &[u8]) -> Parsed {
+    let flags = field(bytes, 1, 1)?;
+    let triggers = field(bytes, 2, 1)? as u8;
+    // The flags are MULT in bit 5, ICNTV in bit 6 and IP in bit 7. ICNTV says that a count of instructions follows.
+    let instructions = if bit(flags, 6) { Some(field(bytes, 3, 2)? as u16) } else { None };
+    let packet = Packet::Trig { triggers, instructions, multiple: bit(flags, 5), has_ip: bit(flags, 7) };
+    Ok((packet, if instructions.is_some() { 5 } else { 3 }))
+}
+
+/// The header has the count's low five bits, and each further byte seven more. Below them, each byte has a bit called
+/// Exp, which says whether another byte follows.
 fn parse_cyc(header: u8, bytes: &[u8]) -> Parsed {
-    let (mut cycles, mut more, mut length) = (u64::from(header >> 3), header & 4 != 0, 1);
-    while more {
+    let mut cycles = u64::from(header >> 3);
+    let mut has_more = bit(header.into(), 2);
+    let mut length = 1;
+    while has_more {
         let byte = field(bytes, length, 1)?;
-        cycles |= (byte >> 1).checked_shl(7 * length as u32 - 2).ok_or(PacketError::Malformed)?;
-        (more, length) = (bit(byte, 0), length + 1);
+        let bits_so_far = 5 + 7 * (length as u32 - 1);
+        cycles |= (byte >> 1).checked_shl(bits_so_far).ok_or(PacketError::Malformed)?;
+        has_more = bit(byte, 0);
+        length += 1;
     }
     Ok((Packet::Cyc(cycles), length))
 }
 
 fn parse_extended(bytes: &[u8]) -> Parsed {
     let byte = |at| field(bytes, at, 1).map(|value| value as u8);
-    let (opcode, whole) = (byte(1)?, |length| field(bytes, length - 1, 1).map(|_| length));
-    let has_ip = opcode & 0x80 != 0;
+    let top_bit = |at| byte(at).map(|value| value >= 0x80);
+    // A packet that ends in reserved bytes is incomplete without them too.
+    let whole = |length| byte(length - 1).map(|_| length);
+    let opcode = byte(1)?;
+    let has_ip = opcode & extended::IP != 0;
     Ok(match opcode {
-        0x82 if bytes.starts_with(PSB) => (Packet::Psb, PSB.len()),
-        0x82 if PSB.starts_with(bytes) => return Err(PacketError::Incomplete),
-        0x23 => (Packet::PsbEnd, 2),
-        0xa3 => (tnt(field(bytes, 2, 6)?)?, 8),
-        0x43 => (Packet::Pip { cr3: field(bytes, 2, 6)? >> 1 << 5, non_root: byte(2)? & 1 == 1 }, 8),
-        0xc8 => (Packet::Vmcs(field(bytes, 2, 5)? << 12), 7),
-        0xf3 => (Packet::Ovf, 2),
-        0x83 => (Packet::Stop, 2),
-        0x73 => {
-            let (crystal, fast_counter) = (field(bytes, 2, 2)? as u16, field(bytes, 5, 2)? as u16 & 0x1ff);
+        extended::PSB if bytes.starts_with(PSB) => (Packet::Psb, PSB.len()),
+        extended::PSB if PSB.starts_with(bytes) => return Err(PacketError::Incomplete),
+        extended::PSBEND => (Packet::PsbEnd, 2),
+        extended::LONG_TNT => (tnt(field(bytes, 2, 6)?)?, 8),
+        // The payload's lowest bit is NR, and CR3 from bit 5 on lies above it.
+        extended::PIP => (Packet::Pip { cr3: field(bytes, 2, 6)? >> 1 << 5, non_root: byte(2)? & 1 == 1 }, 8),
+        // The payload is the VMCS's address from bit 12 on.
+        extended::VMCS => (Packet::Vmcs(field(bytes, 2, 5)? << 12), 7),
+        extended::OVF => (Packet::Ovf, 2),
+        extended::TRACE_STOP => (Packet::Stop, 2),
+        // CTC has 16 bits. After a reserved byte, FastCounter has 9.
+        extended::TMA => {
+            let crystal = field(bytes, 2, 2)? as u16;
+            let fast_counter = field(bytes, 5, 2)? as u16 & 0x1ff;
             (Packet::Tma { crystal, fast_counter }, 7)
         }
-        0x03 => (Packet::Cbr(byte(2)?), whole(4)?),
-        0xc3 if byte(2)? == 0x88 => (Packet::Mnt(field(bytes, 3, 8)?), 11),
-        0x12 | 0x92 => (Packet::Ptw { value: field(bytes, 2, 4)?, has_ip }, 6),
-        0x32 | 0xb2 => (Packet::Ptw { value: field(bytes, 2, 8)?, has_ip }, 10),
-        0x62 | 0xe2 => (Packet::ExStop { has_ip }, 2),
-        0xc2 => (Packet::Mwait { hints: byte(2)?, extensions: byte(6)? & 3 }, whole(10)?),
-        0x22 => (
-            Packet::Pwre { state: byte(3)? >> 4, sub_state: byte(3)? & 15, by_hardware: byte(2)? >= 0x80 },
-            4,
-        ),
-        0xa2 => {
-            (Packet::Pwrx { last: byte(2)? >> 4, deepest: byte(2)? & 15, reason: byte(3)? & 15 }, whole(7)?)
+        extended::CBR => (Packet::Cbr(byte(2)?), whole(4)?),
+        extended::EXTENDED_AGAIN if byte(2)? == extended::MNT => (Packet::Mnt(field(bytes, 3, 8)?), 11),
+        extended::PTW_4 | extended::PTW_4_IP => (Packet::Ptw { value: field(bytes, 2, 4)?, has_ip }, 6),
+        extended::PTW_8 | extended::PTW_8_IP => (Packet::Ptw { value: field(bytes, 2, 8)?, has_ip }, 10),
+        extended::EXSTOP | extended::EXSTOP_IP => (Packet::ExStop { has_ip }, 2),
+        extended::MWAIT => (Packet::Mwait { hints: byte(2)?, extensions: byte(6)? & 0b11 }, whole(10)?),
+        // In these two, each C-state takes four bits.
+        extended::PWRE => {
+            (Packet::Pwre { state: byte(3)? >> 4, sub_state: byte(3)? & 0xf, by_hardware: top_bit(2)? }, 4)
         }
-        0x63 => (Packet::Bbp { kind: byte(2)? & 31, item_length: if byte(2)? >= 0x80 { 4 } else { 8 } }, 3),
-        0x33 | 0xb3 => (Packet::Bep { has_ip }, 2),
-        0x13 => (Packet::Cfe { kind: byte(2)? & 31, vector: byte(3)?, has_ip: byte(2)? >= 0x80 }, 4),
-        0x53 => (Packet::Evd { kind: byte(2)? & 63, value: field(bytes, 3, 8)? }, 11),
+        extended::PWRX => {
+            (Packet::Pwrx { last: byte(2)? >> 4, deepest: byte(2)? & 0xf, reason: byte(3)? & 0xf }, whole(7)?)
+        }
+        // The top bit is SZ, which gives the length of the payloads of the BIPs that follow.
+        extended::BBP => {
+            (Packet::Bbp { kind: byte(2)? & 0x1f, item_length: if top_bit(2)? { 4 } else { 8 } }, 3)
+        }
+        extended::BEP | extended::BEP_IP => (Packet::Bep { has_ip }, 2),
+        extended::CFE => (Packet::Cfe { kind: byte(2)? & 0x1f, vector: byte(3)?, has_ip: top_bit(2)? }, 4),
+        extended::EVD => (Packet::Evd { kind: byte(2)? & 0x3f, value: field(bytes, 3, 8)? }, 11),
         _ => return Err(PacketError::Malformed),
     })
 }

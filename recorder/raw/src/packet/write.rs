@@ -1,20 +1,25 @@
 //! The packets that software engines write: those of a user-only hardware trace without timing.
+//!
+//! The packer calls this for nearly every fragment that a program runs. Whether a TNT is full, and how long an address
+//! is, depend on the program's own branches, and would be mispredicted as often. So the common paths choose by
+//! arithmetic: they always store eight bytes, and then advance by as many as belong to the packet, which may be none.
+//!
+//! TNT bits wait in a word. They leave as a long TNT when 47 have gathered, and as short TNTs before any other packet.
 
+use super::opcode::{
+    EXTENDED, FUP, IP_BYTES_SHIFT, LONG_TNT_BITS, MODE, SHORT_TNT_BITS, TIP, TIP_PGD, TIP_PGE, extended,
+    ip_bytes, mode,
+};
+use super::read::PSB;
 use crate::{Address, StreamOffset};
 
-const TIP: u8 = 0x0d;
-const TIP_PGE: u8 = 0x11;
-const TIP_PGD: u8 = 0x01;
-const FUP: u8 = 0x1d;
-const MODE_64_BIT: [u8; 2] = [0x99, 0x01];
-const PSB_END: [u8; 2] = [0x02, 0x23];
-const OVERFLOW: [u8; 2] = [0x02, 0xf3];
-const FULL_ADDRESS: u8 = 6;
-const LONG_TNT: u64 = 0xa302;
-const LONG_TNT_BITS: u32 = 47;
-const SHORT_TNT_BITS: u32 = 6;
+const MODE_EXEC_64_BIT: [u8; 2] = [MODE, mode::EXEC_64_BIT];
+const PSBEND: [u8; 2] = [EXTENDED, extended::PSBEND];
+const OVF: [u8; 2] = [EXTENDED, extended::OVF];
+/// The first two bytes of a long TNT, as the low end of a little-endian word.
+const LONG_TNT_HEADER: u64 = u16::from_le_bytes([EXTENDED, extended::LONG_TNT]) as u64;
 
-/// Any one call of a [`Burst`] writes less than this.
+/// Any one call of a [`Burst`] stores fewer bytes than this, those that it does not keep included.
 const LONGEST_WRITE: usize = 64;
 
 /// Appends packets to a buffer, with TNT bits gathered and addresses compressed.
@@ -23,23 +28,26 @@ pub struct PacketWriter {
     /// Longer than what is written, so that a packet can be stored whole and then kept in part.
     buffer: Vec<u8>,
     state: State,
+    /// How many bytes [`Self::take`] has removed so far.
     taken_before: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
 struct State {
+    /// How much of the buffer is written.
     length: usize,
-    /// The newest outcome is the lowest bit. There are fewer than a long TNT holds.
+    /// The TNT bits that wait, the newest lowest. There are fewer than a long TNT holds.
     tnt: u64,
     tnt_count: u32,
+    /// The address that the next one is compressed against.
     last_ip: u64,
 }
 
 impl PacketWriter {
-    /// The most outcomes that one call of [`Burst::tnt`] takes.
+    /// The most bits that one call of [`Burst::tnt`] takes.
     pub const MAX_TNT_BITS: u32 = LONG_TNT_BITS;
 
-    /// Makes room for at least this many calls.
+    /// Makes room for at least this many calls of the [`Burst`] that it gives.
     #[inline]
     pub fn burst(&mut self, calls: usize) -> Burst<'_> {
         let needed = self.state.length + calls * LONGEST_WRITE;
@@ -49,7 +57,7 @@ impl PacketWriter {
         Burst { buffer: &mut self.buffer, state: self.state, home: &mut self.state }
     }
 
-    /// The offset of the next packet, after writing the outcomes that wait.
+    /// The offset of the next packet, after writing the TNT bits that wait.
     pub fn offset(&mut self) -> StreamOffset {
         self.burst(1).flush_tnt();
         StreamOffset(self.taken_before + self.state.length as u64)
@@ -67,10 +75,12 @@ impl PacketWriter {
     }
 }
 
-/// Writes packets into room that has been made. It holds the writer's state by value, so a loop keeps it in registers.
+/// A series of writes into room that has been made, so that none of them has to grow the buffer.
+/// It holds the writer's state by value, so a loop keeps it in registers.
 pub struct Burst<'a> {
     buffer: &'a mut [u8],
     state: State,
+    /// The writer's own state, which is brought up to date when the burst is dropped.
     home: &'a mut State,
 }
 
@@ -88,102 +98,126 @@ impl Burst<'_> {
         self.state.length + calls * LONGEST_WRITE <= self.buffer.len()
     }
 
-    /// Adds `count` conditional branches or compressed returns: 1 for taken, the oldest in the highest bit.
+    /// Adds the TNT bits of `count` conditional branches or compressed returns: 1 for taken, the oldest in the highest bit.
     #[inline(always)]
     pub fn tnt(&mut self, bits: u64, count: u32) {
+        // Each `% 64` changes nothing, but lets the compiler shift without testing for a count of 64 or more.
         let all = u128::from(self.state.tnt) << (count % 64) | u128::from(bits);
         let total = self.state.tnt_count + count;
         let is_full = total >= LONG_TNT_BITS;
         let left = (total - LONG_TNT_BITS * u32::from(is_full)) % 64;
         let oldest = (all >> left) as u64;
+        // A long TNT is its header, the oldest 47 bits and the stop bit. It is kept only if there were that many.
         self.put_part(
-            (LONG_TNT | (oldest | 1 << LONG_TNT_BITS) << 16).to_le_bytes(),
+            (LONG_TNT_HEADER | (oldest | 1 << LONG_TNT_BITS) << 16).to_le_bytes(),
             8 * usize::from(is_full),
         );
-        (self.state.tnt, self.state.tnt_count) = (all as u64 & ((1 << left) - 1), left);
+        self.state.tnt = all as u64 & ((1 << left) - 1);
+        self.state.tnt_count = left;
     }
 
-    /// Adds whole packets that another writer made, which leave `last_ip` as the last address. No outcomes may wait.
+    /// Adds whole packets that another writer made, which leave `last_ip` as the last address. No TNT bits may wait.
     /// The packets are the first `length` bytes of the words, and each word counts as a call.
     #[inline(always)]
     pub fn splice(&mut self, words: impl Iterator<Item = u64>, length: usize, last_ip: Address) {
         let end = self.state.length + length;
         words.for_each(|word| self.put(word.to_le_bytes()));
-        (self.state.length, self.state.last_ip) = (end, last_ip.0);
+        self.state.length = end;
+        self.state.last_ip = last_ip.0;
     }
 
-    /// An indirect branch or uncompressed return went to `target`.
+    /// Writes a TIP: an indirect branch or uncompressed return went to `target`.
     #[inline(always)]
     pub fn tip(&mut self, target: Address) {
         self.flush_tnt();
         self.ip_packet(TIP, target);
     }
 
-    /// Tracing resumes at `address`.
+    /// Writes a MODE.Exec and a TIP.PGE: tracing resumes at `address`.
     pub fn tip_pge(&mut self, address: Address) {
-        self.put(MODE_64_BIT);
+        self.put(MODE_EXEC_64_BIT);
         self.ip_packet(TIP_PGE, address);
     }
 
-    /// The next branch that needs a packet left user space.
+    /// Writes a TIP.PGD without an address: the next branch that needs a packet left user space.
     pub fn tip_pgd(&mut self) {
         self.flush_tnt();
         self.put([TIP_PGD]);
     }
 
-    /// The thread left user space before the instruction at `address`.
+    /// Writes a FUP and a TIP.PGD: the thread left user space before the instruction at `address`.
     pub fn fup_tip_pgd(&mut self, address: Address) {
         self.flush_tnt();
         self.ip_packet(FUP, address);
         self.put([TIP_PGD]);
     }
 
-    /// What ran after the last packet is lost, and tracing is off.
+    /// Writes an OVF: what ran after the last packet is lost, and tracing is off.
     pub fn ovf(&mut self) {
         self.flush_tnt();
-        self.put(OVERFLOW);
+        self.put(OVF);
     }
 
     /// Writes a PSB+, where decoding can begin. `next` is the next instruction, or `None` while tracing is off.
     pub fn psb_plus(&mut self, next: Option<Address>) {
         self.flush_tnt();
-        (0..8).for_each(|_| self.put([0x02, 0x82]));
+        self.put(*PSB);
         self.state.last_ip = 0;
         if let Some(address) = next {
-            self.put(MODE_64_BIT);
+            self.put(MODE_EXEC_64_BIT);
             self.ip_packet(FUP, address);
         }
-        self.put(PSB_END);
+        self.put(PSBEND);
     }
 
-    // What follows uses arithmetic where it can, since branches here are as unpredictable as the program's.
-
-    /// Writes the outcomes that wait as up to eight short TNTs.
+    /// Writes the TNT bits that wait as up to eight short TNTs, all made at once in the bytes of one word.
+    ///
+    /// The newest bits fill whole packets, and the first packet has those that are left over. For the eight bits
+    /// `abcdefgh`, of which `a` is the oldest, the word's two low bytes go through these steps:
+    ///
+    /// ```text
+    ///                    byte 1   byte 0
+    /// waiting            00000000 abcdefgh
+    /// six to a byte      000000ab 00cdefgh
+    /// with stop bits     000001ab 01cdefgh
+    /// with the opcode    00001ab0 1cdefgh0     byte 1 is written first
+    /// ```
     #[inline(always)]
     fn flush_tnt(&mut self) {
-        let (bits, count) = (std::mem::take(&mut self.state.tnt), std::mem::take(&mut self.state.tnt_count));
-        let bits = bits & 0xff_ffff | (bits >> 24) << 32;
-        let bits = bits & 0x0000_0fff_0000_0fff | (bits & 0x00ff_f000_00ff_f000) << 4;
-        let sixes = bits & 0x003f_003f_003f_003f | (bits & 0x0fc0_0fc0_0fc0_0fc0) << 2;
+        /// The stop bit of a full packet, in each byte.
+        const FULL_STOP_BITS: u64 = 0x4040_4040_4040_4040;
+        let bits = std::mem::take(&mut self.state.tnt);
+        let count = std::mem::take(&mut self.state.tnt_count);
         let packets = count.div_ceil(SHORT_TNT_BITS);
-        let first_stop = 1u64.wrapping_shl((count + 2 * packets).wrapping_sub(2));
-        let stops = first_stop | 0x4040_4040_4040_4040 & (first_stop - 1);
-        let oldest_first = ((sixes | stops) << 1).wrapping_shl(64 - 8 * packets);
-        self.put_part(oldest_first.to_be_bytes(), packets as usize);
+
+        // Each step halves every group of bits, and moves its upper half up to the middle of the group's lane.
+        // First there are 24 bits in each lane of 32, then 12 in each of 16, and then 6 in each byte.
+        let by_24 = bits & 0xff_ffff | (bits >> 24) << 32;
+        let by_12 = by_24 & 0x0000_0fff_0000_0fff | (by_24 & 0x00ff_f000_00ff_f000) << 4;
+        let by_6 = by_12 & 0x003f_003f_003f_003f | (by_12 & 0x0fc0_0fc0_0fc0_0fc0) << 2;
+
+        // The first packet's stop bit is just above the oldest bit, which has moved up by two for each later packet.
+        // Without any bits the shifts wrap, which does no harm, since no byte is kept.
+        let first_stop_bit = 1u64.wrapping_shl((count + 2 * packets).wrapping_sub(2));
+        let stop_bits = first_stop_bit | FULL_STOP_BITS & (first_stop_bit - 1);
+        let with_opcodes = (by_6 | stop_bits) << 1;
+        let first_packet_on_top = with_opcodes.wrapping_shl(64 - 8 * packets);
+        self.put_part(first_packet_on_top.to_be_bytes(), packets as usize);
     }
 
+    /// Writes a packet with an address, leaving out the high bytes that are the same as in the last one.
     #[inline(always)]
     fn ip_packet(&mut self, opcode: u8, address: Address) {
         let changed = address.0 ^ std::mem::replace(&mut self.state.last_ip, address.0);
+        // Nearly all user addresses have at most 47 bits, so this branch is easy to predict.
         if address.0 >> 47 != 0 || changed >> 47 != 0 {
-            self.put([opcode | FULL_ADDRESS << 5]);
+            self.put([opcode | ip_bytes::FULL << IP_BYTES_SHIFT]);
             return self.put(address.0.to_le_bytes());
         }
-        let halves = 1 + u64::from(changed >> 16 != 0) + u64::from(changed >> 32 != 0);
-        self.put_part(
-            (address.0 << 8 | halves << 5 | u64::from(opcode)).to_le_bytes(),
-            1 + 2 * halves as usize,
-        );
+        // For a payload of one, two or three 16-bit words, IPBytes is that number.
+        let words = 1 + u64::from(changed >> 16 != 0) + u64::from(changed >> 32 != 0);
+        let packet = address.0 << 8 | words << IP_BYTES_SHIFT | u64::from(opcode);
+        self.put_part(packet.to_le_bytes(), 1 + 2 * words as usize);
     }
 
     #[inline(always)]
@@ -191,6 +225,7 @@ impl Burst<'_> {
         self.put_part(bytes, N);
     }
 
+    /// Stores all the bytes, and keeps the first `kept`. The next write goes over the rest.
     #[inline(always)]
     fn put_part<const N: usize>(&mut self, bytes: [u8; N], kept: usize) {
         self.buffer[self.state.length..self.state.length + N].copy_from_slice(&bytes);
@@ -233,7 +268,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn few_outcomes_make_short_packets_and_many_make_long_ones() {
+    fn few_tnt_bits_make_short_packets_and_many_make_long_ones() {
         let mut writer = PacketWriter::default();
         writer.burst(1).tnt(0b110_1001, 7);
         assert_eq!(writer.take(), [0b110, 0b1101_0010]);
@@ -245,7 +280,7 @@ mod tests {
     }
 
     #[test]
-    fn any_number_of_outcomes_comes_out_in_order() {
+    fn any_number_of_tnt_bits_comes_out_in_order() {
         for count in 0..LONG_TNT_BITS {
             let (mut writer, bits) = (PacketWriter::default(), 0x9e37_79b9_7f4a_7c15 & ((1 << count) - 1));
             writer.burst(1).tnt(bits, count);

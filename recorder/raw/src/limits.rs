@@ -1,10 +1,14 @@
-//! How far compressed tables may expand, so that a small file cannot ask for much memory.
+//! Limits that both file formats share, so that a small file cannot ask for much memory.
+
+/// The most threads that a recording or trace may have. A conversion holds the state of every thread.
+pub const MOST_THREADS: usize = 1_000_000;
 
 /// A table is at most this many times as long as its stored form.
 pub const LARGEST_EXPANSION: usize = 64;
 
 /// Pads zstd data with a frame that decoders skip, until it may expand to `length`. Real tables seldom need it.
 pub fn pad_for_expansion(compressed: &mut Vec<u8>, length: usize) {
+    /// The magic number of such a frame. Its length follows, and then that many bytes.
     const SKIPPABLE_FRAME: u32 = 0x184d_2a50;
     let lacking = length.div_ceil(LARGEST_EXPANSION).saturating_sub(compressed.len());
     if lacking > 0 {

@@ -1,26 +1,28 @@
 //! Works out how a trace was made, where no optional section says.
 //!
-//! The first release wrote only an engine's name and facts for people. This is the one place that reads meaning into
-//! those. The names here are the ones in its files, so they stay whatever the recorder calls things now.
+//! A trace without those sections has only an engine's name and facts for people. This is the one module that reads
+//! meaning into them. The strings here are those in existing files, so they must not follow a change in the recorder.
 
 use ptrec_raw::loss::Evidence;
 
-use crate::setup::Endings;
+use super::endings::Endings;
 use crate::{MarkerKind, Part, Result, Setup, Trace};
 
 const SOFTWARE_ENGINES: [&str; 2] = ["soft", "step"];
 const HARDWARE_ENGINES: [&str; 2] = ["pt", "vm"];
 
-pub(crate) fn setup(trace: &Trace, endings: &Endings) -> Result<Setup> {
+pub(super) fn setup(trace: &Trace, endings: &Endings) -> Result<Setup> {
     let info = trace.info();
     let fact = |name| info.facts.iter().find(|(key, _)| key == name).map(|(_, value)| value.clone());
     let is_software = SOFTWARE_ENGINES.contains(&info.engine.as_str());
+    // Any other name is that of an import, or of a recording without control flow.
     let is_ours = is_software || HARDWARE_ENGINES.contains(&info.engine.as_str());
     let has_user_code = trace.chunks().iter().any(|chunk| chunk.instructions > chunk.kernel_instructions);
     let has_kernel_code = trace.chunks().iter().any(|chunk| chunk.kernel_instructions > 0);
     let lacks_kernel_code = is_software || fact("no-kernel-code").is_some();
 
-    let (mut has_snapshots, mut is_filtered) = (false, false);
+    let mut has_snapshots = false;
+    let mut is_filtered = false;
     for chunk in trace.chunks() {
         for marker in trace.markers(chunk)? {
             has_snapshots |= matches!(marker.kind, MarkerKind::Snapshot(_));
@@ -36,7 +38,7 @@ pub(crate) fn setup(trace: &Trace, endings: &Endings) -> Result<Setup> {
     } else if is_ours && has_user_code && !is_attached && !begins_at_entry_point(trace)? {
         parts.push(Part::BeginsLate);
     }
-    if endings.on_purpose && is_ours && !is_attached || endings.at_size_limit {
+    if (endings.on_purpose && is_ours && !is_attached) || endings.at_size_limit {
         parts.push(Part::EndsEarly);
     }
     Ok(Setup {
@@ -52,6 +54,7 @@ pub(crate) fn setup(trace: &Trace, endings: &Endings) -> Result<Setup> {
     })
 }
 
+/// How far the rules about loss apply to a trace that does not say.
 pub(crate) fn evidence(trace: &Trace) -> Result<Evidence> {
     let engine = trace.info().engine.as_str();
     Ok(if SOFTWARE_ENGINES.contains(&engine) {
@@ -59,7 +62,7 @@ pub(crate) fn evidence(trace: &Trace) -> Result<Evidence> {
     } else if !HARDWARE_ENGINES.contains(&engine) {
         Evidence::Unsupervised
     } else if begins_at_entry_point(trace)? {
-        // A recording of whole CPUs begins in whatever ran then, so a supervisor launched this program.
+        // A recording of whole CPUs would begin in whatever was running. So a supervisor launched this program.
         Evidence::Syscalls
     } else {
         Evidence::Threads
