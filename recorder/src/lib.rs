@@ -29,15 +29,4 @@ mod supervisor;
 
 pub use command::{definition, main};
 
-#[allow(unused_imports)] // TEMPORARY
-use {
-    engines::only, linux::elf, linux::tsc as machine, messages::say, messages::say_once, output::jit_files,
-};
-
-// TEMPORARY
-mod options {
-    pub struct Options {
-        pub cpuid: Option<crate::engines::software::Level>,
-        pub repeatable: bool,
-    }
-}
+use linux::tsc as machine; // TEMPORARY

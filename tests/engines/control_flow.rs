@@ -81,17 +81,45 @@ fn a_branch_to_the_next_instruction_keeps_its_outcome() {
     }
 }
 
+/// One of the counts that `ptrec --stats` has printed.
+#[track_caller]
+fn statistic(outcome: &Outcome, name: &str) -> u64 {
+    let prefix = format!("ptrec: stats: {name} ");
+    let value = outcome.stderr.lines().find_map(|line| line.strip_prefix(&prefix));
+    value.unwrap_or_else(|| panic!("no {name} in {}", outcome.stderr)).parse().unwrap()
+}
+
 #[test]
 fn hot_paths_and_the_ways_out_of_them() {
     let scratch = Scratch::new();
     let program = scratch.compile("flow/hot_paths.S", &[]);
     let checksum = scratch.run(&program, &[]).status;
+    // On one CPU there is no packer thread, which could take the program's few chunks before they are sampled.
+    // SAFETY: the call touches no memory.
+    let cpu = unsafe { libc::sched_getcpu() }.to_string();
+    let ptrec = binary("ptrec");
+    let command =
+        ["-c", &cpu, ptrec.to_str().unwrap(), "-o", "soft", "--engine", "soft", "--stats", &program];
+    let recorded = scratch.run("taskset", &command).exits_with(checksum);
+    assert!(statistic(&recorded, "hot-paths-retranslated") > 0, "{}", recorded.stderr);
+    assert_eq!(statistic(&recorded, "failed-retranslations"), 0);
+
+    record_with(&scratch, "step", &[&program]).exits_with(checksum);
     let [soft, step] = ["soft", "step"].map(|engine| {
-        record_with(&scratch, engine, &[&program]).exits_with(checksum);
         convert_whole(&scratch, engine);
         scratch.addresses(&[engine])
     });
     assert_same_addresses(&soft, &step);
+}
+
+#[test]
+fn cold_code_is_translated_ahead_of_the_program() {
+    let scratch = has_its_total("flow/cold_code.S", &[]);
+    let program = scratch.compile("flow/cold_code.S", &[]);
+    let recorded = scratch.record("out", &["--engine", "soft", "--stats"], &[&program]).success();
+    assert!(statistic(&recorded, "fragments-translated-ahead") > 0, "{}", recorded.stderr);
+    // A fragment that is ready in time costs no request.
+    assert!(statistic(&recorded, "indirect-miss-requests") < 200, "{}", recorded.stderr);
 }
 
 #[test]

@@ -7,13 +7,13 @@ use anyhow::Result;
 use super::interface::Engine;
 use super::only::Only;
 use super::pt::{Pt, PtSettings};
-use super::software::{self, Software};
+use super::software::{Software, SoftwareSettings};
 use crate::linux::Doorbell;
 use crate::output::Output;
 
 pub enum EngineSettings {
     Pt(Box<PtSettings>),
-    Software { settings: software::Settings, only: Option<Only> },
+    Software { settings: SoftwareSettings, only: Option<Only> },
 }
 
 impl EngineSettings {

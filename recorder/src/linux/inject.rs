@@ -30,11 +30,11 @@ pub struct Injector {
 
 impl Injector {
     /// The sixth argument of our own syscalls. Amended seccomp filters let calls that carry it pass.
-    pub fn password() -> u64 {
+    pub fn seccomp_cookie() -> u64 {
         // The standard library seeds its hash maps at random, which is all the randomness that this needs.
-        static PASSWORD: LazyLock<u64> =
+        static COOKIE: LazyLock<u64> =
             LazyLock::new(|| std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0));
-        *PASSWORD
+        *COOKIE
     }
 
     /// `instruction` is the address of any `syscall` instruction in the thread's memory.
@@ -52,7 +52,7 @@ impl Injector {
         registers.rip = self.instruction.0;
         registers.rax = number.cast_unsigned();
         [registers.rdi, registers.rsi, registers.rdx, registers.r10, registers.r8] = all;
-        registers.r9 = Self::password();
+        registers.r9 = Self::seccomp_cookie();
         registers.eflags &= !TRAP_FLAG;
         registers.forget_syscall();
         self.tracee.set_registers(&registers)?;

@@ -39,9 +39,8 @@ pub use process::{
 };
 #[allow(unused_imports)] // TEMPORARY
 pub use ptrec_events::linux::ERESTART_RESTARTBLOCK;
-pub use ptrec_x86::PAGE_SIZE as PAGE; // TEMPORARY
 pub use registers::{Registers, TRAP_FLAG};
-pub use shared_memory::SharedMemory;
+pub use shared_memory::{MadeOfAtomics, SharedMemory};
 pub use signal::{SignalInfo, SignalSet, signal_bit};
 pub use spin_policy::SpinPolicy;
 pub use tracee::{Thread, Tracee};

@@ -2,27 +2,42 @@
 //!
 //! It is System V memory because a process attaches that with one syscall, needs no descriptor for it, and does not
 //! have it counted against its file-size limit as a memfd would be.
+//!
+//! The memory is an array of one type that is made of atomics. So each byte is always accessed at one size, and no
+//! write by another thread or process, however wild, can break a rule of Rust's.
 
 use std::io;
+use std::ops::Deref;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+use std::sync::atomic::AtomicU64;
 
 use super::checked;
 
-/// Zeroed memory, which costs nothing until it is touched and vanishes with its last user.
-pub struct SharedMemory {
+/// A type that can lie in [`SharedMemory`].
+///
+/// # Safety
+///
+/// It must hold nothing but atomic integers, and need no alignment above a page's.
+pub unsafe trait MadeOfAtomics: Sync {}
+
+// SAFETY: it is an atomic integer.
+unsafe impl MadeOfAtomics for AtomicU64 {}
+
+/// A zeroed array, which costs nothing until it is touched and vanishes with its last user.
+pub struct SharedMemory<T: MadeOfAtomics> {
     id: i32,
-    start: NonNull<u8>,
-    length: usize,
+    start: NonNull<T>,
+    count: usize,
 }
 
-// SAFETY: the memory is reached only through atomics and raw copies.
-unsafe impl Send for SharedMemory {}
+// SAFETY: the mapping belongs to no thread, and only shared references to `T`, which is `Sync`, are given out.
+unsafe impl<T: MadeOfAtomics> Send for SharedMemory<T> {}
 // SAFETY: as above.
-unsafe impl Sync for SharedMemory {}
+unsafe impl<T: MadeOfAtomics> Sync for SharedMemory<T> {}
 
-impl SharedMemory {
-    pub fn new(length: usize) -> io::Result<Self> {
+impl<T: MadeOfAtomics> SharedMemory<T> {
+    pub fn new(count: usize) -> io::Result<Self> {
+        let length = count.checked_mul(size_of::<T>()).ok_or(io::ErrorKind::OutOfMemory)?;
         // SAFETY: the call touches no memory.
         let created =
             checked(unsafe { libc::shmget(libc::IPC_PRIVATE, length, libc::SHM_NORESERVE | 0o700) });
@@ -39,8 +54,8 @@ impl SharedMemory {
         // SAFETY: this command touches no memory.
         let removed =
             super::retry(|| checked(unsafe { libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut()) }));
-        let start = NonNull::new(start? as *mut u8).ok_or(io::ErrorKind::OutOfMemory)?;
-        let memory = Self { id, start, length };
+        let start = NonNull::new(start? as *mut T).ok_or(io::ErrorKind::OutOfMemory)?;
+        let memory = Self { id, start, count };
         removed.map(|_| memory)
     }
 
@@ -49,8 +64,8 @@ impl SharedMemory {
         self.id as u64
     }
 
-    pub fn length(&self) -> usize {
-        self.length
+    pub fn byte_length(&self) -> usize {
+        self.count * size_of::<T>()
     }
 
     /// Lets this user attach the memory, as well as ours.
@@ -74,33 +89,18 @@ impl SharedMemory {
             Ok(about.assume_init())
         }
     }
+}
 
-    pub fn u8s(&self) -> &[AtomicU8] {
-        // SAFETY: the mapping is that long and lives as long as `self`, and atomics allow others to write.
-        unsafe { std::slice::from_raw_parts(self.start.as_ptr().cast(), self.length) }
-    }
+impl<T: MadeOfAtomics> Deref for SharedMemory<T> {
+    type Target = [T];
 
-    pub fn u32s(&self) -> &[AtomicU32] {
-        // SAFETY: as in `u8s`, and the mapping is page-aligned.
-        unsafe { std::slice::from_raw_parts(self.start.as_ptr().cast(), self.length / 4) }
-    }
-
-    pub fn u64s(&self) -> &[AtomicU64] {
-        // SAFETY: as in `u32s`.
-        unsafe { std::slice::from_raw_parts(self.start.as_ptr().cast(), self.length / 8) }
-    }
-
-    /// Copies bytes to a part that nobody reads yet.
-    pub fn write(&self, offset: usize, bytes: &[u8]) {
-        let target = &self.u8s()[offset..offset + bytes.len()];
-        // SAFETY: the slicing checked the bounds, and atomics may be written through a shared reference.
-        unsafe {
-            std::ptr::copy_nonoverlapping(bytes.as_ptr(), target.as_ptr().cast_mut().cast(), bytes.len())
-        }
+    fn deref(&self) -> &[T] {
+        // SAFETY: the mapping is that long, is page-aligned and lives as long as `self`. Any bytes make a valid `T`.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.count) }
     }
 }
 
-impl Drop for SharedMemory {
+impl<T: MadeOfAtomics> Drop for SharedMemory<T> {
     fn drop(&mut self) {
         // SAFETY: no borrow of the mapping outlives `self`.
         unsafe { libc::shmdt(self.start.as_ptr().cast()) };

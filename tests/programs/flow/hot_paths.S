@@ -1,4 +1,4 @@
-// Runs long enough to be retranslated, pauses so that this happens, and then goes ways that the first part never did.
+// Runs long enough to be retranslated, waits until that has happened, and then goes ways that the first part never did.
 // It keeps its state in the registers that a translator would borrow, and exits with a checksum.
 #include "check.h"
 _start:
@@ -6,14 +6,16 @@ _start:
     mov ebx, 15
     mov ebp, 3000
     call rounds
+    // The supervisor looks at the log after each round of requests, and each munmap waits for one. So when the second
+    // has returned, it has seen the chunk that has just been filled.
     push r11
-    push 100000000
-    push 0
-    mov rdi, rsp
+    .rept 2
+    xor edi, edi
     xor esi, esi
-    mov eax, 35                 // nanosleep
+    mov eax, 11                 // munmap, of nothing
     syscall
-    mov r11, [rsp + 16]
+    .endr
+    pop r11
     mov ebx, 1
     mov ebp, 600
     call rounds

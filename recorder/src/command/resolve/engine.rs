@@ -7,7 +7,7 @@ use super::{header, pt};
 use crate::command::flags::{EngineName, Flags};
 use crate::engines::EngineSettings;
 use crate::engines::only::Only;
-use crate::engines::software;
+use crate::engines::software::{Method, SoftwareSettings};
 use crate::messages::say;
 use crate::perf::access;
 
@@ -47,12 +47,9 @@ fn in_hardware(flags: &Flags) -> Result<(EngineSettings, Header)> {
 
 fn in_software(flags: &Flags, name: EngineName) -> Result<(EngineSettings, Header)> {
     refuse_pt_flags(flags, name)?;
-    // TEMPORARY
-    let options = crate::options::Options {
-        cpuid: flags.cpuid_level().and_then(|level| level.to_string().parse().ok()),
-        repeatable: flags.repeatable,
-    };
-    let settings = software::Settings::new(&options, name == EngineName::Soft)?;
+    let method = if name == EngineName::Soft { Method::Translate } else { Method::Step };
+    let mut settings = SoftwareSettings::new(method, flags.cpuid_level(), flags.repeatable)?;
+    settings.measures_time = flags.stats;
     let mut header = header::describe(name, flags);
     header.facts.extend(settings.facts());
     let reason = format!(

@@ -1,0 +1,112 @@
+//! Decides which unit of the code cache takes which code.
+//!
+//! A module's code reaches its data relative to RIP. If its fragments lie within 2 GiB of that data, such an instruction
+//! needs only a new displacement, and otherwise a borrowed register. So modules that are far from every unit get a new
+//! one. Any unit will do for generated code, and for modules so low that their data has 32-bit absolute addresses.
+
+use std::ops::{Index, IndexMut};
+
+use anyhow::{Context, Result};
+use ptrec_raw::Address;
+use rustc_hash::FxHashSet;
+
+use super::indirect_table::{self, IndirectTable};
+use super::mapper::{Access, Mapper};
+use super::syscall_classes;
+use super::unit::{CacheUnit, WORD_BYTES};
+use crate::engines::software::dbt::runtime::CacheAddress;
+use crate::engines::software::shared::code::ProgramCode;
+use crate::linux::SharedMemory;
+
+/// Only what is used takes memory, but all of it counts against `ulimit -v`.
+const UNIT_BYTES: usize = 32 << 20;
+/// A unit takes no more fragments when it has less room than this. The rest is for its last fragment and for trampolines.
+const RESERVE_BYTES: usize = 2 << 20;
+/// A unit is near to code within this distance. Of a displacement's 2 GiB, that leaves a quarter for the way to the data.
+const NEAR: u64 = 3 << 29;
+
+#[derive(Clone, Copy)]
+pub struct UnitId(usize);
+
+#[derive(Default)]
+pub struct Units {
+    /// The first also holds the two tables.
+    all: Vec<CacheUnit>,
+    /// The gibibytes of address space for whose code no near unit could be had, by their numbers.
+    crowded: FxHashSet<u64>,
+}
+
+/// Whether the code at `address` runs faster from a unit that is near to it.
+pub fn needs_near_unit(code: &ProgramCode, address: Address) -> bool {
+    code.mappings().is_in_file(address) && i32::try_from(address.0).is_err()
+}
+
+impl Units {
+    pub fn all(&self) -> &[CacheUnit] {
+        &self.all
+    }
+
+    /// The unit for code at `address`. `None` means that a new one is wanted.
+    pub fn choose(&self, code: &ProgramCode, address: Address) -> Option<UnitId> {
+        let must_be_near = needs_near_unit(code, address) && !self.crowded.contains(&gibibyte_of(address));
+        self.all
+            .iter()
+            .position(|unit| has_room(unit) && (!must_be_near || is_near(unit, address)))
+            .map(UnitId)
+    }
+
+    /// Whether some unit can take more fragments, however far it is from the code.
+    pub fn has_room(&self) -> bool {
+        self.all.iter().any(has_room)
+    }
+
+    /// Lets the code around `address` go into any unit.
+    pub fn give_up_on_near_unit(&mut self, address: Address) {
+        self.crowded.insert(gibibyte_of(address));
+    }
+
+    /// Maps a unit for code at `address`, as near to `neighbour` as is wise.
+    pub fn add(&mut self, mapper: &mut Mapper, address: Address, neighbour: Address) -> Result<()> {
+        let memory = SharedMemory::new(UNIT_BYTES / WORD_BYTES)
+            .context("there is no shared memory for translated code")?;
+        let start = CacheAddress(mapper.map(&memory, neighbour, Access::Execute)?.0);
+        let is_first = self.all.is_empty();
+        let reserved = if is_first { indirect_table::TABLE_BYTES + syscall_classes::TABLE_BYTES } else { 0 };
+        let unit = CacheUnit::new(memory, start, reserved);
+        if is_first {
+            IndirectTable::initialize(&unit);
+            syscall_classes::initialize(&unit, mapper.settings());
+        }
+        if !is_near(&unit, address) {
+            self.give_up_on_near_unit(address);
+        }
+        self.all.push(unit);
+        Ok(())
+    }
+}
+
+impl Index<UnitId> for Units {
+    type Output = CacheUnit;
+
+    fn index(&self, id: UnitId) -> &CacheUnit {
+        &self.all[id.0]
+    }
+}
+
+impl IndexMut<UnitId> for Units {
+    fn index_mut(&mut self, id: UnitId) -> &mut CacheUnit {
+        &mut self.all[id.0]
+    }
+}
+
+fn has_room(unit: &CacheUnit) -> bool {
+    unit.room() > RESERVE_BYTES
+}
+
+fn is_near(unit: &CacheUnit, address: Address) -> bool {
+    unit.start().0.abs_diff(address.0) < NEAR
+}
+
+fn gibibyte_of(address: Address) -> u64 {
+    address.0 >> 30
+}

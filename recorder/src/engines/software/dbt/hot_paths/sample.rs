@@ -1,0 +1,108 @@
+//! One chunk of a log, read back as the instructions that ran.
+
+use std::cmp::Reverse;
+
+use ptrec_raw::Address;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use crate::engines::software::dbt::pack::{Exit, ExitKind, ExitTable, FragmentId, Fragments};
+use crate::engines::software::dbt::runtime::{CHUNK_BYTES, ENTRY_BYTES, ExitId, OVERRUN_BYTES};
+use crate::engines::software::shared::instruction::RetiredInstruction;
+
+/// The indices of the entries at which one fragment ran.
+pub type Visits = SmallVec<[u16; 12]>;
+const _: () = assert!((CHUNK_BYTES + OVERRUN_BYTES) / ENTRY_BYTES <= u16::MAX as usize, "indices must fit");
+
+#[derive(Clone, Copy)]
+pub struct Sample<'a> {
+    pub ids: &'a [ExitId],
+    pub exits: &'a ExitTable,
+    pub fragments: &'a Fragments,
+}
+
+/// Follows one visit onward through the sample, from fragment to fragment.
+#[derive(Clone, Copy)]
+pub struct Cursor<'a> {
+    first_entry: usize,
+    entry: usize,
+    /// The exit of that entry.
+    exit: &'a Exit,
+    /// The index of the next instruction, counted from the start of that exit's fragment. It may lie beyond the exit.
+    instruction: usize,
+}
+
+/// An instruction, and where the program went after it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Move {
+    pub instruction: RetiredInstruction,
+    pub next: Address,
+}
+
+impl Cursor<'_> {
+    /// About how many instructions the visit ran in the fragment that the cursor is in.
+    pub fn length_in_fragment(&self) -> usize {
+        usize::from(self.exit.instructions_before) + 1
+    }
+
+    /// The entries after the visit's own that the cursor has passed entirely.
+    pub fn passed_entries(&self) -> std::ops::Range<usize> {
+        self.first_entry + 1..self.entry
+    }
+}
+
+impl<'a> Sample<'a> {
+    /// The fragments with at least this many visits, those with the most first.
+    pub fn busiest_fragments(&self, min_visits: usize) -> Vec<(FragmentId, Visits)> {
+        // Grouping by id first means one lookup for each distinct exit, and not for each entry.
+        let mut by_exit = FxHashMap::<ExitId, Visits>::default();
+        for (entry, &id) in self.ids.iter().enumerate() {
+            by_exit.entry(id).or_default().push(entry as u16);
+        }
+        let mut by_fragment = FxHashMap::<FragmentId, Visits>::default();
+        for (id, visits) in by_exit {
+            if let Some(exit) = self.exits.exit(self.fragments, id) {
+                by_fragment.entry(exit.fragment).or_default().extend(visits);
+            }
+        }
+        let mut busiest: Vec<_> =
+            by_fragment.into_iter().filter(|(_, visits)| visits.len() >= min_visits).collect();
+        busiest.sort_unstable_by_key(|(fragment, visits)| (Reverse(visits.len()), fragment.0));
+        busiest
+    }
+
+    /// `None` for a syscall, and beyond the end.
+    pub fn exit(&self, entry: usize) -> Option<&'a Exit> {
+        self.exits.exit(self.fragments, *self.ids.get(entry)?)
+    }
+
+    pub fn cursor(&self, entry: usize) -> Option<Cursor<'a>> {
+        Some(Cursor { first_entry: entry, entry, exit: self.exit(entry)?, instruction: 0 })
+    }
+
+    /// Passes over `skipped` instructions, and then over the one that it returns. `None` at a syscall or the sample's end.
+    pub fn advance(&self, cursor: &mut Cursor<'a>, skipped: usize) -> Option<Move> {
+        cursor.instruction += skipped;
+        let instruction = self.instruction_at(cursor)?;
+        cursor.instruction += 1;
+        Some(Move { instruction, next: self.instruction_at(cursor)?.address })
+    }
+
+    /// Moves the cursor on to the entry that holds its next instruction, and returns that instruction.
+    fn instruction_at(&self, cursor: &mut Cursor<'a>) -> Option<RetiredInstruction> {
+        loop {
+            let exit = cursor.exit;
+            let before_branch = usize::from(exit.instructions_before);
+            let length = before_branch + usize::from(exit.kind == ExitKind::Branch);
+            if cursor.instruction < before_branch {
+                return Some(self.fragments.instructions(exit.fragment)[cursor.instruction]);
+            }
+            if cursor.instruction < length {
+                return self.fragments.branch(exit);
+            }
+            cursor.exit = self.exit(cursor.entry + 1)?;
+            cursor.entry += 1;
+            cursor.instruction -= length;
+        }
+    }
+}

@@ -1,0 +1,279 @@
+//! The packer: turns one thread's log into its stream.
+//!
+//! Full chunks are packed while the thread runs on, by the supervisor or by a packer thread. Whoever holds the stream's
+//! lock may pack. The supervisor must stay free for requests, so it packs in batches and may leave a chunk half done.
+//! The chunk that the thread is filling is packed only when the thread has stopped.
+//!
+//! There are two ways to pack an exit. The fast one expands its template. The slow one gives the stream its instructions
+//! one by one, and is for returns that cannot be compressed, and for `--only`.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use ptrec_raw::{Address, EventKind, GapCause, Ticks};
+use rustc_hash::FxHashSet;
+
+use super::exit_table::ExitTable;
+use super::expand::{BATCH, expand_templates};
+use super::fragments::{Exit, FragmentId};
+use super::syscall_record::SyscallRecord;
+use super::template::{self, TemplateHeader};
+use crate::engines::software::dbt::runtime::{
+    CHUNK_BYTES, CHUNKS, ENTRY_BYTES, ExitId, LogPosition, ThreadMemory, syscall_record,
+};
+use crate::engines::software::shared::counters::Counters;
+use crate::engines::software::shared::stream::Stream;
+use crate::panic_point::panic_point;
+
+/// The value of [`Log::next_chunk`] once the memory may be another thread's.
+const CLOSED: usize = usize::MAX;
+
+pub struct Log {
+    pub memory: ThreadMemory,
+    pub exits: Arc<ExitTable>,
+    stream: Arc<Mutex<Stream>>,
+    counters: Arc<Counters>,
+    /// The chunk to pack next. This and the next field change only under the stream's lock.
+    next_chunk: AtomicUsize,
+    /// How many of its entries have been packed.
+    packed: AtomicUsize,
+    /// Under `--only`, the exits that are known to have no recorded instruction.
+    filtered_out: Mutex<FxHashSet<ExitId>>,
+}
+
+struct FullChunk {
+    index: usize,
+    end: LogPosition,
+    time: Ticks,
+}
+
+impl Log {
+    pub fn new(
+        memory: ThreadMemory,
+        exits: Arc<ExitTable>,
+        stream: Arc<Mutex<Stream>>,
+        counters: Arc<Counters>,
+    ) -> Self {
+        Self {
+            memory,
+            exits,
+            stream,
+            counters,
+            next_chunk: AtomicUsize::new(0),
+            packed: AtomicUsize::new(0),
+            filtered_out: Mutex::default(),
+        }
+    }
+
+    /// Waits for any packer, and makes later ones find nothing. The memory can then go to another thread.
+    pub fn close(&self) {
+        let _stream = self.stream.lock();
+        self.next_chunk.store(CLOSED, Relaxed);
+    }
+
+    pub fn has_full_chunk(&self) -> bool {
+        self.full_chunk().is_some()
+    }
+
+    pub fn is_at_chunk_start(&self) -> bool {
+        self.packed.load(Relaxed) == 0
+    }
+
+    pub fn exit(&self, id: ExitId) -> Option<Exit> {
+        self.exits.exit(&self.exits.fragments(), id).copied()
+    }
+
+    /// The exit that was logged just before `position`.
+    pub fn exit_before(&self, position: LogPosition) -> Option<Exit> {
+        let entries = self.memory.entries_from(LogPosition(position.0.wrapping_sub(ENTRY_BYTES as u64)))?;
+        self.exit(id_of(entries.first()?))
+    }
+
+    pub fn syscall_at(&self, position: LogPosition) -> Option<SyscallRecord<'_>> {
+        SyscallRecord::new(self.memory.entries_from(position)?)
+    }
+
+    /// The ids in the oldest full chunk, if it is untouched and nobody else is packing. A syscall leaves only its mark.
+    pub fn sample(&self) -> Option<Vec<ExitId>> {
+        let _stream = self.stream.try_lock().filter(|_| self.is_at_chunk_start())?;
+        let chunk = self.full_chunk()?;
+        let mut entries = self.memory.entries_until(chunk.index, chunk.end)?;
+        let mut ids = Vec::with_capacity(CHUNK_BYTES / ENTRY_BYTES);
+        while let Some(id) = entries.first().map(id_of) {
+            ids.push(id);
+            entries = entries.get(if id.0 == syscall_record::MARK { SyscallRecord::ENTRIES } else { 1 }..)?;
+        }
+        Some(ids)
+    }
+
+    /// Packs the oldest full chunk for as long as there is time. Returns false if there is none, or somebody else packs.
+    pub fn pack_while(&self, has_time: impl Fn() -> bool) -> bool {
+        self.stream.try_lock().is_some_and(|mut stream| self.pack_chunk(&mut stream, has_time))
+    }
+
+    /// Frees a chunk for a thread that has filled them all.
+    pub fn make_room(&self) {
+        self.pack_chunk(&mut self.stream.lock(), || true);
+    }
+
+    pub fn pack_full_chunks(&self, stream: &mut Stream) {
+        while self.pack_chunk(stream, || true) {}
+    }
+
+    /// Packs all that a stopped thread has logged before `position`. Its memory must be reset before it runs again.
+    pub fn drain(&self, stream: &mut Stream, position: LogPosition) {
+        self.pack_full_chunks(stream);
+        let _timing = self.counters.packing.start();
+        // If the thread has just handed a chunk over, `position` is still in that one, and all has been packed.
+        let current = self.next_chunk.swap(0, Relaxed);
+        let mut entries = self.memory.entries_until(current, position).unwrap_or_default();
+        while !entries.is_empty() {
+            entries = &entries[self.pack_batch(stream, entries)..];
+        }
+    }
+
+    /// Adds the instructions through an exit, the slow way.
+    pub fn retire_exit(&self, stream: &mut Stream, exit: &Exit) {
+        let fragments = self.exits.fragments();
+        for instruction in fragments.instructions_through(exit) {
+            stream.retire(instruction, fragments.generation(exit.fragment));
+        }
+    }
+
+    /// Adds the first instructions of a fragment, the slow way.
+    pub fn retire_prefix(&self, stream: &mut Stream, fragment: FragmentId, count: u16) {
+        let fragments = self.exits.fragments();
+        for &instruction in fragments.instructions(fragment).iter().take(count.into()) {
+            stream.retire(instruction, fragments.generation(fragment));
+        }
+    }
+
+    fn full_chunk(&self) -> Option<FullChunk> {
+        let index = Some(self.next_chunk.load(Relaxed)).filter(|&index| index != CLOSED)?;
+        let (end, time) = self.memory.filled(index)?;
+        Some(FullChunk { index, end, time })
+    }
+
+    /// Returns false if there is no full chunk.
+    fn pack_chunk(&self, stream: &mut Stream, has_time: impl Fn() -> bool) -> bool {
+        let Some(chunk) = self.full_chunk() else { return false };
+        let _timing = self.counters.packing.start();
+        let entries = self.memory.entries_until(chunk.index, chunk.end).unwrap_or_default();
+        let mut packed = self.packed.swap(0, Relaxed);
+        while packed < entries.len() {
+            packed += self.pack_batch(stream, &entries[packed..]);
+            if packed < entries.len() && !has_time() {
+                self.packed.store(packed, Relaxed);
+                return true;
+            }
+        }
+        // A PSB+ carries the chunk's time into the stream.
+        stream.advance_time(chunk.time);
+        stream.request_psb();
+        self.memory.free(chunk.index);
+        self.next_chunk.store((chunk.index + 1) % CHUNKS, Relaxed);
+        true
+    }
+
+    /// Packs a syscall or a batch of exits, and returns how many entries that has used up.
+    fn pack_batch(&self, stream: &mut Stream, entries: &[AtomicU32]) -> usize {
+        panic_point("pack");
+        let batch = &entries[..entries.len().min(BATCH)];
+        let packed = if id_of(&entries[0]).0 == syscall_record::MARK {
+            Self::pack_syscall(stream, entries)
+        } else if stream.is_filtered() {
+            self.pack_filtered_exits(stream, batch)
+        } else {
+            self.pack_exits(stream, batch)
+        };
+        let Some(packed) = packed else {
+            let cause = GapCause::Unsupported("the program has overwritten the recorder's log".to_owned());
+            // The stream's time never goes back, so this leaves it as it is.
+            stream.event(Ticks(0), EventKind::Gap { cause, address: None });
+            return entries.len();
+        };
+        self.counters.log_entries_packed.add(packed);
+        packed
+    }
+
+    // The next three return how many entries they took, or `None` if the entries make no sense.
+
+    fn pack_syscall(stream: &mut Stream, entries: &[AtomicU32]) -> Option<usize> {
+        SyscallRecord::new(entries)?.pack(stream);
+        Some(SyscallRecord::ENTRIES)
+    }
+
+    fn pack_exits(&self, stream: &mut Stream, entries: &[AtomicU32]) -> Option<usize> {
+        let words = self.exits.words();
+        let first = id_of(&entries[0]);
+        let word = |index: usize| Some(words.get(first.0 as usize + index)?.load(Relaxed));
+        stream.begin_code(
+            Address(word(template::START)?),
+            TemplateHeader(word(template::HEADER)?).generation(),
+        );
+        let generation = stream.generation();
+        let mut count = stream.write_packets_with(|packets, returns| {
+            expand_templates(words, entries, generation, packets, returns)
+        });
+        if count == 0 {
+            // The first exit's returns cannot all be compressed.
+            let fragments = self.exits.fragments();
+            for instruction in fragments.instructions_through(self.exits.exit(&fragments, first)?) {
+                stream.write_packets_of(instruction);
+            }
+            count = 1;
+        }
+        self.count_packetless(stream, &entries[..count])?;
+        Some(count)
+    }
+
+    /// Under `--only`, a fragment may enter or leave the recorded code at any instruction, so templates are of no use.
+    fn pack_filtered_exits(&self, stream: &mut Stream, entries: &[AtomicU32]) -> Option<usize> {
+        let mut filtered_out = self.filtered_out.lock();
+        let mut count = 0;
+        for id in entries.iter().map(id_of).take_while(|id| id.0 != syscall_record::MARK) {
+            count += 1;
+            if stream.is_outside_filter() && filtered_out.contains(&id) {
+                continue;
+            }
+            let exit = self.exit(id)?;
+            self.retire_exit(stream, &exit);
+            if stream.is_outside_filter()
+                && !self
+                    .exits
+                    .fragments()
+                    .instructions_through(&exit)
+                    .any(|it| stream.passes_filter(it.address))
+            {
+                filtered_out.insert(id);
+            }
+        }
+        Some(count)
+    }
+
+    /// Tells the stream what has run since the last packet. Looking back after a batch keeps this out of the inner loop.
+    fn count_packetless(&self, stream: &mut Stream, entries: &[AtomicU32]) -> Option<()> {
+        let has_packets = |entry: &AtomicU32| {
+            let header = self.exits.words().get(id_of(entry).0 as usize + template::HEADER);
+            header.is_none_or(|word| !TemplateHeader(word.load(Relaxed)).is_packetless())
+        };
+        let last_with_packets = entries.iter().rposition(has_packets);
+        if last_with_packets.is_some() {
+            stream.clear_packetless();
+        }
+        let fragments = self.exits.fragments();
+        // A cycle of direct jumps repeats one id, so equal entries are counted together.
+        for run in entries[last_with_packets.unwrap_or(0)..].chunk_by(|a, b| id_of(a) == id_of(b)) {
+            let instructions = fragments.instructions_through(self.exits.exit(&fragments, id_of(&run[0]))?);
+            for instruction in instructions.rev().take_while(|instruction| instruction.is_packetless()) {
+                stream.count_packetless(instruction.address, run.len() as u64);
+            }
+        }
+        Some(())
+    }
+}
+
+fn id_of(entry: &AtomicU32) -> ExitId {
+    ExitId(entry.load(Relaxed))
+}

@@ -1,0 +1,36 @@
+//! What translated code writes into a thread's log.
+//!
+//! The log is a ring of chunks, which hold 32-bit entries. An entry is an [`ExitId`], or begins a [`syscall_record`].
+//! The thread fills one chunk while the packer empties earlier ones.
+//!
+//! Testing for the end of the chunk takes more instructions than logging does, so many exits leave the test out. A
+//! thread may therefore write past the chunk's limit, into spare room that follows each chunk.
+
+pub const ENTRY_BYTES: usize = 4;
+/// With more chunks, a thread runs for longer while the packer is busy, and takes more memory.
+pub const CHUNKS: usize = 16;
+/// A chunk has one clock reading and begins with a PSB+, so this also sets how fine the trace's times are.
+pub const CHUNK_BYTES: usize = 64 << 10;
+/// The spare room. The emitter asserts that no thread can fill it between two tests of the limit.
+pub const OVERRUN_BYTES: usize = 20 << 10;
+
+/// What a thread logs as it leaves a fragment. It implies all that has run since the fragment's start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ExitId(pub u32);
+
+/// The byte offsets of a syscall's fields in the log.
+pub mod syscall_record {
+    /// The first entry, which is no exit's id.
+    pub const MARK: u32 = 1;
+    /// This field has 32 bits, and the others have 64.
+    pub const NUMBER: usize = 4;
+    /// The address after the syscall instruction.
+    pub const NEXT: usize = 8;
+    pub const ARGUMENTS: usize = 16;
+    /// The clock before the call.
+    pub const BEGAN: usize = 64;
+    pub const RESULT: usize = 72;
+    /// The clock after it.
+    pub const ENDED: usize = 80;
+    pub const BYTES: usize = 88;
+}

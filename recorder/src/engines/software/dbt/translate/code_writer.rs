@@ -1,0 +1,244 @@
+//! Encodes the few instructions that translated code adds to the program's own.
+//!
+//! None of them changes the flags. They are encoded by hand, because a general assembler would take much of the time that
+//! a thread waits for its fragment.
+
+use ptrec_raw::Address;
+
+use crate::engines::software::dbt::runtime::{CacheAddress, ENTRY_BYTES, ExitId, Gpr, Slot};
+
+const GS: u8 = 0x65;
+const REX_W: u8 = 0x48;
+
+/// A position in a fragment, in bytes from its start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct FragmentOffset(pub u32);
+
+/// The end of an instruction whose last bytes are a displacement that is not known yet.
+#[must_use]
+pub struct Unresolved {
+    end: FragmentOffset,
+    width: usize,
+}
+
+pub struct CodeWriter {
+    bytes: Vec<u8>,
+    start: CacheAddress,
+}
+
+impl CodeWriter {
+    pub fn new(start: CacheAddress) -> Self {
+        Self { bytes: Vec::with_capacity(1000), start }
+    }
+
+    pub fn into_bytes(self) -> Vec<u8> {
+        self.bytes
+    }
+
+    pub fn offset(&self) -> FragmentOffset {
+        FragmentOffset(self.bytes.len() as u32)
+    }
+
+    pub fn address(&self) -> CacheAddress {
+        self.start.plus(self.bytes.len() as u64)
+    }
+
+    pub fn put(&mut self, bytes: &[u8]) {
+        self.bytes.extend_from_slice(bytes);
+    }
+
+    /// Copies an instruction, with another value in the 32-bit field that begins at its byte `field`.
+    pub fn put_with_displacement(&mut self, instruction: &[u8], field: usize, displacement: i32) {
+        let field = self.bytes.len() + field;
+        self.put(instruction);
+        self.bytes[field..field + 4].copy_from_slice(&displacement.to_le_bytes());
+    }
+
+    /// `mov gs:[slot], register`
+    pub fn store(&mut self, slot: Slot, register: Gpr) {
+        self.slot_access(0x89, register, slot);
+    }
+
+    /// `mov register, gs:[slot]`
+    pub fn load(&mut self, register: Gpr, slot: Slot) {
+        self.slot_access(0x8b, register, slot);
+    }
+
+    fn slot_access(&mut self, opcode: u8, register: Gpr, slot: Slot) {
+        // A ModRM byte that ends in 4 and the SIB byte 0x25 mean an absolute address.
+        let [a, b, c, d] = slot.0.to_le_bytes();
+        self.put(&[
+            GS,
+            REX_W | register.high_bit() << 2,
+            opcode,
+            register.low_bits() << 3 | 4,
+            0x25,
+            a,
+            b,
+            c,
+            d,
+        ]);
+    }
+
+    /// `mov register, value`
+    pub fn constant(&mut self, register: Gpr, value: u64) {
+        if let Ok(small) = i32::try_from(value.cast_signed()) {
+            self.put(&[REX_W | register.high_bit(), 0xc7, 0xc0 | register.low_bits()]);
+            self.put(&small.to_le_bytes());
+        } else {
+            self.put(&[REX_W | register.high_bit(), 0xb8 | register.low_bits()]);
+            self.put(&value.to_le_bytes());
+        }
+    }
+
+    /// `lea sum, [base + sum]`, for any `sum` but RSP.
+    pub fn add(&mut self, sum: Gpr, base: Gpr) {
+        let rex = REX_W | sum.high_bit() << 2 | sum.high_bit() << 1 | base.high_bit();
+        self.put(&[rex, 0x8d, 0x44 | sum.low_bits() << 3, sum.low_bits() << 3 | base.low_bits(), 0]);
+    }
+
+    /// `mov dword [r11], id` and `lea r11, [r11 + 4]`. The entry is part of the log only after the second.
+    pub fn log_exit(&mut self, id: ExitId) {
+        self.put(&[0x41, 0xc7, 0x03]);
+        self.put(&id.0.to_le_bytes());
+        self.put(&[0x4d, 0x8d, 0x5b, ENTRY_BYTES as u8]);
+    }
+
+    /// Makes RCX zero if the log has reached its limit.
+    ///
+    /// `cmp` would change the flags, and the one branch that reads no flag tests only for zero. So the sign of the
+    /// difference is turned into zero or not. The position is always within 16 MiB of the limit. The top byte of their
+    /// 32-bit difference is therefore 0xff before the limit and 0 from there on, and only that byte is kept.
+    pub fn compare_log_with_limit(&mut self) {
+        self.load(Gpr::Rcx, Slot::MINUS_LIMIT);
+        self.put(&[0x42, 0x8d, 0x0c, 0x19]); // lea ecx, [rcx + r11]
+        self.put(&[0x0f, 0xc9]); // bswap ecx
+        self.put(&[0x0f, 0xb6, 0xc9]); // movzx ecx, cl
+    }
+
+    /// Jumps through the indirect branch table's entry for the low sixteen bits of R10.
+    ///
+    /// The table is aligned to its size. So an eighth of its address has sixteen low zeros, which the index replaces.
+    pub fn jump_through_table(&mut self, table: CacheAddress) {
+        self.constant(Gpr::Rcx, table.0 / 8);
+        self.put(&[0x66, 0x44, 0x89, 0xd1]); // mov cx, r10w
+        self.put(&[0xff, 0x24, 0xcd, 0, 0, 0, 0]); // jmp [8 * rcx]
+    }
+
+    /// Loads 1, 2, 4 or 8 bytes of the program's into RAX, the one register that loads from a 64-bit absolute address.
+    pub fn load_rax_from(&mut self, address: Address, width: usize) {
+        const CLEAR_EAX: [u8; 5] = [0xb8, 0, 0, 0, 0];
+        match width {
+            1 => self.put(&[&CLEAR_EAX[..], &[0xa0]].concat()),
+            2 => self.put(&[&CLEAR_EAX[..], &[0x66, 0xa1]].concat()),
+            4 => self.put(&[0xa1]),
+            _ => self.put(&[REX_W, 0xa1]),
+        }
+        self.put(&address.0.to_le_bytes());
+    }
+
+    /// Makes RCX zero unless PKRU has one of these bits set. It overwrites RAX and RDX.
+    /// Every CPU with protection keys has `pext`, which unlike `and` leaves the flags alone.
+    pub fn test_protection_keys(&mut self, bits: u32) {
+        self.constant(Gpr::Rcx, 0);
+        self.put(&[0x0f, 0x01, 0xee]); // rdpkru
+        self.constant(Gpr::Rcx, bits.into());
+        self.put(&[0xc4, 0xe2, 0x7a, 0xf5, 0xc9]); // pext ecx, eax, ecx
+    }
+
+    /// `mov r10, [rsp]`
+    pub fn load_r10_from_stack(&mut self) {
+        self.put(&[0x4c, 0x8b, 0x14, 0x24]);
+    }
+
+    /// `pop r10`
+    pub fn pop_r10(&mut self) {
+        self.put(&[0x41, 0x5a]);
+    }
+
+    /// `lea rsp, [rsp + bytes]`
+    pub fn release_stack(&mut self, bytes: u32) {
+        self.put(&[REX_W, 0x8d, 0xa4, 0x24]);
+        self.put(&bytes.to_le_bytes());
+    }
+
+    /// `push value`
+    pub fn push_small(&mut self, value: i32) {
+        self.put(&[0x68]);
+        self.put(&value.to_le_bytes());
+    }
+
+    /// `push qword [rip + ...]`
+    pub fn push_from(&mut self) -> Unresolved {
+        self.relative(&[0xff, 0x35], 4)
+    }
+
+    /// `jmp qword [address]`
+    pub fn jump_through(&mut self, address: CacheAddress) {
+        let jump = self.relative(&[0xff, 0x25], 4);
+        self.bind_to(jump, address);
+    }
+
+    /// A jump that reaches any address, through a word that follows it.
+    pub fn far_jump_to(&mut self, address: CacheAddress) {
+        let jump = self.relative(&[0xff, 0x25], 4);
+        self.bind(jump);
+        self.put(&address.0.to_le_bytes());
+    }
+
+    pub fn jump(&mut self) -> Unresolved {
+        self.relative(&[0xe9], 4)
+    }
+
+    pub fn jump_to(&mut self, address: CacheAddress) {
+        let jump = self.jump();
+        self.bind_to(jump, address);
+    }
+
+    /// A jump whose displacement lies within one aligned word, so that it can be changed while threads run it.
+    /// Returns the displacement's position.
+    pub fn patchable_jump_to(&mut self, address: CacheAddress) -> FragmentOffset {
+        // The displacement follows one byte of opcode. A `nop` of the right length moves it into the next word.
+        match (self.address().0 + 1) % 8 {
+            5 => self.put(&[0x0f, 0x1f, 0x00]),
+            6 => self.put(&[0x66, 0x90]),
+            7 => self.put(&[0x90]),
+            _ => {}
+        }
+        self.jump_to(address);
+        FragmentOffset(self.offset().0 - 4)
+    }
+
+    /// `jcc`, by the low four bits of its opcode.
+    pub fn jump_if(&mut self, condition: u8) -> Unresolved {
+        self.relative(&[0x0f, 0x80 | condition], 4)
+    }
+
+    pub fn short_jump(&mut self) -> Unresolved {
+        self.relative(&[0xeb], 1)
+    }
+
+    /// `jrcxz`, the one conditional jump that reads no flag. It reaches 127 bytes.
+    pub fn jump_if_rcx_zero(&mut self) -> Unresolved {
+        self.relative(&[0xe3], 1)
+    }
+
+    /// An instruction that ends in a displacement of `width` bytes.
+    pub fn relative(&mut self, opcode: &[u8], width: usize) -> Unresolved {
+        self.put(opcode);
+        self.put(&[0; 4][..width]);
+        Unresolved { end: self.offset(), width }
+    }
+
+    /// Makes a displacement lead to what is written next.
+    pub fn bind(&mut self, unresolved: Unresolved) {
+        self.bind_to(unresolved, self.address());
+    }
+
+    fn bind_to(&mut self, Unresolved { end, width }: Unresolved, target: CacheAddress) {
+        let distance = target.0.wrapping_sub(self.start.0 + u64::from(end.0)).cast_signed();
+        // No instruction of the program's lies under a short jump, and a long one stays within its cache unit.
+        assert!(matches!(distance >> (8 * width - 1), 0 | -1), "our own jumps stay within reach");
+        self.bytes[end.0 as usize - width..][..width].copy_from_slice(&distance.to_le_bytes()[..width]);
+    }
+}

@@ -1,0 +1,12 @@
+//! The program's code: reading it, noticing when it changes, and putting it into the recording.
+
+mod mappings;
+mod only_ranges;
+mod program_code;
+mod protection_keys;
+mod published;
+mod uprobes;
+
+pub use mappings::page_of;
+pub use only_ranges::OnlyRanges;
+pub use program_code::{ProgramCode, Stability};

@@ -1,0 +1,130 @@
+//! What `ptrec --stats` shows of the software engines. `docs/soft-engine.md` says what each figure means.
+//!
+//! Events are always counted, but never more finely than once for a fragment, a request or a batch of log entries.
+//! Clocks are read only if the figures will be shown.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use crate::statistics::Statistics;
+
+/// A count that the supervisor and the packer threads may add to.
+#[derive(Default)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    pub fn increment(&self) {
+        self.add(1);
+    }
+
+    pub fn add(&self, count: usize) {
+        self.0.fetch_add(count as u64, Relaxed);
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// The time spent on one kind of work, summed over our threads.
+#[derive(Default)]
+pub struct Stopwatch {
+    is_enabled: bool,
+    nanoseconds: Counter,
+}
+
+impl Stopwatch {
+    fn enabled() -> Self {
+        Self { is_enabled: true, ..Self::default() }
+    }
+
+    /// Counts the time until the result is dropped.
+    pub fn start(&self) -> Option<RunningStopwatch<'_>> {
+        self.is_enabled.then(|| RunningStopwatch { total: &self.nanoseconds, started: Instant::now() })
+    }
+
+    fn total(&self) -> Duration {
+        Duration::from_nanos(self.nanoseconds.get())
+    }
+}
+
+pub struct RunningStopwatch<'a> {
+    total: &'a Counter,
+    started: Instant,
+}
+
+impl Drop for RunningStopwatch<'_> {
+    fn drop(&mut self) {
+        self.total.add(self.started.elapsed().as_nanos() as usize);
+    }
+}
+
+/// The default has its stopwatches off.
+#[derive(Default)]
+pub struct Counters {
+    pub single_steps: Counter,
+    pub fragments_translated: Counter,
+    pub instructions_translated: Counter,
+    pub fragments_translated_ahead: Counter,
+    pub instructions_translated_ahead: Counter,
+    pub fragments_invalidated: Counter,
+    pub code_cache_bytes: Counter,
+    pub hot_paths_retranslated: Counter,
+    pub failed_retranslations: Counter,
+    pub direct_miss_requests: Counter,
+    pub indirect_miss_requests: Counter,
+    pub log_full_requests: Counter,
+    pub step_syscall_requests: Counter,
+    pub report_syscall_requests: Counter,
+    pub futex_sleeps: Counter,
+    pub recoveries: Counter,
+    pub mid_fragment_recoveries: Counter,
+    pub log_entries_packed: Counter,
+    pub translating: Stopwatch,
+    pub packing: Stopwatch,
+    pub hot_paths: Stopwatch,
+}
+
+impl Counters {
+    pub fn with_stopwatches() -> Self {
+        Self {
+            translating: Stopwatch::enabled(),
+            packing: Stopwatch::enabled(),
+            hot_paths: Stopwatch::enabled(),
+            ..Self::default()
+        }
+    }
+
+    /// Adds the figures that both engines have.
+    pub fn report_stepping(&self, statistics: &mut Statistics) {
+        statistics.add_count("single-steps", self.single_steps.get());
+    }
+
+    /// Adds the figures that only the `soft` engine has.
+    pub fn report_translation(&self, statistics: &mut Statistics) {
+        for (name, counter) in [
+            ("fragments-translated", &self.fragments_translated),
+            ("instructions-translated", &self.instructions_translated),
+            ("fragments-translated-ahead", &self.fragments_translated_ahead),
+            ("instructions-translated-ahead", &self.instructions_translated_ahead),
+            ("fragments-invalidated", &self.fragments_invalidated),
+            ("code-cache-bytes", &self.code_cache_bytes),
+            ("hot-paths-retranslated", &self.hot_paths_retranslated),
+            ("failed-retranslations", &self.failed_retranslations),
+            ("direct-miss-requests", &self.direct_miss_requests),
+            ("indirect-miss-requests", &self.indirect_miss_requests),
+            ("log-full-requests", &self.log_full_requests),
+            ("step-syscall-requests", &self.step_syscall_requests),
+            ("report-syscall-requests", &self.report_syscall_requests),
+            ("futex-sleeps", &self.futex_sleeps),
+            ("recoveries", &self.recoveries),
+            ("mid-fragment-recoveries", &self.mid_fragment_recoveries),
+            ("log-entries-packed", &self.log_entries_packed),
+        ] {
+            statistics.add_count(name, counter.get());
+        }
+        statistics.add_time("translating-seconds", self.translating.total());
+        statistics.add_time("packing-seconds", self.packing.total());
+        statistics.add_time("hot-path-seconds", self.hot_paths.total());
+    }
+}

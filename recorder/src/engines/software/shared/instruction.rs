@@ -1,0 +1,276 @@
+//! A decoded instruction, and what it means for the packets.
+
+use iced_x86::{Code, ConditionCode, Decoder, DecoderOptions, FlowControl, Instruction};
+use ptrec_raw::Address;
+use ptrec_x86::MAX_INSTRUCTION_LENGTH;
+
+use crate::linux::Registers;
+
+/// The `syscall` instruction, without prefixes.
+pub const SYSCALL_BYTES: [u8; 2] = [0x0f, 0x05];
+
+/// How an instruction passes control on.
+///
+/// This is [`ptrec_x86::flow_of`] with what an engine needs besides: the targets, and whether a far transfer stays in
+/// user space. A test holds the two together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transfer {
+    Next,
+    Conditional(Address),
+    Jump(Address),
+    Call(Address),
+    IndirectJump,
+    IndirectCall,
+    Return,
+    /// A far jump, call or return, which stays in user space.
+    Far,
+    Syscall,
+    /// `int3` and the like.
+    Trap,
+}
+
+/// What a retired instruction does to the packet stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PacketEffect {
+    None,
+    /// No packet, but a later return may be compressed against it.
+    Call,
+    /// A TNT bit, which says whether the branch was taken.
+    Tnt(bool),
+    /// A TIP with the next instruction's address.
+    Indirect,
+    /// Both [`Self::Indirect`] and [`Self::Call`].
+    IndirectCall,
+    /// A TNT bit if the return can be compressed, and otherwise a TIP.
+    Return,
+    /// A TIP.PGD.
+    LeaveUserSpace,
+}
+
+/// An instruction that has run, or will have when a thread gets past it in a fragment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RetiredInstruction {
+    pub address: Address,
+    pub length: u8,
+    pub effect: PacketEffect,
+}
+
+impl RetiredInstruction {
+    pub fn end(self) -> Address {
+        self.address.plus(self.length.into())
+    }
+
+    /// The same instruction, going the other way if it is a conditional branch.
+    pub fn other_way(self) -> Self {
+        match self.effect {
+            PacketEffect::Tnt(taken) => Self { effect: PacketEffect::Tnt(!taken), ..self },
+            _ => self,
+        }
+    }
+
+    /// Whether no packet shows that it ran.
+    pub fn is_packetless(self) -> bool {
+        matches!(self.effect, PacketEffect::None | PacketEffect::Call)
+    }
+}
+
+/// How memory differs from the module's file at an instruction that has a uprobe.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Probe {
+    /// An `int3`. It may also be the program's own doing, which only running it shows.
+    Breakpoint,
+    /// A call to the kernel's trampoline.
+    Call,
+}
+
+/// One of the program's instructions.
+#[derive(Clone, Copy)]
+pub struct Decoded {
+    pub instruction: Instruction,
+    pub transfer: Transfer,
+    bytes: [u8; MAX_INSTRUCTION_LENGTH],
+    /// Where in its bytes the displacement of a RIP-relative operand is.
+    pub displacement_offset: u8,
+    /// The uprobe that memory shows in its place.
+    pub probe: Option<Probe>,
+}
+
+impl Decoded {
+    /// `None` unless `code` begins with a whole and valid instruction.
+    pub fn new(address: Address, code: &[u8]) -> Option<Self> {
+        let mut decoder = Decoder::with_ip(64, code, address.0, DecoderOptions::NONE);
+        let instruction = Some(decoder.decode()).filter(|instruction| !instruction.is_invalid())?;
+        let mut bytes = [0; MAX_INSTRUCTION_LENGTH];
+        bytes[..instruction.len()].copy_from_slice(&code[..instruction.len()]);
+        let is_relative = instruction.is_ip_rel_memory_operand();
+        let displacement_offset =
+            if is_relative { decoder.get_constant_offsets(&instruction).displacement_offset() } else { 0 };
+        Some(Self {
+            instruction,
+            transfer: transfer_of(&instruction),
+            bytes,
+            displacement_offset: displacement_offset as u8,
+            probe: None,
+        })
+    }
+
+    pub fn address(&self) -> Address {
+        Address(self.instruction.ip())
+    }
+
+    pub fn end(&self) -> Address {
+        Address(self.instruction.next_ip())
+    }
+
+    pub fn last_byte(&self) -> Address {
+        Address(self.instruction.next_ip().wrapping_sub(1))
+    }
+
+    /// Whether one single step over it can end at `next`.
+    pub fn may_lead_to(&self, next: Address) -> bool {
+        match self.transfer {
+            Transfer::Next => next == self.end() || (next == self.address() && self.is_repeated_string()),
+            Transfer::Conditional(target) => next == self.end() || next == target,
+            Transfer::Jump(target) | Transfer::Call(target) => next == target,
+            Transfer::Trap => next == self.end(),
+            _ => true,
+        }
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes[..self.instruction.len()]
+    }
+
+    /// `taken` matters only for a conditional branch.
+    pub fn retired(&self, taken: bool) -> RetiredInstruction {
+        let effect = match self.transfer {
+            Transfer::Next | Transfer::Jump(_) => PacketEffect::None,
+            // A call to the next instruction only reads RIP, and PT hardware leaves it out of return compression.
+            Transfer::Call(target) if target == self.end() => PacketEffect::None,
+            Transfer::Call(_) => PacketEffect::Call,
+            Transfer::Conditional(_) => PacketEffect::Tnt(taken),
+            Transfer::IndirectJump | Transfer::Far => PacketEffect::Indirect,
+            Transfer::IndirectCall => PacketEffect::IndirectCall,
+            Transfer::Return => PacketEffect::Return,
+            Transfer::Syscall | Transfer::Trap => PacketEffect::LeaveUserSpace,
+        };
+        RetiredInstruction { address: self.address(), length: self.instruction.len() as u8, effect }
+    }
+
+    /// Whether a conditional branch was taken, from the registers after it.
+    ///
+    /// RIP does not tell, since a branch's target may be the next instruction.
+    pub fn was_taken(&self, registers: &Registers) -> bool {
+        let flag = |bit: u32| registers.eflags >> bit & 1 == 1;
+        let [carry, parity, zero, sign, overflow] = [0, 2, 6, 7, 11].map(flag);
+        let holds = match self.instruction.condition_code() {
+            ConditionCode::None => true,
+            ConditionCode::o => overflow,
+            ConditionCode::no => !overflow,
+            ConditionCode::b => carry,
+            ConditionCode::ae => !carry,
+            ConditionCode::e => zero,
+            ConditionCode::ne => !zero,
+            ConditionCode::be => carry || zero,
+            ConditionCode::a => !(carry || zero),
+            ConditionCode::s => sign,
+            ConditionCode::ns => !sign,
+            ConditionCode::p => parity,
+            ConditionCode::np => !parity,
+            ConditionCode::l => sign != overflow,
+            ConditionCode::ge => sign == overflow,
+            ConditionCode::le => zero || sign != overflow,
+            ConditionCode::g => !zero && sign == overflow,
+        };
+        // `loop` and `jrcxz` are two bytes after their prefixes, and count in ECX if they have this one.
+        const ADDRESS_SIZE_PREFIX: u8 = 0x67;
+        let prefixes = &self.bytes()[..self.instruction.len().saturating_sub(2)];
+        let counter =
+            if prefixes.contains(&ADDRESS_SIZE_PREFIX) { registers.rcx & 0xffff_ffff } else { registers.rcx };
+        match self.instruction {
+            branch if branch.is_jcx_short() => counter == 0,
+            branch if branch.is_loop() || branch.is_loopcc() => counter != 0 && holds,
+            _ => holds,
+        }
+    }
+
+    pub fn is_repeated_string(&self) -> bool {
+        let instruction = &self.instruction;
+        instruction.is_string_instruction()
+            && (instruction.has_rep_prefix() || instruction.has_repne_prefix())
+    }
+}
+
+fn transfer_of(instruction: &Instruction) -> Transfer {
+    let target = || Address(instruction.near_branch_target());
+    match instruction.flow_control() {
+        FlowControl::Next | FlowControl::Exception | FlowControl::XbeginXabortXend => Transfer::Next,
+        FlowControl::ConditionalBranch => Transfer::Conditional(target()),
+        FlowControl::UnconditionalBranch => Transfer::Jump(target()),
+        FlowControl::Call if instruction.is_call_near() => Transfer::Call(target()),
+        FlowControl::Call if instruction.code() == Code::Syscall => Transfer::Syscall,
+        FlowControl::Interrupt
+            if instruction.code() == Code::Int_imm8 && instruction.immediate8() == 0x80 =>
+        {
+            Transfer::Syscall
+        }
+        FlowControl::Call | FlowControl::Interrupt => Transfer::Trap,
+        FlowControl::IndirectBranch if instruction.is_jmp_near_indirect() => Transfer::IndirectJump,
+        FlowControl::IndirectCall if instruction.is_call_near_indirect() => Transfer::IndirectCall,
+        FlowControl::Return if matches!(instruction.code(), Code::Retnq | Code::Retnq_imm16) => {
+            Transfer::Return
+        }
+        FlowControl::IndirectBranch | FlowControl::IndirectCall | FlowControl::Return => Transfer::Far,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use iced_x86::Mnemonic;
+    use ptrec_trace::Flow;
+
+    use super::*;
+
+    /// If the two disagreed, the converter would give an instruction's packets to another.
+    #[test]
+    fn the_converter_expects_the_packets_that_the_engines_write() {
+        // The converter takes these for ordinary instructions. They are for hypervisors, their guests' kernels and
+        // firmware, and fault in an ordinary program.
+        use Mnemonic::*;
+        let system = [Rsm, Seamcall, Seamret, Skinit, Tdcall, Vmgexit, Vmmcall, Vmrun];
+
+        let is_decoded = |code: &Code| {
+            let about = code.op_code();
+            about.is_instruction() && about.mode64() && about.decoder_option() == DecoderOptions::NONE
+        };
+        let mut disagreements = Vec::new();
+        for code in Code::values().filter(is_decoded).filter(|code| code.op_code().intel_decoder64()) {
+            for immediate in [0x03, 0x80] {
+                let mut instruction = Instruction::default();
+                instruction.set_code(code);
+                instruction.set_immediate8(immediate);
+                let agrees = match (transfer_of(&instruction), ptrec_x86::flow_of(&instruction)) {
+                    (Transfer::Next, Flow::Next)
+                    | (Transfer::Conditional(_), Flow::Conditional)
+                    | (Transfer::Jump(_), Flow::Jump)
+                    | (Transfer::Call(_), Flow::Call)
+                    | (Transfer::IndirectJump, Flow::IndirectJump)
+                    | (Transfer::IndirectCall, Flow::IndirectCall)
+                    | (Transfer::Return, Flow::Return)
+                    | (Transfer::Syscall, Flow::Syscall)
+                    | (Transfer::Far | Transfer::Trap, Flow::FarJump | Flow::FarCall | Flow::FarReturn) => {
+                        true
+                    }
+                    // `sysenter` leaves user space, and does not come back to the next instruction.
+                    (Transfer::Trap, Flow::Syscall) => code == Code::Sysenter,
+                    (Transfer::Far | Transfer::Trap, Flow::Next) => system.contains(&code.mnemonic()),
+                    _ => false,
+                };
+                if !agrees {
+                    disagreements.push(code);
+                }
+            }
+        }
+        assert_eq!(disagreements, []);
+    }
+}
