@@ -14,7 +14,8 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 
-use crate::instruction::{Kind, Started, is_kernel};
+use crate::instruction::{InstructionKind, StartedInstruction, is_kernel};
+use crate::interrupts::Vector;
 
 static FOLDER: OnceLock<PathBuf> = OnceLock::new();
 /// By the physical address of the buffer's table.
@@ -32,12 +33,13 @@ pub fn is_wanted() -> bool {
 pub struct AddressLog {
     file: BufWriter<File>,
     /// It is logged once something else starts, because until then it may fault.
-    running: Option<Started>,
+    running: Option<StartedInstruction>,
     /// How many beginnings and ends of overflows have been logged.
     overflow_changes: u64,
 }
 
 impl AddressLog {
+    /// Goes on with the file of the buffer at this physical address, or begins a new one.
     pub fn open(buffer: u64, is_new: bool) -> Option<Self> {
         let folder = FOLDER.get()?;
         let mut files = FILES.lock().ok()?;
@@ -49,7 +51,12 @@ impl AddressLog {
         Some(Self { file: BufWriter::with_capacity(1 << 16, file), running: None, overflow_changes: 0 })
     }
 
-    pub fn instruction_starts(&mut self, instruction: Started, traced: bool, overflow_changes: u64) {
+    pub fn instruction_starts(
+        &mut self,
+        instruction: StartedInstruction,
+        traced: bool,
+        overflow_changes: u64,
+    ) {
         // QEMU starts a `rep` instruction anew for each repetition, and restarts others for reasons of its own.
         if !self.running.is_some_and(|running| running.address == instruction.address && !can_loop(running)) {
             self.retire();
@@ -59,18 +66,22 @@ impl AddressLog {
     }
 
     /// A handler was entered, which will return to `address`.
-    pub fn interrupted(&mut self, address: u64, by_fault: bool) {
-        self.running.take_if(|running| {
+    pub fn interrupted(&mut self, address: u64, vector: Vector) {
+        if let Some(running) = self.running {
             // In the kernel, `int3` stands in for an instruction while that is being patched.
-            let is_patch = running.kind == Kind::SoftwareInterrupt && is_kernel(running.address);
-            is_patch || running.address == address && (by_fault || !can_loop(*running))
-        });
+            let is_patch = running.kind == InstructionKind::SoftwareInterrupt && is_kernel(running.address);
+            // If the handler returns to the same instruction, that has not retired, unless it jumped to itself.
+            let is_retried = running.address == address && (vector.is_fault() || !can_loop(running));
+            if is_patch || is_retried {
+                self.running = None;
+            }
+        }
         self.retire();
     }
 
     /// Tracing ended before the instruction at `address`.
     pub fn close(mut self, address: u64, overflow_changes: u64) {
-        self.running.take_if(|running| running.address == address);
+        self.running = self.running.filter(|running| running.address != address);
         self.retire();
         self.note_overflows(overflow_changes);
     }
@@ -91,6 +102,12 @@ impl AddressLog {
 }
 
 /// Whether the instruction can be its own successor.
-fn can_loop(instruction: Started) -> bool {
-    matches!(instruction.kind, Kind::Jump | Kind::Conditional | Kind::IndirectJump | Kind::Return)
+fn can_loop(instruction: StartedInstruction) -> bool {
+    matches!(
+        instruction.kind,
+        InstructionKind::Jump
+            | InstructionKind::Conditional
+            | InstructionKind::IndirectJump
+            | InstructionKind::Return
+    )
 }

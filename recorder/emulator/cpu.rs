@@ -7,20 +7,26 @@ use std::ffi::c_uint;
 
 use crate::address_log::AddressLog;
 use crate::cpuid;
-use crate::instruction::{Instruction, Kind, Started, is_kernel};
-use crate::interrupts::{Frame, Handlers, Vector};
-use crate::msr::{self, Control, Msrs};
+use crate::instruction::{Instruction, InstructionKind, StartedInstruction, is_kernel};
+use crate::interrupts::{Handlers, InterruptFrame, Vector};
+use crate::msr::{self, Msrs, RtitCtl};
+use crate::output;
 use crate::qemu::Register::{Rax, Rbx, Rcx, Rdx, Rip, Rsp};
 use crate::qemu::VirtualCpu;
 use crate::tracer::Tracer;
 
 pub struct Cpu {
     qemu: VirtualCpu,
+    /// Has branches reported from the next block on.
+    follow_control_flow: fn(),
+    /// The address of the block that is running.
     block: u64,
-    branch: Option<Started>,
+    /// The branch that has started, and waits for the next block to settle it.
+    branch: Option<StartedInstruction>,
     /// Where the latest `iret` was headed. That may be a handler's first instruction, and is no new interrupt.
     iret_target: u64,
     emulation: Option<Emulation>,
+    /// It exists while TraceEn is set.
     tracer: Option<Tracer>,
     log: Option<AddressLog>,
     handlers: Handlers,
@@ -29,16 +35,17 @@ pub struct Cpu {
 
 /// A CPUID, RDMSR or WRMSR that QEMU is running, with the inputs that it may overwrite.
 struct Emulation {
-    instruction: Started,
+    instruction: StartedInstruction,
     eax: u32,
     ecx: u32,
 }
 
 impl Cpu {
     #[cold]
-    pub fn attach(index: c_uint) -> Box<Self> {
+    pub fn attach(index: c_uint, follow_control_flow: fn()) -> Box<Self> {
         Box::new(Self {
             qemu: VirtualCpu::new(index),
+            follow_control_flow,
             block: 0,
             branch: None,
             iret_target: 0,
@@ -79,7 +86,7 @@ impl Cpu {
     pub fn log_instruction(&mut self, instruction: Instruction) {
         if let Some((log, tracer)) = self.log.as_mut().zip(self.tracer.as_mut()) {
             let started = instruction.in_block(self.block);
-            let traced = self.msrs.control.traces(started.address) && !tracer.output().has_stopped();
+            let traced = self.msrs.ctl.traces(started.address) && !tracer.output().has_stopped();
             log.instruction_starts(started, traced, tracer.overflow_changes());
         }
     }
@@ -96,8 +103,9 @@ impl Cpu {
         }
         let Some(tracer) = &mut self.tracer else { return };
         // QEMU starts a call afresh if it pushed onto a page with translated code.
-        let restarted = |branch: &Started| {
-            branch.address == self.block && matches!(branch.kind, Kind::Call | Kind::IndirectCall)
+        let restarted = |branch: &StartedInstruction| {
+            branch.address == self.block
+                && matches!(branch.kind, InstructionKind::Call | InstructionKind::IndirectCall)
         };
         if let Some(branch) = branch.filter(|branch| vector.is_none() && !restarted(branch)) {
             tracer.retire(&self.qemu, branch, self.block);
@@ -109,25 +117,31 @@ impl Cpu {
         }
     }
 
+    /// The interrupt that brought control to this address, if one did.
     #[inline]
-    fn interrupt_at(&self, address: u64, branch: Option<Started>) -> Option<Vector> {
+    fn interrupt_at(&self, address: u64, branch: Option<StartedInstruction>) -> Option<Vector> {
         let vector = self.handlers.vector_at(address)?;
-        let returned = branch.is_some_and(|branch| branch.kind == Kind::InterruptReturn);
+        let returned = branch.is_some_and(|branch| branch.kind == InstructionKind::InterruptReturn);
         (!returned || address != self.iret_target).then_some(vector)
     }
 
-    fn interrupted(&mut self, branch: Option<Started>, vector: Vector, handler: u64, stack: u64) {
-        let frame = Frame::read(&self.qemu, stack);
+    /// Settles the pending branch by the frame on the stack, and traces the way into the handler.
+    fn interrupted(&mut self, branch: Option<StartedInstruction>, vector: Vector, handler: u64, stack: u64) {
+        let frame = InterruptFrame::read(&self.qemu, stack);
         let mut source = frame.address;
         if let Some(earlier) = self.interrupt_at(frame.address, branch) {
             // An NMI came before the first instruction of another handler.
             self.interrupted(branch, earlier, frame.address, frame.stack);
         } else {
             if let Some(log) = &mut self.log {
-                log.interrupted(frame.address, vector.is_fault());
+                log.interrupted(frame.address, vector);
             }
             match branch.zip(self.tracer.as_mut()) {
-                Some((branch, _)) if branch.kind == Kind::SoftwareInterrupt => source = branch.address,
+                // The FUP of `int n` has the instruction's own address, though the frame has the next one.
+                Some((branch, _)) if branch.kind == InstructionKind::SoftwareInterrupt => {
+                    source = branch.address
+                }
+                // The branch itself faulted, and did not retire.
                 Some((branch, _)) if vector.is_fault() && frame.address == branch.address => {}
                 Some((branch, tracer)) => tracer.retire(&self.qemu, branch, frame.address),
                 None => {}
@@ -138,9 +152,10 @@ impl Cpu {
         }
     }
 
+    /// Raises the performance-monitoring interrupt, which Linux takes as an NMI.
     #[cold]
     fn raise_interrupt(&mut self) {
-        self.msrs.pmu_status |= Msrs::PMU_STATUS_PT;
+        self.msrs.perf_global_status |= Msrs::TRACE_TOPA_PMI;
         self.qemu.raise_nmi();
     }
 
@@ -148,15 +163,16 @@ impl Cpu {
     pub fn finish_emulation(&mut self) {
         let Some(Emulation { instruction, eax, ecx }) = self.emulation.take() else { return };
         match instruction.kind {
-            Kind::Cpuid => {
+            InstructionKind::Cpuid => {
                 let registers = [Rax, Rbx, Rcx, Rdx];
                 let answer = cpuid::amend(eax, ecx, registers.map(|register| self.qemu.get(register) as u32));
                 for (register, value) in registers.into_iter().zip(answer) {
                     self.qemu.set(register, value.into());
                 }
             }
+            // In user code, RDMSR and WRMSR have faulted.
             _ if !is_kernel(instruction.address) => {}
-            Kind::ReadMsr => {
+            InstructionKind::ReadMsr => {
                 if let Some(value) = self.msrs.read(ecx) {
                     self.qemu.set(Rax, value & 0xffff_ffff);
                     self.qemu.set(Rdx, value >> 32);
@@ -166,25 +182,23 @@ impl Cpu {
                 let value = self.qemu.get(Rdx) << 32 | u64::from(eax);
                 self.msrs.write(ecx, value);
                 match ecx {
-                    msr::CONTROL => self.switch_tracing(Control(value), instruction),
+                    msr::IA32_RTIT_CTL => self.switch_tracing(RtitCtl(value), instruction),
                     // The driver sets this up some blocks before it switches tracing on.
-                    msr::OUTPUT_BASE if value != 0 => crate::follow_control_flow(),
+                    msr::IA32_RTIT_OUTPUT_BASE if value != 0 => (self.follow_control_flow)(),
                     _ => {}
                 }
             }
         }
     }
 
-    fn switch_tracing(&mut self, control: Control, write: Started) {
-        if control.enabled() && self.tracer.is_none() {
+    fn switch_tracing(&mut self, control: RtitCtl, write: StartedInstruction) {
+        if control.trace_en() && self.tracer.is_none() {
             if self.handlers.is_empty() {
                 self.handlers = Handlers::read(&self.qemu);
             }
-            let is_new =
-                self.msrs.packet_byte_count() == 0 && self.msrs.output_position == Msrs::START_OF_TABLE;
-            self.log = AddressLog::open(self.msrs.output_base, is_new);
+            self.log = AddressLog::open(self.msrs.output_base, output::is_new_trace(&self.msrs));
             self.tracer = Some(Tracer::start(&self.qemu, &self.msrs, write.next));
-        } else if let Some(mut tracer) = self.tracer.take_if(|_| !control.enabled()) {
+        } else if let Some(mut tracer) = self.tracer.take_if(|_| !control.trace_en()) {
             tracer.stop(&mut self.msrs, write.address);
             if let Some(log) = self.log.take() {
                 log.close(write.address, tracer.overflow_changes());

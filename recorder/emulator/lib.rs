@@ -1,6 +1,24 @@
 //! A QEMU plugin that plays an Intel PT unit, well enough for Linux's own `intel_pt` driver.
 //!
-//! The recorder's build script compiles it with plain rustc, so it has no dependencies. `docs/vm.md` describes it.
+//! The driver sees a unit only through CPUID, the `IA32_RTIT_*` registers, the packets in its buffer and an interrupt.
+//! So the plugin amends QEMU's results of CPUID, RDMSR and WRMSR, writes packets into the guest's physical memory, and
+//! raises an NMI. Neither QEMU nor the guest's kernel is changed, and all of ptrec above the hardware runs as it would
+//! on a real machine. Names of registers, bits and packets are those of the chapter "Intel Processor Trace" in
+//! volume 3 of Intel's manual.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `plugin` | QEMU's entry point; asks for a callback at each block and at each instruction that matters |
+//! | `cpu` | turns those callbacks into retired branches, interrupts and accesses to registers |
+//! | `tracer`, `timing` | decide which packets control flow and time make |
+//! | `packets`, `overflow` | encode them, or drop them on request |
+//! | `output` | writes them through the driver's ToPA tables |
+//! | `msr`, `cpuid` | the unit's registers, and the features that it claims |
+//! | `address_log` | an independent list of what ran, for tests |
+//! | `qemu` | every call into QEMU |
+//!
+//! The recorder's build script compiles it with plain rustc, so it has no dependencies. It also shares no code with
+//! ptrec's own packet writer or decoder, so it cannot share their mistakes. `docs/vm.md` says what is not emulated.
 //! Its options are `address-log=FOLDER` and `packets=NAME+NAME...`.
 
 mod address_log;
@@ -12,123 +30,10 @@ mod msr;
 mod output;
 mod overflow;
 mod packets;
+mod plugin;
 mod qemu;
 mod timing;
 mod tracer;
 mod variants;
 
-use std::cell::UnsafeCell;
-use std::ffi::{CStr, OsStr, c_char, c_int, c_uint};
-use std::os::unix::ffi::OsStrExt;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
-use cpu::Cpu;
-use instruction::{Instruction, Kind};
-use qemu::{Block, Info, Plugin, PluginId};
-
-const MAX_CPUS: usize = 64;
-
-struct Slot(UnsafeCell<Option<Box<Cpu>>>);
-// SAFETY: only `with_cpu` reaches into a slot, on the one thread that runs that virtual CPU.
-unsafe impl Sync for Slot {}
-static CPUS: [Slot; MAX_CPUS] = [const { Slot(UnsafeCell::new(None)) }; MAX_CPUS];
-
-static PLUGIN: OnceLock<Plugin> = OnceLock::new();
-/// Whether translations report branches. That slows QEMU down, so it waits until the guest first uses the PT unit.
-static FOLLOWING: AtomicBool = AtomicBool::new(false);
-
-/// QEMU's entry into the plugin.
-///
-/// # Safety
-/// `arguments` points to `count` C strings.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn qemu_plugin_install(
-    id: PluginId,
-    info: &Info,
-    count: c_int,
-    arguments: *const *const c_char,
-) -> c_int {
-    if let Err(name) = qemu::find_functions() {
-        eprintln!("this QEMU does not export the function {name}");
-        return 1;
-    }
-    for index in 0..count as usize {
-        // SAFETY: the caller's promise.
-        let argument = unsafe { CStr::from_ptr(*arguments.add(index)) };
-        if argument.to_bytes().strip_prefix(b"packets=").is_some_and(variants::choose) {
-            continue;
-        }
-        let Some(folder) = argument.to_bytes().strip_prefix(b"address-log=") else {
-            eprintln!("unknown plugin option {argument:?}");
-            return 1;
-        };
-        address_log::write_into(OsStr::from_bytes(folder).into());
-    }
-    PLUGIN.get_or_init(|| Plugin::new(id, info)).on_translation(instrument);
-    0
-}
-
-/// Has all code translated anew, to report branches. It takes effect when the current block ends.
-fn follow_control_flow() {
-    extern "C" fn begin(_: usize) {
-        FOLLOWING.store(true, Relaxed);
-        if let Some(plugin) = PLUGIN.get() {
-            plugin.on_translation(instrument);
-        }
-    }
-    if let Some(plugin) = PLUGIN.get().filter(|_| !FOLLOWING.load(Relaxed)) {
-        plugin.drop_translations(begin);
-    }
-}
-
-fn instrument(block: Block) {
-    let following = FOLLOWING.load(Relaxed);
-    block.on_start(block_starts);
-    let mut follows_emulated = false;
-    for translated in block.instructions() {
-        // QEMU runs one translation at every address that maps its page, so only offsets can be kept.
-        let offset = translated.address().wrapping_sub(block.address()) as u16;
-        let (bytes, length) = translated.bytes();
-        let instruction = Instruction { offset, length, kind: Kind::of(&bytes) };
-        if follows_emulated {
-            translated.before(emulated_instruction_ended, 0, true);
-        }
-        if following && address_log::is_wanted() {
-            translated.before(any_instruction_starts, instruction.pack(), false);
-        }
-        follows_emulated = instruction.kind.is_emulated();
-        if follows_emulated || instruction.kind == Kind::InterruptReturn {
-            translated.before(system_instruction_starts, instruction.pack(), true);
-        } else if following && instruction.kind.affects_packets() {
-            translated.before(branch_starts, instruction.pack(), false);
-        }
-    }
-}
-
-#[inline(always)]
-fn with_cpu(index: c_uint, action: impl FnOnce(&mut Cpu)) {
-    // SAFETY: QEMU calls back on the thread that runs this virtual CPU, and callbacks do not nest.
-    let slot = unsafe { &mut *CPUS[index as usize].0.get() };
-    action(slot.get_or_insert_with(|| Cpu::attach(index)));
-}
-
-extern "C" fn block_starts(index: c_uint, _: usize) {
-    with_cpu(index, Cpu::block_starts);
-}
-
-extern "C" fn branch_starts(index: c_uint, packed: usize) {
-    with_cpu(index, |cpu| cpu.branch_starts(Instruction::unpack(packed)));
-}
-
-extern "C" fn system_instruction_starts(index: c_uint, packed: usize) {
-    with_cpu(index, |cpu| cpu.system_instruction_starts(Instruction::unpack(packed)));
-}
-
-extern "C" fn emulated_instruction_ended(index: c_uint, _: usize) {
-    with_cpu(index, Cpu::finish_emulation);
-}
-
-extern "C" fn any_instruction_starts(index: c_uint, packed: usize) {
-    with_cpu(index, |cpu| cpu.log_instruction(Instruction::unpack(packed)));
-}
+pub use plugin::qemu_plugin_install;

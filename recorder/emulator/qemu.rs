@@ -34,7 +34,7 @@ static ON_LOAD: extern "C" fn() = {
 
 /// The start of what QEMU tells a plugin about itself, `qemu_info_t`.
 #[repr(C)]
-pub struct Info {
+pub struct QemuInfo {
     target_name: *const c_char,
     oldest_interface: c_int,
     interface: c_int,
@@ -81,18 +81,19 @@ macro_rules! functions {
     };
 }
 
+// Each function is taken under the first of its names that this QEMU has.
 // Where releases differ by a last argument, the signature has it. A function without it ignores that register.
 functions! {
     on_translation = c"qemu_plugin_register_vcpu_tb_trans_cb": fn(PluginId, *const c_void, usize);
-    on_block = c"qemu_plugin_register_vcpu_tb_exec_cb": fn(Block, Callback, c_int, usize);
-    on_instruction = c"qemu_plugin_register_vcpu_insn_exec_cb": fn(Translated, Callback, c_int, usize);
+    on_block = c"qemu_plugin_register_vcpu_tb_exec_cb": fn(TranslationBlock, Callback, c_int, usize);
+    on_instruction = c"qemu_plugin_register_vcpu_insn_exec_cb": fn(TranslatedInstruction, Callback, c_int, usize);
     reset = c"qemu_plugin_reset": fn(PluginId, extern "C" fn(usize), usize);
-    block_address = c"qemu_plugin_tb_vaddr": fn(Block) -> u64;
-    block_length = c"qemu_plugin_tb_n_insns": fn(Block) -> usize;
-    block_instruction = c"qemu_plugin_tb_get_insn": fn(Block, usize) -> Translated;
-    instruction_address = c"qemu_plugin_insn_vaddr": fn(Translated) -> u64;
-    instruction_length = c"qemu_plugin_insn_size": fn(Translated) -> usize;
-    instruction_bytes = c"qemu_plugin_insn_data": fn(Translated, *mut u8, usize) -> *const u8;
+    block_address = c"qemu_plugin_tb_vaddr": fn(TranslationBlock) -> u64;
+    block_length = c"qemu_plugin_tb_n_insns": fn(TranslationBlock) -> usize;
+    block_instruction = c"qemu_plugin_tb_get_insn": fn(TranslationBlock, usize) -> TranslatedInstruction;
+    instruction_address = c"qemu_plugin_insn_vaddr": fn(TranslatedInstruction) -> u64;
+    instruction_length = c"qemu_plugin_insn_size": fn(TranslatedInstruction) -> usize;
+    instruction_bytes = c"qemu_plugin_insn_data": fn(TranslatedInstruction, *mut u8, usize) -> *const u8;
     cpu = c"qemu_get_cpu": fn(c_uint) -> *mut u64;
     new_byte_array = c"g_byte_array_new": fn() -> *mut ByteArray;
     resize_byte_array = c"g_byte_array_set_size": fn(*mut ByteArray, c_uint) -> *mut ByteArray;
@@ -114,19 +115,19 @@ fn qemu() -> &'static Functions {
 }
 
 impl Plugin {
-    pub fn new(id: PluginId, info: &Info) -> Self {
+    pub fn new(id: PluginId, info: &QemuInfo) -> Self {
         Self { id, interface: info.interface }
     }
 
     /// Calls `instrument` with every block that QEMU translates. It must be the same function each time.
-    pub fn on_translation(self, instrument: fn(Block)) {
-        static INSTRUMENT: OnceLock<fn(Block)> = OnceLock::new();
-        extern "C" fn with_user_data(block: Block, _: usize) {
+    pub fn on_translation(self, instrument: fn(TranslationBlock)) {
+        static INSTRUMENT: OnceLock<fn(TranslationBlock)> = OnceLock::new();
+        extern "C" fn with_user_data(block: TranslationBlock, _: usize) {
             if let Some(instrument) = INSTRUMENT.get() {
                 instrument(block);
             }
         }
-        extern "C" fn with_id(_: PluginId, block: Block) {
+        extern "C" fn with_id(_: PluginId, block: TranslationBlock) {
             with_user_data(block, 0);
         }
 
@@ -169,34 +170,38 @@ pub fn write_physical(address: u64, bytes: &[u8]) {
 /// A block under translation. Only QEMU makes one, and it lasts for that callback.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Block(*mut c_void);
+pub struct TranslationBlock(*mut c_void);
 
-/// An instruction of a [`Block`].
+/// An instruction of a [`TranslationBlock`].
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Translated(*mut c_void);
+pub struct TranslatedInstruction(*mut c_void);
 
-const NO_REGISTERS: c_int = 0;
-const ALL_REGISTERS: c_int = 2;
+/// `enum qemu_plugin_cb_flags`. For a callback that uses registers, QEMU first stores those that it holds in the host's.
+#[derive(Clone, Copy)]
+pub enum RegisterAccess {
+    None = 0,
+    ReadWrite = 2,
+}
 
-impl Block {
+impl TranslationBlock {
     pub fn address(self) -> u64 {
         // SAFETY: the block is under translation.
         unsafe { (qemu().block_address)(self) }
     }
 
-    pub fn instructions(self) -> impl Iterator<Item = Translated> {
+    pub fn instructions(self) -> impl Iterator<Item = TranslatedInstruction> {
         // SAFETY: the block is under translation, and each index is below its length.
         unsafe { (0..(qemu().block_length)(self)).map(move |index| (qemu().block_instruction)(self, index)) }
     }
 
     pub fn on_start(self, callback: Callback) {
         // SAFETY: the block is under translation.
-        unsafe { (qemu().on_block)(self, callback, ALL_REGISTERS, 0) }
+        unsafe { (qemu().on_block)(self, callback, RegisterAccess::ReadWrite as c_int, 0) }
     }
 }
 
-impl Translated {
+impl TranslatedInstruction {
     pub fn address(self) -> u64 {
         // SAFETY: its block is under translation.
         unsafe { (qemu().instruction_address)(self) }
@@ -217,10 +222,10 @@ impl Translated {
         }
     }
 
-    pub fn before(self, callback: Callback, data: usize, uses_registers: bool) {
-        let access = if uses_registers { ALL_REGISTERS } else { NO_REGISTERS };
+    /// Has `callback` called with `data` each time before the instruction runs.
+    pub fn before(self, callback: Callback, data: usize, access: RegisterAccess) {
         // SAFETY: its block is under translation.
-        unsafe { (qemu().on_instruction)(self, callback, access, data) }
+        unsafe { (qemu().on_instruction)(self, callback, access as c_int, data) }
     }
 }
 
@@ -252,10 +257,15 @@ pub struct VirtualCpu {
 }
 
 impl VirtualCpu {
+    // The numbers of registers in QEMU's interface for gdb.
     const GDB_RAX: c_int = 0;
     const GDB_RIP: c_int = 16;
     const GDB_CR3: c_int = 29;
-    const NMI: c_int = 0x200;
+    const CPU_INTERRUPT_NMI: c_int = 0x200;
+    /// How far into QEMU's state for a CPU a register is looked for, in words.
+    const SEARCHED_WORDS: usize = 1 << 14;
+    /// Arbitrary values that a register is given while it is looked for.
+    const PROBES: [u64; 2] = [0x7074_7265, 0x6365_7274];
 
     pub fn new(index: c_uint) -> Self {
         // SAFETY: the index is that of a running CPU.
@@ -285,14 +295,13 @@ impl VirtualCpu {
                 word.read_volatile() == value
             }
         };
-        let mut words = (0..1 << 14).map(|offset| self.state.wrapping_add(offset));
-        let found =
-            words.find(|&word| [0x7074_7265, 0x6365_7274, saved].iter().all(|&value| holds(word, value)));
+        let mut words = (0..Self::SEARCHED_WORDS).map(|offset| self.state.wrapping_add(offset));
+        let found = words.find(|&word| Self::PROBES.iter().chain([&saved]).all(|&value| holds(word, value)));
         found.expect("this QEMU keeps its registers in an unknown place")
     }
 
     #[inline(always)]
-    fn place_of(&self, register: Register) -> *mut u64 {
+    fn pointer_to(&self, register: Register) -> *mut u64 {
         match register {
             Register::Rip => self.instruction_pointer,
             general => self.registers.wrapping_add(general as usize),
@@ -303,12 +312,12 @@ impl VirtualCpu {
     #[inline(always)]
     pub fn get(&self, register: Register) -> u64 {
         // SAFETY: `new` found the registers, and the CPU stands still during a callback.
-        unsafe { self.place_of(register).read() }
+        unsafe { self.pointer_to(register).read() }
     }
 
     pub fn set(&mut self, register: Register, value: u64) {
         // SAFETY: as in `get`.
-        unsafe { self.place_of(register).write(value) }
+        unsafe { self.pointer_to(register).write(value) }
     }
 
     pub fn cr3(&self) -> u64 {
@@ -341,7 +350,7 @@ impl VirtualCpu {
         // SAFETY: callbacks run without QEMU's big lock, which raising an interrupt needs.
         unsafe {
             (qemu().lock)(c"ptrec".as_ptr(), 0);
-            (qemu().interrupt)(self.state, Self::NMI);
+            (qemu().interrupt)(self.state, Self::CPU_INTERRUPT_NMI);
             (qemu().unlock)();
         }
     }

@@ -1,21 +1,33 @@
 //! Which packets control flow makes, from the moment that tracing is switched on until it is switched off.
+//!
+//! | While the code is traced | Packets |
+//! |---|---|
+//! | a direct jump or call | none |
+//! | a conditional branch, or a return that matches the return stack | a TNT bit |
+//! | any other return, an indirect or a far branch | TIP |
+//! | an interrupt or fault | FUP with where it came, and TIP |
+//! | control leaves the traced code | TIP.PGD in place of the TIP |
+//! | control comes back | MODE.Exec and TIP.PGE |
 
-use crate::instruction::{Kind, Started};
-use crate::msr::{Control, Msrs};
-use crate::output::Output;
+use crate::instruction::{InstructionKind, StartedInstruction};
+use crate::msr::{Msrs, RtitCtl};
+use crate::output::TraceOutput;
 use crate::overflow::Overflow;
-use crate::packets::{IpPacket, Packets};
+use crate::packets::{IpPacket, PacketEncoder};
 use crate::qemu::VirtualCpu;
-use crate::timing::Clock;
+use crate::timing::TimingPackets;
 use crate::variants::Variants;
 
+/// How many calls the unit remembers for return compression.
+const RETURN_STACK_DEPTH: usize = 64;
+
 pub struct Tracer {
-    control: Control,
+    ctl: RtitCtl,
     filters: Vec<std::ops::RangeInclusive<u64>>,
-    packets: Packets,
-    clock: Clock,
+    packets: PacketEncoder,
+    timing: TimingPackets,
     /// The manual's PacketEn: the current code is traced.
-    in_scope: bool,
+    packet_en: bool,
     returns: ReturnStack,
 }
 
@@ -23,21 +35,21 @@ impl Tracer {
     /// Begins tracing with the instruction at `next`.
     pub fn start(cpu: &VirtualCpu, msrs: &Msrs, next: u64) -> Self {
         let variants = Variants::chosen();
-        // Tracing starts anew at every context switch, and the place in the buffer gives each start its own schedule.
+        // Tracing starts anew at every context switch, and the position in the buffer gives each start its own schedule.
         let overflow =
-            if variants.overflow { Overflow::scheduled(msrs.output_position) } else { Overflow::NEVER };
+            if variants.overflow { Overflow::scheduled(msrs.output_mask_ptrs) } else { Overflow::NEVER };
         let mut tracer = Self {
-            control: msrs.control,
+            ctl: msrs.ctl,
             filters: msrs.filters(),
-            packets: Packets::new(Output::open(msrs), overflow, variants),
-            clock: Clock::new(msrs.control),
-            in_scope: false,
+            packets: PacketEncoder::new(TraceOutput::open(msrs), overflow, variants),
+            timing: TimingPackets::new(msrs.ctl),
+            packet_en: false,
             returns: ReturnStack::EMPTY,
         };
         if msrs.packet_byte_count() == 0 {
-            tracer.synchronize(cpu, next);
+            tracer.psb_plus(cpu, next);
         } else {
-            tracer.clock.stamp(&mut tracer.packets);
+            tracer.timing.tsc_packets(&mut tracer.packets);
         }
         tracer.transfer(None, next);
         tracer
@@ -46,12 +58,12 @@ impl Tracer {
     /// Ends tracing before the instruction at `address`.
     pub fn stop(&mut self, msrs: &mut Msrs, address: u64) {
         self.before_packet();
-        if self.in_scope {
-            self.packets.ip(IpPacket::Source, address);
-            self.packets.disable();
+        if self.packet_en {
+            self.packets.ip(IpPacket::Fup, address);
+            self.packets.tip_pgd_without_ip();
         }
         if self.packets.overflow.is_dropping() {
-            self.in_scope = false;
+            self.packet_en = false;
             self.resume(address);
         }
         self.packets.output.close(msrs);
@@ -63,32 +75,34 @@ impl Tracer {
     }
 
     #[inline]
-    pub fn output(&mut self) -> &mut Output {
+    pub fn output(&mut self) -> &mut TraceOutput {
         &mut self.packets.output
     }
 
     /// A branch retired, and led to `target`.
     #[inline]
-    pub fn retire(&mut self, cpu: &VirtualCpu, branch: Started, target: u64) {
+    pub fn retire(&mut self, cpu: &VirtualCpu, branch: StartedInstruction, target: u64) {
         match branch.kind {
-            Kind::Far | Kind::InterruptReturn => self.jump(target),
-            _ if !self.in_scope => {}
+            InstructionKind::Far | InstructionKind::InterruptReturn => self.jump(target),
+            _ if !self.packet_en => {}
             _ if !self.passes_filters(target) => self.reach(target),
-            Kind::Conditional => self.outcome(target != branch.next),
-            Kind::Call => self.returns.push(branch.next),
-            Kind::IndirectCall => {
+            InstructionKind::Conditional => self.tnt_bit(target != branch.next),
+            InstructionKind::Call => self.returns.push(branch.next),
+            InstructionKind::IndirectCall => {
                 self.returns.push(branch.next);
                 self.jump(target);
             }
-            Kind::IndirectJump => self.jump(target),
-            Kind::Return if self.returns.pop() == Some(target) && self.control.compresses_returns() => {
-                self.outcome(true);
+            InstructionKind::IndirectJump => self.jump(target),
+            InstructionKind::Return
+                if self.returns.pop() == Some(target) && self.ctl.compresses_returns() =>
+            {
+                self.tnt_bit(true);
             }
-            // Its TIP is never deferred, since a decoder takes a waiting outcome for a compressed return.
-            Kind::Return => self.transfer(None, target),
-            Kind::WriteCr3 => {
+            // Its TIP is never deferred, since a decoder takes a waiting TNT bit for a compressed return.
+            InstructionKind::Return => self.transfer(None, target),
+            InstructionKind::WriteCr3 => {
                 self.before_packet();
-                self.packets.paging(cpu.cr3());
+                self.packets.pip(cpu.cr3());
             }
             _ => {}
         }
@@ -98,8 +112,8 @@ impl Tracer {
     #[inline]
     fn jump(&mut self, target: u64) {
         if self.packets.would_defer()
-            && self.in_scope
-            && self.control.traces(target)
+            && self.packet_en
+            && self.ctl.traces(target)
             && self.passes_filters(target)
         {
             self.packets.defer(target);
@@ -117,13 +131,13 @@ impl Tracer {
     #[inline]
     pub fn reach(&mut self, address: u64) {
         if self.filters.is_empty()
-            || self.in_scope == (self.control.traces(address) && self.passes_filters(address))
+            || self.packet_en == (self.ctl.traces(address) && self.passes_filters(address))
         {
             return;
         }
-        if std::mem::take(&mut self.in_scope) {
+        if std::mem::take(&mut self.packet_en) {
             self.before_packet();
-            self.packets.ip(IpPacket::Disable, address);
+            self.packets.ip(IpPacket::TipPgd, address);
         } else {
             self.transfer(None, address);
         }
@@ -132,27 +146,31 @@ impl Tracer {
     /// Control went to `target` in a way that the code does not tell. An interrupt also has its `source`.
     #[inline]
     pub fn transfer(&mut self, source: Option<u64>, target: u64) {
-        let is_traced = self.control.traces(target) && self.passes_filters(target);
-        let was_in_scope = std::mem::replace(&mut self.in_scope, is_traced);
-        if was_in_scope {
+        let is_traced = self.ctl.traces(target) && self.passes_filters(target);
+        let was_enabled = std::mem::replace(&mut self.packet_en, is_traced);
+        if was_enabled {
             self.before_packet();
             if let Some(source) = source {
-                self.packets.ip(IpPacket::Source, source);
+                self.packets.ip(IpPacket::Fup, source);
             }
-            if self.in_scope { self.packets.ip(IpPacket::Target, target) } else { self.packets.disable() }
-        } else if self.in_scope {
+            if self.packet_en {
+                self.packets.ip(IpPacket::Tip, target)
+            } else {
+                self.packets.tip_pgd_without_ip()
+            }
+        } else if self.packet_en {
             self.before_packet();
-            self.packets.mode_64_bit();
-            self.packets.ip(IpPacket::Enable, target);
+            self.packets.mode_exec_64();
+            self.packets.ip(IpPacket::TipPge, target);
         }
     }
 
     /// The instruction at `next` is about to run, with all before it described.
     #[inline]
     pub fn begin_block(&mut self, cpu: &VirtualCpu, next: u64) {
-        if self.packets.output.bytes_since_psb >= self.control.bytes_between_psbs() {
+        if self.packets.output.bytes_since_psb >= self.ctl.bytes_between_psbs() {
             self.before_packet();
-            self.synchronize(cpu, next);
+            self.psb_plus(cpu, next);
         }
         if self.packets.overflow.ends_at_block() {
             self.resume(next);
@@ -164,64 +182,67 @@ impl Tracer {
     fn resume(&mut self, next: u64) {
         self.returns = ReturnStack::EMPTY;
         self.packets.end_overflow();
-        self.clock.skip_overflow(&mut self.packets);
+        self.timing.skip_overflow(&mut self.packets);
         self.packets.ovf();
-        self.clock.catch_up(&mut self.packets);
-        if self.in_scope {
-            self.packets.ip(IpPacket::Source, next);
+        self.timing.catch_up(&mut self.packets);
+        if self.packet_en {
+            self.packets.ip(IpPacket::Fup, next);
         }
     }
 
+    /// Writes a PSB+, from which a decoder can begin. So nothing after it may depend on what came before.
     #[cold]
-    fn synchronize(&mut self, cpu: &VirtualCpu, next: u64) {
+    fn psb_plus(&mut self, cpu: &VirtualCpu, next: u64) {
         self.returns = ReturnStack::EMPTY;
         self.packets.psb();
-        self.clock.stamp(&mut self.packets);
-        if self.in_scope {
-            if self.control.traces_kernel() {
-                self.packets.paging(cpu.cr3());
+        self.timing.tsc_packets(&mut self.packets);
+        if self.packet_en {
+            if self.ctl.traces_kernel() {
+                self.packets.pip(cpu.cr3());
             }
-            self.packets.mode_64_bit();
-            self.packets.ip(IpPacket::Source, next);
+            self.packets.mode_exec_64();
+            self.packets.ip(IpPacket::Fup, next);
         }
-        self.packets.psb_end();
+        self.packets.psbend();
     }
 
     #[inline]
-    fn outcome(&mut self, taken: bool) {
-        if !self.packets.has_outcomes() {
-            self.clock.catch_up(&mut self.packets);
+    fn tnt_bit(&mut self, taken: bool) {
+        // A TNT packet has the time of its first branch.
+        if !self.packets.has_tnt_bits() {
+            self.timing.catch_up(&mut self.packets);
         }
-        self.packets.outcome(taken);
+        self.packets.tnt_bit(taken);
     }
 
+    /// Writes what has to precede any packet but a TNT: the bits that wait, and the timing packets that are due.
     #[inline]
     fn before_packet(&mut self) {
-        self.packets.flush_outcomes();
-        self.clock.catch_up(&mut self.packets);
+        self.packets.flush_tnt();
+        self.timing.catch_up(&mut self.packets);
     }
 }
 
-/// The latest 64 return addresses. Every return pops one, whether it matches or not.
+/// The latest return addresses. Every return pops one, whether it matches or not.
 struct ReturnStack {
-    addresses: [u64; 64],
+    addresses: [u64; RETURN_STACK_DEPTH],
     top: usize,
     depth: usize,
 }
 
 impl ReturnStack {
-    const EMPTY: Self = Self { addresses: [0; 64], top: 0, depth: 0 };
+    const EMPTY: Self = Self { addresses: [0; RETURN_STACK_DEPTH], top: 0, depth: 0 };
 
     fn push(&mut self, address: u64) {
-        self.top = (self.top + 1) % 64;
+        self.top = (self.top + 1) % RETURN_STACK_DEPTH;
         self.addresses[self.top] = address;
-        self.depth = (self.depth + 1).min(64);
+        self.depth = (self.depth + 1).min(RETURN_STACK_DEPTH);
     }
 
     fn pop(&mut self) -> Option<u64> {
         self.depth = self.depth.checked_sub(1)?;
-        let address = self.addresses[self.top % 64];
-        self.top = (self.top + 63) % 64;
+        let address = self.addresses[self.top % RETURN_STACK_DEPTH];
+        self.top = (self.top + RETURN_STACK_DEPTH - 1) % RETURN_STACK_DEPTH;
         Some(address)
     }
 }
