@@ -1,17 +1,22 @@
 //! What the ptrec outside the guest and the one that is its init say to each other, over a virtual serial port.
+//!
+//! A message is its length in four bytes, and then its encoding by postcard. Both ends are the same build of ptrec, so
+//! the messages need no version.
 
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::disk::FileSystem;
 
-pub const CHUNK: usize = 64 << 10;
+/// The most input or output in one message. It is the capacity of a pipe.
+const CHUNK: usize = 64 << 10;
 /// Far above Linux's limit on a command's arguments and environment.
 const MAX_MESSAGE: usize = 64 << 20;
 
@@ -20,6 +25,7 @@ pub const ROOT_SHARE: &str = "root";
 pub const WORK_SHARE: &str = "work";
 pub const OUTPUT_SHARE: &str = "output";
 
+/// The one command that a guest runs, and its surroundings.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Job {
     pub program: Program,
@@ -45,9 +51,9 @@ pub enum Program {
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub enum Stream {
-    Output,
-    Errors,
+pub enum OutputStream {
+    Stdout,
+    Stderr,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -56,25 +62,31 @@ pub enum ToGuest {
     /// The answer to [`ToHost::WantInput`]. Empty at the end of the input.
     Input(Vec<u8>),
     /// Nobody reads this stream any more.
-    Closed(Stream),
+    Closed(OutputStream),
     Signal(i32),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToHost {
+    /// The guest is ready to be saved.
     Booted,
     /// Input comes on request, so that unread input never holds up a signal.
     WantInput,
-    Data(Stream, Vec<u8>),
+    Data(OutputStream, Vec<u8>),
     /// The job's status as a shell gives it, or why it could not start.
     Ended(Result<i32, String>),
 }
 
+/// The status that a shell gives for a command which this signal ended.
+pub fn status_of_signal(signal: i32) -> i32 {
+    128 + signal
+}
+
 /// The sending end, which threads share.
 #[derive(Clone)]
-pub struct Sender(Arc<Mutex<dyn Write + Send>>);
+pub struct PortSender(Arc<Mutex<dyn Write + Send>>);
 
-impl Sender {
+impl PortSender {
     pub fn new(port: impl Write + Send + 'static) -> Self {
         Self(Arc::new(Mutex::new(port)))
     }
@@ -82,10 +94,11 @@ impl Sender {
     pub fn send(&self, message: &impl Serialize) -> io::Result<()> {
         let body = postcard::to_stdvec(message).map_err(io::Error::other)?;
         let whole = [&(body.len() as u32).to_le_bytes(), body.as_slice()].concat();
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).write_all(&whole)
+        self.0.lock().write_all(&whole)
     }
 }
 
+/// Waits for the next message.
 pub fn receive<T: DeserializeOwned>(port: &mut impl Read) -> io::Result<T> {
     let mut length = [0; 4];
     port.read_exact(&mut length)?;

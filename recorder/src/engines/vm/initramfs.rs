@@ -1,4 +1,7 @@
 //! The guest's first file system: this program as init, with its loader and libraries, and kernel modules.
+//!
+//! Nothing in it is built for the guest, so the engine needs no static binary and no image. The loader must be at the
+//! path that the program names. The libraries go into one folder, which `LD_LIBRARY_PATH` names at boot.
 
 use std::collections::BTreeSet;
 use std::ffi::{CStr, OsStr, c_int, c_void};
@@ -17,16 +20,17 @@ pub const MODULES: &str = "/modules";
 
 pub fn build(kernel: &Kernel) -> Result<Vec<u8>> {
     let read = |path: &Path| fs::read(path).with_context(|| format!("cannot read {}", path.display()));
-    let mut archive = Archive::default();
+    let mut archive = Cpio::default();
     archive.file(Path::new(INIT), &read(Path::new("/proc/self/exe"))?);
     for Library { path, is_loader } in loaded_libraries() {
-        let shelved = Path::new(LIBRARIES).join(path.file_name().unwrap_or_default());
-        archive.file(if is_loader { &path } else { &shelved }, &read(&path)?);
+        let in_libraries = Path::new(LIBRARIES).join(path.file_name().unwrap_or_default());
+        archive.file(if is_loader { &path } else { &in_libraries }, &read(&path)?);
     }
     archive.folder(Path::new(MODULES));
     for (position, (name, content)) in kernel.modules()?.iter().enumerate() {
         archive.file(&Path::new(MODULES).join(format!("{position:03}-{name}")), content);
     }
+    // An entry with this name ends a cpio archive.
     archive.entry(Path::new("TRAILER!!!"), 0, &[]);
     Ok(archive.bytes)
 }
@@ -58,19 +62,26 @@ fn loaded_libraries() -> Vec<Library> {
 
 /// An archive in cpio's "newc" format.
 #[derive(Default)]
-struct Archive {
+struct Cpio {
     bytes: Vec<u8>,
     folders: BTreeSet<PathBuf>,
 }
 
-impl Archive {
+impl Cpio {
+    const MAGIC: &[u8] = b"070701";
+
     fn file(&mut self, path: &Path, content: &[u8]) {
-        path.parent().inspect(|parent| self.folder(parent));
+        if let Some(parent) = path.parent() {
+            self.folder(parent);
+        }
         self.entry(path, libc::S_IFREG | 0o755, content);
     }
 
+    /// Adds a folder and those above it, each once. The kernel makes none by itself.
     fn folder(&mut self, path: &Path) {
-        if let Some(parent) = path.parent().filter(|_| self.folders.insert(path.to_owned())) {
+        if let Some(parent) = path.parent()
+            && self.folders.insert(path.to_owned())
+        {
             self.folder(parent);
             self.entry(path, libc::S_IFDIR | 0o755, &[]);
         }
@@ -80,7 +91,7 @@ impl Archive {
         let name = [path.as_os_str().as_bytes(), &[0]].concat();
         // inode, mode, uid, gid, links, time, size, four device numbers, name size, checksum
         let fields = [0, mode, 0, 0, 1, 0, content.len() as u32, 0, 0, 0, 0, name.len() as u32, 0];
-        self.bytes.extend(b"070701");
+        self.bytes.extend(Self::MAGIC);
         self.bytes.extend(fields.iter().flat_map(|field| format!("{field:08x}").into_bytes()));
         for part in [&name, content] {
             self.bytes.extend(part);

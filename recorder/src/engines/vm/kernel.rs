@@ -1,9 +1,14 @@
 //! Finding a Linux kernel for the guest, and the modules that it needs to reach the user's files.
+//!
+//! Any distribution's kernel will do, installed or only unpacked. An unpacked package lacks what `depmod` would write,
+//! and the guest has no `modprobe`. So the modules are found, unpacked and put in order here, from the files that every
+//! package has.
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io::Read;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -24,6 +29,7 @@ const HOW_TO_GET_ONE: &str = "Install the package linux-image-amd64 (on Ubuntu, 
 pub struct Kernel {
     pub image: PathBuf,
     pub release: String,
+    /// The folder of its modules.
     modules: PathBuf,
     /// Each needed module that is not built in has a file here, under the name that others depend on.
     module_files: HashMap<String, PathBuf>,
@@ -92,9 +98,10 @@ impl Kernel {
         files.find(|file| file.is_file()).map(Some).ok_or_else(missing)
     }
 
-    /// The needed modules, each after those that it depends on.
+    /// The names and contents of the needed modules, each after those that it depends on.
     pub fn modules(&self) -> Result<Vec<(String, Vec<u8>)>> {
-        let (mut seen, mut ordered) = (HashSet::new(), Vec::new());
+        let mut seen = HashSet::new();
+        let mut ordered = Vec::new();
         for name in &self.needed {
             self.add_module(name, &mut seen, &mut ordered)?;
         }
@@ -107,9 +114,10 @@ impl Kernel {
         seen: &mut HashSet<String>,
         ordered: &mut Vec<(String, Vec<u8>)>,
     ) -> Result<()> {
-        let Some(file) = self.module_file(name)?.filter(|_| seen.insert(name.to_owned())) else {
+        let Some(file) = self.module_file(name)? else { return Ok(()) };
+        if !seen.insert(name.to_owned()) {
             return Ok(());
-        };
+        }
         let unreadable = || format!("cannot read the module {}", file.display());
         let content = unpack(&file).with_context(unreadable)?;
         for dependency in dependencies(&content).with_context(unreadable)? {
@@ -171,16 +179,24 @@ fn find_modules(image: &Path, release: &str) -> Result<PathBuf> {
 
 /// Reads the release from the header that Linux's x86 boot protocol defines.
 fn release_of(image: &Path) -> Result<String> {
+    /// The magic number `HdrS`, and at the end of these bytes the field `kernel_version`.
+    const HEADER: Range<usize> = 0x202..0x210;
+    /// That field is the offset of the version's text, less this.
+    const VERSION_BASE: usize = 0x200;
+    /// The field has 16 bits, so the text is well within this much of the file.
+    const SETUP_BYTES: u64 = 1 << 17;
+
     let mut setup = Vec::new();
-    File::open(image)?.take(1 << 17).read_to_end(&mut setup)?;
+    File::open(image)?.take(SETUP_BYTES).read_to_end(&mut setup)?;
     let release = || {
-        let &[b'H', b'd', b'r', b'S', .., low, high] = setup.get(0x202..0x210)? else { return None };
-        let version = setup.get(0x200 + usize::from(u16::from_le_bytes([low, high]))..)?;
+        let &[b'H', b'd', b'r', b'S', .., low, high] = setup.get(HEADER)? else { return None };
+        let version = setup.get(VERSION_BASE + usize::from(u16::from_le_bytes([low, high]))..)?;
         str::from_utf8(version.split(|&byte| byte == b' ' || byte == 0).next()?).ok()
     };
     Ok(release().context("it is not a Linux boot image, such as /boot/vmlinuz-*")?.to_owned())
 }
 
+/// The kernel treats `-` and `_` in a name alike.
 fn module_name(file: &str) -> String {
     Path::new(file).file_stem().unwrap_or_default().to_string_lossy().replace('-', "_")
 }

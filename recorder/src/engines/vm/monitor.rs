@@ -6,6 +6,8 @@ use std::os::unix::net::UnixStream;
 use std::process::Command;
 use std::time::Duration;
 
+use serde_json::{Value, json};
+
 /// Only a QEMU that hangs takes this long to answer.
 const ANSWER_LIMIT: Duration = Duration::from_secs(120);
 
@@ -35,22 +37,45 @@ impl Monitor {
 
     /// The first command of every session. QEMU answers once it has loaded its plugins and made the machine.
     pub fn begin(&mut self) -> io::Result<()> {
-        self.execute("qmp_capabilities", "").map(drop)
+        self.execute("qmp_capabilities", json!({}))?;
+        Ok(())
     }
 
-    /// Runs a command, whose arguments are the members of a JSON object. Gives the line of its answer.
-    pub fn execute(&mut self, command: &str, arguments: &str) -> io::Result<String> {
-        writeln!(self.socket.get_ref(), r#"{{"execute": "{command}", "arguments": {{{arguments}}}}}"#)?;
+    /// Runs a command, and gives what it returns.
+    pub fn execute(&mut self, command: &str, arguments: Value) -> io::Result<Value> {
+        let request = json!({ "execute": command, "arguments": arguments });
+        self.socket.get_ref().write_all(format!("{request}\n").as_bytes())?;
         // Other lines are the greeting, and events.
         for line in (&mut self.socket).lines() {
             let line = line?;
-            if line.starts_with(r#"{"error""#) || line.contains(r#""failed""#) {
+            let mut message: Value = serde_json::from_str(&line).unwrap_or_default();
+            if message.get("error").is_some() {
                 return Err(io::Error::other(line));
             }
-            if line.starts_with(r#"{"return""#) {
-                return Ok(line);
+            if let Some(answer) = message.get_mut("return") {
+                return Ok(answer.take());
             }
         }
         Err(io::ErrorKind::UnexpectedEof.into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs::File;
+
+    use super::*;
+
+    #[test]
+    fn an_answer_is_found_among_other_messages() {
+        let (mut monitor, qemu) = Monitor::pair().unwrap();
+        let messages = r#"{"QMP": {"capabilities": []}}
+            {"event": "STOP"}
+            {"id": 1, "return": {"status": "active"}}
+            {"error": {"desc": "no such command"}}
+        "#;
+        File::from(qemu.output).write_all(messages.as_bytes()).unwrap();
+        assert_eq!(monitor.execute("query-migrate", json!({})).unwrap(), json!({ "status": "active" }));
+        assert!(monitor.execute("other", json!({})).unwrap_err().to_string().contains("no such command"));
     }
 }

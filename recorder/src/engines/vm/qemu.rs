@@ -1,9 +1,12 @@
 //! Finding and running QEMU.
+//!
+//! A run must leave nothing behind, however it ends. So the plugin, the initramfs and the logs are files without names,
+//! which QEMU opens through our `/proc/PID/fd`, and the kernel kills QEMU when ptrec dies.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -11,9 +14,13 @@ use std::path::{Path, PathBuf};
 use std::process::{self, Child, Command, Stdio};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
 
 use super::channel::{OUTPUT_SHARE, ROOT_SHARE, WORK_SHARE};
 use super::disk::Disk;
+use crate::linux::limits::Resource;
 
 const PLUGIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/emulator.so"));
 const PROGRAM: &str = "qemu-system-x86_64";
@@ -22,6 +29,8 @@ const TESTED_RELEASES: [Release; 3] =
     [Release { major: 7, minor: 2 }, Release { major: 10, minor: 0 }, Release { major: 11, minor: 1 }];
 /// The variable that tells the plugin which version of QEMU's plugin interface to declare.
 const INTERFACE_VARIABLE: &str = "PTREC_PLUGIN_INTERFACE";
+/// How many of the last lines of each log an error shows.
+const LINES_IN_ERROR: usize = 40;
 const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin";
 /// A CPU that has PT in reality. The plugin adds it, with the CPUID leaves up to 0x15.
 /// QEMU runs `rep movsb` a byte at a time, so software must not be told that it is fast.
@@ -119,65 +128,36 @@ pub struct Guest {
 impl Machine {
     /// Starts QEMU. `complete` adds what it boots or resumes from.
     pub fn start(&self, access: Access, complete: impl FnOnce(&mut Command)) -> Result<Guest> {
-        let (plugin, messages, console) = (memory_file(PLUGIN)?, memory_file(&[])?, memory_file(&[])?);
+        let plugin = memory_file(PLUGIN)?;
+        let messages = memory_file(&[])?;
+        let console = memory_file(&[])?;
         let (port, guest_port) = UnixStream::pair().context("cannot make a socket for the guest")?;
-        let mut plugin_option = path_of(&plugin).into_os_string();
-        if let Some(folder) = access.address_log {
-            plugin_option.push(option(",address-log=", folder));
-        }
-        if !self.packets.is_empty() {
-            plugin_option.push(format!(",packets={}", self.packets.join("+")));
-        }
 
         let mut command = Command::new(&self.qemu.program);
-        command.args([
-            "-accel",
-            "tcg",
-            "-machine",
-            "q35,sata=off,smbus=off,i8042=off,vmport=off",
-            "-cpu",
-            CPU,
-        ]);
+        command.args(["-accel", "tcg", "-cpu", CPU]);
+        command.args(["-machine", "q35,sata=off,smbus=off,i8042=off,vmport=off"]);
         command.args(["-smp", &self.cpus.to_string(), "-m", &self.memory_mib.to_string()]);
         command.args(["-nodefaults", "-no-user-config", "-nic", "none", "-display", "none", "-no-reboot"]);
-        command.arg("-plugin").arg(plugin_option).arg("-serial").arg(option("file:", &path_of(&console)));
-        command.args(["-chardev", &format!("socket,id=port,fd={}", guest_port.as_raw_fd())]);
-        command.args(["-device", "virtio-serial-pci,max_ports=2", "-device", "virtserialport,chardev=port"]);
-        if let Some(socket) = access.monitor {
-            command.arg("-chardev").arg(option("socket,id=monitor,server=on,wait=off,path=", socket));
-            command.args(["-mon", "monitor,mode=control"]);
-        }
-        if let Some(disk) = &self.disk {
-            // The disk ends with the run, so QEMU need neither lock its file nor flush it.
-            let settings = "if=none,id=disk,format=raw,cache=unsafe,file.locking=off,file=";
-            command.arg("-drive").arg(option(settings, &path_of(&disk.file)));
-            command.args(["-device", "virtio-blk-pci,drive=disk"]);
-        }
-        let shares =
-            [(ROOT_SHARE, None), (WORK_SHARE, access.work_folder), (OUTPUT_SHARE, access.output_folder)];
-        for (tag, writable) in shares {
-            let read_only = if writable.is_some() { "" } else { ",readonly=on" };
-            let settings =
-                format!("local,mount_tag={tag},security_model=none,multidevs=remap{read_only},path=");
-            command.arg("-virtfs").arg(option(&settings, writable.unwrap_or(Path::new("/"))));
-        }
+        command.arg("-plugin").arg(self.plugin_option(&plugin, access));
+        command.arg("-serial").arg(option("file:", &path_of(&console)));
+        self.add_devices(&mut command, guest_port.as_raw_fd(), access);
+
         // Its own process group keeps Ctrl-C from it: that is meant for the program in the guest.
         command.process_group(0).env("PATH", SYSTEM_PATH);
         command.env(INTERFACE_VARIABLE, self.qemu.plugin_interface().to_string());
         let errors = messages.try_clone().context("cannot make a file for QEMU's messages")?;
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(errors);
-        let (parent, inherited) = (process::id(), guest_port.as_raw_fd());
-        // SAFETY: the closure makes only syscalls.
+        let parent = getpid();
+        let inherited = guest_port.as_raw_fd();
+        // SAFETY: the closure makes only syscalls, and `guest_port` keeps its descriptor open until after the spawn.
         unsafe {
             command.pre_exec(move || {
-                libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
-                libc::fcntl(inherited, libc::F_SETFD, 0);
+                set_parent_process_death_signal(Some(Signal::KILL))?;
+                fcntl_setfd(BorrowedFd::borrow_raw(inherited), FdFlags::empty())?;
                 // QEMU holds a descriptor for each shared file that the guest has open.
-                let mut files = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-                if libc::getrlimit(libc::RLIMIT_NOFILE, &mut files) == 0 {
-                    libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: files.rlim_max, ..files });
-                }
-                if libc::getppid() as u32 == parent { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
+                Resource::OpenFiles.raise_ours();
+                // No signal comes if ptrec died before it was asked for.
+                if getppid() == Some(parent) { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
             })
         };
         complete(&mut command);
@@ -191,10 +171,46 @@ impl Machine {
             _plugin: plugin,
         })
     }
+
+    fn plugin_option(&self, plugin: &File, access: Access) -> OsString {
+        let mut text = path_of(plugin).into_os_string();
+        if let Some(folder) = access.address_log {
+            text.push(option(",address-log=", folder));
+        }
+        if !self.packets.is_empty() {
+            text.push(format!(",packets={}", self.packets.join("+")));
+        }
+        text
+    }
+
+    /// Adds the serial port to the guest's init, the monitor, the disk and the shared folders.
+    fn add_devices(&self, command: &mut Command, guest_port: RawFd, access: Access) {
+        command.args(["-chardev", &format!("socket,id=port,fd={guest_port}")]);
+        command.args(["-device", "virtio-serial-pci,max_ports=2", "-device", "virtserialport,chardev=port"]);
+        if let Some(socket) = access.monitor {
+            command.arg("-chardev").arg(option("socket,id=monitor,server=on,wait=off,path=", socket));
+            command.args(["-mon", "monitor,mode=control"]);
+        }
+        if let Some(disk) = &self.disk {
+            // The disk ends with the run, so QEMU need neither lock its file nor flush it.
+            let settings = "if=none,id=disk,format=raw,cache=unsafe,file.locking=off,file=";
+            command.arg("-drive").arg(option(settings, &path_of(&disk.file)));
+            command.args(["-device", "virtio-blk-pci,drive=disk"]);
+        }
+        // A saved state needs the same devices in every run, so a share that is not wanted is the root, read-only.
+        let shares =
+            [(ROOT_SHARE, None), (WORK_SHARE, access.work_folder), (OUTPUT_SHARE, access.output_folder)];
+        for (tag, writable) in shares {
+            let read_only = if writable.is_some() { "" } else { ",readonly=on" };
+            let settings =
+                format!("local,mount_tag={tag},security_model=none,multidevs=remap{read_only},path=");
+            command.arg("-virtfs").arg(option(&settings, writable.unwrap_or(Path::new("/"))));
+        }
+    }
 }
 
 impl Guest {
-    /// Ends QEMU, and gives an error with its and the guest's last words.
+    /// Ends QEMU, and gives an error with the end of its messages and of the guest's console.
     pub fn failure(mut self, what: &str) -> anyhow::Error {
         self.end();
         let mut words = String::new();
@@ -202,8 +218,11 @@ impl Guest {
             let mut bytes = Vec::new();
             log.rewind().and_then(|()| log.read_to_end(&mut bytes)).ok();
             let text = String::from_utf8_lossy(&bytes);
+            // At every start QEMU lists the features of the CPU that it cannot emulate.
             let lines: Vec<_> = text.lines().filter(|line| !line.contains("TCG doesn't support")).collect();
-            words.extend(lines[lines.len().saturating_sub(40)..].iter().map(|line| format!("\n  {line}")));
+            words.extend(
+                lines[lines.len().saturating_sub(LINES_IN_ERROR)..].iter().map(|line| format!("\n  {line}")),
+            );
         }
         anyhow!("{what}, under QEMU {}{words}", self.version)
     }
@@ -222,13 +241,8 @@ impl Drop for Guest {
 /// A file that leaves nothing behind, however ptrec ends.
 pub fn memory_file(content: &[u8]) -> Result<File> {
     const CANNOT_MAKE: &str = "cannot make a file in memory for QEMU";
-    // SAFETY: the name is a C string, and nothing else owns the new descriptor.
-    let mut file = unsafe {
-        match libc::memfd_create(c"ptrec".as_ptr(), libc::MFD_CLOEXEC) {
-            -1 => return Err(io::Error::last_os_error()).context(CANNOT_MAKE),
-            descriptor => File::from_raw_fd(descriptor),
-        }
-    };
+    let descriptor = memfd_create(c"ptrec", MemfdFlags::CLOEXEC).map_err(io::Error::from);
+    let mut file = File::from(descriptor.context(CANNOT_MAKE)?);
     file.write_all(content).context(CANNOT_MAKE)?;
     Ok(file)
 }

@@ -1,6 +1,11 @@
 //! A booted guest, saved in the cache. Booting takes many seconds under emulation, and resuming less than one.
 //!
-//! The state is saved before the guest has seen a job or any of the user's files.
+//! The guest boots until its init waits for a job, and QEMU then "migrates" it into a file. It has not yet seen a job
+//! or any of the user's files, so one state serves every later run, which each resume a private copy of it.
+//!
+//! A state that does not fit its machine may fail in any way. So a state is filed under a hash of all that went into
+//! it, and is never checked or updated. A guest that dies has its state discarded, in case that was at fault. The
+//! cache is only an aid: if it cannot be used, each run boots.
 
 use std::fs::{self, DirBuilder, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -10,15 +15,20 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
+use serde_json::json;
 
 use super::channel::{self, ToHost};
 use super::initramfs::{self, INIT, LIBRARIES};
 use super::kernel::Kernel;
 use super::monitor::Monitor;
 use super::qemu::{Access, Machine, memory_file, path_of};
+use crate::linux::tsc;
+use crate::messages::say;
 
 const EXTENSION: &str = "guest";
+/// Each state takes about 110 MiB. Those that were used longest ago are deleted.
 const STATES_KEPT: usize = 4;
+/// Only a guest that hangs takes this long to boot.
 const BOOT_LIMIT: Duration = Duration::from_secs(600);
 /// Quick failure, a steady clock, and no slow tests or long waits. Page-table isolation is off, as on today's CPUs.
 const KERNEL_OPTIONS: &str = "console=ttyS0 quiet panic=-1 oops=panic nmi_watchdog=0 tsc=reliable no_timer_check \
@@ -40,6 +50,7 @@ impl SavedGuest {
         };
         let path = folder.join(format!("{identity:016x}.{EXTENSION}"));
         if let Ok(state) = File::open(&path) {
+            // The time of modification serves as the time of last use.
             state.set_modified(SystemTime::now()).ok();
             return Ok(Self { state, path: Some(path) });
         }
@@ -50,7 +61,9 @@ impl SavedGuest {
 
     /// Makes the next run boot afresh.
     pub fn discard(self) {
-        self.path.map(fs::remove_file);
+        if let Some(path) = self.path {
+            fs::remove_file(path).ok();
+        }
     }
 }
 
@@ -72,14 +85,15 @@ pub fn identity(machine: &Machine, kernel: &Kernel) -> Result<u64> {
 fn lock(folder: &Path) -> io::Result<File> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     // Under sudo, HOME may be another user's, who must not choose what root resumes.
-    // SAFETY: geteuid has no requirements.
-    if fs::metadata(folder)?.uid() != unsafe { libc::geteuid() } {
+    if fs::metadata(folder)?.uid() != rustix::process::geteuid().as_raw() {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
     let lock = File::create(folder.join("lock"))?;
-    lock.lock().map(|()| lock)
+    lock.lock()?;
+    Ok(lock)
 }
 
+/// Puts a state into the cache, whole or not at all. The cache must be locked.
 fn store(mut state: &File, folder: &Path, path: &Path) -> io::Result<()> {
     let mut others: Vec<PathBuf> = fs::read_dir(folder)?.flatten().map(|entry| entry.path()).collect();
     others.retain(|other| other.extension().is_some_and(|extension| extension == EXTENSION));
@@ -90,15 +104,17 @@ fn store(mut state: &File, folder: &Path, path: &Path) -> io::Result<()> {
     let partial = folder.join("partial");
     let mut copy = File::options().write(true).create(true).truncate(true).mode(0o600).open(&partial)?;
     let stored = io::copy(&mut state, &mut copy).and_then(|_| fs::rename(&partial, path));
-    stored.inspect_err(|_| drop(fs::remove_file(&partial)))
+    if stored.is_err() {
+        fs::remove_file(&partial).ok();
+    }
+    stored
 }
 
+/// Boots a guest, and gives its state as a file in memory.
 fn boot(machine: &Machine, kernel: &Kernel) -> Result<File> {
-    ptrec_cli::say(
-        "ptrec",
-        format_args!("booting Linux {} under QEMU; later runs resume it", kernel.release),
-    );
-    let (initramfs, state) = (memory_file(&initramfs::build(kernel)?)?, memory_file(&[])?);
+    say(format_args!("booting Linux {} under QEMU; later runs resume it", kernel.release));
+    let initramfs = memory_file(&initramfs::build(kernel)?)?;
+    let state = memory_file(&[])?;
     let options = format!(
         "{KERNEL_OPTIONS} tsc_early_khz={} rdinit={INIT} LD_LIBRARY_PATH={LIBRARIES} {}",
         tsc_khz(),
@@ -121,23 +137,37 @@ fn boot(machine: &Machine, kernel: &Kernel) -> Result<File> {
 
 /// Has QEMU "migrate" the guest into a file.
 fn save(monitor: &mut Monitor, file: &Path) -> io::Result<()> {
-    // QEMU 7.2 migrates only into sockets and commands. The pipe's end says that the command wrote it all.
+    /// In bytes a second. QEMU's default is meant for a network.
+    const UNLIMITED_BANDWIDTH: u64 = 1_000_000_000_000;
+    const POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+    // QEMU 7.2 migrates only into sockets and commands, and may report completion before the command has written all.
+    // So the command also holds this pipe open, and the pipe's end says that the file is whole.
     let (mut reader, writer) = io::pipe()?;
     let writer = File::from(std::os::fd::OwnedFd::from(writer));
     monitor.begin()?;
-    monitor.execute("migrate-set-parameters", r#""max-bandwidth": 1000000000000"#)?;
-    let copy = format!("exec cat >{} 3>{}", file.display(), path_of(&writer).display());
-    monitor.execute("migrate", &format!(r#""uri": "exec:{copy}""#))?;
-    while !monitor.execute("query-migrate", "")?.contains(r#""completed""#) {
-        std::thread::sleep(Duration::from_millis(20));
+    monitor.execute("migrate-set-parameters", json!({ "max-bandwidth": UNLIMITED_BANDWIDTH }))?;
+    let uri = format!("exec:exec cat >{} 3>{}", file.display(), path_of(&writer).display());
+    monitor.execute("migrate", json!({ "uri": uri }))?;
+    loop {
+        let progress = monitor.execute("query-migrate", json!({}))?;
+        match progress["status"].as_str() {
+            Some("completed") => break,
+            Some("failed") => return Err(io::Error::other(progress.to_string())),
+            _ => std::thread::sleep(POLL_INTERVAL),
+        }
     }
     drop(writer);
-    io::copy(&mut reader, &mut io::sink()).map(drop)
+    io::copy(&mut reader, &mut io::sink())?;
+    Ok(())
 }
 
 /// The rate of the time stamp counter. The guest's own measurement fails on a busy host.
 fn tsc_khz() -> u128 {
-    let (start, first) = (Instant::now(), crate::machine::now());
-    std::thread::sleep(Duration::from_millis(100));
-    u128::from(crate::machine::now().0 - first.0) * 1_000_000 / start.elapsed().as_nanos()
+    const MEASURED_FOR: Duration = Duration::from_millis(100);
+    const NANOS_PER_MILLISECOND: u128 = 1_000_000;
+    let start = Instant::now();
+    let first = tsc::now();
+    std::thread::sleep(MEASURED_FOR);
+    u128::from(tsc::now().0 - first.0) * NANOS_PER_MILLISECOND / start.elapsed().as_nanos()
 }

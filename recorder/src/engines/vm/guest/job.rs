@@ -5,33 +5,36 @@ use std::io::{self, PipeReader, PipeWriter, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 use anyhow::{Context, Result, ensure};
+use rustix::fs::{Mode, fchmod};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group, wait};
 
-use crate::engines::vm::channel::{self, Job, Program, Sender, Stream, ToGuest, ToHost};
+use crate::engines::vm::channel::{self, Job, OutputStream, PortSender, Program, ToGuest, ToHost};
 
-/// By stream: whether its reader on the host has gone.
-static CLOSED: [AtomicBool; 2] = [const { AtomicBool::new(false) }; 2];
+/// For each [`OutputStream`], whether its reader on the host has gone.
+type ClosedStreams = Arc<[AtomicBool; 2]>;
 
 /// Runs the job to its end, and gives its status as a shell would.
-pub fn run(job: &Job, port: File, to_host: &Sender) -> Result<i32> {
-    let ((input, feed), (output, to_output), (errors, mut to_errors)) =
-        (io::pipe()?, io::pipe()?, io::pipe()?);
+pub fn run(job: &Job, port: File, to_host: &PortSender) -> Result<i32> {
+    let (stdin, to_stdin) = io::pipe()?;
+    let (from_stdout, stdout) = io::pipe()?;
+    let (from_stderr, mut stderr) = io::pipe()?;
     if job.merge_output {
-        to_errors = to_output.try_clone()?;
+        stderr = stdout.try_clone()?;
     }
-    for pipe in [&feed, &to_output, &to_errors] {
+    for pipe in [&to_stdin, &stdout, &stderr] {
         // The program may run as another user, and must be able to open /dev/stdout and the like.
-        let pipe = File::from(std::os::fd::OwnedFd::from(pipe.try_clone()?));
-        pipe.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666))?;
+        fchmod(pipe, Mode::from_raw_mode(0o666))?;
     }
+    let closed = ClosedStreams::default();
     let carriers = [
-        carry_output(Stream::Output, output, to_host.clone())?,
-        carry_output(Stream::Errors, errors, to_host.clone())?,
+        carry_output(OutputStream::Stdout, from_stdout, to_host.clone(), Arc::clone(&closed))?,
+        carry_output(OutputStream::Stderr, from_stderr, to_host.clone(), Arc::clone(&closed))?,
     ];
-    let host_input = carry_input(feed, to_host.clone())?;
+    let host_input = carry_input(to_stdin, to_host.clone())?;
     let program = match &job.program {
         Program::Ptrec => "/proc/self/exe".as_ref(),
         Program::Other(program) => program.as_os_str(),
@@ -40,15 +43,15 @@ pub fn run(job: &Job, port: File, to_host: &Sender) -> Result<i32> {
         .args(&job.arguments)
         .env_clear()
         .envs(job.environment.iter().cloned())
-        .stdin(input)
-        .stdout(to_output)
-        .stderr(to_errors)
+        .stdin(stdin)
+        .stdout(stdout)
+        .stderr(stderr)
         .process_group(0)
         .spawn()
-        .with_context(|| format!("cannot run {}", program.display()))?
-        .id() as i32;
+        .with_context(|| format!("cannot run {}", program.display()))?;
+    let child = Pid::from_child(&child);
 
-    channel::start_thread(move || obey_host(port, child, &host_input))?;
+    channel::start_thread(move || obey_host(port, child, &host_input, &closed))?;
 
     let status = reap_until(child)?;
     // Whatever the job left running would hold its pipes open.
@@ -57,25 +60,30 @@ pub fn run(job: &Job, port: File, to_host: &Sender) -> Result<i32> {
     for carrier in carriers {
         ensure!(carrier.join().is_ok(), "some of the command's output was lost");
     }
-    Ok(status.code().unwrap_or(128 + status.signal().unwrap_or(0)))
+    Ok(status.code().unwrap_or(channel::status_of_signal(status.signal().unwrap_or(0))))
 }
 
-/// Init also inherits orphans.
-fn reap_until(child: i32) -> io::Result<ExitStatus> {
-    let mut status = 0;
+/// Waits for the child. Init inherits all orphans, so others may end first.
+fn reap_until(child: Pid) -> io::Result<ExitStatus> {
     loop {
-        // SAFETY: the status is a live integer.
-        match unsafe { libc::waitpid(-1, &mut status, 0) } {
-            -1 => return Err(io::Error::last_os_error()),
-            ended if ended == child => return Ok(ExitStatus::from_raw(status)),
-            _ => {}
+        if let Some((ended, status)) = wait(WaitOptions::empty())?
+            && ended == child
+        {
+            return Ok(ExitStatus::from_raw(status.as_raw()));
         }
     }
 }
 
-fn carry_output(stream: Stream, mut pipe: PipeReader, to_host: Sender) -> io::Result<JoinHandle<()>> {
+/// Starts a thread that sends output to the host. Once the host's reader has gone, it closes the pipe, so that the
+/// program gets its SIGPIPE.
+fn carry_output(
+    stream: OutputStream,
+    mut pipe: PipeReader,
+    to_host: PortSender,
+    closed: ClosedStreams,
+) -> io::Result<JoinHandle<()>> {
     channel::start_thread(move || {
-        while !CLOSED[stream as usize].load(Relaxed) {
+        while !closed[stream as usize].load(Relaxed) {
             let chunk = channel::read_chunk(&mut pipe);
             if chunk.is_empty() || to_host.send(&ToHost::Data(stream, chunk)).is_err() {
                 break;
@@ -84,27 +92,34 @@ fn carry_output(stream: Stream, mut pipe: PipeReader, to_host: Sender) -> io::Re
     })
 }
 
-fn carry_input(mut pipe: PipeWriter, to_host: Sender) -> io::Result<mpsc::Sender<Vec<u8>>> {
+/// Starts a thread that asks the host for input, one chunk at a time. The answers go on the channel that is returned.
+fn carry_input(mut pipe: PipeWriter, to_host: PortSender) -> io::Result<mpsc::Sender<Vec<u8>>> {
     let (input, chunks) = mpsc::channel::<Vec<u8>>();
     channel::start_thread(move || {
-        while to_host.send(&ToHost::WantInput).is_ok()
-            && chunks.recv().is_ok_and(|chunk| !chunk.is_empty() && pipe.write_all(&chunk).is_ok())
-        {}
+        while to_host.send(&ToHost::WantInput).is_ok() {
+            let chunk = chunks.recv().unwrap_or_default();
+            if chunk.is_empty() || pipe.write_all(&chunk).is_err() {
+                break;
+            }
+        }
     })?;
     Ok(input)
 }
 
-fn obey_host(mut port: File, child: i32, input: &mpsc::Sender<Vec<u8>>) {
+fn obey_host(mut port: File, child: Pid, input: &mpsc::Sender<Vec<u8>>, closed: &ClosedStreams) {
     while let Ok(message) = channel::receive(&mut port) {
         match message {
-            ToGuest::Input(chunk) => drop(input.send(chunk)),
-            ToGuest::Closed(stream) => CLOSED[stream as usize].store(true, Relaxed),
-            ToGuest::Signal(signal) => {
-                // A terminal's signals reach the whole job, and others only the process that they were sent to.
-                let from_terminal = matches!(signal, libc::SIGINT | libc::SIGQUIT | libc::SIGHUP);
-                // SAFETY: kill has no requirements.
-                unsafe { libc::kill(if from_terminal { -child } else { child }, signal) };
-            }
+            ToGuest::Input(chunk) => _ = input.send(chunk),
+            ToGuest::Closed(stream) => closed[stream as usize].store(true, Relaxed),
+            // A terminal's signals reach the whole job, and others only the process that they were sent to. Either
+            // fails only if the job has ended.
+            ToGuest::Signal(number) => match Signal::from_named_raw(number) {
+                Some(signal @ (Signal::INT | Signal::QUIT | Signal::HUP)) => {
+                    _ = kill_process_group(child, signal)
+                }
+                Some(signal) => _ = kill_process(child, signal),
+                None => {}
+            },
             ToGuest::Job(_) => {}
         }
     }

@@ -1,4 +1,7 @@
 //! ptrec as the guest's init: gets the system ready, waits for one job, and runs it.
+//!
+//! Getting ready has two halves, because the host saves the guest between them. What is the same for every job, such
+//! as loading modules, comes first and is done once. The clock, the randomness and the user's files come after.
 
 mod job;
 mod system;
@@ -8,7 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 
-use super::channel::{self, Sender, ToGuest, ToHost};
+use super::channel::{self, PortSender, ToGuest, ToHost};
 use super::initramfs::INIT;
 
 /// Whether the guest's kernel started this process. In a container, an ordinary ptrec can be process 1 too.
@@ -20,14 +23,16 @@ pub fn is_init() -> bool {
 pub fn run() -> Result<u8> {
     system::boot()?;
     let mut port = open_port()?;
-    let to_host = Sender::new(port.try_clone()?);
+    let to_host = PortSender::new(port.try_clone()?);
     to_host.send(&ToHost::Booted)?;
 
     // The host saves the guest here, and resumes it for every job.
     let ToGuest::Job(job) = channel::receive(&mut port)? else { bail!("the host sent no job") };
     let status = system::prepare_for(&job).and_then(|()| job::run(&job, port, &to_host));
-    system::flush_files();
+    // Writes to the shared folders must reach the host before it stops QEMU.
+    rustix::fs::sync();
     to_host.send(&ToHost::Ended(status.map_err(|error| format!("{error:#}"))))?;
+    // The kernel panics if init ends. The host stops QEMU when it has the status.
     loop {
         std::thread::park();
     }

@@ -1,54 +1,62 @@
 //! Making the guest look like the user's machine.
 
-use std::ffi::{CString, OsStr};
+use std::ffi::CString;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::net::UdpSocket;
 use std::os::fd::AsRawFd;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, chroot, symlink};
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use rustix::fs::Mode;
+use rustix::mount::{MountFlags, mount_move};
+use rustix::process::umask;
+use rustix::system::{finit_module, sethostname};
+use rustix::time::{ClockId, Timespec, clock_settime};
 
 use crate::engines::vm::channel::{Job, OUTPUT_SHARE, ROOT_SHARE, WORK_SHARE};
 use crate::engines::vm::disk;
 use crate::engines::vm::initramfs::MODULES;
 
+const NO_FLAGS: MountFlags = MountFlags::empty();
+/// The options of every 9p share. `access=client` has the guest check permissions, since QEMU acts as one user.
 const NINE_P: &str = "trans=virtio,version=9p2000.L,msize=512000,access=client";
+/// From `linux/random.h`: makes the generator take in what has been written to it.
 const RNDRESEEDCRNG: libc::Ioctl = 0x5207;
 
 /// What does not depend on the job, and so is part of the saved state.
 pub fn boot() -> Result<()> {
-    mount("devtmpfs", "/dev", "devtmpfs", 0, "")?;
+    mount("devtmpfs", "/dev", "devtmpfs", NO_FLAGS, "")?;
     let mut modules = fs::read_dir(MODULES)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
     modules.sort();
     for path in modules {
         let module = File::open(&path)?;
-        // SAFETY: the descriptor is open, and the parameters are a C string.
-        let result = unsafe { libc::syscall(libc::SYS_finit_module, module.as_raw_fd(), c"".as_ptr(), 0) };
-        checked(result as i32).with_context(|| format!("cannot load {}", path.display()))?;
+        finit_module(&module, c"", 0)
+            .map_err(io::Error::from)
+            .with_context(|| format!("cannot load {}", path.display()))?;
     }
     start_loopback().context("cannot start the loopback interface")
 }
 
+/// Brings a resumed guest up to date, and enters the job's folder.
 pub fn prepare_for(job: &Job) -> Result<()> {
-    let time = libc::timespec {
-        tv_sec: job.unix_time.as_secs() as i64,
-        tv_nsec: job.unix_time.subsec_nanos().into(),
-    };
-    let mut random = File::options().write(true).open("/dev/urandom")?;
-    random.write_all(&job.random_seed)?;
-    // SAFETY: each pointer is to a live value of the size that the call reads.
-    unsafe {
-        checked(libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG))?;
-        checked(libc::clock_settime(libc::CLOCK_REALTIME, &time))?;
-        checked(libc::sethostname(job.host_name.as_ptr().cast(), job.host_name.len()))?;
-    }
+    reseed_random(&job.random_seed)?;
+    let time =
+        Timespec { tv_sec: job.unix_time.as_secs() as i64, tv_nsec: job.unix_time.subsec_nanos().into() };
+    clock_settime(ClockId::Realtime, time)?;
+    sethostname(&job.host_name)?;
     enter_users_files(job)?;
-    // SAFETY: umask has no requirements.
-    unsafe { libc::umask(job.umask) };
+    umask(Mode::from_raw_mode(job.umask));
     std::env::set_current_dir(&job.work_folder).context("cannot enter the current folder")
+}
+
+/// Without this, every run would get the same random numbers.
+fn reseed_random(seed: &[u8]) -> io::Result<()> {
+    let mut random = File::options().write(true).open("/dev/urandom")?;
+    random.write_all(seed)?;
+    // SAFETY: this request takes no argument.
+    checked(unsafe { libc::ioctl(random.as_raw_fd(), RNDRESEEDCRNG) })
 }
 
 /// The user's files, under a layer in memory that takes all writes but those to the job's own folders.
@@ -57,50 +65,46 @@ fn enter_users_files(job: &Job) -> Result<()> {
     // bytes twice to a file that is open for reading and appending. `directio` stops that, and older kernels ignore it.
     let writable = format!("{NINE_P},cache=mmap,directio");
     if job.work_folder == "/" {
-        mount(WORK_SHARE, "/new", "9p", 0, &writable)?;
+        mount(WORK_SHARE, "/new", "9p", NO_FLAGS, &writable)?;
     } else {
-        mount(ROOT_SHARE, "/host", "9p", libc::MS_RDONLY, &format!("{NINE_P},cache=loose"))?;
-        mount("tmpfs", "/changes", "tmpfs", 0, "")?;
+        mount(ROOT_SHARE, "/host", "9p", MountFlags::RDONLY, &format!("{NINE_P},cache=loose"))?;
+        mount("tmpfs", "/changes", "tmpfs", NO_FLAGS, "")?;
         fs::create_dir("/changes/files").and_then(|()| fs::create_dir("/changes/work"))?;
         mount(
             "overlay",
             "/new",
             "overlay",
-            0,
+            NO_FLAGS,
             "lowerdir=/host,upperdir=/changes/files,workdir=/changes/work",
         )?;
     }
     // Moving the mount as well lets programs make user namespaces, which a plain chroot forbids.
     std::env::set_current_dir("/new")?;
-    mount(".", "/", "", libc::MS_MOVE, "")?;
+    mount_move(".", "/").map_err(io::Error::from).context("cannot move the new root into place")?;
     chroot(".")?;
 
-    mount("proc", "/proc", "proc", 0, "")?;
-    mount("sysfs", "/sys", "sysfs", 0, "")?;
-    mount("tracefs", "/sys/kernel/tracing", "tracefs", 0, "").ok();
-    mount("devtmpfs", "/dev", "devtmpfs", 0, "")?;
-    mount("devpts", "/dev/pts", "devpts", 0, "")?;
-    mount("tmpfs", "/dev/shm", "tmpfs", 0, "")?;
+    mount("proc", "/proc", "proc", NO_FLAGS, "")?;
+    mount("sysfs", "/sys", "sysfs", NO_FLAGS, "")?;
+    // A kernel may be built without it.
+    mount("tracefs", "/sys/kernel/tracing", "tracefs", NO_FLAGS, "").ok();
+    mount("devtmpfs", "/dev", "devtmpfs", NO_FLAGS, "")?;
+    mount("devpts", "/dev/pts", "devpts", NO_FLAGS, "")?;
+    mount("tmpfs", "/dev/shm", "tmpfs", NO_FLAGS, "")?;
     fs::set_permissions("/dev/shm", fs::Permissions::from_mode(0o1777))?;
     for (name, descriptor) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
         symlink(format!("/proc/self/fd{descriptor}"), format!("/dev/{name}"))?;
     }
     // The job's own folders are mounted later, so the disk does not hide them.
     if let Some(file_system) = job.disk {
-        mount(disk::DEVICE, disk::MOUNT_POINT, file_system.name(), 0, file_system.mount_options())?;
+        mount(disk::DEVICE, disk::MOUNT_POINT, file_system.name(), NO_FLAGS, file_system.mount_options())?;
         fs::set_permissions(disk::MOUNT_POINT, fs::Permissions::from_mode(0o1777))?;
     }
     let mut folders = vec![(job.work_folder.as_os_str(), WORK_SHARE)];
     folders.extend(job.output_folder.as_deref().map(|folder| (folder, OUTPUT_SHARE)));
     for (folder, share) in folders.into_iter().filter(|(folder, _)| *folder != "/") {
-        mount(share, folder, "9p", 0, &writable)?;
+        mount(share, folder, "9p", NO_FLAGS, &writable)?;
     }
     Ok(())
-}
-
-pub fn flush_files() {
-    // SAFETY: sync has no requirements.
-    unsafe { libc::sync() };
 }
 
 fn start_loopback() -> io::Result<()> {
@@ -114,23 +118,14 @@ fn start_loopback() -> io::Result<()> {
     })
 }
 
-fn mount(
-    source: &str,
-    target: impl AsRef<OsStr>,
-    kind: &str,
-    flags: libc::c_ulong,
-    options: &str,
-) -> Result<()> {
-    let target = Path::new(&target);
-    let path = CString::new(target.as_os_str().as_bytes())?;
-    let (source, name, options) = (CString::new(source)?, CString::new(kind)?, CString::new(options)?);
-    let mounted = fs::create_dir_all(target).and_then(|()| {
-        // SAFETY: all four are C strings.
-        checked(unsafe {
-            libc::mount(source.as_ptr(), path.as_ptr(), name.as_ptr(), flags, options.as_ptr().cast())
-        })
-    });
-    mounted.with_context(|| format!("cannot mount {kind} on {}", target.display()))
+/// Mounts a file system, making its mount point if need be.
+fn mount(source: &str, target: impl AsRef<Path>, kind: &str, flags: MountFlags, options: &str) -> Result<()> {
+    let target = target.as_ref();
+    let try_mount = || -> io::Result<()> {
+        fs::create_dir_all(target)?;
+        Ok(rustix::mount::mount(source, target, kind, flags, CString::new(options)?.as_c_str())?)
+    };
+    try_mount().with_context(|| format!("cannot mount {kind} on {}", target.display()))
 }
 
 fn checked(result: i32) -> io::Result<()> {
