@@ -16,6 +16,7 @@ mod permissions;
 mod protected_memory;
 mod requirements;
 mod splice;
+mod statistics;
 #[path = "../support/mod.rs"]
 mod support;
 mod threads;

@@ -7,22 +7,22 @@ use anyhow::{Context, Result};
 
 use super::check;
 use super::resolve::GuestRun;
-use crate::engines::vm::Emulator;
+use crate::engines::vm::GuestRunner;
 use crate::messages::say;
 
 /// Runs the job in a guest, and returns its exit status.
 pub fn run(run: GuestRun) -> Result<u8> {
-    let emulator = Emulator::find(&run.guest)?;
+    let runner = GuestRunner::find(&run.guest)?;
     // The plugin relies on QEMU's internals, so a version that we do not know has to pass the self-test.
     if let Some(arguments) = &run.self_test_arguments
-        && !emulator.is_known_to_work()?
+        && !runner.is_known_to_work()?
     {
-        let version = emulator.qemu_version();
+        let version = runner.qemu_version();
         say(format_args!("QEMU {version} has not been tested with ptrec, so a self-test comes first"));
         check::compare_with_step(arguments).with_context(|| {
             format!("QEMU {version} does not work with the vm engine; QEMU 7.2, 10.0 and 11.1 do")
         })?;
-        emulator.remember_that_it_works();
+        runner.remember_that_it_works();
     }
-    emulator.run(run.job)
+    runner.run(run.job)
 }

@@ -45,7 +45,7 @@ impl Resource {
     }
 
     /// Raises our soft limit to the hard one.
-    pub(super) fn raise_ours(self) {
+    pub fn raise_ours(self) {
         let maximum = getrlimit(self.kernel_name()).maximum;
         // If this is refused, the lower limit stays, and errors that it causes name it.
         setrlimit(self.kernel_name(), Rlimit { current: maximum, maximum }).ok();

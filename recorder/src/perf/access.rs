@@ -31,18 +31,30 @@ pub fn describe_rings() -> String {
 /// The PT unit, if it can trace user code.
 pub fn unit() -> Result<Pmu, Unavailable> {
     let pmu = Pmu::discover().ok_or_else(|| Unavailable::no_unit(&CpuFeatures::read()))?;
-    try_tracing(&PtConfig { pmu: pmu.clone(), terms: PtTerms::default(), user: true, kernel: false })?;
+    try_tracing(&PtConfig {
+        pmu: pmu.clone(),
+        terms: PtTerms::default(),
+        user: true,
+        kernel: false,
+        syscalls: None,
+    })?;
     Ok(pmu)
 }
 
 /// Checks that the unit can trace kernel code, and that we can copy that code.
 pub fn kernel(pmu: &Pmu) -> Result<(), Unavailable> {
     KernelAccess::open()?;
-    try_tracing(&PtConfig { pmu: pmu.clone(), terms: PtTerms::default(), user: true, kernel: true })
+    try_tracing(&PtConfig {
+        pmu: pmu.clone(),
+        terms: PtTerms::default(),
+        user: true,
+        kernel: true,
+        syscalls: None,
+    })
 }
 
 fn try_tracing(config: &PtConfig) -> Result<(), Unavailable> {
-    let mut event = PtEvent::for_thread(our_tid(), config, None, RingSizes::SMALLEST)?;
+    let mut event = PtEvent::for_thread(our_tid(), config, RingSizes::SMALLEST)?;
     if !CpuFeatures::read().has_vmx {
         return Ok(());
     }

@@ -34,7 +34,7 @@ mod stream;
 mod unavailable;
 
 pub use clock::{Nanos, PerfClock};
-pub use events::{EventTarget, Pmu, PtConfig, PtTerms, SyscallTracepoints};
+pub use events::{EventTarget, Pmu, PtConfig, PtTerms};
 pub use host::{cpu_model, our_tid, read_tracefs};
 pub use rings::{DataRing, Poller, RingBudget, RingSizes, SMALLEST_AUX_AREA, is_hung_up};
 pub use stream::{

@@ -12,7 +12,7 @@ use ptrec_raw::Tid;
 use super::flags::{EngineName, Flags};
 use super::resolve::guest_settings;
 use super::status::FAILED;
-use crate::engines::vm::Emulator;
+use crate::engines::vm::GuestRunner;
 use crate::linux::{self, Tracee, procfs};
 use crate::perf::{self, Pmu, Unavailable, access};
 pub use self_test::{compare_with_step, self_test};
@@ -25,7 +25,7 @@ const ANSWER_WIDTH: usize = 5;
 pub fn check(flags: &Flags) -> Result<u8> {
     let ptrace = try_ptrace();
     let unit = access::unit();
-    let vm = Emulator::find(&guest_settings(&flags.vm)).and_then(|emulator| emulator.check());
+    let vm = GuestRunner::find(&guest_settings(&flags.vm)).and_then(|runner| runner.check());
     let pt_works = ptrace.is_ok() && unit.is_ok();
 
     let mut table = Table::default();

@@ -40,8 +40,8 @@ pub fn alone(flags: &Flags) -> Result<(ObserverSettings, Header)> {
         bail!("the {engine} engine follows one program, not whole CPUs; use --engine pt, vm or none");
     }
     let unit = access::unit().context("whole CPUs need the pt engine, which cannot work here")?;
-    let (pt, header) = pt::resolve(unit, flags)?;
-    settings.keeps_kernel_code = pt.config.kernel;
+    let (pt, header) = pt::configure(unit, flags)?;
+    settings.keeps_kernel_code = pt.kernel;
     settings.pt = Some(pt);
     Ok((settings, header))
 }

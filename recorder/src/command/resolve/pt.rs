@@ -16,8 +16,15 @@ pub fn refuse_changed_cpuid(flags: &Flags) -> Result<()> {
     Ok(())
 }
 
-/// The settings for a unit that [`access::unit`] has found, and the header that tells a decoder about them.
+/// The `pt` engine's settings, and its header.
 pub fn resolve(pmu: Pmu, flags: &Flags) -> Result<(PtSettings, Header)> {
+    let (config, header) = configure(pmu, flags)?;
+    let only = flags.only.as_deref().map(Only::new);
+    Ok((PtSettings::new(config, flags.pt.buffer_size, only)?, header))
+}
+
+/// The configuration of a unit that [`access::unit`] has found, and the header that tells a decoder about it.
+pub fn configure(pmu: Pmu, flags: &Flags) -> Result<(PtConfig, Header)> {
     let mut header = header::describe_with_unit(flags);
     let user = !flags.pt.no_user;
     let kernel = match why_no_kernel_code(&pmu, flags)? {
@@ -48,9 +55,7 @@ pub fn resolve(pmu: Pmu, flags: &Flags) -> Result<(PtSettings, Header)> {
         only_syscalls: flags.pt.syscall.clone(),
     };
     header::set_hardware(&mut header, hardware);
-    let config = PtConfig { pmu, terms, user, kernel };
-    let only = flags.only.as_deref().map(Only::new);
-    Ok((PtSettings::new(config, syscalls, flags.pt.buffer_size, only)?, header))
+    Ok((PtConfig { pmu, terms, user, kernel, syscalls }, header))
 }
 
 /// Kernel code is recorded wherever it can be. Only if a flag asks for it is it an error that it cannot.

@@ -10,10 +10,10 @@ use perf_event::Counter;
 use ptrec_cli::file_size;
 use ptrec_raw::GapCause;
 
-use super::ObserverSettings;
 use super::ring::{CpuRing, SMALLEST_RING};
 use super::round::{RingKind, Round};
 use super::scope::{Scope, ScopeEvents};
+use super::settings::ObserverSettings;
 use super::tally::Tally;
 use crate::linux::tsc;
 use crate::output::Output;
@@ -70,8 +70,7 @@ impl CpuDrainer {
                     && settings.cpus.contains(&cpu)
                 {
                     // Its own data ring gets only the driver's records.
-                    let event =
-                        PtEvent::for_cpu(cpu, &pt.config, RingSizes { data: SMALLEST_RING, ..sizes })?;
+                    let event = PtEvent::for_cpu(cpu, pt, RingSizes { data: SMALLEST_RING, ..sizes })?;
                     drainer.streams.push(PtStream::of_cpu(
                         event,
                         output.new_cpu_stream(cpu),

@@ -14,10 +14,10 @@ use ptrec_raw::perf::{PerfRecord, RawRecord, Sample, SampleId};
 use ptrec_raw::{CodeSource, EventKind, Pid, Record, TaskEvent, TaskEventKind, Ticks, Tid};
 use rustc_hash::FxHashSet;
 
-use super::ObserverSettings;
 use super::processes::{self, FileCopier};
 use super::round::{RecordQueue, RingKind, Round};
 use super::scope::Scope;
+use super::settings::ObserverSettings;
 use super::tally::Tally;
 use super::tracepoints::{LivePrinter, SampleReader};
 use crate::linux::{Region, procfs};

@@ -4,9 +4,9 @@ use anyhow::{Context, Result};
 use perf_event::Counter;
 use perf_event::events::{Software, Tracepoint};
 
-use super::ObserverSettings;
 use super::round::RingKind;
 use super::scope::ScopeEvents;
+use super::settings::ObserverSettings;
 use crate::perf::access::TextPokeRing;
 use crate::perf::events::{builder, set_filter};
 use crate::perf::{DataRing, EventTarget, ParanoidLevel, Unavailable};

@@ -6,21 +6,24 @@ use perf_event::events::Software;
 use ptrec_raw::Pid;
 
 use super::tracepoints::{SampledStacks, SelectedTracepoint};
-use crate::engines::pt;
-use crate::perf::{EventTarget, ParanoidLevel, Unavailable};
+use crate::perf::{EventTarget, ParanoidLevel, PtConfig, Unavailable};
 
 pub struct ObserverSettings {
     pub online_cpus: BTreeSet<u32>,
     /// Those whose work is recorded. What changes code is followed on all.
     pub cpus: BTreeSet<u32>,
+    /// Processes that are not recorded, such as ptrec itself.
     pub left_out: BTreeSet<Pid>,
-    pub pt: Option<pt::PtSettings>,
+    /// How PT traces those CPUs, if instructions are recorded.
+    pub pt: Option<PtConfig>,
     /// Whether threads' lives go into the recording. An engine's supervisor writes them itself.
     pub records_tasks: bool,
+    /// Whether the files that processes map are copied into the recording.
     pub keeps_user_code: bool,
     pub keeps_kernel_code: bool,
     pub tracepoints: Vec<SelectedTracepoint>,
     pub stacks: SampledStacks,
+    /// Whether tracepoints are printed as they arrive.
     pub is_live: bool,
     /// What `--buffer-size` says.
     pub ring_bytes: Option<u64>,

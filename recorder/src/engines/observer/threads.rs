@@ -13,11 +13,11 @@ use anyhow::{Context, Result};
 use parking_lot::Mutex;
 use ptrec_raw::GapCause;
 
-use super::ObserverSettings;
 use super::drainer::CpuDrainer;
 use super::processor::RecordProcessor;
 use super::round::Round;
 use super::scope::Scope;
+use super::settings::ObserverSettings;
 use super::tally::Tally;
 use crate::linux::start_worker;
 use crate::output::Output;

@@ -13,13 +13,13 @@ use anyhow::{Context, Result, bail};
 use parking_lot::Mutex;
 use perf_event::Counter;
 use ptrec_cli::file_size;
-use ptrec_raw::{Address, Event, EventKind, GapCause, Generation, SpaceId, StreamOffset, Tid};
+use ptrec_raw::{Address, EventKind, GapCause, Generation, SpaceId, Tid};
 use rustc_hash::FxHashMap;
 
-use super::PtSettings;
 use super::address_filter::AddressFilter;
 use super::copier::{self, CopierRequest};
 use super::drainer::Drainer;
+use super::settings::PtSettings;
 use crate::engines::interface::{Ending, Engine, EngineReport, Origin, StopOutcome};
 use crate::linux::{Maps, SpaceFiles, Stop, Thread, start_worker, tsc};
 use crate::output::{Output, jit_files};
@@ -28,12 +28,11 @@ use crate::perf::code::{AddressSpaceReader, KernelCode};
 use crate::perf::events::open_sideband;
 use crate::perf::{
     Backlog, DrainStatus, EventTarget, PerfClock, Poller, PtConfig, PtEvent, PtStream, RingBudget,
-    SyscallTracepoints, Unavailable, is_hung_up, our_tid, start_writer,
+    Unavailable, is_hung_up, our_tid, start_writer,
 };
 
 pub struct Pt {
     config: PtConfig,
-    syscalls: Option<SyscallTracepoints>,
     budget: RingBudget,
     filter: Option<AddressFilter>,
     output: Arc<Output>,
@@ -65,14 +64,14 @@ struct SetupOutcome {
 
 impl Pt {
     pub fn start(settings: PtSettings, output: Arc<Output>) -> Result<Self> {
-        let PtSettings { config, syscalls, ring_bytes, filter } = settings;
+        let PtSettings { config, ring_bytes, filter } = settings;
         let clock = PerfClock::new();
         let poller = Poller::new()?;
         let backlog = Backlog::default();
 
         // The first event of a kind patches the kernel, so these are opened before its code is copied.
         let mut kept_open = vec![open_sideband(our_tid())?];
-        if let Some(syscalls) = syscalls {
+        if let Some(syscalls) = config.syscalls {
             kept_open.extend(syscalls.open(EventTarget::Thread(our_tid()), None)?);
         }
         let (kernel, text_poke_rings) = if config.kernel {
@@ -95,7 +94,6 @@ impl Pt {
         let for_drainer = Arc::clone(&shared);
         Ok(Self {
             config,
-            syscalls,
             budget: RingBudget::new(ring_bytes),
             filter,
             output,
@@ -133,7 +131,7 @@ impl Pt {
         let was_last = *threads.get() == 0;
         let mut drainer = self.shared.drainer.lock();
         // Without syscall events nothing tells of a seccomp or socket filter, which may be freed with its process.
-        drainer.sideband.kernel_may_have_new_code |= was_last && self.syscalls.is_none();
+        drainer.sideband.kernel_may_have_new_code |= was_last && self.config.syscalls.is_none();
         drainer.round();
         if was_last {
             threads.remove();
@@ -145,10 +143,7 @@ impl Pt {
 
     /// Gives a thread a stream that is one gap. The rest of its process is still recorded.
     fn leave_untraced(&mut self, thread: Thread, why: Unavailable) {
-        let gap = EventKind::Gap { cause: GapCause::Unsupported(why.cause.clone()), address: None };
-        let at_start = |kind| Event { anchor: Some(StreamOffset(0)), time: tsc::now(), kind };
-        let events = [at_start(gap), at_start(EventKind::Detach)];
-        self.output.new_stream(thread).append(&[], &events);
+        self.output.add_unrecorded_thread(thread, Some(GapCause::Unsupported(why.cause.clone())));
         self.setup.untraced.push(why);
     }
 }
@@ -190,7 +185,7 @@ impl Engine for Pt {
         self.enter_space(tid, space);
 
         let sizes = self.budget.for_new_thread(&self.shared.drainer.lock().live_rings());
-        let mut event = match PtEvent::for_thread(tid, &self.config, self.syscalls, sizes) {
+        let mut event = match PtEvent::for_thread(tid, &self.config, sizes) {
             Ok(event) => event,
             Err(why) => {
                 self.leave_untraced(thread, why);

@@ -28,7 +28,7 @@ pub const OUTPUT_SHARE: &str = "output";
 /// The one command that a guest runs, and its surroundings.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Job {
-    pub program: Program,
+    pub program: JobProgram,
     pub arguments: Vec<OsString>,
     pub environment: Vec<(OsString, OsString)>,
     pub work_folder: OsString,
@@ -45,7 +45,7 @@ pub struct Job {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub enum Program {
+pub enum JobProgram {
     Ptrec,
     Other(OsString),
 }

@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use super::qemu::{find_tool, path_of};
@@ -16,8 +15,8 @@ pub const DEVICE: &str = "/dev/vda";
 /// The file is sparse, so it takes only the space that is written.
 const SIZE: u64 = 4 << 30;
 
-/// The values of `--vm-disk`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, ValueEnum, Serialize, Deserialize)]
+/// What the disk can be formatted with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum FileSystem {
     Ext4,
     Xfs,

@@ -11,14 +11,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::kernel::Kernel;
+use super::kernel::GuestKernel;
 
 pub const INIT: &str = "/ptrec";
 pub const LIBRARIES: &str = "/libraries";
 /// Their names sort in the order in which to load them.
 pub const MODULES: &str = "/modules";
 
-pub fn build(kernel: &Kernel) -> Result<Vec<u8>> {
+pub fn build(kernel: &GuestKernel) -> Result<Vec<u8>> {
     let read = |path: &Path| fs::read(path).with_context(|| format!("cannot read {}", path.display()));
     let mut archive = Cpio::default();
     archive.file(Path::new(INIT), &read(Path::new("/proc/self/exe"))?);

@@ -26,7 +26,7 @@ const MODULE_FOLDERS: [&str; 2] = ["lib/modules", "usr/lib/modules"];
 const HOW_TO_GET_ONE: &str = "Install the package linux-image-amd64 (on Ubuntu, linux-image-generic), \
     or unpack a kernel's packages into one folder with `dpkg -x` and give its vmlinuz to --vm-kernel";
 
-pub struct Kernel {
+pub struct GuestKernel {
     pub image: PathBuf,
     pub release: String,
     /// The folder of its modules.
@@ -38,7 +38,7 @@ pub struct Kernel {
     needed: Vec<&'static str>,
 }
 
-impl Kernel {
+impl GuestKernel {
     /// The kernel that the user named, or else the newest usable one that is installed or unpacked in `cache`.
     pub fn find(named: Option<&Path>, cache: Option<&Path>, disk: Option<FileSystem>) -> Result<Self> {
         if let Some(image) = named {

@@ -95,7 +95,7 @@ impl Qemu {
 }
 
 /// What a guest is made of. A saved state fits only the same machine.
-pub struct Machine {
+pub struct VirtualMachine {
     pub qemu: Qemu,
     pub cpus: u8,
     pub memory_mib: u64,
@@ -108,7 +108,7 @@ pub struct Machine {
 
 /// What a guest can reach outside itself, besides reading the user's files.
 #[derive(Clone, Copy, Default)]
-pub struct Access<'a> {
+pub struct HostAccess<'a> {
     pub work_folder: Option<&'a Path>,
     pub output_folder: Option<&'a Path>,
     pub address_log: Option<&'a Path>,
@@ -116,7 +116,7 @@ pub struct Access<'a> {
 }
 
 /// A running QEMU. It ends when this is dropped, or when ptrec dies.
-pub struct Guest {
+pub struct RunningGuest {
     process: Child,
     pub port: UnixStream,
     version: String,
@@ -125,9 +125,9 @@ pub struct Guest {
     _plugin: File,
 }
 
-impl Machine {
+impl VirtualMachine {
     /// Starts QEMU. `complete` adds what it boots or resumes from.
-    pub fn start(&self, access: Access, complete: impl FnOnce(&mut Command)) -> Result<Guest> {
+    pub fn start(&self, access: HostAccess, complete: impl FnOnce(&mut Command)) -> Result<RunningGuest> {
         let plugin = memory_file(PLUGIN)?;
         let messages = memory_file(&[])?;
         let console = memory_file(&[])?;
@@ -163,7 +163,7 @@ impl Machine {
         complete(&mut command);
         let process =
             command.spawn().with_context(|| format!("cannot run {}", self.qemu.program.display()))?;
-        Ok(Guest {
+        Ok(RunningGuest {
             process,
             port,
             version: self.qemu.version.clone(),
@@ -172,7 +172,7 @@ impl Machine {
         })
     }
 
-    fn plugin_option(&self, plugin: &File, access: Access) -> OsString {
+    fn plugin_option(&self, plugin: &File, access: HostAccess) -> OsString {
         let mut text = path_of(plugin).into_os_string();
         if let Some(folder) = access.address_log {
             text.push(option(",address-log=", folder));
@@ -184,7 +184,7 @@ impl Machine {
     }
 
     /// Adds the serial port to the guest's init, the monitor, the disk and the shared folders.
-    fn add_devices(&self, command: &mut Command, guest_port: RawFd, access: Access) {
+    fn add_devices(&self, command: &mut Command, guest_port: RawFd, access: HostAccess) {
         command.args(["-chardev", &format!("socket,id=port,fd={guest_port}")]);
         command.args(["-device", "virtio-serial-pci,max_ports=2", "-device", "virtserialport,chardev=port"]);
         if let Some(socket) = access.monitor {
@@ -209,7 +209,7 @@ impl Machine {
     }
 }
 
-impl Guest {
+impl RunningGuest {
     /// Ends QEMU, and gives an error with the end of its messages and of the guest's console.
     pub fn failure(mut self, what: &str) -> anyhow::Error {
         self.end();
@@ -232,7 +232,7 @@ impl Guest {
     }
 }
 
-impl Drop for Guest {
+impl Drop for RunningGuest {
     fn drop(&mut self) {
         self.end();
     }

@@ -21,7 +21,7 @@ const FORWARDED: [i32; 5] = [libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::S
 /// After so many requests to end, the guest is taken to hang, and is stopped at once.
 const MOST_REQUESTS_TO_END: u32 = 3;
 
-pub enum Outcome {
+pub enum JobOutcome {
     /// The status as a shell gives it.
     Ended(i32),
     NotStarted(String),
@@ -29,7 +29,7 @@ pub enum Outcome {
 }
 
 /// Sends the job, and relays until it has ended.
-pub fn run(job: Job, port: &mut UnixStream) -> io::Result<Outcome> {
+pub fn run(job: Job, port: &mut UnixStream) -> io::Result<JobOutcome> {
     let to_guest = PortSender::new(port.try_clone()?);
     // All that can fail comes first, so that the command either runs to its end or does not start.
     let (announce_job, job_is_sent) = mpsc::channel();
@@ -38,7 +38,7 @@ pub fn run(job: Job, port: &mut UnixStream) -> io::Result<Outcome> {
     let mut stdout = unbuffered(io::stdout().as_fd())?;
     let mut stderr = unbuffered(io::stderr().as_fd())?;
     if to_guest.send(&ToGuest::Job(Box::new(job))).is_err() {
-        return Ok(Outcome::GuestDied);
+        return Ok(JobOutcome::GuestDied);
     }
     announce_job.send(()).ok();
     // A failure to send is ignored here, because the next attempt to receive then fails too.
@@ -54,11 +54,13 @@ pub fn run(job: Job, port: &mut UnixStream) -> io::Result<Outcome> {
                 }
             }
             Ok(ToHost::WantInput) => _ = want_input.send(()),
-            Ok(ToHost::Ended(result)) => return Ok(result.map_or_else(Outcome::NotStarted, Outcome::Ended)),
+            Ok(ToHost::Ended(result)) => {
+                return Ok(result.map_or_else(JobOutcome::NotStarted, JobOutcome::Ended));
+            }
             Ok(ToHost::Booted) | Err(_) => {
                 return Ok(match abandoned_for.try_recv() {
-                    Ok(signal) => Outcome::Ended(channel::status_of_signal(signal)),
-                    Err(_) => Outcome::GuestDied,
+                    Ok(signal) => JobOutcome::Ended(channel::status_of_signal(signal)),
+                    Err(_) => JobOutcome::GuestDied,
                 });
             }
         }

@@ -19,9 +19,9 @@ use serde_json::json;
 
 use super::channel::{self, ToHost};
 use super::initramfs::{self, INIT, LIBRARIES};
-use super::kernel::Kernel;
+use super::kernel::GuestKernel;
 use super::monitor::Monitor;
-use super::qemu::{Access, Machine, memory_file, path_of};
+use super::qemu::{HostAccess, VirtualMachine, memory_file, path_of};
 use crate::linux::tsc;
 use crate::messages::say;
 
@@ -41,7 +41,11 @@ pub struct SavedGuest {
 }
 
 impl SavedGuest {
-    pub fn load_or_boot(machine: &Machine, kernel: &Kernel, cache: Option<&Path>) -> Result<Self> {
+    pub fn load_or_boot(
+        machine: &VirtualMachine,
+        kernel: &GuestKernel,
+        cache: Option<&Path>,
+    ) -> Result<Self> {
         let identity = identity(machine, kernel)?;
         // The lock makes others who want the same guest wait for this boot.
         let usable = cache.and_then(|folder| Some((folder, lock(folder).ok()?)));
@@ -68,7 +72,7 @@ impl SavedGuest {
 }
 
 /// Changes whenever a saved state could stop fitting. The host's boot stands for its CPU's clock rate.
-pub fn identity(machine: &Machine, kernel: &Kernel) -> Result<u64> {
+pub fn identity(machine: &VirtualMachine, kernel: &GuestKernel) -> Result<u64> {
     let mut hasher = DefaultHasher::new();
     for path in [Path::new("/proc/self/exe"), &machine.qemu.program, &kernel.image] {
         let file = fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
@@ -111,7 +115,7 @@ fn store(mut state: &File, folder: &Path, path: &Path) -> io::Result<()> {
 }
 
 /// Boots a guest, and gives its state as a file in memory.
-fn boot(machine: &Machine, kernel: &Kernel) -> Result<File> {
+fn boot(machine: &VirtualMachine, kernel: &GuestKernel) -> Result<File> {
     say(format_args!("booting Linux {} under QEMU; later runs resume it", kernel.release));
     let initramfs = memory_file(&initramfs::build(kernel)?)?;
     let state = memory_file(&[])?;
@@ -121,7 +125,7 @@ fn boot(machine: &Machine, kernel: &Kernel) -> Result<File> {
         machine.boot_options
     );
     let (mut monitor, other_end) = Monitor::pair().context("cannot make a socket for QEMU's monitor")?;
-    let mut guest = machine.start(Access::default(), |qemu| {
+    let mut guest = machine.start(HostAccess::default(), |qemu| {
         qemu.arg("-kernel").arg(&kernel.image).arg("-initrd").arg(path_of(&initramfs));
         other_end.give_to(qemu.args(["-append", &options]));
     })?;

@@ -9,7 +9,6 @@ use perf_event::{Builder, Clock, Counter};
 use perf_event_open_sys::ioctls;
 use ptrec_raw::Tid;
 
-use super::pmu::{Pmu, PtTerms};
 use super::records::SAMPLE_ID;
 
 /// Begins every event of ours. Events that share a ring must agree on the clock, and on the `sample_id` of records.
@@ -40,30 +39,6 @@ impl EventTarget {
             Self::Inherited { tid, cpu } => builder.observe_pid(tid.0).one_cpu(cpu as usize).inherit(true),
         };
         builder
-    }
-}
-
-/// What PT is to trace, and how: what `-e intel_pt/TERMS/uk` says to perf.
-#[derive(Clone, Debug)]
-pub struct PtConfig {
-    pub pmu: Pmu,
-    pub terms: PtTerms,
-    /// Whether user code is traced.
-    pub user: bool,
-    /// Whether kernel code is traced.
-    pub kernel: bool,
-}
-
-impl PtConfig {
-    /// Opens a PT event. It is disabled, because the driver can start only once it has an AUX area.
-    pub fn open(&self, target: EventTarget, aux_bytes: u64) -> io::Result<Counter> {
-        // The builder has no constructor for a PMU's own type, so that of a dummy event is overwritten.
-        let mut builder = target.builder(Software::DUMMY);
-        builder.attrs_mut().type_ = self.pmu.event_type;
-        builder.attrs_mut().config = self.pmu.config(self.terms, aux_bytes);
-        builder.enabled(false).exclude_user(!self.user).exclude_kernel(!self.kernel);
-        // The drainer is woken at a quarter, which leaves the rest for the time that it takes to come.
-        builder.sample_period(1).aux_watermark((aux_bytes / 4) as u32).build()
     }
 }
 

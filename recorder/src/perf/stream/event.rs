@@ -23,16 +23,11 @@ pub struct PtEvent {
 
 impl PtEvent {
     /// Prepares to trace a thread, with its sideband.
-    pub fn for_thread(
-        tid: Tid,
-        config: &PtConfig,
-        syscalls: Option<SyscallTracepoints>,
-        sizes: RingSizes,
-    ) -> Result<Self, Unavailable> {
-        let sees_kernel = config.kernel || syscalls.is_some();
+    pub fn for_thread(tid: Tid, config: &PtConfig, sizes: RingSizes) -> Result<Self, Unavailable> {
+        let sees_kernel = config.kernel || config.syscalls.is_some();
         let level = if sees_kernel { ParanoidLevel::Kernel } else { ParanoidLevel::User };
         let mut event = Self::open(EventTarget::Thread(tid), config, sizes, level)?;
-        event.add_sideband(tid, syscalls).map_err(|error| Unavailable::from_open(&error, level))?;
+        event.add_sideband(tid, config.syscalls).map_err(|error| Unavailable::from_open(&error, level))?;
         Ok(event)
     }
 

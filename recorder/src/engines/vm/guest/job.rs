@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::{Mode, fchmod};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group, wait};
 
-use crate::engines::vm::channel::{self, Job, OutputStream, PortSender, Program, ToGuest, ToHost};
+use crate::engines::vm::channel::{self, Job, JobProgram, OutputStream, PortSender, ToGuest, ToHost};
 
 /// For each [`OutputStream`], whether its reader on the host has gone.
 type ClosedStreams = Arc<[AtomicBool; 2]>;
@@ -36,8 +36,8 @@ pub fn run(job: &Job, port: File, to_host: &PortSender) -> Result<i32> {
     ];
     let host_input = carry_input(to_stdin, to_host.clone())?;
     let program = match &job.program {
-        Program::Ptrec => "/proc/self/exe".as_ref(),
-        Program::Other(program) => program.as_os_str(),
+        JobProgram::Ptrec => "/proc/self/exe".as_ref(),
+        JobProgram::Other(program) => program.as_os_str(),
     };
     let child = Command::new(program)
         .args(&job.arguments)

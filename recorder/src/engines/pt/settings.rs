@@ -1,0 +1,22 @@
+//! What the `pt` engine is to do. It is settled before the program starts.
+
+use anyhow::Result;
+
+use super::address_filter::AddressFilter;
+use crate::engines::only::Only;
+use crate::perf::PtConfig;
+
+pub struct PtSettings {
+    pub config: PtConfig,
+    /// The size of each AUX area, if the user has chosen one.
+    pub ring_bytes: Option<u64>,
+    pub(super) filter: Option<AddressFilter>,
+}
+
+impl PtSettings {
+    /// Fails if `only` is given and the unit has no address filters.
+    pub fn new(config: PtConfig, ring_bytes: Option<u64>, only: Option<Only>) -> Result<Self> {
+        let filter = only.map(|only| AddressFilter::new(only, config.pmu.address_ranges)).transpose()?;
+        Ok(Self { config, ring_bytes, filter })
+    }
+}
