@@ -7,7 +7,7 @@ use super::{header, pt};
 use crate::command::flags::{EngineName, Flags};
 use crate::engines::EngineSettings;
 use crate::engines::only::Only;
-use crate::engines::software::{Method, SoftwareSettings};
+use crate::engines::software::{ExecutionMethod, SoftwareSettings};
 use crate::messages::say;
 use crate::perf::access;
 
@@ -47,7 +47,7 @@ fn in_hardware(flags: &Flags) -> Result<(EngineSettings, Header)> {
 
 fn in_software(flags: &Flags, name: EngineName) -> Result<(EngineSettings, Header)> {
     refuse_pt_flags(flags, name)?;
-    let method = if name == EngineName::Soft { Method::Translate } else { Method::Step };
+    let method = if name == EngineName::Soft { ExecutionMethod::Translate } else { ExecutionMethod::Step };
     let mut settings = SoftwareSettings::new(method, flags.cpuid_level(), flags.repeatable)?;
     settings.measures_time = flags.stats;
     let mut header = header::describe(name, flags);

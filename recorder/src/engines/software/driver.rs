@@ -12,7 +12,7 @@ use ptrec_raw::{Address, EventKind, GapCause};
 
 use super::dbt::{Dispatcher, Served, TranslatedThread, Translator};
 use super::shared::recorded_thread::RecordedThread;
-use super::step::{AmendSeccompFilter, KnownTrapAction, Step, StepContext};
+use super::step::{AmendSeccompFilter, KnownTrapAction, SingleStep, StepContext};
 use crate::engines::interface::{Ending, StopOutcome};
 use crate::linux::{Doorbell, Registers, Stop, Thread};
 
@@ -33,7 +33,7 @@ pub struct ThreadDriver {
 
 enum State {
     Stopped,
-    Stepping(Box<Step>),
+    Stepping(Box<SingleStep>),
     Translated,
 }
 
@@ -79,7 +79,9 @@ impl ThreadDriver {
         self.recorded.stream.lock().resume_at(registers.ip());
         // An instruction that is emulated needs no step, and the next one is looked at in its turn.
         while self.recorded.only_steps || self.must_step(registers.ip()) {
-            if let Some(step) = self.with_step_context(|context, _| Step::prepare(context, &mut registers))? {
+            if let Some(step) =
+                self.with_step_context(|context, _| SingleStep::prepare(context, &mut registers))?
+            {
                 let resumed = step.resume(tracee);
                 self.state = State::Stepping(Box::new(step));
                 return Ok(resumed?);
@@ -104,7 +106,8 @@ impl ThreadDriver {
     /// Reads the name of a thread in any state, and returns whether it has changed.
     ///
     /// A thread that is running is stopped, to find the instruction at which the name begins. One that is in a
-    /// syscall is left alone, since stopping it could cut that syscall short. Its name goes before the syscall's result.
+    /// syscall is left alone, since stopping it could cut that syscall short. Its name goes before the syscall's
+    /// result.
     pub fn look_for_new_name(&mut self) -> bool {
         let Some(name) = self.recorded.read_new_name() else { return false };
         let mut stream = self.recorded.stream.lock();
@@ -235,7 +238,7 @@ impl ThreadDriver {
                 translated.restore_registers(thread, &self.translator.borrow()).ok();
             }
             (State::Stepping(_), _) => {
-                Step::abandon(thread.tracee).ok();
+                SingleStep::abandon(thread.tracee).ok();
             }
             _ => {}
         }

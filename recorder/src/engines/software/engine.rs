@@ -11,9 +11,9 @@ use rustc_hash::FxHashMap;
 
 use super::dbt::{Dispatcher, Translator};
 use super::driver::ThreadDriver;
-use super::shared::address_space::AddressSpace;
 use super::shared::context::{EngineContext, SoftwareSettings};
 use super::shared::counters::Counters;
+use super::shared::recorded_space::RecordedSpace;
 use super::shared::thread_names::Renaming;
 use crate::engines::interface::{Ending, Engine, EngineReport, Origin, StopOutcome};
 use crate::engines::only::Only;
@@ -33,8 +33,7 @@ impl Software {
         output: Arc<Output>,
         doorbell: Arc<Doorbell>,
     ) -> Self {
-        let counters =
-            if settings.measures_time { Counters::with_stopwatches() } else { Counters::default() };
+        let counters = if settings.measures_time { Counters::with_timers() } else { Counters::default() };
         Self {
             context: Rc::new(EngineContext::new(settings, only, output, counters)),
             dispatcher: Dispatcher::new(doorbell),
@@ -43,8 +42,8 @@ impl Software {
     }
 
     /// The address space of a thread that shares none with a recorded thread.
-    fn new_space(&self, thread: Thread, origin: Origin, files: &SpaceFiles) -> Result<AddressSpace> {
-        let mut space = AddressSpace::new(thread, files, &self.context);
+    fn new_space(&self, thread: Thread, origin: Origin, files: &SpaceFiles) -> Result<RecordedSpace> {
+        let mut space = RecordedSpace::new(thread, files, &self.context);
         match origin {
             Origin::Launched => space.prepare_program(thread)?,
             Origin::Running => {
@@ -71,7 +70,7 @@ impl Software {
     }
 }
 
-fn new_translator(space: AddressSpace) -> Rc<RefCell<Translator>> {
+fn new_translator(space: RecordedSpace) -> Rc<RefCell<Translator>> {
     Rc::new(RefCell::new(Translator::new(space)))
 }
 
@@ -93,7 +92,7 @@ impl Engine for Software {
 
     fn exec(&mut self, thread: Thread, former: Tid, path: &[u8], files: Option<&SpaceFiles>) -> Result<()> {
         let Some(driver) = self.threads.remove(&former) else { return Ok(()) };
-        let space = files.map(|files| AddressSpace::new(thread, files, &self.context));
+        let space = files.map(|files| RecordedSpace::new(thread, files, &self.context));
         let driver = self.threads.entry(thread.tid()).insert_entry(driver).into_mut();
         driver.leave_program(thread, path, &mut self.dispatcher);
         match space {

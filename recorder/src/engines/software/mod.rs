@@ -20,4 +20,4 @@ mod shared;
 mod step;
 
 pub use engine::Software;
-pub use shared::context::{Method, SoftwareSettings};
+pub use shared::context::{ExecutionMethod, SoftwareSettings};

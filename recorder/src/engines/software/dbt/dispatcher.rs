@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use ptrec_raw::Tid;
 
-use super::pack::{Log, PackScheduler};
+use super::pack::{PackScheduler, ThreadLog};
 use crate::linux::Doorbell;
 
 /// The index of a thread's flag at the doorbell. It is used again when the thread has left.
@@ -31,7 +31,7 @@ impl Dispatcher {
         &self.doorbell
     }
 
-    pub(super) fn register(&mut self, tid: Tid, log: Arc<Log>) -> Result<FlagIndex> {
+    pub(super) fn register(&mut self, tid: Tid, log: Arc<ThreadLog>) -> Result<FlagIndex> {
         let flag = self.free_flags.pop().unwrap_or(FlagIndex(self.threads.len()));
         ensure!(
             flag.0 < self.doorbell.flags().len(),
@@ -61,7 +61,7 @@ impl Dispatcher {
     }
 
     /// A log that has a full chunk. Threads take turns.
-    pub fn next_to_pack(&mut self) -> Option<(Tid, Arc<Log>)> {
+    pub fn next_to_pack(&mut self) -> Option<(Tid, Arc<ThreadLog>)> {
         let (index, log) = self.packing.next_to_pack()?;
         Some((self.threads[index], log))
     }

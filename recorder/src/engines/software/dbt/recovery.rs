@@ -5,15 +5,16 @@
 //!
 //! 1. Its RIP is looked up in the code cache. The [recovery point](super::runtime::RecoveryPoint) there says which
 //!    registers are in their slots, and how far the program has come.
-//! 2. [`restore_registers`] takes those registers and GS from the slots, and sets RIP to the program's next instruction.
-//!    The flags and the stack are already right. The thread is now just as it would be if it had stopped natively.
-//! 3. [`Recovered::record`] packs the log, and then adds what has retired since its last entry. That is the first part of
-//!    the fragment, or all up to an exit that was not logged yet, or a syscall.
+//! 2. [`restore_registers`] takes those registers and GS from the slots, and sets RIP to the program's next
+//!    instruction. The flags and the stack are already right. The thread is now just as it would be if it had stopped
+//!    natively.
+//! 3. [`Recovered::record`] packs the log, and then adds what has retired since its last entry. That is the first part
+//!    of the fragment, or all up to an exit that was not logged yet, or a syscall.
 //!
-//! The rest is the supervisor's work. If it passes a signal on, the kernel builds the signal frame from the program's own
-//! registers, so a handler sees nothing of ours. The thread stops again before the handler's first instruction, and enters
-//! translated code there as at any other address. `rt_sigreturn` later restores an address of the program's, which is
-//! looked up like an indirect branch's target, and most often gets a fragment of its own.
+//! The rest is the supervisor's work. If it passes a signal on, the kernel builds the signal frame from the program's
+//! own registers, so a handler sees nothing of ours. The thread stops again before the handler's first instruction, and
+//! enters translated code there as at any other address. `rt_sigreturn` later restores an address of the program's,
+//! which is looked up like an indirect branch's target, and most often gets a fragment of its own.
 //!
 //! An instruction that faults has not retired, so its recovery point names that very instruction as the next.
 
@@ -23,13 +24,13 @@ use anyhow::{Context, Result};
 use ptrec_raw::{Address, EventKind};
 use ptrec_x86::SYSCALL_LENGTH;
 
-use super::pack::{FragmentId, Log};
+use super::pack::{FragmentId, ThreadLog};
 use super::runtime::routines::SIGNAL_FRAME_RIP;
 use super::runtime::{CacheAddress, LogPosition, Progress, SyscallClass};
 use super::translator::Translator;
 use crate::engines::interface::Unsupported;
 use crate::engines::software::shared::recorded_thread::RecordedThread;
-use crate::engines::software::shared::stream::Stream;
+use crate::engines::software::shared::stream::ThreadStream;
 use crate::engines::software::shared::syscall_effects;
 use crate::engines::software::step::USES_TRAP_FLAG;
 use crate::linux::{Registers, Stop, TRAP_FLAG, Thread, tsc};
@@ -53,7 +54,7 @@ pub struct Recovered {
 /// Gives a thread that has stopped in translated code the program's own registers.
 ///
 /// This is all that the program needs to run on natively. It does no packing, so it works after a panic there too.
-pub fn restore_registers(thread: Thread, log: &Log, translator: &Translator) -> Result<Recovered> {
+pub fn restore_registers(thread: Thread, log: &ThreadLog, translator: &Translator) -> Result<Recovered> {
     let tls = log.memory.tls();
     let found = thread.tracee.registers()?;
     let stopped_at = CacheAddress(found.rip);
@@ -90,7 +91,7 @@ pub fn restore_registers(thread: Thread, log: &Log, translator: &Translator) -> 
 
 /// Where the program is. `in_r10` is R10 as translated code had it. `None` if the log makes no sense.
 fn next_instruction(
-    log: &Log,
+    log: &ThreadLog,
     progress: Progress,
     fragment: Option<FragmentId>,
     in_r10: Address,
@@ -148,7 +149,7 @@ impl Recovered {
     /// Adds all that the thread has run to its stream, and leaves that paused at the program's next instruction.
     pub fn record(
         &self,
-        log: &Log,
+        log: &ThreadLog,
         stop: &Stop,
         recorded: &mut RecordedThread,
         translator: &mut Translator,
@@ -192,7 +193,7 @@ impl Recovered {
     }
 
     /// Adds what has retired since the log's last entry. Returns whether that was a syscall with a result.
-    fn record_unlogged(&self, log: &Log, stop: &Stop, stream: &mut Stream) -> Result<bool> {
+    fn record_unlogged(&self, log: &ThreadLog, stop: &Stop, stream: &mut ThreadStream) -> Result<bool> {
         match (self.progress, self.fragment) {
             (Progress::Retired(count), Some(fragment)) => log.retire_prefix(stream, fragment, count),
             (Progress::Leaving(id), _) => log.retire_exit(stream, &log.exit(id).context(LOG_OVERWRITTEN)?),
@@ -220,7 +221,7 @@ fn cuts_syscall_off(stop: &Stop) -> bool {
 }
 
 /// Packs what can be known of a thread that has died without a last stop. Returns whether that is all that it ran.
-pub fn salvage(log: &Log, stream: &mut Stream) -> bool {
+pub fn salvage(log: &ThreadLog, stream: &mut ThreadStream) -> bool {
     let tls = log.memory.tls();
     // Before each syscall, the thread stores its log's write position. Otherwise that has died with R11.
     if tls.latest_syscall_is(SyscallClass::Exit) {

@@ -1,8 +1,8 @@
 //! Lets our own few syscalls through a program's seccomp filter.
 //!
-//! Translated code calls `futex`, and the supervisor makes threads map memory. A filter might kill the program for that,
-//! and cannot be removed once it is installed. So the program is made to install an amended copy, which begins by allowing
-//! those syscalls if their sixth argument is a random number that only we pass.
+//! Translated code calls `futex`, and the supervisor makes threads map memory. A filter might kill the program for
+//! that, and cannot be removed once it is installed. So the program is made to install an amended copy, which begins by
+//! allowing those syscalls if their sixth argument is a random number that only we pass.
 
 use libc::{BPF_ABS, BPF_IMM, BPF_JEQ, BPF_JMP, BPF_LD, BPF_MAXINSNS, BPF_RET, BPF_W, SECCOMP_RET_ALLOW};
 use ptrec_raw::Address;

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use ptrec_raw::{Address, Tid};
 
 use super::dispatcher::{Dispatcher, FlagIndex};
-use super::pack::{ExitKind, Log};
+use super::pack::{ExitKind, ThreadLog};
 use super::recovery::{self, LOG_OVERWRITTEN, Recovered};
 use super::runtime::{Gpr, LogPosition, Request, SyscallClass};
 use super::seccomp;
@@ -39,7 +39,7 @@ static SPINS: LazyLock<u32> = LazyLock::new(|| {
 });
 
 pub struct TranslatedThread {
-    log: Arc<Log>,
+    log: Arc<ThreadLog>,
     flag: FlagIndex,
     spin_policy: SpinPolicy,
 }
@@ -68,8 +68,12 @@ impl TranslatedThread {
         // Packers may look at the log from now on, and the memory may have been another thread's.
         memory.reset();
         let exits = Arc::clone(translator.cache.exits()?);
-        let log =
-            Arc::new(Log::new(memory, exits, Arc::clone(&recorded.stream), Arc::clone(&translator.counters)));
+        let log = Arc::new(ThreadLog::new(
+            memory,
+            exits,
+            Arc::clone(&recorded.stream),
+            Arc::clone(&translator.counters),
+        ));
         let flag = dispatcher.register(thread.tid(), Arc::clone(&log))?;
 
         let tls = log.memory.tls();

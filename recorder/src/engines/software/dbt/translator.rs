@@ -4,12 +4,13 @@
 //!
 //! **Ahead.** Cold code misses again almost at once, and each miss is a round trip between two CPUs. So once the thread
 //! has its answer, the supervisor goes on to translate where the new fragment leads, until the next request comes. It
-//! does so only in read-only modules that have begun to run. Reading those has no effect that running them would not have.
+//! does so only in read-only modules that have begun to run. Reading those has no effect that running them would not
+//! have.
 //!
 //! **Again.** Hot code is retranslated along its hot paths.
 //!
-//! A fragment may be installed only after those that its bytes replace have been invalidated. Otherwise a thread could run
-//! old code after new, and its stream, whose generation never goes back, would show the wrong bytes.
+//! A fragment may be installed only after those that its bytes replace have been invalidated. Otherwise a thread could
+//! run old code after new, and its stream, whose generation never goes back, would show the wrong bytes.
 
 use std::sync::Arc;
 
@@ -18,13 +19,13 @@ use ptrec_raw::{Address, Generation, Tid};
 
 use super::cache::{CodeCache, Mapper, NoRoom, ThreadMemoryPool, UnitId, needs_near_unit};
 use super::hot_paths::{HotPath, HotPathSelector};
-use super::pack::Log;
+use super::pack::ThreadLog;
 use super::runtime::{CacheAddress, SyscallClass, ThreadMemory};
-use super::translate::{FragmentBuilder, ReadCode};
-use crate::engines::software::shared::address_space::AddressSpace;
+use super::translate::{FetchCode, FragmentBuilder};
 use crate::engines::software::shared::code::{ProgramCode, Stability};
 use crate::engines::software::shared::counters::Counters;
 use crate::engines::software::shared::instruction::Decoded;
+use crate::engines::software::shared::recorded_space::RecordedSpace;
 use crate::linux::{Doorbell, Thread};
 use crate::panic_point::panic_point;
 
@@ -33,7 +34,7 @@ const LOOK_AHEAD: usize = 12;
 
 /// Under the `step` engine, this holds only its address space.
 pub struct Translator {
-    pub space: AddressSpace,
+    pub space: RecordedSpace,
     pub(super) cache: CodeCache,
     pub(super) counters: Arc<Counters>,
     thread_memory: ThreadMemoryPool,
@@ -59,7 +60,7 @@ struct LiveCode<'a> {
     code: &'a mut ProgramCode,
 }
 
-impl ReadCode for LiveCode<'_> {
+impl FetchCode for LiveCode<'_> {
     fn fetch(&mut self, address: Address) -> Option<(Decoded, Stability)> {
         self.code.fetch(self.tid, address)
     }
@@ -74,7 +75,7 @@ impl ReadCode for LiveCode<'_> {
 }
 
 impl Translator {
-    pub fn new(space: AddressSpace) -> Self {
+    pub fn new(space: RecordedSpace) -> Self {
         let counters = Arc::clone(&space.context.counters);
         Self {
             space,
@@ -107,7 +108,8 @@ impl Translator {
         }
     }
 
-    /// Lets go of all memory, when the last thread has left. The process may have exec'd, and have none of ours any more.
+    /// Lets go of all memory, when the last thread has left. The process may have exec'd, and have none of ours any
+    /// more.
     pub fn close(&mut self) {
         self.space.our_mappings.clear();
         self.cache = CodeCache::new(Arc::clone(&self.counters));
@@ -206,7 +208,7 @@ impl Translator {
     }
 
     /// Samples the chunk that the supervisor is about to pack, now and then, and retranslates what is hot in it.
-    pub fn retranslate_hot_paths(&mut self, tid: Tid, log: &Log) {
+    pub fn retranslate_hot_paths(&mut self, tid: Tid, log: &ThreadLog) {
         if !self.hot_paths.count_chunk(log) {
             return;
         }
@@ -257,7 +259,7 @@ impl Translator {
     }
 }
 
-fn builder(tid: Tid, space: &mut AddressSpace) -> FragmentBuilder<'_, LiveCode<'_>> {
+fn builder(tid: Tid, space: &mut RecordedSpace) -> FragmentBuilder<'_, LiveCode<'_>> {
     FragmentBuilder {
         code: LiveCode { tid, code: &mut space.code },
         breakpoints: &space.breakpoints,

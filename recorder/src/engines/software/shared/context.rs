@@ -14,7 +14,7 @@ use crate::output::Output;
 
 /// How the program's instructions are run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Method {
+pub enum ExecutionMethod {
     /// The `step` engine.
     Step,
     /// The `soft` engine.
@@ -23,7 +23,7 @@ pub enum Method {
 
 #[derive(Clone, Copy)]
 pub struct SoftwareSettings {
-    pub method: Method,
+    pub method: ExecutionMethod,
     /// The answers to `cpuid`, if the program is not to see the CPU's own.
     pub cpuid: Option<Cpuid>,
     pub repeatable: bool,
@@ -33,7 +33,7 @@ pub struct SoftwareSettings {
 
 impl SoftwareSettings {
     /// Fails if this machine cannot give what is asked for.
-    pub fn new(method: Method, cpuid: Option<Level>, repeatable: bool) -> Result<Self> {
+    pub fn new(method: ExecutionMethod, cpuid: Option<Level>, repeatable: bool) -> Result<Self> {
         if repeatable {
             linux::check_fixed_addresses().context("--repeatable cannot work here")?;
         }
@@ -42,7 +42,7 @@ impl SoftwareSettings {
     }
 
     pub fn translates(&self) -> bool {
-        self.method == Method::Translate
+        self.method == ExecutionMethod::Translate
     }
 
     /// What a reader of the recording should know.

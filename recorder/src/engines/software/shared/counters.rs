@@ -28,19 +28,19 @@ impl Counter {
 
 /// The time spent on one kind of work, summed over our threads.
 #[derive(Default)]
-pub struct Stopwatch {
+pub struct WorkTimer {
     is_enabled: bool,
     nanoseconds: Counter,
 }
 
-impl Stopwatch {
+impl WorkTimer {
     fn enabled() -> Self {
         Self { is_enabled: true, ..Self::default() }
     }
 
     /// Counts the time until the result is dropped.
-    pub fn start(&self) -> Option<RunningStopwatch<'_>> {
-        self.is_enabled.then(|| RunningStopwatch { total: &self.nanoseconds, started: Instant::now() })
+    pub fn start(&self) -> Option<RunningWorkTimer<'_>> {
+        self.is_enabled.then(|| RunningWorkTimer { total: &self.nanoseconds, started: Instant::now() })
     }
 
     fn total(&self) -> Duration {
@@ -48,18 +48,18 @@ impl Stopwatch {
     }
 }
 
-pub struct RunningStopwatch<'a> {
+pub struct RunningWorkTimer<'a> {
     total: &'a Counter,
     started: Instant,
 }
 
-impl Drop for RunningStopwatch<'_> {
+impl Drop for RunningWorkTimer<'_> {
     fn drop(&mut self) {
         self.total.add(self.started.elapsed().as_nanos() as usize);
     }
 }
 
-/// The default has its stopwatches off.
+/// The default has its timers off.
 #[derive(Default)]
 pub struct Counters {
     pub single_steps: Counter,
@@ -80,17 +80,17 @@ pub struct Counters {
     pub recoveries: Counter,
     pub mid_fragment_recoveries: Counter,
     pub log_entries_packed: Counter,
-    pub translating: Stopwatch,
-    pub packing: Stopwatch,
-    pub hot_paths: Stopwatch,
+    pub translating: WorkTimer,
+    pub packing: WorkTimer,
+    pub hot_paths: WorkTimer,
 }
 
 impl Counters {
-    pub fn with_stopwatches() -> Self {
+    pub fn with_timers() -> Self {
         Self {
-            translating: Stopwatch::enabled(),
-            packing: Stopwatch::enabled(),
-            hot_paths: Stopwatch::enabled(),
+            translating: WorkTimer::enabled(),
+            packing: WorkTimer::enabled(),
+            hot_paths: WorkTimer::enabled(),
             ..Self::default()
         }
     }

@@ -14,7 +14,7 @@ pub const SYSCALL_BYTES: [u8; 2] = [0x0f, 0x05];
 /// This is [`ptrec_x86::flow_of`] with what an engine needs besides: the targets, and whether a far transfer stays in
 /// user space. A test holds the two together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Transfer {
+pub enum ControlTransfer {
     Next,
     Conditional(Address),
     Jump(Address),
@@ -87,7 +87,7 @@ pub enum Probe {
 #[derive(Clone, Copy)]
 pub struct Decoded {
     pub instruction: Instruction,
-    pub transfer: Transfer,
+    pub transfer: ControlTransfer,
     bytes: [u8; MAX_INSTRUCTION_LENGTH],
     /// Where in its bytes the displacement of a RIP-relative operand is.
     pub displacement_offset: u8,
@@ -129,10 +129,12 @@ impl Decoded {
     /// Whether one single step over it can end at `next`.
     pub fn may_lead_to(&self, next: Address) -> bool {
         match self.transfer {
-            Transfer::Next => next == self.end() || (next == self.address() && self.is_repeated_string()),
-            Transfer::Conditional(target) => next == self.end() || next == target,
-            Transfer::Jump(target) | Transfer::Call(target) => next == target,
-            Transfer::Trap => next == self.end(),
+            ControlTransfer::Next => {
+                next == self.end() || (next == self.address() && self.is_repeated_string())
+            }
+            ControlTransfer::Conditional(target) => next == self.end() || next == target,
+            ControlTransfer::Jump(target) | ControlTransfer::Call(target) => next == target,
+            ControlTransfer::Trap => next == self.end(),
             _ => true,
         }
     }
@@ -144,15 +146,15 @@ impl Decoded {
     /// `taken` matters only for a conditional branch.
     pub fn retired(&self, taken: bool) -> RetiredInstruction {
         let effect = match self.transfer {
-            Transfer::Next | Transfer::Jump(_) => PacketEffect::None,
+            ControlTransfer::Next | ControlTransfer::Jump(_) => PacketEffect::None,
             // A call to the next instruction only reads RIP, and PT hardware leaves it out of return compression.
-            Transfer::Call(target) if target == self.end() => PacketEffect::None,
-            Transfer::Call(_) => PacketEffect::Call,
-            Transfer::Conditional(_) => PacketEffect::Tnt(taken),
-            Transfer::IndirectJump | Transfer::Far => PacketEffect::Indirect,
-            Transfer::IndirectCall => PacketEffect::IndirectCall,
-            Transfer::Return => PacketEffect::Return,
-            Transfer::Syscall | Transfer::Trap => PacketEffect::LeaveUserSpace,
+            ControlTransfer::Call(target) if target == self.end() => PacketEffect::None,
+            ControlTransfer::Call(_) => PacketEffect::Call,
+            ControlTransfer::Conditional(_) => PacketEffect::Tnt(taken),
+            ControlTransfer::IndirectJump | ControlTransfer::Far => PacketEffect::Indirect,
+            ControlTransfer::IndirectCall => PacketEffect::IndirectCall,
+            ControlTransfer::Return => PacketEffect::Return,
+            ControlTransfer::Syscall | ControlTransfer::Trap => PacketEffect::LeaveUserSpace,
         };
         RetiredInstruction { address: self.address(), length: self.instruction.len() as u8, effect }
     }
@@ -201,26 +203,26 @@ impl Decoded {
     }
 }
 
-fn transfer_of(instruction: &Instruction) -> Transfer {
+fn transfer_of(instruction: &Instruction) -> ControlTransfer {
     let target = || Address(instruction.near_branch_target());
     match instruction.flow_control() {
-        FlowControl::Next | FlowControl::Exception | FlowControl::XbeginXabortXend => Transfer::Next,
-        FlowControl::ConditionalBranch => Transfer::Conditional(target()),
-        FlowControl::UnconditionalBranch => Transfer::Jump(target()),
-        FlowControl::Call if instruction.is_call_near() => Transfer::Call(target()),
-        FlowControl::Call if instruction.code() == Code::Syscall => Transfer::Syscall,
+        FlowControl::Next | FlowControl::Exception | FlowControl::XbeginXabortXend => ControlTransfer::Next,
+        FlowControl::ConditionalBranch => ControlTransfer::Conditional(target()),
+        FlowControl::UnconditionalBranch => ControlTransfer::Jump(target()),
+        FlowControl::Call if instruction.is_call_near() => ControlTransfer::Call(target()),
+        FlowControl::Call if instruction.code() == Code::Syscall => ControlTransfer::Syscall,
         FlowControl::Interrupt
             if instruction.code() == Code::Int_imm8 && instruction.immediate8() == 0x80 =>
         {
-            Transfer::Syscall
+            ControlTransfer::Syscall
         }
-        FlowControl::Call | FlowControl::Interrupt => Transfer::Trap,
-        FlowControl::IndirectBranch if instruction.is_jmp_near_indirect() => Transfer::IndirectJump,
-        FlowControl::IndirectCall if instruction.is_call_near_indirect() => Transfer::IndirectCall,
+        FlowControl::Call | FlowControl::Interrupt => ControlTransfer::Trap,
+        FlowControl::IndirectBranch if instruction.is_jmp_near_indirect() => ControlTransfer::IndirectJump,
+        FlowControl::IndirectCall if instruction.is_call_near_indirect() => ControlTransfer::IndirectCall,
         FlowControl::Return if matches!(instruction.code(), Code::Retnq | Code::Retnq_imm16) => {
-            Transfer::Return
+            ControlTransfer::Return
         }
-        FlowControl::IndirectBranch | FlowControl::IndirectCall | FlowControl::Return => Transfer::Far,
+        FlowControl::IndirectBranch | FlowControl::IndirectCall | FlowControl::Return => ControlTransfer::Far,
     }
 }
 
@@ -250,20 +252,23 @@ mod tests {
                 instruction.set_code(code);
                 instruction.set_immediate8(immediate);
                 let agrees = match (transfer_of(&instruction), ptrec_x86::flow_of(&instruction)) {
-                    (Transfer::Next, Flow::Next)
-                    | (Transfer::Conditional(_), Flow::Conditional)
-                    | (Transfer::Jump(_), Flow::Jump)
-                    | (Transfer::Call(_), Flow::Call)
-                    | (Transfer::IndirectJump, Flow::IndirectJump)
-                    | (Transfer::IndirectCall, Flow::IndirectCall)
-                    | (Transfer::Return, Flow::Return)
-                    | (Transfer::Syscall, Flow::Syscall)
-                    | (Transfer::Far | Transfer::Trap, Flow::FarJump | Flow::FarCall | Flow::FarReturn) => {
-                        true
-                    }
+                    (ControlTransfer::Next, Flow::Next)
+                    | (ControlTransfer::Conditional(_), Flow::Conditional)
+                    | (ControlTransfer::Jump(_), Flow::Jump)
+                    | (ControlTransfer::Call(_), Flow::Call)
+                    | (ControlTransfer::IndirectJump, Flow::IndirectJump)
+                    | (ControlTransfer::IndirectCall, Flow::IndirectCall)
+                    | (ControlTransfer::Return, Flow::Return)
+                    | (ControlTransfer::Syscall, Flow::Syscall)
+                    | (
+                        ControlTransfer::Far | ControlTransfer::Trap,
+                        Flow::FarJump | Flow::FarCall | Flow::FarReturn,
+                    ) => true,
                     // `sysenter` leaves user space, and does not come back to the next instruction.
-                    (Transfer::Trap, Flow::Syscall) => code == Code::Sysenter,
-                    (Transfer::Far | Transfer::Trap, Flow::Next) => system.contains(&code.mnemonic()),
+                    (ControlTransfer::Trap, Flow::Syscall) => code == Code::Sysenter,
+                    (ControlTransfer::Far | ControlTransfer::Trap, Flow::Next) => {
+                        system.contains(&code.mnemonic())
+                    }
                     _ => false,
                 };
                 if !agrees {

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use ptrec_raw::EventKind;
 
-use super::address_space::AddressSpace;
 use super::context::EngineContext;
+use super::recorded_space::RecordedSpace;
 use super::repeatable::Random;
-use super::stream::Stream;
+use super::stream::ThreadStream;
 use crate::linux::{Thread, procfs, tsc};
 use crate::messages::say_once;
 
@@ -18,7 +18,7 @@ pub struct RecordedThread {
     pub thread: Thread,
     pub context: Rc<EngineContext>,
     /// Packer threads add to it too.
-    pub stream: Arc<Mutex<Stream>>,
+    pub stream: Arc<Mutex<ThreadStream>>,
     pub random: Random,
     /// True under the `step` engine, and for a thread that has given up a syscall or an instruction that translated
     /// code needs.
@@ -28,9 +28,9 @@ pub struct RecordedThread {
 
 impl RecordedThread {
     /// Begins the thread's stream.
-    pub fn new(thread: Thread, space: &AddressSpace) -> Self {
+    pub fn new(thread: Thread, space: &RecordedSpace) -> Self {
         let context = Rc::clone(&space.context);
-        let stream = Stream::new(context.output.new_stream(thread), space);
+        let stream = ThreadStream::new(context.output.new_stream(thread), space);
         Self {
             thread,
             stream: Arc::new(Mutex::new(stream)),

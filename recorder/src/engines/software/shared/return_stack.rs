@@ -46,7 +46,8 @@ impl ReturnStack {
         self.depth = (self.depth + count).min(MAX_DEPTH);
     }
 
-    /// Makes the first `count` of these returns and says so, if they can all be compressed. The caller writes their bits.
+    /// Makes the first `count` of these returns and says so, if they can all be compressed. The caller writes their
+    /// bits.
     #[inline(always)]
     pub fn return_several(&mut self, targets: [Address; MAX_CALLS_AT_ONCE], count: u8) -> bool {
         // Bit N is set if target N is not the Nth entry from the top.

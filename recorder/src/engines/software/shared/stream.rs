@@ -22,9 +22,9 @@ use ptrec_raw::packet::PacketWriter;
 use ptrec_raw::{Address, Event, EventKind, Generation, SpaceId, Ticks};
 use rustc_hash::FxHashMap;
 
-use super::address_space::AddressSpace;
 use super::code::OnlyRanges;
 use super::instruction::{PacketEffect, RetiredInstruction};
+use super::recorded_space::RecordedSpace;
 use super::return_stack::ReturnStack;
 use crate::linux::tsc;
 use crate::output::StreamOutput;
@@ -51,13 +51,13 @@ pub enum Pending {
 }
 
 /// What `--only` lets through.
-struct Filter {
+struct OnlyFilter {
     ranges: OnlyRanges,
     /// The range that was last found, which spares a lock for most instructions.
     recent: Range<Address>,
 }
 
-pub struct Stream {
+pub struct ThreadStream {
     packets: PacketWriter,
     pending: Pending,
     returns: ReturnStack,
@@ -69,7 +69,7 @@ pub struct Stream {
     /// The generation that the latest PSB+ has named.
     generation: Generation,
     work_since_psb: u32,
-    filter: Option<Filter>,
+    filter: Option<OnlyFilter>,
     /// Whether the filter has left out the latest instruction.
     is_outside_filter: bool,
     time: Ticks,
@@ -80,8 +80,8 @@ pub struct Stream {
     output: StreamOutput,
 }
 
-impl Stream {
-    pub fn new(output: StreamOutput, space: &AddressSpace) -> Self {
+impl ThreadStream {
+    pub fn new(output: StreamOutput, space: &RecordedSpace) -> Self {
         let mut stream = Self {
             packets: PacketWriter::default(),
             pending: Pending::Enable,
@@ -104,11 +104,12 @@ impl Stream {
     }
 
     /// The thread begins, or has exec'd.
-    pub fn change_space(&mut self, space: &AddressSpace) {
+    pub fn change_space(&mut self, space: &RecordedSpace) {
         self.space = space.id;
         self.generation = Generation(0);
         let ranges = space.code.mappings().only_ranges();
-        self.filter = ranges.map(|ranges| Filter { ranges: ranges.clone(), recent: Address(0)..Address(0) });
+        self.filter =
+            ranges.map(|ranges| OnlyFilter { ranges: ranges.clone(), recent: Address(0)..Address(0) });
         self.write_psb(None);
     }
 
@@ -157,7 +158,8 @@ impl Stream {
 
     // The packer does the parts of `retire` itself, each once for many instructions. The next five are those parts.
 
-    /// The thread is about to run the instruction at `address`, whose bytes are those of `generation` and later generations.
+    /// The thread is about to run the instruction at `address`, whose bytes are those of `generation` and later
+    /// generations.
     pub fn begin_code(&mut self, address: Address, generation: Generation) {
         self.paused_at = None;
         if generation > self.generation || self.work_since_psb >= WORK_PER_PSB {

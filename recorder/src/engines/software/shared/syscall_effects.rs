@@ -6,8 +6,8 @@ use libc::*;
 use ptrec_raw::{Abi, Address};
 use syscalls::x86::Sysno as I386;
 
-use super::address_space::AddressSpace;
 use super::code::ProgramCode;
+use super::recorded_space::RecordedSpace;
 use super::recorded_thread::RecordedThread;
 use super::repeatable;
 use super::syscall::SyscallEntry;
@@ -69,7 +69,7 @@ pub const DELIVER_RANDOM_BYTES: [i64; 2] = [SYS_getrandom, SYS_read];
 /// Applies the effects of a syscall. This must happen before its thread runs another instruction.
 pub fn apply(
     recorded: &mut RecordedThread,
-    space: &mut AddressSpace,
+    space: &mut RecordedSpace,
     call: &SyscallEntry,
     result: i64,
 ) -> Result<()> {
@@ -124,7 +124,7 @@ fn invalidate_changed_code(code: &mut ProgramCode, call: &SyscallEntry, result: 
 
 fn replace_random_bytes(
     recorded: &mut RecordedThread,
-    space: &AddressSpace,
+    space: &RecordedSpace,
     call: &SyscallEntry,
     result: i64,
 ) -> std::io::Result<()> {

@@ -3,13 +3,13 @@
 use ptrec_raw::Address;
 
 use super::trap_guard::KnownTrapAction;
-use crate::engines::software::shared::address_space::AddressSpace;
+use crate::engines::software::shared::recorded_space::RecordedSpace;
 use crate::engines::software::shared::recorded_thread::RecordedThread;
 use crate::linux::Memory;
 
 pub struct StepContext<'a> {
     pub recorded: &'a mut RecordedThread,
-    pub space: &'a mut AddressSpace,
+    pub space: &'a mut RecordedSpace,
     pub trap_action: &'a mut KnownTrapAction,
     /// Present if the thread also runs translated code, whose memory and syscalls must be kept from the program's eyes.
     pub translator: Option<&'a dyn AmendSeccompFilter>,

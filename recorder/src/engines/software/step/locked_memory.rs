@@ -7,12 +7,17 @@ use std::io;
 
 use libc::{MCL_CURRENT, MCL_FUTURE, MCL_ONFAULT, MLOCK_ONFAULT};
 
-use crate::engines::software::shared::address_space::AddressSpace;
+use crate::engines::software::shared::recorded_space::RecordedSpace;
 use crate::linux::Thread;
 use crate::linux::limits::Resource;
 
 /// Completes an `mlockall` that has just returned to a stopped thread. Returns the result that it has natively.
-pub fn finish_mlockall(thread: Thread, space: &mut AddressSpace, flags: i32, result: i64) -> io::Result<i64> {
+pub fn finish_mlockall(
+    thread: Thread,
+    space: &mut RecordedSpace,
+    flags: i32,
+    result: i64,
+) -> io::Result<i64> {
     let ours = space.our_mappings.clone();
     if result == 0 {
         space.locks_new_mappings = flags & MCL_FUTURE != 0;

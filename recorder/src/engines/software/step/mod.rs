@@ -11,6 +11,6 @@ mod syscalls;
 mod trap_guard;
 
 pub use context::{AmendSeccompFilter, StepContext};
-pub use stepper::{Step, USES_TRAP_FLAG};
+pub use stepper::{SingleStep, USES_TRAP_FLAG};
 pub use syscalls::MUST_BE_STEPPED;
 pub use trap_guard::KnownTrapAction;

@@ -5,7 +5,7 @@ use std::io;
 use anyhow::{Result, ensure};
 use ptrec_raw::Address;
 
-use crate::engines::software::shared::instruction::{Decoded, Transfer};
+use crate::engines::software::shared::instruction::{ControlTransfer, Decoded};
 use crate::linux::{Memory, Registers, SignalInfo, Tracee, signal_bit};
 use crate::messages::say_once;
 
@@ -26,7 +26,10 @@ pub struct ProbeStep {
 
 impl ProbeStep {
     pub fn begin(tracee: Tracee, memory: &Memory, original: &Decoded, registers: &Registers) -> Result<Self> {
-        ensure!(original.transfer != Transfer::Syscall, "a uprobe is on one of its syscall instructions");
+        ensure!(
+            original.transfer != ControlTransfer::Syscall,
+            "a uprobe is on one of its syscall instructions"
+        );
         let mask = tracee.signal_mask()?;
         let trap_was_blocked = mask & TRAP != 0;
         if trap_was_blocked {

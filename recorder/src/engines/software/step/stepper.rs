@@ -19,9 +19,9 @@ use super::probe_step::{ProbeStep, RETURN_TRAMPOLINE};
 use super::syscalls;
 use super::trap_guard::TrapGuard;
 use crate::engines::interface::{StopOutcome, Unsupported};
-use crate::engines::software::shared::instruction::{Decoded, Probe, Transfer};
+use crate::engines::software::shared::instruction::{ControlTransfer, Decoded, Probe};
 use crate::engines::software::shared::recorded_thread::RecordedThread;
-use crate::engines::software::shared::stream::Stream;
+use crate::engines::software::shared::stream::ThreadStream;
 use crate::engines::software::shared::syscall::SyscallEntry;
 use crate::linux::{Memory, Registers, Stop, TRAP_FLAG, Tracee, tsc};
 use crate::messages::say_once;
@@ -34,7 +34,7 @@ const RESUME_FLAG: u64 = 1 << 16;
 
 pub const USES_TRAP_FLAG: &str = "it single-steps itself with the trap flag";
 
-pub struct Step {
+pub struct SingleStep {
     address: Address,
     /// `None` where there is no valid code, so that the CPU raises the fault that it would have anyway.
     code: Option<Published>,
@@ -49,7 +49,7 @@ struct Published {
 }
 
 enum StepMethod {
-    SingleStep(TrapGuard),
+    TrapFlag(TrapGuard),
     /// To a hardware breakpoint on the next instruction.
     ToBreakpoint(TrapGuard),
     OverProbe(ProbeStep),
@@ -62,7 +62,7 @@ enum StepMethod {
     },
 }
 
-impl Step {
+impl SingleStep {
     /// Gets ready to run the next instruction. Returns `None` if it was emulated, with `registers` updated.
     pub fn prepare(context: &mut StepContext, registers: &mut Registers) -> Result<Option<Self>> {
         let rewind = if registers.will_restart() { SYSCALL_LENGTH } else { 0 };
@@ -72,7 +72,7 @@ impl Step {
             Some(code) if emulate(context, code, registers)? => return Ok(None),
             Some(code) => choose_method(context, &code.decoded, registers)?,
             None => {
-                StepMethod::SingleStep(TrapGuard::new(context.recorded, context.space, context.trap_action)?)
+                StepMethod::TrapFlag(TrapGuard::new(context.recorded, context.space, context.trap_action)?)
             }
         };
         context.recorded.context.counters.single_steps.increment();
@@ -85,7 +85,7 @@ impl Step {
             return Ok(());
         }
         match self.method {
-            StepMethod::SingleStep(_) | StepMethod::OverProbe(_) => tracee.single_step(),
+            StepMethod::TrapFlag(_) | StepMethod::OverProbe(_) => tracee.single_step(),
             StepMethod::ToBreakpoint(_) => tracee.resume(),
             StepMethod::ToTrap | StepMethod::ToSyscall { .. } => tracee.resume_to_syscall(0),
         }
@@ -153,7 +153,7 @@ impl Step {
     }
 
     /// Leaves a gap for an instruction that has run, and that we could not read or decode.
-    pub fn mark_as_unknown(&self, stream: &mut Stream) {
+    pub fn mark_as_unknown(&self, stream: &mut ThreadStream) {
         say_once(
             "warning: the program runs instructions that ptrec cannot read or decode, such as those of APX; \
              each is single-stepped, and is a gap",
@@ -190,14 +190,18 @@ impl Step {
         match &code {
             // A trap that leaves RIP as it was follows either a branch to itself, or one turn of an unfinished `rep`.
             Some(Published { decoded, generation })
-                if has_moved || (own_trap && decoded.transfer != Transfer::Next) =>
+                if has_moved || (own_trap && decoded.transfer != ControlTransfer::Next) =>
             {
                 stream.retire(decoded.retired(decoded.was_taken(&registers)), *generation);
                 if matches!(decoded.instruction.mnemonic(), Mnemonic::Pushf | Mnemonic::Pushfq) {
                     clear_pushed_trap_flag(tracee, &context.space.code.memory, &registers)?;
                 }
                 // A step aborts a transaction, so RIP is not after an `xbegin`. The stream shows that as an interrupt.
-                stream.pause(if decoded.transfer == Transfer::Next { decoded.end() } else { registers.ip() });
+                stream.pause(if decoded.transfer == ControlTransfer::Next {
+                    decoded.end()
+                } else {
+                    registers.ip()
+                });
             }
             None if has_run => {
                 self.mark_as_unknown(&mut stream);
@@ -227,7 +231,7 @@ impl Step {
         }
         let Stop::Signal(info) = stop else { return Ok(false) };
         match &self.method {
-            StepMethod::SingleStep(guard) | StepMethod::ToBreakpoint(guard) => {
+            StepMethod::TrapFlag(guard) | StepMethod::ToBreakpoint(guard) => {
                 let has_moved = registers.ip() != self.address;
                 Ok(guard.repair(thread, context.space, info, has_moved)?)
             }
@@ -252,7 +256,7 @@ impl Step {
             return self.code;
         }
         // A trap or a probe that ends elsewhere has had the kernel run code that we did not see.
-        if read.transfer == Transfer::Trap || read.probe == Some(Probe::Call) {
+        if read.transfer == ControlTransfer::Trap || read.probe == Some(Probe::Call) {
             return None;
         }
         // If the code cannot be read again, the caller leaves a gap.
@@ -290,7 +294,7 @@ fn emulate(context: &StepContext, code: &Published, registers: &mut Registers) -
         retire_emulated(recorded, code, registers)?;
         return Ok(true);
     }
-    if decoded.transfer == Transfer::Syscall {
+    if decoded.transfer == ControlTransfer::Syscall {
         let call = SyscallEntry::about_to_run(decoded, registers);
         if let Some(result) = syscalls::emulate(context.space, &call) {
             registers.rax = result.cast_unsigned();
@@ -325,12 +329,12 @@ fn choose_method(
     if decoded.probe == Some(Probe::Breakpoint) {
         return Ok(StepMethod::OverProbe(ProbeStep::begin(tracee, memory, decoded, registers)?));
     }
-    if decoded.transfer == Transfer::Syscall {
+    if decoded.transfer == ControlTransfer::Syscall {
         let call = SyscallEntry::about_to_run(decoded, registers);
         syscalls::prepare(context, &call, registers)?;
         return Ok(StepMethod::ToSyscall { call, entered: false });
     }
-    if decoded.transfer == Transfer::Trap {
+    if decoded.transfer == ControlTransfer::Trap {
         return Ok(StepMethod::ToTrap);
     }
     if sets_trap_flag(memory, decoded, registers) {
@@ -343,7 +347,7 @@ fn choose_method(
     if takes_many_steps && tracee.break_at(Some(decoded.end())).is_ok() {
         return Ok(StepMethod::ToBreakpoint(guard));
     }
-    Ok(StepMethod::SingleStep(guard))
+    Ok(StepMethod::TrapFlag(guard))
 }
 
 /// Whether the instruction would load flags that have the trap flag from the stack.

@@ -13,7 +13,7 @@ use ptrec_raw::{Address, EventKind, Tid};
 use super::context::StepContext;
 use super::locked_memory;
 use crate::engines::interface::Unsupported;
-use crate::engines::software::shared::address_space::AddressSpace;
+use crate::engines::software::shared::recorded_space::RecordedSpace;
 use crate::engines::software::shared::syscall::SyscallEntry;
 use crate::engines::software::shared::syscall_effects;
 use crate::linux::{self, Memory, Registers, Thread, Tracee};
@@ -41,7 +41,7 @@ pub const MUST_BE_STEPPED: [i64; 13] = [
 ];
 
 /// The result of a syscall that must not reach the kernel.
-pub fn emulate(space: &AddressSpace, call: &SyscallEntry) -> Option<i64> {
+pub fn emulate(space: &RecordedSpace, call: &SyscallEntry) -> Option<i64> {
     match call.native_number() {
         // Restartable sequences are not atomic when translated, and never finish when stepped. glibc does without them.
         SYS_rseq if !space.ran_unrecorded => Some(-i64::from(ENOSYS)),

@@ -5,8 +5,8 @@
 
 use std::io;
 
-use crate::engines::software::shared::address_space::AddressSpace;
 use crate::engines::software::shared::context::SigtrapEpoch;
+use crate::engines::software::shared::recorded_space::RecordedSpace;
 use crate::engines::software::shared::recorded_thread::RecordedThread;
 use crate::linux::{SignalInfo, Thread, procfs, signal_bit};
 
@@ -29,7 +29,7 @@ struct TrapAction {
 pub struct KnownTrapAction(Option<(SigtrapEpoch, TrapAction)>);
 
 impl KnownTrapAction {
-    fn get(&mut self, recorded: &RecordedThread, space: &mut AddressSpace) -> io::Result<TrapAction> {
+    fn get(&mut self, recorded: &RecordedThread, space: &mut RecordedSpace) -> io::Result<TrapAction> {
         let now = recorded.context.sigtrap_epoch();
         match self.0 {
             // Translated code changes actions without telling us.
@@ -52,7 +52,7 @@ pub struct TrapGuard {
 impl TrapGuard {
     pub fn new(
         recorded: &RecordedThread,
-        space: &mut AddressSpace,
+        space: &mut RecordedSpace,
         known: &mut KnownTrapAction,
     ) -> io::Result<Self> {
         let action = known.get(recorded, space)?;
@@ -63,7 +63,7 @@ impl TrapGuard {
     pub fn repair(
         &self,
         thread: Thread,
-        space: &mut AddressSpace,
+        space: &mut RecordedSpace,
         info: &SignalInfo,
         has_moved: bool,
     ) -> io::Result<bool> {
@@ -92,7 +92,7 @@ impl TrapGuard {
     }
 }
 
-fn read_action(thread: Thread, space: &mut AddressSpace) -> io::Result<TrapAction> {
+fn read_action(thread: Thread, space: &mut RecordedSpace) -> io::Result<TrapAction> {
     let status = procfs::Status::of(thread.tid())?;
     let is_ignored = status.mask("SigIgn") & TRAP != 0;
     let has_handler = status.mask("SigCgt") & TRAP != 0;

@@ -4,7 +4,8 @@
 //! there, so code that has run once does not come back to the supervisor.
 //!
 //! A fragment dies when its code changes, or when a hot path replaces it. All ways into it are then pointed elsewhere,
-//! and nothing more is done: a thread that is inside runs on to an exit, and its log entry and recovery points stay valid.
+//! and nothing more is done: a thread that is inside runs on to an exit, and its log entry and recovery points stay
+//! valid.
 
 use std::collections::BTreeMap;
 use std::ops::Range;

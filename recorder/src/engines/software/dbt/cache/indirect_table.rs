@@ -4,7 +4,8 @@
 //! Each entry leads to a chain of fragments' indirect entries. A fragment that is not the target jumps on through its
 //! chain link, and the last link leads to [`Routine::IndirectMiss`].
 //!
-//! Only addresses that have been an indirect branch's target, or that follow a call, are entered. That keeps chains short.
+//! Only addresses that have been an indirect branch's target, or that follow a call, are entered. That keeps chains
+//! short.
 
 use ptrec_raw::Address;
 use rustc_hash::FxHashMap;
@@ -50,7 +51,8 @@ impl IndirectTable {
         let chain = self.0.entry(key).or_default();
         chain.retain(|fragment| Some(*fragment) != old);
         chain.extend(new);
-        // The chain is linked from its far end, so that it is whole after every store. The newest fragment is tried first.
+        // The chain is linked from its far end, so that it is whole after every store. The newest fragment is tried
+        // first.
         let mut next = miss;
         for &fragment in chain.iter() {
             set_link(fragment, next);

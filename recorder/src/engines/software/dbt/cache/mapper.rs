@@ -11,8 +11,8 @@ use anyhow::{Context, Result, bail, ensure};
 use ptrec_raw::{Address, Tid};
 use ptrec_x86::PAGE_SIZE;
 
-use crate::engines::software::shared::address_space::AddressSpace;
 use crate::engines::software::shared::context::SoftwareSettings;
+use crate::engines::software::shared::recorded_space::RecordedSpace;
 use crate::linux::{self, Injector, MadeOfAtomics, Region, SharedMemory, Thread, procfs};
 
 /// Our memory lies this far below its neighbour, where the kernel would put none of a usual program's mappings.
@@ -21,7 +21,8 @@ const DISTANCE: u64 = 1 << 30;
 const LOWEST: u64 = 4 << 30;
 /// The tables in the first cache unit must be aligned to their sizes, and this is more than either.
 const ALIGNMENT: u64 = 2 << 20;
-/// An attempt is repeated if another thread takes the address first, or once the program's user has been granted access.
+/// An attempt is repeated if another thread takes the address first, or once the program's user has been granted
+/// access.
 const ATTEMPTS: usize = 8;
 
 const IN_OTHER_NAMESPACE: &str =
@@ -35,7 +36,7 @@ pub struct NoRoom(&'static str);
 
 /// What the traced process may do with the memory, besides reading it.
 #[derive(Clone, Copy)]
-pub enum Access {
+pub enum Protection {
     Write,
     Execute,
 }
@@ -43,12 +44,12 @@ pub enum Access {
 pub struct Mapper<'a> {
     thread: Thread,
     injector: Injector,
-    space: &'a mut AddressSpace,
+    space: &'a mut RecordedSpace,
 }
 
 impl<'a> Mapper<'a> {
     /// The thread must be stopped.
-    pub fn new(thread: Thread, space: &'a mut AddressSpace) -> io::Result<Self> {
+    pub fn new(thread: Thread, space: &'a mut RecordedSpace) -> io::Result<Self> {
         Ok(Self { thread, injector: space.injector(thread)?, space })
     }
 
@@ -66,13 +67,13 @@ impl<'a> Mapper<'a> {
         &mut self,
         memory: &SharedMemory<T>,
         neighbour: Address,
-        access: Access,
+        protection: Protection,
     ) -> Result<Address> {
         let tid = self.thread.tid();
         let shares_namespace = shares_ipc_namespace(tid);
         ensure!(shares_namespace != Some(false), IN_OTHER_NAMESPACE);
         let length = memory.byte_length() as u64;
-        let start = self.attach(memory, neighbour, access)?;
+        let start = self.attach(memory, neighbour, protection)?;
         // In a namespace that is hidden from us, the id may have been another segment's.
         if shares_namespace.is_none() && !memory.is_attached_elsewhere()? {
             self.injector.syscall(libc::SYS_munmap, &[start.0, length])?;
@@ -91,12 +92,12 @@ impl<'a> Mapper<'a> {
         &mut self,
         memory: &SharedMemory<T>,
         neighbour: Address,
-        access: Access,
+        protection: Protection,
     ) -> Result<Address> {
         let tid = self.thread.tid();
-        let flags = match access {
-            Access::Write => 0,
-            Access::Execute => libc::SHM_RDONLY | libc::SHM_EXEC,
+        let flags = match protection {
+            Protection::Write => 0,
+            Protection::Execute => libc::SHM_RDONLY | libc::SHM_EXEC,
         };
         for _ in 0..ATTEMPTS {
             let regions = self.space.code.mappings().read_all(tid)?;

@@ -6,7 +6,7 @@
 use anyhow::{Context, Result};
 use ptrec_raw::Address;
 
-use super::mapper::{Access, Mapper};
+use super::mapper::{Mapper, Protection};
 use crate::engines::software::dbt::runtime::{ThreadMemory, ThreadMemoryLayout};
 use crate::linux::{Doorbell, SharedMemory};
 
@@ -33,14 +33,14 @@ impl ThreadMemoryPool {
 
     pub fn grow(&mut self, mapper: &mut Mapper, doorbell: &Doorbell, neighbour: Address) -> Result<()> {
         if self.doorbell.is_none() {
-            self.doorbell = Some(mapper.map(doorbell.memory(), neighbour, Access::Write)?);
+            self.doorbell = Some(mapper.map(doorbell.memory(), neighbour, Protection::Write)?);
         }
         // While it is being mapped, it counts against the program's limit on locked memory.
         let count =
             if mapper.locks_new_mappings() { 1 } else { self.total.clamp(1, MAX_THREADS_PER_SEGMENT) };
         let segment = SharedMemory::<ThreadMemoryLayout>::new(count)
             .context("there is no shared memory for its log")?;
-        let start = mapper.map(&segment, neighbour, Access::Write)?;
+        let start = mapper.map(&segment, neighbour, Protection::Write)?;
         self.free.extend(ThreadMemory::parts_of(segment, start));
         self.total += count;
         Ok(())

@@ -1,8 +1,8 @@
 //! One block of the code cache.
 //!
-//! The traced process has it as read-only code, and the supervisor writes through its own mapping. Nothing in it is ever
-//! moved or reused, and what threads may be running is changed only by single aligned stores. So no thread has to be
-//! stopped for a change, and an address in it keeps its meaning for recovery.
+//! The traced process has it as read-only code, and the supervisor writes through its own mapping. Nothing in it is
+//! ever moved or reused, and what threads may be running is changed only by single aligned stores. So no thread has to
+//! be stopped for a change, and an address in it keeps its meaning for recovery.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};

@@ -1,8 +1,9 @@
 //! Decides which unit of the code cache takes which code.
 //!
-//! A module's code reaches its data relative to RIP. If its fragments lie within 2 GiB of that data, such an instruction
-//! needs only a new displacement, and otherwise a borrowed register. So modules that are far from every unit get a new
-//! one. Any unit will do for generated code, and for modules so low that their data has 32-bit absolute addresses.
+//! A module's code reaches its data relative to RIP. If its fragments lie within 2 GiB of that data, such an
+//! instruction needs only a new displacement, and otherwise a borrowed register. So modules that are far from every
+//! unit get a new one. Any unit will do for generated code, and for modules so low that their data has 32-bit absolute
+//! addresses.
 
 use std::ops::{Index, IndexMut};
 
@@ -11,7 +12,7 @@ use ptrec_raw::Address;
 use rustc_hash::FxHashSet;
 
 use super::indirect_table::{self, IndirectTable};
-use super::mapper::{Access, Mapper};
+use super::mapper::{Mapper, Protection};
 use super::syscall_classes;
 use super::unit::{CacheUnit, WORD_BYTES};
 use crate::engines::software::dbt::runtime::CacheAddress;
@@ -20,9 +21,11 @@ use crate::linux::SharedMemory;
 
 /// Only what is used takes memory, but all of it counts against `ulimit -v`.
 const UNIT_BYTES: usize = 32 << 20;
-/// A unit takes no more fragments when it has less room than this. The rest is for its last fragment and for trampolines.
+/// A unit takes no more fragments when it has less room than this. The rest is for its last fragment and for
+/// trampolines.
 const RESERVE_BYTES: usize = 2 << 20;
-/// A unit is near to code within this distance. Of a displacement's 2 GiB, that leaves a quarter for the way to the data.
+/// A unit is near to code within this distance. Of a displacement's 2 GiB, that leaves a quarter for the way to the
+/// data.
 const NEAR: u64 = 3 << 29;
 
 #[derive(Clone, Copy)]
@@ -69,7 +72,7 @@ impl Units {
     pub fn add(&mut self, mapper: &mut Mapper, address: Address, neighbour: Address) -> Result<()> {
         let memory = SharedMemory::new(UNIT_BYTES / WORD_BYTES)
             .context("there is no shared memory for translated code")?;
-        let start = CacheAddress(mapper.map(&memory, neighbour, Access::Execute)?.0);
+        let start = CacheAddress(mapper.map(&memory, neighbour, Protection::Execute)?.0);
         let is_first = self.all.is_empty();
         let reserved = if is_first { indirect_table::TABLE_BYTES + syscall_classes::TABLE_BYTES } else { 0 };
         let unit = CacheUnit::new(memory, start, reserved);

@@ -1,8 +1,8 @@
 //! Grows one hot path from the visits to a fragment.
 //!
 //! A cursor is put on each of a few visits, and all move on together. At each branch the path goes the way that most of
-//! them go, and the others leave it. So branches are predicted in the light of the whole path before them, and a loop is
-//! unrolled for as long as most visits stay in it. The path ends when one of these holds:
+//! them go, and the others leave it. So branches are predicted in the light of the whole path before them, and a loop
+//! is unrolled for as long as most visits stay in it. The path ends when one of these holds:
 //!
 //! - Too few visits are left on it to say anything.
 //! - It is as long as a fragment may be, or no packet template could hold more.
@@ -11,7 +11,7 @@
 
 use ptrec_raw::Address;
 
-use super::sample::{Cursor, Move, Sample};
+use super::sample::{LogSample, Move, VisitCursor};
 use crate::engines::software::dbt::pack::{FragmentId, TemplateBuilder};
 use crate::engines::software::shared::instruction::{PacketEffect, RetiredInstruction};
 
@@ -25,7 +25,8 @@ const SMALLEST_SHARE: usize = 8;
 const MIN_CURSORS: usize = 2;
 /// A path is cut back to the start of another hot path, if at least one in this many of its instructions is kept.
 const SMALLEST_KEPT_SHARE: usize = 3;
-/// A path is translated only if visits would stay in it for more than this share of what they run in the present fragment.
+/// A path is translated only if visits would stay in it for more than this share of what they run in the present
+/// fragment.
 const MIN_GAIN_PERCENT: usize = 125;
 
 pub struct HotPath {
@@ -36,10 +37,10 @@ pub struct HotPath {
 
 /// The way that most of these visits take, if they would stay on it clearly longer than in the present fragment.
 ///
-/// `is_head` says whether a hot path starts at an address. `absorb` is told of the visits to other fragments that the new
-/// path will make unnecessary, and how many each stands for.
+/// `is_head` says whether a hot path starts at an address. `absorb` is told of the visits to other fragments that the
+/// new path will make unnecessary, and how many each stands for.
 pub fn grow(
-    sample: Sample,
+    sample: LogSample,
     visits: &[u16],
     is_head: impl Fn(Address) -> bool,
     mut absorb: impl FnMut(FragmentId, usize),
@@ -47,7 +48,7 @@ pub fn grow(
     let stride = visits.len().div_ceil(MAX_CURSORS);
     let cursors: Vec<_> =
         visits.iter().step_by(stride).filter_map(|&entry| sample.cursor(entry.into())).collect();
-    let covered_now: usize = cursors.iter().map(Cursor::length_in_fragment).sum();
+    let covered_now: usize = cursors.iter().map(VisitCursor::length_in_fragment).sum();
     let min_cursors = (cursors.len() / SMALLEST_SHARE).max(MIN_CURSORS);
 
     let mut growth = Growth::new(sample, cursors, is_head);
@@ -56,20 +57,20 @@ pub fn grow(
     if 100 * growth.covered <= MIN_GAIN_PERCENT * covered_now {
         return None;
     }
-    for entry in growth.left_path.iter().chain(&growth.on_path).flat_map(Cursor::passed_entries) {
+    for entry in growth.left_path.iter().chain(&growth.on_path).flat_map(VisitCursor::passed_entries) {
         absorb(sample.exit(entry)?.fragment, stride);
     }
     Some(growth.path)
 }
 
 struct Growth<'a, F> {
-    sample: Sample<'a>,
+    sample: LogSample<'a>,
     is_head: F,
     path: HotPath,
     /// This only shows when the path has outgrown a template.
     template: TemplateBuilder,
-    on_path: Vec<Cursor<'a>>,
-    left_path: Vec<Cursor<'a>>,
+    on_path: Vec<VisitCursor<'a>>,
+    left_path: Vec<VisitCursor<'a>>,
     /// How many instructions the visits would run on the path, all together.
     covered: usize,
     /// The path's length when it last came to the start of a hot path, and that address.
@@ -88,7 +89,7 @@ enum StretchEnd {
 }
 
 impl<'a, F: Fn(Address) -> bool> Growth<'a, F> {
-    fn new(sample: Sample<'a>, cursors: Vec<Cursor<'a>>, is_head: F) -> Self {
+    fn new(sample: LogSample<'a>, cursors: Vec<VisitCursor<'a>>, is_head: F) -> Self {
         Self {
             sample,
             is_head,
@@ -122,8 +123,8 @@ impl<'a, F: Fn(Address) -> bool> Growth<'a, F> {
         let mut moves = self.moves.iter();
         self.left_path.extend(self.on_path.extract_if(.., |_| moves.next() != Some(&Some(favourite))));
 
-        // A conditional branch must go one way or the other. An indirect one is followed only if most visits agree, since
-        // each of the others then pays for a comparison before its lookup.
+        // A conditional branch must go one way or the other. An indirect one is followed only if most visits agree,
+        // since each of the others then pays for a comparison before its lookup.
         let is_conditional = matches!(favourite.instruction.effect, PacketEffect::Tnt(_));
         let has_majority = 2 * self.on_path.len() > self.moves.len();
         if is_conditional || has_majority {

@@ -5,8 +5,8 @@
 //!
 //! The log is an exact profile that costs nothing, so no counters are emitted. Now and then a full chunk is taken as a
 //! *sample*, and each entry in it is a *visit* to a fragment. [`selector`] decides which fragments are hot, and
-//! [`growth`] works out which way most visits to such a fragment go on. The result replaces that fragment. A hot path is
-//! sampled like any other fragment, so it can be replaced in turn when the program's habits change.
+//! [`growth`] works out which way most visits to such a fragment go on. The result replaces that fragment. A hot path
+//! is sampled like any other fragment, so it can be replaced in turn when the program's habits change.
 //!
 //! Nothing here affects what is recorded. A poor choice costs only time.
 

@@ -15,7 +15,7 @@ pub type Visits = SmallVec<[u16; 12]>;
 const _: () = assert!((CHUNK_BYTES + OVERRUN_BYTES) / ENTRY_BYTES <= u16::MAX as usize, "indices must fit");
 
 #[derive(Clone, Copy)]
-pub struct Sample<'a> {
+pub struct LogSample<'a> {
     pub ids: &'a [ExitId],
     pub exits: &'a ExitTable,
     pub fragments: &'a Fragments,
@@ -23,7 +23,7 @@ pub struct Sample<'a> {
 
 /// Follows one visit onward through the sample, from fragment to fragment.
 #[derive(Clone, Copy)]
-pub struct Cursor<'a> {
+pub struct VisitCursor<'a> {
     first_entry: usize,
     entry: usize,
     /// The exit of that entry.
@@ -39,7 +39,7 @@ pub struct Move {
     pub next: Address,
 }
 
-impl Cursor<'_> {
+impl VisitCursor<'_> {
     /// About how many instructions the visit ran in the fragment that the cursor is in.
     pub fn length_in_fragment(&self) -> usize {
         usize::from(self.exit.instructions_before) + 1
@@ -51,7 +51,7 @@ impl Cursor<'_> {
     }
 }
 
-impl<'a> Sample<'a> {
+impl<'a> LogSample<'a> {
     /// The fragments with at least this many visits, those with the most first.
     pub fn busiest_fragments(&self, min_visits: usize) -> Vec<(FragmentId, Visits)> {
         // Grouping by id first means one lookup for each distinct exit, and not for each entry.
@@ -76,12 +76,13 @@ impl<'a> Sample<'a> {
         self.exits.exit(self.fragments, *self.ids.get(entry)?)
     }
 
-    pub fn cursor(&self, entry: usize) -> Option<Cursor<'a>> {
-        Some(Cursor { first_entry: entry, entry, exit: self.exit(entry)?, instruction: 0 })
+    pub fn cursor(&self, entry: usize) -> Option<VisitCursor<'a>> {
+        Some(VisitCursor { first_entry: entry, entry, exit: self.exit(entry)?, instruction: 0 })
     }
 
-    /// Passes over `skipped` instructions, and then over the one that it returns. `None` at a syscall or the sample's end.
-    pub fn advance(&self, cursor: &mut Cursor<'a>, skipped: usize) -> Option<Move> {
+    /// Passes over `skipped` instructions, and then over the one that it returns. `None` at a syscall or the sample's
+    /// end.
+    pub fn advance(&self, cursor: &mut VisitCursor<'a>, skipped: usize) -> Option<Move> {
         cursor.instruction += skipped;
         let instruction = self.instruction_at(cursor)?;
         cursor.instruction += 1;
@@ -89,7 +90,7 @@ impl<'a> Sample<'a> {
     }
 
     /// Moves the cursor on to the entry that holds its next instruction, and returns that instruction.
-    fn instruction_at(&self, cursor: &mut Cursor<'a>) -> Option<RetiredInstruction> {
+    fn instruction_at(&self, cursor: &mut VisitCursor<'a>) -> Option<RetiredInstruction> {
         loop {
             let exit = cursor.exit;
             let before_branch = usize::from(exit.instructions_before);

@@ -7,11 +7,12 @@ use ptrec_raw::Address;
 use rustc_hash::FxHashMap;
 
 use super::growth::{self, HotPath};
-use super::sample::Sample;
-use crate::engines::software::dbt::pack::{FragmentId, Log};
+use super::sample::LogSample;
+use crate::engines::software::dbt::pack::{FragmentId, ThreadLog};
 use crate::engines::software::dbt::runtime::ExitId;
 
-/// A fragment is hot when it has had about this many visits. With fewer, more paths would never repay their translation.
+/// A fragment is hot when it has had about this many visits. With fewer, more paths would never repay their
+/// translation.
 pub(super) const HOT_VISITS: u32 = 800;
 /// After each attempt at a path from one address, the next needs this many times the visits.
 pub(super) const RETRY_FACTOR: u32 = 16;
@@ -42,7 +43,7 @@ pub struct HotPathSelector {
 
 impl HotPathSelector {
     /// Counts the chunk that the supervisor is about to pack, and returns whether a sample is due.
-    pub fn count_chunk(&mut self, log: &Log) -> bool {
+    pub fn count_chunk(&mut self, log: &ThreadLog) -> bool {
         // The supervisor may come back to a chunk that it has left half packed.
         self.chunks_since_sample += u32::from(log.is_at_chunk_start());
         self.chunks_since_sample > self.interval
@@ -51,11 +52,11 @@ impl HotPathSelector {
     /// The paths that are worth translating, given the exits of a chunk.
     pub fn select(
         &mut self,
-        log: &Log,
+        log: &ThreadLog,
         ids: &[ExitId],
         is_live: impl Fn(FragmentId) -> bool,
     ) -> Vec<HotPath> {
-        let sample = Sample { ids, exits: &log.exits, fragments: &log.exits.fragments() };
+        let sample = LogSample { ids, exits: &log.exits, fragments: &log.exits.fragments() };
         let chunks = std::mem::take(&mut self.chunks_since_sample);
         let paths = self.select_in(sample, chunks, is_live);
         self.interval = if paths.len() > FEW_PATHS {
@@ -69,7 +70,7 @@ impl HotPathSelector {
     /// `chunks` is how many chunks the sample stands for.
     pub(super) fn select_in(
         &mut self,
-        sample: Sample,
+        sample: LogSample,
         chunks: u32,
         is_live: impl Fn(FragmentId) -> bool,
     ) -> Vec<HotPath> {

@@ -7,7 +7,7 @@ use ptrec_raw::{Address, Generation};
 use rustc_hash::FxHashMap;
 
 use super::growth::HotPath;
-use super::sample::Sample;
+use super::sample::LogSample;
 use super::selector::{HOT_VISITS, HotPathSelector, RETRY_FACTOR};
 use crate::engines::software::dbt::pack::{ExitKind, ExitTable};
 use crate::engines::software::dbt::runtime::{ExitId, syscall_record};
@@ -72,7 +72,7 @@ impl Profile {
 
     /// Takes the log as a sample that stands for this many chunks.
     fn select(&self, selector: &mut HotPathSelector, chunks: u32) -> Vec<String> {
-        let sample = Sample { ids: &self.log, exits: &self.exits, fragments: &self.exits.fragments() };
+        let sample = LogSample { ids: &self.log, exits: &self.exits, fragments: &self.exits.fragments() };
         selector.select_in(sample, chunks, |_| true).iter().map(describe).collect()
     }
 }
@@ -163,6 +163,6 @@ fn visits_add_up_and_a_second_path_needs_many_more() {
 #[test]
 fn a_fragment_that_has_been_replaced_gets_no_path() {
     let Profile { exits, log } = Profile::new(&[Conditional('A')], &"A".repeat(1000));
-    let sample = Sample { ids: &log, exits: &exits, fragments: &exits.fragments() };
+    let sample = LogSample { ids: &log, exits: &exits, fragments: &exits.fragments() };
     assert!(HotPathSelector::default().select_in(sample, 1, |_| false).is_empty());
 }

@@ -1,8 +1,8 @@
 //! What the exit ids of one address space stand for. The translator adds to this, and packers read it.
 //!
-//! All templates lie in one table of words, and an [`ExitId`] is the index of its template's first word. The table never
-//! moves and only grows, so the packer's inner loop reads it without a lock. The word before each template holds the
-//! index of the [`Exit`] in [`Fragments`], which is behind a lock and serves everything else.
+//! All templates lie in one table of words, and an [`ExitId`] is the index of its template's first word. The table
+//! never moves and only grows, so the packer's inner loop reads it without a lock. The word before each template holds
+//! the index of the [`Exit`] in [`Fragments`], which is behind a lock and serves everything else.
 
 use std::io;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};

@@ -52,11 +52,12 @@ pub fn expand_templates(
         let returned = usize::from(header.returns()).min(MAX_CALLS_AT_ONCE);
         let called = usize::from(header.calls());
         if returned + called > 0 {
-            let addresses_from = |first: usize| std::array::from_fn(|index| address(&head[first + index]));
-            if !returns.return_several(addresses_from(RETURNS), header.returns()) {
+            let targets = std::array::from_fn(|index| address(&head[RETURNS + index]));
+            if !returns.return_several(targets, header.returns()) {
                 return (count, Pending::Nothing);
             }
-            returns.call_several(addresses_from(RETURNS + returned), header.calls());
+            let return_addresses = std::array::from_fn(|index| address(&head[RETURNS + returned + index]));
+            returns.call_several(return_addresses, header.calls());
         }
         let tnt = TntBits(head[FIRST_TNT].load(Relaxed));
         packets.tnt(tnt.bits(), tnt.count());

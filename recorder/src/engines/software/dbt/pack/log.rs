@@ -4,8 +4,8 @@
 //! lock may pack. The supervisor must stay free for requests, so it packs in batches and may leave a chunk half done.
 //! The chunk that the thread is filling is packed only when the thread has stopped.
 //!
-//! There are two ways to pack an exit. The fast one expands its template. The slow one gives the stream its instructions
-//! one by one, and is for returns that cannot be compressed, and for `--only`.
+//! There are two ways to pack an exit. The fast one expands its template. The slow one gives the stream its
+//! instructions one by one, and is for returns that cannot be compressed, and for `--only`.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
@@ -23,16 +23,16 @@ use crate::engines::software::dbt::runtime::{
     CHUNK_BYTES, CHUNKS, ENTRY_BYTES, ExitId, LogPosition, ThreadMemory, syscall_record,
 };
 use crate::engines::software::shared::counters::Counters;
-use crate::engines::software::shared::stream::Stream;
+use crate::engines::software::shared::stream::ThreadStream;
 use crate::panic_point::panic_point;
 
-/// The value of [`Log::next_chunk`] once the memory may be another thread's.
+/// The value of [`ThreadLog::next_chunk`] once the memory may be another thread's.
 const CLOSED: usize = usize::MAX;
 
-pub struct Log {
+pub struct ThreadLog {
     pub memory: ThreadMemory,
     pub exits: Arc<ExitTable>,
-    stream: Arc<Mutex<Stream>>,
+    stream: Arc<Mutex<ThreadStream>>,
     counters: Arc<Counters>,
     /// The chunk to pack next. This and the next field change only under the stream's lock.
     next_chunk: AtomicUsize,
@@ -48,11 +48,11 @@ struct FullChunk {
     time: Ticks,
 }
 
-impl Log {
+impl ThreadLog {
     pub fn new(
         memory: ThreadMemory,
         exits: Arc<ExitTable>,
-        stream: Arc<Mutex<Stream>>,
+        stream: Arc<Mutex<ThreadStream>>,
         counters: Arc<Counters>,
     ) -> Self {
         Self {
@@ -107,7 +107,8 @@ impl Log {
         Some(ids)
     }
 
-    /// Packs the oldest full chunk for as long as there is time. Returns false if there is none, or somebody else packs.
+    /// Packs the oldest full chunk for as long as there is time. Returns false if there is none, or somebody else
+    /// packs.
     pub fn pack_while(&self, has_time: impl Fn() -> bool) -> bool {
         self.stream.try_lock().is_some_and(|mut stream| self.pack_chunk(&mut stream, has_time))
     }
@@ -117,12 +118,12 @@ impl Log {
         self.pack_chunk(&mut self.stream.lock(), || true);
     }
 
-    pub fn pack_full_chunks(&self, stream: &mut Stream) {
+    pub fn pack_full_chunks(&self, stream: &mut ThreadStream) {
         while self.pack_chunk(stream, || true) {}
     }
 
     /// Packs all that a stopped thread has logged before `position`. Its memory must be reset before it runs again.
-    pub fn drain(&self, stream: &mut Stream, position: LogPosition) {
+    pub fn drain(&self, stream: &mut ThreadStream, position: LogPosition) {
         self.pack_full_chunks(stream);
         let _timing = self.counters.packing.start();
         // If the thread has just handed a chunk over, `position` is still in that one, and all has been packed.
@@ -134,7 +135,7 @@ impl Log {
     }
 
     /// Adds the instructions through an exit, the slow way.
-    pub fn retire_exit(&self, stream: &mut Stream, exit: &Exit) {
+    pub fn retire_exit(&self, stream: &mut ThreadStream, exit: &Exit) {
         let fragments = self.exits.fragments();
         for instruction in fragments.instructions_through(exit) {
             stream.retire(instruction, fragments.generation(exit.fragment));
@@ -142,7 +143,7 @@ impl Log {
     }
 
     /// Adds the first instructions of a fragment, the slow way.
-    pub fn retire_prefix(&self, stream: &mut Stream, fragment: FragmentId, count: u16) {
+    pub fn retire_prefix(&self, stream: &mut ThreadStream, fragment: FragmentId, count: u16) {
         let fragments = self.exits.fragments();
         for &instruction in fragments.instructions(fragment).iter().take(count.into()) {
             stream.retire(instruction, fragments.generation(fragment));
@@ -156,7 +157,7 @@ impl Log {
     }
 
     /// Returns false if there is no full chunk.
-    fn pack_chunk(&self, stream: &mut Stream, has_time: impl Fn() -> bool) -> bool {
+    fn pack_chunk(&self, stream: &mut ThreadStream, has_time: impl Fn() -> bool) -> bool {
         let Some(chunk) = self.full_chunk() else { return false };
         let _timing = self.counters.packing.start();
         let entries = self.memory.entries_until(chunk.index, chunk.end).unwrap_or_default();
@@ -177,7 +178,7 @@ impl Log {
     }
 
     /// Packs a syscall or a batch of exits, and returns how many entries that has used up.
-    fn pack_batch(&self, stream: &mut Stream, entries: &[AtomicU32]) -> usize {
+    fn pack_batch(&self, stream: &mut ThreadStream, entries: &[AtomicU32]) -> usize {
         panic_point("pack");
         let batch = &entries[..entries.len().min(BATCH)];
         let packed = if id_of(&entries[0]).0 == syscall_record::MARK {
@@ -199,12 +200,12 @@ impl Log {
 
     // The next three return how many entries they took, or `None` if the entries make no sense.
 
-    fn pack_syscall(stream: &mut Stream, entries: &[AtomicU32]) -> Option<usize> {
+    fn pack_syscall(stream: &mut ThreadStream, entries: &[AtomicU32]) -> Option<usize> {
         SyscallRecord::new(entries)?.pack(stream);
         Some(SyscallRecord::ENTRIES)
     }
 
-    fn pack_exits(&self, stream: &mut Stream, entries: &[AtomicU32]) -> Option<usize> {
+    fn pack_exits(&self, stream: &mut ThreadStream, entries: &[AtomicU32]) -> Option<usize> {
         let words = self.exits.words();
         let first = id_of(&entries[0]);
         let word = |index: usize| Some(words.get(first.0 as usize + index)?.load(Relaxed));
@@ -229,7 +230,7 @@ impl Log {
     }
 
     /// Under `--only`, a fragment may enter or leave the recorded code at any instruction, so templates are of no use.
-    fn pack_filtered_exits(&self, stream: &mut Stream, entries: &[AtomicU32]) -> Option<usize> {
+    fn pack_filtered_exits(&self, stream: &mut ThreadStream, entries: &[AtomicU32]) -> Option<usize> {
         let mut filtered_out = self.filtered_out.lock();
         let mut count = 0;
         for id in entries.iter().map(id_of).take_while(|id| id.0 != syscall_record::MARK) {
@@ -252,8 +253,9 @@ impl Log {
         Some(count)
     }
 
-    /// Tells the stream what has run since the last packet. Looking back after a batch keeps this out of the inner loop.
-    fn count_packetless(&self, stream: &mut Stream, entries: &[AtomicU32]) -> Option<()> {
+    /// Tells the stream what has run since the last packet. Looking back after a batch keeps this out of the inner
+    /// loop.
+    fn count_packetless(&self, stream: &mut ThreadStream, entries: &[AtomicU32]) -> Option<()> {
         let has_packets = |entry: &AtomicU32| {
             let header = self.exits.words().get(id_of(entry).0 as usize + template::HEADER);
             header.is_none_or(|word| !TemplateHeader(word.load(Relaxed)).is_packetless())

@@ -12,6 +12,6 @@ pub use exit_table::{ExitTable, ExitWriter};
 #[cfg(test)]
 pub use expand::expand_templates;
 pub use fragments::{Exit, ExitKind, FragmentId, Fragments};
-pub use log::Log;
+pub use log::ThreadLog;
 pub use scheduler::PackScheduler;
 pub use template::TemplateBuilder;

@@ -11,12 +11,12 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::log::Log;
+use super::log::ThreadLog;
 use crate::linux;
 use crate::linux::limits::Resource;
 
 /// The logs of all threads in translated code, by the dispatcher's index for each.
-type Logs = Mutex<Vec<Option<Arc<Log>>>>;
+type Logs = Mutex<Vec<Option<Arc<ThreadLog>>>>;
 
 pub struct PackScheduler {
     logs: Arc<Logs>,
@@ -41,7 +41,7 @@ impl PackScheduler {
         }
     }
 
-    pub fn add(&mut self, index: usize, log: Arc<Log>) {
+    pub fn add(&mut self, index: usize, log: Arc<ThreadLog>) {
         let mut logs = self.logs.lock();
         if index >= logs.len() {
             logs.resize(index + 1, None);
@@ -60,7 +60,7 @@ impl PackScheduler {
     }
 
     /// The next log with a full chunk that the supervisor should pack, and its index.
-    pub fn next_to_pack(&mut self) -> Option<(usize, Arc<Log>)> {
+    pub fn next_to_pack(&mut self) -> Option<(usize, Arc<ThreadLog>)> {
         let logs = self.logs.lock();
         let mut indices = (self.turn + 1..logs.len()).chain(0..logs.len().min(self.turn + 1));
         self.turn = indices.find(|&index| logs[index].as_ref().is_some_and(|log| log.has_full_chunk()))?;

@@ -7,7 +7,7 @@ use ptrec_x86::SYSCALL_LENGTH;
 
 use crate::engines::software::dbt::runtime::{ENTRY_BYTES, syscall_record as offsets};
 use crate::engines::software::shared::instruction::{PacketEffect, RetiredInstruction};
-use crate::engines::software::shared::stream::Stream;
+use crate::engines::software::shared::stream::ThreadStream;
 use crate::engines::software::shared::syscall::SyscallEntry;
 
 pub struct SyscallRecord<'a>(&'a [AtomicU32]);
@@ -35,12 +35,12 @@ impl<'a> SyscallRecord<'a> {
     }
 
     /// Adds the instruction, the call and its result.
-    pub fn pack(&self, stream: &mut Stream) {
+    pub fn pack(&self, stream: &mut ThreadStream) {
         self.pack_without_result(stream);
         stream.event(Ticks(self.field(offsets::ENDED)), EventKind::SyscallResult(self.result()));
     }
 
-    pub fn pack_without_result(&self, stream: &mut Stream) {
+    pub fn pack_without_result(&self, stream: &mut ThreadStream) {
         let call = self.call();
         let instruction = RetiredInstruction {
             address: Address(call.next.0.wrapping_sub(SYSCALL_LENGTH)),

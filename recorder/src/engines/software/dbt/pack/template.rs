@@ -1,8 +1,8 @@
 //! Packet templates: what each exit does to the packets, worked out once, when its fragment is translated.
 //!
 //! An exit implies every instruction from its fragment's start, so nearly all its packets are known in advance. What is
-//! left for the packer depends on the exits around it: whether a return to an earlier fragment's call can be compressed,
-//! how much of the first TIP's address can be left out, and where a final indirect branch goes.
+//! left for the packer depends on the exits around it: whether a return to an earlier fragment's call can be
+//! compressed, how much of the first TIP's address can be left out, and where a final indirect branch goes.
 //!
 //! A template is a few 64-bit words:
 //!
@@ -177,8 +177,8 @@ impl TemplateBuilder {
 
     /// Gives the words of the template for an exit at the last instruction that was added.
     ///
-    /// `branch` is the instruction that takes the exit. If that is conditional, it was added as staying in the fragment,
-    /// so its bit is inverted here.
+    /// `branch` is the instruction that takes the exit. If that is conditional, it was added as staying in the
+    /// fragment, so its bit is inverted here.
     pub(super) fn write(
         &self,
         start: Address,

@@ -1,7 +1,7 @@
 //! How a thread in translated code asks the supervisor for something.
 //!
-//! It asks through shared memory and futexes. A trap would be simpler, but it costs a ptrace stop, and the kernel resets
-//! the program's handler and mask for a trap's signal when that is blocked or ignored.
+//! It asks through shared memory and futexes. A trap would be simpler, but it costs a ptrace stop, and the kernel
+//! resets the program's handler and mask for a trap's signal when that is blocked or ignored.
 //!
 //! 1. The thread writes a [`Request`] to its `request` slot, sets its flag in the doorbell's memory, and rings.
 //! 2. It spins on the slot for as many turns as its `spins` slot says. Then it sets `asleep`, and sleeps on the slot.

@@ -115,7 +115,7 @@ std::arch::global_asm!(
 
 /// What `routines.s` says about itself. Offsets count from the code's first byte.
 #[repr(C)]
-struct Index {
+struct RoutineIndex {
     code_length: u32,
     point_count: u32,
     routines: [u32; 5],
@@ -131,7 +131,7 @@ struct StoredPoint {
 }
 
 unsafe extern "C" {
-    safe static ptrec_runtime_index: Index;
+    safe static ptrec_runtime_index: RoutineIndex;
     safe static ptrec_runtime_code: [u8; 0];
     safe static ptrec_runtime_points: [StoredPoint; 0];
 }

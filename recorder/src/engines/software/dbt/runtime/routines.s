@@ -311,7 +311,7 @@ ptrec_runtime_code:
 .Lcode_end:
 .popsection
 
-// The struct Index. A point takes twelve bytes.
+// The struct RoutineIndex. A point takes twelve bytes.
 .pushsection .rodata.ptrec_runtime_points, "a"
 .Lpoints_end:
 .globl ptrec_runtime_index

@@ -39,7 +39,8 @@ pub struct Tls {
     registers: [Word64; 16],
     /// The log's write position, while R11 holds something else.
     pub log_position: Word64,
-    /// Minus the position at which the current chunk is full. Adding is the only arithmetic that leaves the flags alone.
+    /// Minus the position at which the current chunk is full. Adding is the only arithmetic that leaves the flags
+    /// alone.
     pub minus_limit: Word64,
     /// The program's GS base.
     pub program_gs: Word64,
@@ -200,8 +201,8 @@ impl ThreadMemory {
         self.address + offset_of!(ThreadMemoryLayout, tls) as u64
     }
 
-    /// Empties the log of a thread that is not running, and forgets its request and its syscall. Returns the log's write
-    /// position.
+    /// Empties the log of a thread that is not running, and forgets its request and its syscall. Returns the log's
+    /// write position.
     pub fn reset(&self) -> LogPosition {
         let tls = self.tls();
         tls.own_address.set(self.gs_base());

@@ -13,16 +13,16 @@ use smallvec::SmallVec;
 use super::operand;
 use crate::engines::software::shared::code::Stability;
 use crate::engines::software::shared::instruction::{
-    Decoded, PacketEffect, RetiredInstruction, SYSCALL_BYTES, Transfer,
+    ControlTransfer, Decoded, PacketEffect, RetiredInstruction, SYSCALL_BYTES,
 };
 
-// The limits of a straight fragment. Larger ones mean fewer misses and log entries, and more translating of code after a
-// branch that never runs.
+// The limits of a straight fragment. Larger ones mean fewer misses and log entries, and more translating of code after
+// a branch that never runs.
 const MAX_INSTRUCTIONS: usize = 64;
 const MAX_CONDITIONALS: usize = 6;
 
 /// Where the builder gets the program's code from.
-pub trait ReadCode {
+pub trait FetchCode {
     /// The instruction at `address`, if there is a valid one in executable memory.
     fn fetch(&mut self, address: Address) -> Option<(Decoded, Stability)>;
 
@@ -77,8 +77,11 @@ impl InstructionList {
     /// Where the program will come back to, if the list ends in a call or a syscall.
     pub fn return_address(&self) -> Option<Address> {
         let last = &self.instructions.last()?.decoded;
-        matches!(last.transfer, Transfer::Call(_) | Transfer::IndirectCall | Transfer::Syscall)
-            .then(|| last.end())
+        matches!(
+            last.transfer,
+            ControlTransfer::Call(_) | ControlTransfer::IndirectCall | ControlTransfer::Syscall
+        )
+        .then(|| last.end())
     }
 }
 
@@ -88,7 +91,7 @@ pub struct FragmentBuilder<'a, R> {
     pub emulates_cpuid: bool,
 }
 
-impl<R: ReadCode> FragmentBuilder<'_, R> {
+impl<R: FetchCode> FragmentBuilder<'_, R> {
     /// The instructions from `start` to the first unconditional branch or translated address.
     /// `None` if the first one must be stepped.
     pub fn straight(
@@ -111,9 +114,9 @@ impl<R: ReadCode> FragmentBuilder<'_, R> {
             address = instruction.decoded.end();
             instructions.push(instruction);
             match transfer {
-                Transfer::Next => {}
-                Transfer::Conditional(_) => conditionals += 1,
-                Transfer::Syscall => break ListEnd::Syscall,
+                ControlTransfer::Next => {}
+                ControlTransfer::Conditional(_) => conditionals += 1,
+                ControlTransfer::Syscall => break ListEnd::Syscall,
                 _ => break ListEnd::Branch,
             }
         };
@@ -158,9 +161,9 @@ impl<R: ReadCode> FragmentBuilder<'_, R> {
         match decoded.transfer {
             // A probe fires only at its own address.
             _ if decoded.probe.is_some() => true,
-            Transfer::Far | Transfer::Trap => true,
+            ControlTransfer::Far | ControlTransfer::Trap => true,
             // The shared routine stands for a plain `syscall`, and not for `int 0x80` or one with a prefix.
-            Transfer::Syscall => decoded.bytes() != SYSCALL_BYTES,
+            ControlTransfer::Syscall => decoded.bytes() != SYSCALL_BYTES,
             // Our log would be part of the transaction.
             _ if matches!(instruction.code(), Code::Xbegin_rel16 | Code::Xbegin_rel32) => true,
             _ => {
@@ -184,11 +187,11 @@ impl<R: ReadCode> FragmentBuilder<'_, R> {
 fn can_repeat(decoded: &Decoded, seen: RetiredInstruction, next: Option<Address>) -> bool {
     let taken = seen.effect == PacketEffect::Tnt(true);
     let leads_there = match decoded.transfer {
-        Transfer::Conditional(target) if taken => next == Some(target),
-        Transfer::Jump(target) | Transfer::Call(target) => next == Some(target),
-        Transfer::Next | Transfer::Conditional(_) => next == Some(decoded.end()),
-        Transfer::IndirectJump | Transfer::IndirectCall | Transfer::Return => true,
-        Transfer::Far | Transfer::Syscall | Transfer::Trap => false,
+        ControlTransfer::Conditional(target) if taken => next == Some(target),
+        ControlTransfer::Jump(target) | ControlTransfer::Call(target) => next == Some(target),
+        ControlTransfer::Next | ControlTransfer::Conditional(_) => next == Some(decoded.end()),
+        ControlTransfer::IndirectJump | ControlTransfer::IndirectCall | ControlTransfer::Return => true,
+        ControlTransfer::Far | ControlTransfer::Syscall | ControlTransfer::Trap => false,
     };
     leads_there && decoded.retired(taken) == seen
 }
@@ -213,7 +216,7 @@ pub fn checked_together(instructions: &[ListedInstruction]) -> usize {
         let may_reach_code = |base| base != Register::RSP || listed.stability == Stability::OnStack;
         let memory = analyzer.info(instruction).used_memory();
         listed.taken
-            || !matches!(listed.decoded.transfer, Transfer::Next | Transfer::Conditional(_))
+            || !matches!(listed.decoded.transfer, ControlTransfer::Next | ControlTransfer::Conditional(_))
             || matches!(instruction.code(), Code::Cpuid | Code::Serialize)
             || memory.iter().any(|used| writes(used.access()) && may_reach_code(used.base()))
     };

@@ -30,7 +30,7 @@ use crate::engines::software::dbt::runtime::{
     syscall_record,
 };
 use crate::engines::software::shared::code::Stability;
-use crate::engines::software::shared::instruction::{Decoded, Transfer};
+use crate::engines::software::shared::instruction::{ControlTransfer, Decoded};
 
 /// A direct exit that goes forward within one aligned region of this size does not test the log's limit.
 ///
@@ -56,7 +56,8 @@ pub struct Emitted {
     pub entry: FragmentOffset,
     /// In ascending order.
     pub points: Vec<(FragmentOffset, RecoveryPoint)>,
-    /// Each direct exit's target, and the displacement of its jump. That leads to [`Routine::DirectMiss`] until it is linked.
+    /// Each direct exit's target, and the displacement of its jump. That leads to [`Routine::DirectMiss`] until it is
+    /// linked.
     pub links: Vec<(Address, FragmentOffset)>,
 }
 
@@ -182,10 +183,10 @@ impl Emitter<'_> {
         let decoded = &listed.decoded;
         let done = Progress::Retired(index as u16 + 1);
         match decoded.transfer {
-            Transfer::Conditional(target) => self.conditional(index, listed, target)?,
-            Transfer::Jump(_) => {}
-            Transfer::Call(_) => self.push_return_address(decoded.end()),
-            Transfer::IndirectJump | Transfer::IndirectCall | Transfer::Return => {
+            ControlTransfer::Conditional(target) => self.conditional(index, listed, target)?,
+            ControlTransfer::Jump(_) => {}
+            ControlTransfer::Call(_) => self.push_return_address(decoded.end()),
+            ControlTransfer::IndirectJump | ControlTransfer::IndirectCall | ControlTransfer::Return => {
                 let stub = self.indirect_branch(index, decoded)?;
                 let is_expected = self.jump_if_equal(R10, self.list.address_after(index).0);
                 self.leave_to(stub);
@@ -206,12 +207,12 @@ impl Emitter<'_> {
 
     fn last_branch(&mut self, index: usize, decoded: &Decoded) -> Result<()> {
         let stub = match decoded.transfer {
-            Transfer::Jump(target) | Transfer::Call(target) => {
+            ControlTransfer::Jump(target) | ControlTransfer::Call(target) => {
                 self.add_exit(index, ExitKind::Branch, Some(target))?
             }
             _ => self.indirect_branch(index, decoded)?,
         };
-        if matches!(decoded.transfer, Transfer::Call(_)) {
+        if matches!(decoded.transfer, ControlTransfer::Call(_)) {
             self.push_return_address(decoded.end());
         }
         self.exit_stub(stub);
@@ -229,7 +230,8 @@ impl Emitter<'_> {
             self.add_side_exit(jump, stub);
             return Ok(());
         }
-        // `loop` and `jrcxz` have no opposite, and reach only 127 bytes. So they jump over, or to, a long jump to the stub.
+        // `loop` and `jrcxz` have no opposite, and reach only 127 bytes. So they jump over, or to, a long jump to the
+        // stub.
         let bytes = decoded.bytes();
         let when_taken = self.code.relative(&bytes[..bytes.len() - 1], 1);
         let stays = if listed.taken {
@@ -263,7 +265,7 @@ impl Emitter<'_> {
             // Loading the target changes nothing of the program's, so it makes no progress.
             _ => self.relocate(&operand::target_to_r10(&decoded.instruction), None, self.state.progress)?,
         }
-        if decoded.transfer == Transfer::IndirectCall {
+        if decoded.transfer == ControlTransfer::IndirectCall {
             self.push_return_address(decoded.end());
         }
         self.reach(Progress::Leaving(stub.id));
@@ -363,7 +365,8 @@ impl Emitter<'_> {
             self.code.bind(may_read);
         }
         let stub = self.add_exit(index, ExitKind::CodeChanged, Some(start))?;
-        // The widest load that fits is used throughout. The last overlaps the one before, so none reads beyond the code.
+        // The widest load that fits is used throughout. The last overlaps the one before, so none reads beyond the
+        // code.
         let width = 1 << bytes.len().min(8).ilog2();
         for offset in (0..bytes.len()).step_by(width).map(|offset| offset.min(bytes.len() - width)) {
             let mut expected = [0; 8];

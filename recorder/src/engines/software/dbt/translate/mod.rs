@@ -7,6 +7,6 @@ mod operand;
 #[cfg(test)]
 mod tests;
 
-pub use builder::{FragmentBuilder, InstructionList, ReadCode};
+pub use builder::{FetchCode, FragmentBuilder, InstructionList};
 pub use code_writer::{CodeWriter, FragmentOffset};
 pub use emit::{CHAIN_LINK, Emitted, INDIRECT_ENTRY, Placement, emit};

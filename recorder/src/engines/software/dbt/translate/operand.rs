@@ -6,7 +6,8 @@ use iced_x86::{Code, Encoder, Instruction, Mnemonic, OpKind, Register};
 
 use crate::engines::software::dbt::runtime::{CacheAddress, Gpr};
 
-/// The registers to borrow, best first. No instruction with a ModRM memory operand uses the first two without naming them.
+/// The registers to borrow, best first. No instruction with a ModRM memory operand uses the first two without naming
+/// them.
 const SPARE: [Gpr; 6] = [Gpr::Rsi, Gpr::Rdi, Gpr::Rbx, Gpr::Rbp, Gpr::R8, Gpr::R9];
 
 /// Whether the instruction names a general register, in any width.

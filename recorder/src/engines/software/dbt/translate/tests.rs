@@ -33,7 +33,7 @@ struct Program {
     exits: ExitTable,
 }
 
-impl ReadCode for &Program {
+impl FetchCode for &Program {
     fn fetch(&mut self, address: Address) -> Option<(Decoded, Stability)> {
         let rest = self.bytes.get(address.0.checked_sub(START)? as usize..)?;
         Some((Decoded::new(address, rest)?, self.stability))

@@ -19,7 +19,7 @@ use super::protection_keys::ProtectionKeys;
 use super::published::PublishedCode;
 use super::uprobes;
 use crate::engines::software::shared::context::EngineContext;
-use crate::engines::software::shared::instruction::{Decoded, Transfer};
+use crate::engines::software::shared::instruction::{ControlTransfer, Decoded};
 use crate::linux::{Memory, Region, SpaceFiles};
 
 type PageBytes = Rc<[u8; PAGE_SIZE as usize]>;
@@ -105,8 +105,8 @@ impl ProgramCode {
     /// Where memory shows a uprobe, it is the instruction beneath.
     pub fn fetch(&mut self, tid: Tid, address: Address) -> Option<(Decoded, Stability)> {
         let (found, stability) = self.fetch_as_is(tid, address)?;
-        let may_be_probe =
-            matches!(found.transfer, Transfer::Trap | Transfer::Call(_)) && stability == Stability::Fixed;
+        let may_be_probe = matches!(found.transfer, ControlTransfer::Trap | ControlTransfer::Call(_))
+            && stability == Stability::Fixed;
         let beneath = if may_be_probe { self.beneath_probe(tid, &found) } else { None };
         Some((beneath.unwrap_or(found), stability))
     }
@@ -125,7 +125,8 @@ impl ProgramCode {
         Some((Decoded::new(address, &joined)?, stability.max(next_stability)))
     }
 
-    /// Makes sure that the recording has these fetched bytes, and returns the first generation that is sure to show them.
+    /// Makes sure that the recording has these fetched bytes, and returns the first generation that is sure to show
+    /// them.
     pub fn publish(&mut self, mut address: Address, mut bytes: &[u8]) -> Generation {
         let mut generation = Generation(0);
         while !bytes.is_empty() {

@@ -9,7 +9,7 @@
 
 use ptrec_raw::Address;
 
-use crate::engines::software::shared::instruction::{Decoded, Probe, Transfer};
+use crate::engines::software::shared::instruction::{ControlTransfer, Decoded, Probe};
 
 const INT3: u8 = 0xcc;
 const LONG_NOP: [u8; 5] = [0x0f, 0x1f, 0x44, 0x00, 0x00];
@@ -25,8 +25,10 @@ pub fn beneath(
     is_trampoline: impl FnOnce(Address) -> bool,
 ) -> Option<Decoded> {
     let probe = match found.transfer {
-        Transfer::Trap if found.bytes() == [INT3] && *in_file.first()? != INT3 => Probe::Breakpoint,
-        Transfer::Call(target) if in_file.starts_with(&LONG_NOP) && is_trampoline(target) => Probe::Call,
+        ControlTransfer::Trap if found.bytes() == [INT3] && *in_file.first()? != INT3 => Probe::Breakpoint,
+        ControlTransfer::Call(target) if in_file.starts_with(&LONG_NOP) && is_trampoline(target) => {
+            Probe::Call
+        }
         _ => return None,
     };
     let mut original = Decoded::new(found.address(), in_file)?;

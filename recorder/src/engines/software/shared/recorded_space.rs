@@ -18,7 +18,7 @@ use crate::linux::{Injector, SpaceFiles, Thread, procfs};
 use crate::messages::say_once;
 use crate::output::jit_files;
 
-pub struct AddressSpace {
+pub struct RecordedSpace {
     pub id: SpaceId,
     pub context: Rc<EngineContext>,
     pub code: ProgramCode,
@@ -35,7 +35,7 @@ pub struct AddressSpace {
     pub our_mappings: Vec<Range<Address>>,
 }
 
-impl AddressSpace {
+impl RecordedSpace {
     pub fn new(thread: Thread, files: &SpaceFiles, context: &Rc<EngineContext>) -> Self {
         let id = context.output.new_space();
         let space = Self {
