@@ -1,54 +1,62 @@
-//! Makes one chunk of a decoded piece.
+//! Goes through one path: feeds its notes to the thread's state machine, and counts the passes between them.
+//!
+//! The state machine knows nothing of passes and blocks. What it needs to know about the code around a note is worked
+//! out here, and given to it as part of its input. It in turn says whether the passes that follow belong in the trace.
 
 use std::ops::Range;
 
-use anyhow::Context as _;
+use anyhow::{Context as _, Result};
 use ptrec_raw::{Abi, Address};
-use ptrec_trace::MarkerKind;
+use ptrec_trace::Flow;
 use ptrec_trace::write::ChunkDraft;
 
-use super::syscalls::infer_number;
-use super::thread::ThreadState;
-use crate::decode::{Block, Note, NoteKind, Path};
-use crate::memory::Entry;
-use crate::source::Source;
+use super::syscall_number::infer_number;
+use super::thread::{ThreadInput, ThreadState};
+use crate::decode::{Block, DecodedPath, Note, NoteKind};
+use crate::memory::KernelEntry;
 
 /// FRED's entry code reaches the handler of an event within this many blocks.
 const BLOCKS_TO_HANDLER: usize = 1024;
+/// No real thread runs this many instructions. Refusing more keeps later sums from overflowing.
+const MOST_INSTRUCTIONS: u64 = 1 << 56;
 
-/// The passes of a piece, on their way into a chunk.
+/// How many instructions a run has.
+#[derive(Clone, Copy, Default)]
+struct RunSize {
+    all: u32,
+    kernel: u32,
+}
+
+/// The passes of a path, on their way into a chunk.
 pub struct ChunkBuilder<'a, 's> {
-    source: &'s Source,
     thread: &'a mut ThreadState<'s>,
-    path: &'a Path,
+    path: &'a DecodedPath,
     draft: &'a mut ChunkDraft,
-    /// For each run, its instructions, and those of them that are the kernel's.
-    sizes: Vec<[u32; 2]>,
-    /// How many passes have been dealt with, and which of them are kept.
+    sizes: Vec<RunSize>,
+    /// How many passes have been dealt with.
     done: usize,
+    /// Which of those belong in the trace, and how many that makes.
     kept: Vec<Range<usize>>,
     kept_count: usize,
 }
 
 impl<'a, 's> ChunkBuilder<'a, 's> {
-    pub fn new(
-        source: &'s Source,
-        thread: &'a mut ThreadState<'s>,
-        path: &'a Path,
-        draft: &'a mut ChunkDraft,
-    ) -> Self {
+    pub fn new(thread: &'a mut ThreadState<'s>, path: &'a DecodedPath, draft: &'a mut ChunkDraft) -> Self {
         let size = |run| {
-            path.blocks_of(run).fold([0, 0], |[all, kernel], block| {
+            let mut size = RunSize::default();
+            for block in path.blocks_of(run) {
                 let length = block.encodings.len() as u32;
-                [all + length, kernel + length * u32::from(block.address.is_kernel())]
-            })
+                size.all += length;
+                size.kernel += length * u32::from(block.address.is_kernel());
+            }
+            size
         };
         let sizes = path.runs.ids().map(size).collect();
-        Self { source, thread, path, draft, sizes, done: 0, kept: Vec::new(), kept_count: 0 }
+        Self { thread, path, draft, sizes, done: 0, kept: Vec::new(), kept_count: 0 }
     }
 
     /// Applies the notes, and gives the passes that belong in the trace.
-    pub fn build(mut self, notes: Vec<Note>) -> anyhow::Result<Vec<Range<usize>>> {
+    pub fn build(mut self, notes: Vec<Note>) -> Result<Vec<Range<usize>>> {
         for Note { pass, kind } in notes {
             self.advance(pass);
             self.apply(kind)?;
@@ -57,67 +65,81 @@ impl<'a, 's> ChunkBuilder<'a, 's> {
         Ok(self.kept)
     }
 
-    fn apply(&mut self, note: NoteKind) -> anyhow::Result<()> {
-        let (path, done) = (self.path, self.done);
-        let latest = done
-            .checked_sub(1)
-            .and_then(|pass| path.blocks_of(path.passes[pass]).next_back())
-            .map(Block::last);
+    fn apply(&mut self, note: NoteKind) -> Result<()> {
         match note {
             NoteKind::Exit(next) => self.exit(next),
-            NoteKind::Repeat(turns) if self.thread.is_kept() => {
-                let [all, kernel] =
-                    self.sizes[path.passes[done].index()].map(|size| (turns - 1).checked_mul(size.into()));
-                let position =
-                    all.and_then(|more| self.thread.position.checked_add(more)).filter(|sum| *sum < 1 << 56);
-                self.thread.position =
-                    position.context("the recording is damaged: a loop's count is impossibly large")?;
-                self.draft.kernel_instructions += kernel.unwrap_or(0);
-                self.draft.repeats.push((self.kept_count as u32, turns));
-            }
-            NoteKind::Repeat(_) => {}
-            NoteKind::Time(ticks) => self.thread.tick(ticks),
-            NoteKind::Event(event) => self.thread.event(event),
+            NoteKind::Repeat(iterations) => self.repeat(iterations)?,
+            NoteKind::Time(ticks) => self.thread.take(ThreadInput::Time(ticks)),
+            NoteKind::Event(event) => self.thread.take(ThreadInput::Event(event)),
             NoteKind::Enable(address) => {
                 let address = self.fred_handler(address).unwrap_or(address);
-                self.thread.enable(address, latest.is_some_and(|it| it.bytes().starts_with(&[0xc7, 0xf8])))
+                let follows_xbegin = self.latest_block().is_some_and(Block::ends_in_xbegin);
+                self.thread.take(ThreadInput::Enable { address, follows_xbegin });
             }
-            NoteKind::Disable => self.thread.disable(),
-            NoteKind::Far { flow, after, to } => {
-                let is_native =
-                    latest.is_some_and(|it| it.mode.bits() == 64 && it.bytes().ends_with(&[0x0f, 0x05]));
-                let abi = if is_native { Abi::X86_64 } else { Abi::I386 };
-                let to = to.map(|to| self.fred_handler(to).unwrap_or(to));
-                self.thread.far_branch(flow, abi, after, to, || infer_number(path, &path.passes[..done]));
-                if !self.thread.is_kept() {
-                    self.exit(None);
-                }
-            }
-            NoteKind::Interrupt { from, to } => match to.and_then(|to| self.fred_handler(to)) {
-                Some(handler) => self.thread.interrupt_by_fred(from, handler),
-                None => self.thread.interrupt(from, to),
-            },
-            NoteKind::Transaction(step) => self.thread.mark(MarkerKind::Transaction(step)),
-            NoteKind::PtWrite(value) => self.thread.mark(MarkerKind::PtWrite(value)),
-            NoteKind::Machine(machine) => self.thread.enter_machine(machine),
+            NoteKind::Disable => self.thread.take(ThreadInput::Disable),
+            NoteKind::Far { flow, after, to } => self.far_branch(flow, after, to),
+            NoteKind::Async { from, to } => self.thread.take(match to.and_then(|to| self.fred_handler(to)) {
+                Some(handler) => ThreadInput::FredEvent { from, handler },
+                None => ThreadInput::Async { from, to },
+            }),
+            NoteKind::Transaction(step) => self.thread.take(ThreadInput::Transaction(step)),
+            NoteKind::PtWrite(value) => self.thread.take(ThreadInput::PtWrite(value)),
+            NoteKind::Machine(machine) => self.thread.take(ThreadInput::Machine(machine)),
             NoteKind::Guest(_) => {}
-            NoteKind::Gap(gap) => self.thread.gap(gap.0),
+            NoteKind::Gap(gap) => self.thread.take(ThreadInput::Gap(gap.gap)),
         }
+        Ok(())
+    }
+
+    fn latest_block(&self) -> Option<&'a Block> {
+        self.path.blocks_of(self.path.passes[self.done.checked_sub(1)?]).next_back()
+    }
+
+    fn far_branch(&mut self, flow: Flow, after: Address, to: Option<Address>) {
+        let to = to.map(|to| self.fred_handler(to).unwrap_or(to));
+        if flow == Flow::Syscall {
+            let is_native = self.latest_block().is_some_and(Block::ends_in_native_syscall);
+            let abi = if is_native { Abi::X86_64 } else { Abi::I386 };
+            let infer_number = &|| infer_number(self.path, &self.path.passes[..self.done]);
+            self.thread.take(ThreadInput::Syscall { abi, after, to, infer_number });
+        } else {
+            self.thread.take(ThreadInput::FarBranch { flow, after, to });
+        }
+        // A reader takes a branch's target from the next pass, which is wrong if that pass is left out.
+        if !self.thread.is_kept() {
+            self.exit(None);
+        }
+    }
+
+    /// The next pass stands for this many. It is counted once like any other, so the rest are added here.
+    fn repeat(&mut self, iterations: u64) -> Result<()> {
+        if !self.thread.is_kept() {
+            return Ok(());
+        }
+        let size = self.sizes[self.path.passes[self.done].index()];
+        let more = |size: u32| (iterations - 1).checked_mul(size.into());
+        let position = more(size.all).and_then(|more| self.thread.position.checked_add(more));
+        self.thread.position = position
+            .filter(|position| *position < MOST_INSTRUCTIONS)
+            .context("the recording is damaged: a loop's count is impossibly large")?;
+        self.draft.kernel_instructions += more(size.kernel).unwrap_or(0);
+        self.draft.repeats.push((self.kept_count as u32, iterations));
         Ok(())
     }
 
     /// If control comes to one of FRED's shared entry points: the handler that the next passes lead to. It stands
     /// for the entry point that the event would have had in the IDT.
     fn fred_handler(&self, address: Address) -> Option<Address> {
-        if !address.is_kernel() || self.thread.entry(address) != Some(Entry::Shared) {
+        if !address.is_kernel() || self.thread.kernel_entry(address) != Some(KernelEntry::Shared) {
             return None;
         }
         let blocks = self.path.passes[self.done..].iter().flat_map(|run| self.path.blocks_of(*run));
         let later = blocks.skip(1).take(BLOCKS_TO_HANDLER).map(|block| block.address);
         // If another event or user code comes first, the reason stays unknown.
-        later.take_while(|later| later.is_kernel()).find(|later| self.thread.entry(*later).is_some())
+        later.take_while(|later| later.is_kernel()).find(|later| self.thread.kernel_entry(*later).is_some())
     }
 
+    /// Records where the latest pass sent control, unless that pass is left out or has such a record already.
     fn exit(&mut self, next: Option<Address>) {
         let pass = self.kept_count.wrapping_sub(1) as u32;
         if self.kept.last().is_some_and(|kept| kept.end == self.done)
@@ -127,22 +149,21 @@ impl<'a, 's> ChunkBuilder<'a, 's> {
         }
     }
 
+    /// Deals with the passes up to this one.
     fn advance(&mut self, until: usize) {
-        if self.thread.is_in_kernel()
-            && self.thread.is_kept()
-            && self.thread.is_in_host()
-            && !self.source.kernel.recorder.is_empty()
-        {
-            (self.done..until).for_each(|pass| self.watch_for_recorder(pass));
+        if self.thread.may_run_recorder_code() {
+            for pass in self.done..until {
+                self.watch_for_recorder(pass);
+            }
         }
         self.count(until);
     }
 
-    /// The recorder's own code lasts from the entry to one of its functions to the return from that.
+    /// Begins and ends `recorder` segments, which no note announces. Their markers need the passes before them counted.
     fn watch_for_recorder(&mut self, pass: usize) {
         let mut blocks = self.path.blocks_of(self.path.passes[pass]).peekable();
         let Some(address) = blocks.peek().map(|block| block.address) else { return };
-        if self.thread.arrive_in_kernel(address) {
+        if self.thread.returns_from_recorder(address) {
             self.count(pass);
             self.thread.close_innermost();
         }
@@ -150,17 +171,20 @@ impl<'a, 's> ChunkBuilder<'a, 's> {
             self.count(pass);
             self.thread.open_recorder(address);
         }
-        blocks.for_each(|block| self.thread.leave_kernel_block(block));
+        for block in blocks {
+            self.thread.track_call_or_return(block);
+        }
     }
 
+    /// Adds the instructions of the passes up to this one to the thread, if they belong in the trace.
     fn count(&mut self, until: usize) {
         let passes = std::mem::replace(&mut self.done, until)..until;
         if passes.is_empty() || !self.thread.is_kept() {
             return;
         }
         let sizes = self.path.passes[passes.clone()].iter().map(|run| self.sizes[run.index()]);
-        let (all, kernel) =
-            sizes.fold((0, 0), |sum, [all, kernel]| (sum.0 + u64::from(all), sum.1 + u64::from(kernel)));
+        let (all, kernel) = sizes
+            .fold((0, 0), |(all, kernel), size| (all + u64::from(size.all), kernel + u64::from(size.kernel)));
         self.thread.position += all;
         self.draft.kernel_instructions += kernel;
         self.kept_count += passes.len();

@@ -5,37 +5,50 @@
 
 use std::collections::BTreeMap;
 
-use ptrec_raw::loss::{self, Loss};
+use ptrec_raw::loss::{self, Evidence, Loss};
 use ptrec_raw::{Pid, Tid};
 use ptrec_trace::write::{ChunkDraft, MarkerFollower};
 use ptrec_trace::{Context, Gap, GapCause, Marker, MarkerKind, Thread, ThreadId, Time};
 
-use crate::source::Source;
+use crate::source::PacketSource;
 
 /// The id of a process or thread that nothing names, as in perf's records.
 const UNKNOWN_ID: i32 = -1;
 const UNKNOWN_NAME: &str = "[unknown]";
 
-pub struct Losses<'s> {
-    source: &'s Source,
+pub struct Losses {
+    evidence: Evidence,
+    /// The recorded command's exit status.
+    status: Option<i32>,
+    /// Why the recording's log may lack threads, if it may.
+    incomplete: Option<GapCause>,
+    /// When the recording began.
+    start: Time,
     /// One for each thread of the trace.
     followers: Vec<MarkerFollower>,
     /// Chunks that hold only a thread's end.
     held_back: BTreeMap<ThreadId, ChunkDraft>,
 }
 
-impl<'s> Losses<'s> {
-    pub fn new(source: &'s Source) -> Self {
-        Self { source, followers: Vec::new(), held_back: BTreeMap::new() }
+impl Losses {
+    pub fn of(source: &PacketSource) -> Self {
+        Self {
+            evidence: source.evidence,
+            status: source.info.status,
+            incomplete: source.incomplete.clone(),
+            start: source.clock.time(source.clock.start()),
+            followers: Vec::new(),
+            held_back: BTreeMap::new(),
+        }
     }
 
     pub fn begin_thread(&mut self, thread: &Thread) {
-        self.followers.push(MarkerFollower::new(self.source.evidence, thread));
+        self.followers.push(MarkerFollower::new(self.evidence, thread));
     }
 
     /// Takes in a thread's next chunk, after which the thread has this context.
     pub fn add_chunk(&mut self, draft: &mut ChunkDraft, context: &Context) {
-        if !self.source.evidence.shows_syscalls() {
+        if !self.evidence.shows_syscalls() {
             return;
         }
         let follower = &mut self.followers[draft.thread.index()];
@@ -56,13 +69,12 @@ impl<'s> Losses<'s> {
 
     /// Gives the trace's last chunks. Each child that is missing becomes a thread that has only a gap.
     pub fn finish(mut self, threads: &mut Vec<Thread>) -> Vec<ChunkDraft> {
-        let source = self.source;
         let lives: Vec<_> = self.followers.into_iter().map(|follower| follower.life).collect();
-        let mut losses = loss::derive(source.evidence, &lives, source.info.status);
-        if lives.is_empty() && source.incomplete.is_some() {
+        let mut losses = loss::derive(self.evidence, &lives, self.status);
+        if lives.is_empty() && self.incomplete.is_some() {
             losses = vec![Loss::NoThread];
         }
-        let (start, mut new_threads) = (source.clock.time(source.clock.start()), Vec::new());
+        let mut new_threads = Vec::new();
         for loss in losses {
             let cause = GapCause::Unsupported(loss.to_string());
             match loss {
@@ -74,12 +86,12 @@ impl<'s> Losses<'s> {
                 }
                 Loss::MissingChild { pid, tid, time, .. } => {
                     let thread = Thread::new(pid.unwrap_or(Pid(UNKNOWN_ID)), tid, UNKNOWN_NAME.into());
-                    new_threads.push(add_lost_thread(threads, thread, Time(time).max(start), cause));
+                    new_threads.push(add_lost_thread(threads, thread, Time(time).max(self.start), cause));
                 }
                 Loss::NoThread => {
                     let thread = Thread::new(Pid(UNKNOWN_ID), Tid(UNKNOWN_ID), UNKNOWN_NAME.into());
-                    let cause = source.incomplete.clone().unwrap_or(cause);
-                    new_threads.push(add_lost_thread(threads, thread, start, cause));
+                    let cause = self.incomplete.clone().unwrap_or(cause);
+                    new_threads.push(add_lost_thread(threads, thread, self.start, cause));
                 }
             }
         }

@@ -6,9 +6,9 @@ use std::sync::OnceLock;
 use iced_x86::{Decoder, DecoderError, DecoderOptions};
 use ptrec_raw::{Address, Generation, SpaceId};
 use ptrec_trace::{BlockId, Encoding, Flow, GapCause, Mode};
-use ptrec_x86::decode;
+use ptrec_x86::{MAX_INSTRUCTION_LENGTH, decode};
 
-use crate::memory::{Absent, Generations, Memory, OriginId};
+use crate::memory::{Generations, Memory, NoCode, OriginId};
 
 /// Keeps the work that one jump into padding can cause small.
 const LONGEST_BLOCK: usize = 256;
@@ -35,7 +35,9 @@ impl Eq for Block {}
 impl Hash for Block {
     fn hash<H: Hasher>(&self, state: &mut H) {
         (self.origin, self.address).hash(state);
-        self.encodings.iter().for_each(|encoding| state.write(encoding.bytes()));
+        for encoding in &self.encodings {
+            state.write(encoding.bytes());
+        }
     }
 }
 
@@ -55,7 +57,8 @@ impl Block {
         self.last().at(address, Default::default(), Default::default()).direct_target()
     }
 
-    /// Whether it ends in a call that a compressed return can go back to. A call to the next instruction is none.
+    /// Whether it ends in a call that a compressed return can go back to. The CPU does not count a call to the next
+    /// instruction, since code makes those only to learn its own address.
     pub fn pushes(&self) -> bool {
         self.last().flow == Flow::IndirectCall
             || (self.last().flow == Flow::Call && self.last().displacement != 0)
@@ -64,6 +67,21 @@ impl Block {
     /// Whether it is only a `vmlaunch` or `vmresume`.
     pub fn is_vm_entry(&self) -> bool {
         matches!(self.encodings[0].bytes(), [0x0f, 0x01, 0xc2 | 0xc3])
+    }
+
+    /// Whether it is only an `int3` or an `int N`.
+    pub fn is_software_interrupt(&self) -> bool {
+        let [only] = &*self.encodings else { return false };
+        matches!(only.flow, Flow::FarCall | Flow::Syscall) && matches!(only.bytes(), [0xcc] | [0xcd, _])
+    }
+
+    /// Whether it ends in the `syscall` instruction of 64-bit code, which uses the x86-64 table.
+    pub fn ends_in_native_syscall(&self) -> bool {
+        self.last().mode == Mode::Bits64 && self.last().bytes().ends_with(&[0x0f, 0x05])
+    }
+
+    pub fn ends_in_xbegin(&self) -> bool {
+        self.last().bytes().starts_with(&[0xc7, 0xf8])
     }
 
     /// Each instruction with its address.
@@ -86,14 +104,16 @@ impl Block {
         let first = memory.read(space, generation, start);
         let (mut bytes, origin) = match first.code {
             Ok(code) => code,
-            Err(Absent::Missing) => return (Err(GapCause::MissingCode), first.generations),
-            Err(Absent::Untrusted) => return (Err(GapCause::UncertainCode), first.generations),
+            Err(NoCode::Missing) => return (Err(GapCause::MissingCode), first.generations),
+            Err(NoCode::Uncertain) => return (Err(GapCause::UncertainCode), first.generations),
         };
-        let (mut encodings, mut generations, mut address) =
-            (Vec::with_capacity(16), first.generations, start);
+        let mut encodings = Vec::with_capacity(16);
+        let mut generations = first.generations;
+        let mut address = start;
         let is_open = |encodings: &[Encoding]| {
             encodings.len() < LONGEST_BLOCK && encodings.last().is_none_or(|last| last.flow == Flow::Next)
         };
+        // Why the block goes no further. That matters only if it has no instruction at all.
         let cause = loop {
             let mut decoder = Decoder::new(mode.bits(), bytes, DecoderOptions::NONE);
             while is_open(&encodings)
@@ -109,13 +129,13 @@ impl Block {
             let next = memory.read(space, generation, address);
             generations = generations.and(next.generations);
             match next.code {
-                Ok((more, same))
-                    if same == origin && !more.as_ptr_range().end.eq(&bytes.as_ptr_range().end) =>
-                {
+                // Other bytes of the same module follow, such as a patch.
+                Ok((more, same)) if same == origin && more.as_ptr_range().end != bytes.as_ptr_range().end => {
                     bytes = more
                 }
+                // These same bytes failed, so try the one instruction with the following layers joined on.
                 Ok((_, same)) if same == origin => {
-                    let mut buffer = [0; Encoding::MAX_LENGTH];
+                    let mut buffer = [0; MAX_INSTRUCTION_LENGTH];
                     let (joined, joined_generations) = memory.copy(space, generation, address, &mut buffer);
                     generations = generations.and(joined_generations);
                     match decode_alone(joined, mode, encodings.is_empty()) {
@@ -137,6 +157,8 @@ impl Block {
     }
 }
 
+/// Decodes one instruction. One that iced does not know is only measured, and only at the start of a block, so that
+/// it becomes part of a path only if control is sure to have reached it.
 fn decode_alone(bytes: &[u8], mode: Mode, may_be_unknown: bool) -> Result<Encoding, GapCause> {
     let mut decoder = Decoder::new(mode.bits(), bytes, DecoderOptions::NONE);
     let known = decode(&mut decoder, bytes, mode);

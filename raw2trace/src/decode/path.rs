@@ -1,5 +1,10 @@
-//! What a decoder makes of a piece: passes through runs, and notes between them.
+//! What a decoder makes of a batch.
+//!
+//! A path is stored as the trace stores it. A *block* is straight-line code up to a branch. A *run* is a few blocks that
+//! ran one after another, and each distinct run is kept once. A *pass* is one execution of a run, so the path itself is
+//! just a list of run ids. *Notes* lie between passes, and hold all that is not an instruction.
 
+use std::mem::take;
 use std::sync::Arc;
 
 use ptrec_raw::{Address, Event, Ticks};
@@ -7,17 +12,23 @@ use ptrec_trace::{Flow, Gap, MachineId, RunId, Transaction};
 use rustc_hash::FxHashMap;
 
 use super::block::Block;
-use super::code::Node;
+use super::cache::Node;
 use super::scan::GuestContext;
 use crate::memory::OriginId;
 
-/// A run has at most as many conditional branches as the fast path sees outcomes at once,
-const RUN_OUTCOMES: u8 = 8;
-/// and as many calls as it pushes at once.
+// A run ends at an indirect branch, at a note, or at one of these limits. They decide the trace's bytes.
+/// As many conditional branches as the memo's key has TNT bits.
+pub const RUN_CONDITIONALS: u8 = 8;
+/// As many calls as an entry of the memo has room for.
 pub const RUN_CALLS: usize = 2;
-const RUN_STEPS: usize = 32;
+/// This bounds a run of direct jumps, which neither other limit would end.
+const RUN_BLOCKS: usize = 32;
 
-/// Twice a block's place in a table, plus 1 if it was left by a taken branch.
+/// The reason of the gap that goes with [`DecodedPath::has_stale_libipt_returns`].
+pub const STALE_LIBIPT_RETURNS: &str =
+    "libipt lost its stack of returns, as it does in kernel code with return compression";
+
+/// A block and the way in which it was left: twice its index in a table, plus 1 if its branch was taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Edge(u32);
 
@@ -33,6 +44,11 @@ impl Edge {
     pub fn is_taken(self) -> bool {
         self.0 % 2 == 1
     }
+
+    /// The same edge, with the index that its block has in another table.
+    fn with_block(self, block: u32) -> Self {
+        Self(2 * block + self.0 % 2)
+    }
 }
 
 /// Something between two passes.
@@ -45,7 +61,7 @@ pub struct Note {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum NoteKind {
-    /// The pass before sent control here, and the next pass may begin elsewhere.
+    /// The pass before sent control to this address, if that is known. The next pass may begin elsewhere.
     Exit(Option<Address>),
     /// The next pass stands for this many.
     Repeat(u64),
@@ -55,14 +71,14 @@ pub enum NoteKind {
     Enable(Address),
     /// Tracing ended at a near branch.
     Disable,
-    /// The instruction before, which ends at `after`, was a far branch: to an address that is traced, or not.
+    /// The instruction before, which ends at `after`, was a far branch. `to` is `None` if that ended tracing.
     Far {
         flow: Flow,
         after: Address,
         to: Option<Address>,
     },
-    /// Control left before the instruction at `from`.
-    Interrupt {
+    /// An asynchronous event: control left before the instruction at `from`, for an address that is traced or not.
+    Async {
         from: Address,
         to: Option<Address>,
     },
@@ -72,14 +88,30 @@ pub enum NoteKind {
     Machine(MachineId),
     /// The packets name this guest.
     Guest(GuestContext),
-    /// The path is lost. With the gap come the bytes and the module at its address, for messages.
-    Gap(Box<(Gap, Vec<u8>, Option<OriginId>)>),
+    /// The path is lost.
+    Gap(Box<DecodeGap>),
+}
+
+/// A gap, with what a message about it needs.
+#[derive(Clone, Debug, PartialEq)]
+pub struct DecodeGap {
+    pub gap: Gap,
+    /// The code at its address, and the module there, if there are any.
+    pub bytes: Vec<u8>,
+    pub origin: Option<OriginId>,
+}
+
+impl DecodeGap {
+    pub fn new(gap: Gap) -> Box<Self> {
+        Box::new(Self { gap, bytes: Vec::new(), origin: None })
+    }
 }
 
 /// Distinct runs, one after another.
 #[derive(Default)]
 pub struct Runs {
     pub edges: Vec<Edge>,
+    /// For each run, the index in `edges` after its last.
     pub ends: Vec<u32>,
 }
 
@@ -100,22 +132,24 @@ impl Runs {
     }
 }
 
-/// A decoded piece. Its tables hold only what it uses, in order of first use, and so depend on no cache.
+/// A decoded batch. Its tables hold only what it uses, in order of first use, and so depend on no cache.
 #[derive(Default)]
-pub struct Path {
+pub struct DecodedPath {
     pub blocks: Vec<Arc<Block>>,
     pub runs: Runs,
     pub passes: Vec<RunId>,
     pub notes: Vec<Note>,
+    /// Whether libipt gave up at a compressed return that only its own stack of returns gets wrong.
+    pub has_stale_libipt_returns: bool,
 }
 
-impl Path {
-    /// Gives passes tables of their own.
+impl DecodedPath {
+    /// Takes passes through larger tables, and copies what they use into tables of their own.
     pub fn new(mut passes: Vec<RunId>, notes: Vec<Note>, runs: &Runs, blocks: &[Arc<Block>]) -> Self {
         const UNUSED: u32 = u32::MAX;
         let mut path = Self { notes, ..Self::default() };
-        let (mut new_runs, mut new_blocks) =
-            (vec![RunId(UNUSED); runs.ends.len()], vec![UNUSED; blocks.len()]);
+        let mut new_runs = vec![RunId(UNUSED); runs.ends.len()];
+        let mut new_blocks = vec![UNUSED; blocks.len()];
         for pass in &mut passes {
             let new = &mut new_runs[pass.index()];
             if new.0 == UNUSED {
@@ -124,7 +158,7 @@ impl Path {
                         new_blocks[edge.block()] = path.blocks.len() as u32;
                         path.blocks.push(Arc::clone(&blocks[edge.block()]));
                     }
-                    Edge(2 * new_blocks[edge.block()] + edge.0 % 2)
+                    edge.with_block(new_blocks[edge.block()])
                 }));
             }
             *pass = *new;
@@ -139,7 +173,7 @@ impl Path {
     pub fn gaps(&self) -> impl Iterator<Item = &Gap> {
         self.notes
             .iter()
-            .filter_map(|note| if let NoteKind::Gap(gap) = &note.kind { Some(&gap.0) } else { None })
+            .filter_map(|note| if let NoteKind::Gap(gap) = &note.kind { Some(&gap.gap) } else { None })
     }
 }
 
@@ -154,7 +188,7 @@ pub struct SharedRuns {
 
 impl SharedRuns {
     /// Gives a path's passes, as runs of this table.
-    pub fn adopt(&mut self, path: &Path) -> Vec<RunId> {
+    pub fn adopt(&mut self, path: &DecodedPath) -> Vec<RunId> {
         let block_id = |block: &Arc<Block>| {
             *self.block_ids.entry(Arc::clone(block)).or_insert_with(|| {
                 self.blocks.push(Arc::clone(block));
@@ -163,7 +197,7 @@ impl SharedRuns {
         };
         let blocks: Vec<u32> = path.blocks.iter().map(block_id).collect();
         let run_id = |run| {
-            let edges = path.runs.get(run).iter().map(|edge| Edge(2 * blocks[edge.block()] + edge.0 % 2));
+            let edges = path.runs.get(run).iter().map(|edge| edge.with_block(blocks[edge.block()]));
             *self
                 .run_ids
                 .entry(edges.collect())
@@ -181,8 +215,10 @@ pub struct PathBuilder {
     run_ids: FxHashMap<Box<[Edge]>, RunId>,
     pub passes: Vec<RunId>,
     pub notes: Vec<Note>,
+    pub has_stale_libipt_returns: bool,
+    /// The run that is being gathered, with its numbers of conditional branches and of calls.
     open: Vec<Edge>,
-    outcomes: u8,
+    conditionals: u8,
     calls: usize,
     /// How many passes there were at the latest exit.
     exited: usize,
@@ -199,11 +235,11 @@ impl PathBuilder {
             self.end_run();
         }
         self.open.push(Edge::new(node, taken));
-        self.outcomes += u8::from(node.flow == Flow::Conditional);
+        self.conditionals += u8::from(node.flow == Flow::Conditional);
         self.calls += usize::from(node.pushes);
         let is_full =
-            self.outcomes == RUN_OUTCOMES || self.calls == RUN_CALLS || self.open.len() == RUN_STEPS;
-        if is_full || !(node.flow.is_direct() || node.flow == Flow::Next) { self.end_run() } else { None }
+            self.conditionals == RUN_CONDITIONALS || self.calls == RUN_CALLS || self.open.len() == RUN_BLOCKS;
+        if is_full || !node.is_direct() { self.end_run() } else { None }
     }
 
     pub fn end_run(&mut self) -> Option<RunId> {
@@ -217,7 +253,8 @@ impl PathBuilder {
         });
         self.passes.push(run);
         self.open.clear();
-        (self.outcomes, self.calls) = (0, 0);
+        self.conditionals = 0;
+        self.calls = 0;
         Some(run)
     }
 
@@ -234,16 +271,18 @@ impl PathBuilder {
         }
     }
 
-    /// Adds the turns of a cycle as one pass.
-    pub fn repeat(&mut self, cycle: Vec<Edge>, turns: u64) {
-        self.note(NoteKind::Repeat(turns));
+    /// Adds the iterations of a cycle as one pass.
+    pub fn repeat(&mut self, cycle: Vec<Edge>, iterations: u64) {
+        self.note(NoteKind::Repeat(iterations));
         self.open = cycle;
         self.end_run();
     }
 
-    pub fn finish(&mut self, blocks: &[Arc<Block>]) -> Path {
+    /// Gives the path so far. The runs stay, because the memo refers to them.
+    pub fn finish(&mut self, blocks: &[Arc<Block>]) -> DecodedPath {
         self.end_run();
         self.exited = 0;
-        Path::new(std::mem::take(&mut self.passes), std::mem::take(&mut self.notes), &self.runs, blocks)
+        let path = DecodedPath::new(take(&mut self.passes), take(&mut self.notes), &self.runs, blocks);
+        DecodedPath { has_stale_libipt_returns: take(&mut self.has_stale_libipt_returns), ..path }
     }
 }

@@ -1,6 +1,17 @@
-//! Sorts the packets from one PSB to the next into outcomes, targets, stops and marks.
+//! Sorts the packets of one PSB period into four lists, so that the walk needs no parsing in its inner loop.
 //!
-//! With packet layout and IP compression out of the way, the walk needs no parsing in its inner loop.
+//! - **TNT bits**, from short and long TNT packets alike, as one array of bits.
+//! - **TIPs** of indirect branches, with IP compression undone. Each says how many bits came before it, which is all
+//!   that is kept of the packets' order. A deferred TIP therefore needs no special case here.
+//! - **Flow events**: all else that changes the path. They are what libipt calls events: tracing begins or ends, an
+//!   asynchronous branch, a transaction, an overflow. Each is put together here from its several packets.
+//! - **Annotations**, which are only copied into the path: times, PTWRITE values and guests' identities.
+//!
+//! A [`Cursor`] is a position in the first two lists, and the other two refer to that. Each flow event also has a
+//! placeholder among the TIPs. So the walk's test for "bits left before the next TIP" stops at events too, for free.
+//!
+//! The meaning of a FUP or a TIP depends on the packets before it. [`Pending`] holds that state. While nothing is
+//! pending, a tight loop takes the TNTs and TIPs that make up nearly all of a stream.
 
 use std::mem::take;
 use std::ops::Range;
@@ -9,79 +20,109 @@ use ptrec_raw::packet::{PSB, Packet, PacketError, PacketReader};
 use ptrec_raw::{Address, Ticks};
 use ptrec_trace::{Mode, Transaction};
 
-use super::clock::PacketClock;
-use super::places::{Place, Places};
+use super::ips::{IpId, IpTable};
+use crate::source::PacketClock;
 
-/// How many outcomes and targets come before some point.
+/// The first two bytes of a long TNT, as a little-endian number. Six bytes of payload follow.
+const LONG_TNT: u16 = 0xa302;
+/// An even header from here on is a short TNT. 0 is PAD, and 2 begins a longer header.
+const FIRST_SHORT_TNT: u8 = 4;
+// The headers of TIPs that replace the low 16 or 32 bits of the last IP, or give 48 bits to be sign-extended.
+const TIP_16: u8 = 0x2d;
+const TIP_32: u8 = 0x4d;
+const TIP_48: u8 = 0x6d;
+/// The packets hold fewer than 8 TNT bits a byte, so an array of their length has room for all. Bits are stored 8 bytes
+/// at a time, which takes some more.
+const SPARE_TNT_BYTES: usize = 32;
+
+/// How many TNT bits and TIPs come before some point of a period.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Cursor {
-    pub outcome: u32,
-    pub target: u32,
+    pub tnt: u32,
+    pub tip: u32,
 }
 
 impl Cursor {
-    /// A number that grows with each packet of control flow.
+    /// One number that grows with each bit and each TIP, and so orders the points of a period.
     pub fn progress(self) -> u32 {
-        self.outcome + self.target
+        self.tnt + self.tip
     }
 }
 
-/// A TIP. Each stop has one too, with no place, which no branch can use.
+/// The TIP of an indirect branch, or the placeholder of a flow event.
 #[derive(Clone, Copy, Debug)]
-pub struct Target {
-    /// How many outcomes precede it.
-    pub outcome: u32,
-    pub place: Place,
+pub struct Tip {
+    /// How many TNT bits precede it.
+    pub tnt: u32,
+    /// [`IpId::NONE`] in a placeholder, which no branch can use.
+    pub ip: IpId,
 }
 
-/// Where outcomes and targets do not tell all.
+/// A change of the path that TNT bits and TIPs do not describe.
 #[derive(Clone, Copy, Debug)]
-pub struct Stop {
+pub struct FlowEvent {
     pub cursor: Cursor,
-    /// The offset of its packet in the piece.
+    /// The offset in the batch of the packet that completed it.
     pub offset: usize,
-    pub kind: StopKind,
+    pub kind: FlowEventKind,
+}
+
+impl FlowEvent {
+    /// The cursor just past its placeholder.
+    pub fn cursor_after(&self) -> Cursor {
+        Cursor { tip: self.cursor.tip + 1, ..self.cursor }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum StopKind {
-    /// Tracing begins here.
-    Enable(Place),
-    /// The next branch that needs a packet, or that goes to this address, ended tracing.
+pub enum FlowEventKind {
+    /// The path is at this address: a TIP.PGE, the FUP in a PSB+, or the first address after an OVF.
+    Enable(IpId),
+    /// A TIP.PGD: the next branch that needs a packet, or that goes to this address, ended tracing.
     Disable(Option<Address>),
-    /// Control left before the instruction at `from`, for a place that is traced or one that is not.
-    Interrupt {
-        from: Address,
-        to: Option<Place>,
-        aborts: bool,
-    },
+    /// A FUP with a TIP, or with a TIP.PGD if `to` is `None`: control left before the instruction at `from`.
+    Async { from: Address, to: Option<IpId>, cause: AsyncCause },
+    /// A MODE.TSX with a FUP: a transaction began or was committed at this address.
     Transaction(Address, Transaction),
+    /// An OVF: the CPU dropped packets.
     Overflow,
-    /// A guest's packets were dropped.
+    /// A guest was entered, and its packets were dropped.
     Guest,
-    /// The next PSB, with the address at which it came if tracing was on.
-    Sync(Option<Address>),
+    /// The period ends at the next PSB+, which came at this address if tracing was on.
+    NextPsb(Option<Address>),
+    /// The period ends at a packet that cannot be read.
     Malformed,
+    /// The period ends with the batch's bytes.
     End,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum AsyncCause {
+    /// An interrupt, an exception or a VM exit.
+    #[default]
+    Interrupt,
+    TransactionAbort,
 }
 
 /// Something that does not steer the walk.
 #[derive(Clone, Copy, Debug)]
-pub struct Mark {
+pub struct Annotation {
+    /// The [progress](Cursor::progress) of the packets before it.
     pub progress: u32,
+    /// The offset of its packet in the batch.
     pub offset: usize,
-    pub kind: MarkKind,
+    pub kind: AnnotationKind,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum MarkKind {
+pub enum AnnotationKind {
     Time(Ticks),
     PtWrite(u64),
     /// The guest that runs from here on, or else the host.
     Guest(Option<GuestContext>),
 }
 
-/// What packets say about a guest.
+/// What the VMCS and PIP packets say about a guest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct GuestContext {
     /// The address of the control structure of its virtual CPU.
@@ -89,126 +130,149 @@ pub struct GuestContext {
     pub page_table: u64,
 }
 
-/// The sorted packets of one segment. Its buffers serve one segment after another.
+/// What to do with the branches of a guest.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum GuestPackets {
+    Keep,
+    /// There is no code for them, so one [`FlowEventKind::Guest`] stands for each visit.
+    Drop,
+}
+
+/// The sorted packets of one period. Its buffers serve one period after another.
 #[derive(Default)]
-pub struct Tokens {
-    /// TNT bits, the oldest in the top bit of the first byte. At least 8 spare bytes follow.
-    pub outcomes: Vec<u8>,
-    pub targets: Vec<Target>,
-    /// The last is `Sync`, `Malformed` or `End`.
-    pub stops: Vec<Stop>,
-    pub marks: Vec<Mark>,
+pub struct ScannedPeriod {
+    /// The oldest is the top bit of the first byte. At least 8 spare bytes follow the last.
+    pub tnt_bits: Vec<u8>,
+    pub tips: Vec<Tip>,
+    /// There is at least one, and the last says how the period ends.
+    pub flow_events: Vec<FlowEvent>,
+    pub annotations: Vec<Annotation>,
     /// The first time in the next PSB+.
     pub end_time: Option<Ticks>,
     pub has_long_tnt: bool,
 }
 
-/// The 8 outcomes from `position` on.
+/// The 8 TNT bits from `position` on, with the oldest on top.
 #[inline]
-pub fn window(outcomes: &[u8], position: u32) -> u8 {
+pub fn tnt_byte(tnt_bits: &[u8], position: u32) -> u8 {
     let at = position as usize / 8;
-    let pair = outcomes.get(at..at + 2).map_or(0, |pair| u16::from_be_bytes([pair[0], pair[1]]));
+    let pair = tnt_bits.get(at..at + 2).map_or(0, |pair| u16::from_be_bytes([pair[0], pair[1]]));
     (pair << (position % 8) >> 8) as u8
 }
 
-impl Tokens {
-    /// Scans a segment, from its PSB to the next. Unless it `follows_guests`, their packets are dropped.
+/// The TNT bit at `position`.
+#[inline]
+pub fn is_taken(tnt_bits: &[u8], position: u32) -> bool {
+    tnt_byte(tnt_bits, position) >= 0x80
+}
+
+impl ScannedPeriod {
+    /// Scans the period in this range of a batch's bytes, and looks ahead at the PSB+ after it.
     pub fn scan(
         &mut self,
         bytes: &[u8],
         Range { start, end }: Range<usize>,
-        places: &mut Places,
+        ips: &mut IpTable,
         clock: &mut PacketClock,
-        follows_guests: bool,
+        guest_packets: GuestPackets,
     ) {
-        self.outcomes.resize(self.outcomes.len().max(end - start + 32), 0);
-        self.targets.clear();
-        self.stops.clear();
-        self.marks.clear();
+        self.tnt_bits.resize(self.tnt_bits.len().max(end - start + SPARE_TNT_BYTES), 0);
+        self.tips.clear();
+        self.flow_events.clear();
+        self.annotations.clear();
         self.end_time = None;
         self.has_long_tnt = false;
-        let (reader, bits, state) =
-            (PacketReader::new(&bytes[..end], start), Bits::default(), State::default());
-        let (clock_before, mode) = (clock.clone(), Mode::Bits64);
         let mut scanner = Scanner {
-            tokens: self,
-            places,
+            scanned: self,
+            ips,
+            clock_at_psb: clock.clone(),
             clock,
-            clock_before,
-            follows_guests,
+            guest_packets,
             vmcs: 0,
             is_in_guest: None,
-            reader,
-            bits,
+            reader: PacketReader::new(&bytes[..end], start),
+            bits: TntAppender::default(),
             last_ip: 0,
-            mode,
-            state,
+            mode: Mode::Bits64,
+            pending: Pending::default(),
         };
         let last = match scanner.run(&bytes[..end]) {
-            PacketError::Incomplete if end == bytes.len() => StopKind::End,
-            PacketError::Incomplete if scanner.reader.offset == end => scanner.next_header(bytes, end),
-            _ => StopKind::Malformed,
+            PacketError::Incomplete if end == bytes.len() => FlowEventKind::End,
+            PacketError::Incomplete if scanner.reader.offset == end => scanner.read_next_psb(bytes, end),
+            // This includes a packet that the next PSB cuts off.
+            _ => FlowEventKind::Malformed,
         };
-        if last == StopKind::Sync(None) {
-            scanner.forget_idle_resumption();
+        if last == FlowEventKind::NextPsb(None) {
+            scanner.drop_false_fup_after_overflow();
         }
-        scanner.stop(scanner.reader.offset, last);
+        scanner.add_event(scanner.reader.offset, last);
     }
 }
 
-/// Appends outcomes to a buffer.
+/// Appends TNT bits to an array.
 #[derive(Clone, Copy, Default)]
-struct Bits {
-    /// The newest outcome is the lowest bit.
+struct TntAppender {
+    /// The latest 64 bits. The newest is the lowest.
     recent: u64,
     count: u32,
 }
 
-impl Bits {
-    /// Takes up to 47 outcomes.
+impl TntAppender {
+    /// Takes up to 47 bits, the most that a packet holds.
+    ///
+    /// The bits that the array's last byte already has are stored again with the new ones, in one write of 8 bytes.
+    /// The rotation brings them all to the top of the word. What it leaves below them is overwritten later.
     #[inline]
-    fn push(&mut self, buffer: &mut [u8], bits: u64, count: u32) {
+    fn push(&mut self, array: &mut [u8], bits: u64, count: u32) {
         self.recent = self.recent << count | bits;
-        let (at, unaligned) = (self.count as usize / 8, self.count % 8 + count);
-        buffer[at..at + 8].copy_from_slice(&self.recent.rotate_right(unaligned).to_be_bytes());
+        let at = self.count as usize / 8;
+        let stored = self.count % 8 + count;
+        array[at..at + 8].copy_from_slice(&self.recent.rotate_right(stored).to_be_bytes());
         self.count += count;
     }
 }
 
-/// What the packets so far expect of the next ones.
+/// What the packets so far expect of the next ones. By default they expect nothing.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-struct State {
-    in_header: bool,
-    in_guest: bool,
-    /// A FUP that waits for its TIP.
-    from: Option<Address>,
-    /// The next FUP only says where something else happened.
+struct Pending {
+    /// A PSB has come, and its PSBEND has not.
+    in_psb_plus: bool,
+    /// A guest runs, and its packets are being dropped.
+    drops_branches: bool,
+    /// The address of a FUP that waits for its TIP or TIP.PGD.
+    async_from: Option<Address>,
+    /// The next FUP belongs to the packet before it, and is no asynchronous event.
     fup_is_bound: bool,
-    /// The next FUP or TIP says where tracing resumes.
+    /// After an OVF or a guest, the next FUP or TIP says where the path resumes.
     resumes: bool,
+    /// A MODE.TSX that waits for its FUP, or as an abort for the TIP after that.
     transaction: Option<Transaction>,
 }
 
 struct Scanner<'a> {
-    tokens: &'a mut Tokens,
-    places: &'a mut Places,
+    scanned: &'a mut ScannedPeriod,
+    ips: &'a mut IpTable,
     clock: &'a mut PacketClock,
-    clock_before: PacketClock,
-    follows_guests: bool,
+    /// The clock before this period, to go back to if its PSB+ turns out to be a guest's.
+    clock_at_psb: PacketClock,
+    guest_packets: GuestPackets,
     vmcs: u64,
-    /// Unknown at first.
+    /// `None` until the first PIP.
     is_in_guest: Option<bool>,
     reader: PacketReader<'a>,
-    bits: Bits,
+    bits: TntAppender,
+    /// The address against which the next one is compressed.
     last_ip: u64,
     mode: Mode,
-    state: State,
+    pending: Pending,
 }
 
 impl Scanner<'_> {
+    /// Takes packets until one cannot be read, and leaves the reader at that one.
     fn run(&mut self, bytes: &[u8]) -> PacketError {
         loop {
-            if self.state == State::default() && !self.reader.is_in_block() {
+            // Inside a block of PEBS items, some headers of short TNTs mean something else.
+            if self.pending == Pending::default() && !self.reader.is_in_block() {
                 self.take_branches(bytes);
             }
             let offset = self.reader.offset;
@@ -219,238 +283,281 @@ impl Scanner<'_> {
         }
     }
 
-    /// Takes TNTs and TIPs, which are nearly all packets, until something else comes.
+    /// Takes TNTs and the common forms of TIP until something else comes. It is only a faster [`Self::take`].
     fn take_branches(&mut self, bytes: &[u8]) {
-        let (mut offset, mut bits, mut last_ip) = (self.reader.offset, self.bits, self.last_ip);
-        let (outcomes, mut targets) = (self.tokens.outcomes.as_mut_slice(), take(&mut self.tokens.targets));
-        let (places, mode) = (&mut *self.places, self.mode);
+        // The state is copied into locals, so that it can stay in registers.
+        let mut offset = self.reader.offset;
+        let mut bits = self.bits;
+        let mut last_ip = self.last_ip;
+        let mut tips = take(&mut self.scanned.tips);
+        let tnt_bits = self.scanned.tnt_bits.as_mut_slice();
+        let ips = &mut *self.ips;
+        let mode = self.mode;
         while let Some(word) = bytes.get(offset..offset + 8).and_then(|word| word.first_chunk()) {
             let word = u64::from_le_bytes(*word);
             let header = word as u8;
             if header & 1 == 0 {
                 let (payload, length) = match header {
-                    4.. => (u64::from(header >> 1), 1),
-                    _ if word as u16 == 0xa302 && word >> 16 != 0 => {
-                        self.tokens.has_long_tnt = true;
+                    FIRST_SHORT_TNT.. => (u64::from(header >> 1), 1),
+                    _ if word as u16 == LONG_TNT && word >> 16 != 0 => {
+                        self.scanned.has_long_tnt = true;
                         (word >> 16, 8)
                     }
                     _ => break,
                 };
-                bits.push(outcomes, payload ^ 1 << payload.ilog2(), payload.ilog2());
+                // The payload's highest 1 is a stop bit, and the TNT bits are those below it.
+                let count = payload.ilog2();
+                bits.push(tnt_bits, payload ^ 1 << count, count);
                 offset += length;
                 continue;
             }
-            // A branch for each length lets the CPU read on before it has this header.
+            // With a branch for each length, the CPU can predict the next packet's offset before it has this header.
             (last_ip, offset) = match header {
-                0x2d => (last_ip & !0xffff | word >> 8 & 0xffff, offset + 3),
-                0x4d => (last_ip & !0xffff_ffff | word >> 8 & 0xffff_ffff, offset + 5),
-                0x6d => (((word << 8) as i64 >> 16) as u64, offset + 7),
+                TIP_16 => (last_ip & !0xffff | word >> 8 & 0xffff, offset + 3),
+                TIP_32 => (last_ip & !0xffff_ffff | word >> 8 & 0xffff_ffff, offset + 5),
+                TIP_48 => (((word << 8) as i64 >> 16) as u64, offset + 7),
                 _ => break,
             };
-            targets.push(Target { outcome: bits.count, place: places.at(Address(last_ip), mode) });
+            tips.push(Tip { tnt: bits.count, ip: ips.at(Address(last_ip), mode) });
         }
-        self.tokens.targets = targets;
-        (self.reader.offset, self.bits, self.last_ip) = (offset, bits, last_ip);
+        self.scanned.tips = tips;
+        self.reader.offset = offset;
+        self.bits = bits;
+        self.last_ip = last_ip;
     }
 
+    /// Takes any one packet, which began at `offset`.
     fn take(&mut self, packet: Packet, offset: usize) -> Result<(), PacketError> {
-        let State { in_header, in_guest, from, resumes, transaction, .. } = self.state;
-        let aborts = transaction == Some(Transaction::Abort);
-        let settled = State { in_header, in_guest, ..State::default() };
+        let Pending { in_psb_plus, drops_branches, async_from, resumes, transaction, .. } = self.pending;
+        let cause = match transaction {
+            Some(Transaction::Abort) => AsyncCause::TransactionAbort,
+            _ => AsyncCause::Interrupt,
+        };
+        // What is left once a packet has completed all that was waiting.
+        let settled = Pending { in_psb_plus, drops_branches, ..Pending::default() };
         match packet {
-            Packet::Psb => self.state.in_header = true,
-            Packet::PsbEnd => self.state = State { in_guest, ..State::default() },
-            Packet::Tnt { .. } if in_guest => {}
-            Packet::Tnt { .. } if from.is_some() || in_header => return Err(PacketError::Malformed),
+            Packet::Psb => self.pending.in_psb_plus = true,
+            Packet::PsbEnd => self.pending = Pending { drops_branches, ..Pending::default() },
+            Packet::Tnt { .. } if drops_branches => {}
+            Packet::Tnt { .. } if async_from.is_some() || in_psb_plus => return Err(PacketError::Malformed),
             Packet::Tnt { bits, count } => {
-                self.tokens.has_long_tnt |= self.reader.offset - offset > 1;
-                self.bits.push(&mut self.tokens.outcomes, bits, count);
-                self.state = State { resumes, ..settled };
+                self.scanned.has_long_tnt |= self.reader.offset - offset > 1;
+                self.bits.push(&mut self.scanned.tnt_bits, bits, count);
+                self.pending = Pending { resumes, ..settled };
             }
-            Packet::Tip(ip) | Packet::TipPge(ip) | Packet::TipPgd(ip) | Packet::Fup(ip) if in_guest => {
+            Packet::Tip(ip) | Packet::TipPge(ip) | Packet::TipPgd(ip) | Packet::Fup(ip) if drops_branches => {
+                // The host's next address is compressed against the guest's last.
                 ip.expand(&mut self.last_ip);
-                self.state = settled;
+                self.pending = settled;
             }
             Packet::Tip(ip) | Packet::TipPge(ip) => {
                 let to = ip.expand(&mut self.last_ip).ok_or(PacketError::Malformed)?;
-                let place = self.places.at(to, self.mode);
-                match (packet, from) {
-                    (Packet::TipPge(_), _) => self.enable(offset, place),
+                let ip = self.ips.at(to, self.mode);
+                match (packet, async_from) {
+                    (Packet::TipPge(_), _) => self.take_tip_pge(offset, ip),
                     (_, Some(from)) => {
-                        self.stop(offset, StopKind::Interrupt { from, to: Some(place), aborts })
+                        self.add_event(offset, FlowEventKind::Async { from, to: Some(ip), cause })
                     }
-                    _ if resumes => self.stop(offset, StopKind::Enable(place)),
-                    _ => self.tokens.targets.push(Target { outcome: self.bits.count, place }),
+                    _ if resumes => self.add_event(offset, FlowEventKind::Enable(ip)),
+                    _ => self.scanned.tips.push(Tip { tnt: self.bits.count, ip }),
                 }
-                self.state = settled;
+                self.pending = settled;
             }
             Packet::TipPgd(ip) => {
                 let to = ip.expand(&mut self.last_ip);
-                self.stop(
-                    offset,
-                    from.map_or(StopKind::Disable(to), |from| StopKind::Interrupt { from, to: None, aborts }),
-                );
-                self.state = settled;
+                let event = match async_from {
+                    Some(from) => FlowEventKind::Async { from, to: None, cause },
+                    None => FlowEventKind::Disable(to),
+                };
+                self.add_event(offset, event);
+                self.pending = settled;
             }
             Packet::Fup(ip) => {
                 let address = ip.expand(&mut self.last_ip);
                 self.take_fup(address, offset);
             }
-            Packet::ModeExec { bits, .. } => {
-                self.mode = if bits == 64 {
-                    Mode::Bits64
-                } else if bits == 32 {
-                    Mode::Bits32
-                } else {
-                    Mode::Bits16
-                };
-                self.state.fup_is_bound = from.is_none();
-                // In a PSB+ it may come after the FUP.
-                if let (true, [Stop { kind: StopKind::Enable(place), .. }]) =
-                    (in_header, &mut self.tokens.stops[..])
-                {
-                    *place = self.places.at(self.places.address(*place), self.mode);
-                }
+            Packet::ModeExec { bits: 64, .. } => self.take_mode(Mode::Bits64),
+            Packet::ModeExec { bits: 32, .. } => self.take_mode(Mode::Bits32),
+            Packet::ModeExec { .. } => self.take_mode(Mode::Bits16),
+            // In a PSB+ it only repeats the state.
+            Packet::ModeTsx { .. } if in_psb_plus => {}
+            Packet::ModeTsx { aborted: true, .. } => self.pending.transaction = Some(Transaction::Abort),
+            Packet::ModeTsx { in_transaction: true, .. } => {
+                self.pending.transaction = Some(Transaction::Begin)
             }
-            Packet::ModeTsx { .. } if in_header => {}
-            Packet::ModeTsx { aborted: true, .. } => self.state.transaction = Some(Transaction::Abort),
-            Packet::ModeTsx { in_transaction: true, .. } => self.state.transaction = Some(Transaction::Begin),
-            Packet::ModeTsx { .. } => self.state.transaction = Some(Transaction::Commit),
-            Packet::Vmcs(vmcs) => {
-                self.vmcs = vmcs;
-                // In a PSB+ it may come after the PIP.
-                for mark in self.tokens.marks.iter_mut().filter(|_| in_header) {
-                    if let MarkKind::Guest(Some(context)) = &mut mark.kind {
-                        context.vmcs = vmcs;
-                    }
-                }
-            }
+            Packet::ModeTsx { .. } => self.pending.transaction = Some(Transaction::Commit),
+            Packet::Vmcs(vmcs) => self.take_vmcs(vmcs),
             Packet::Pip { non_root, cr3 } => {
                 self.take_pip(non_root.then_some(GuestContext { vmcs: self.vmcs, page_table: cr3 }), offset);
-                if non_root != in_guest && !self.follows_guests {
+                if non_root != drops_branches && self.guest_packets == GuestPackets::Drop {
                     if non_root {
-                        self.stop(offset, StopKind::Guest);
+                        self.add_event(offset, FlowEventKind::Guest);
                     }
-                    self.state = State { in_guest: non_root, resumes: !non_root, ..settled };
+                    self.pending = Pending { drops_branches: non_root, resumes: !non_root, ..settled };
                 }
             }
+            // A guest's time stamps include its own offset, so the host's clock runs on by MTC packets alone.
             Packet::Tsc(_) | Packet::Tma { .. } if self.is_in_guest == Some(true) => {}
             Packet::Ovf => {
-                self.stop(offset, StopKind::Overflow);
-                (self.last_ip, self.state) = (0, State { in_guest, resumes: true, ..State::default() });
+                self.add_event(offset, FlowEventKind::Overflow);
+                self.last_ip = 0;
+                self.pending = Pending { drops_branches, resumes: true, ..Pending::default() };
             }
             Packet::Ptw { value, has_ip } => {
-                self.mark(offset, MarkKind::PtWrite(value));
-                self.state.fup_is_bound = has_ip;
+                self.annotate(offset, AnnotationKind::PtWrite(value));
+                self.pending.fup_is_bound = has_ip;
             }
             Packet::ExStop { has_ip } | Packet::Bep { has_ip } | Packet::Trig { has_ip, .. } => {
-                self.state.fup_is_bound = has_ip
+                self.pending.fup_is_bound = has_ip
             }
-            // IRET, RSM, VM entry, UIRET, INT and SYSCALL are branches of their own. Other events share an interrupt's FUP.
             Packet::Cfe { kind, has_ip, .. } => {
-                self.state.fup_is_bound = has_ip && matches!(kind, 2 | 4 | 7 | 13..=15)
+                self.pending.fup_is_bound = has_ip && is_instruction_cfe(kind)
             }
             _ => {
                 if let Some(ticks) = self.clock.follow(packet) {
-                    self.mark(offset, MarkKind::Time(ticks));
+                    self.annotate(offset, AnnotationKind::Time(ticks));
                 }
             }
         }
         Ok(())
     }
 
-    fn take_pip(&mut self, guest: Option<GuestContext>, offset: usize) {
-        // A guest's time stamps include its own offset, so the host's clock runs on by MTC packets alone.
-        if guest.is_some() && self.state.in_header {
-            self.tokens.marks.clear();
-            self.clock.clone_from(&self.clock_before);
-            // Real CPUs write the FUP before the PIP that says whose address it is.
-            if !self.follows_guests {
-                self.tokens.stops.clear();
-                self.tokens.targets.clear();
-            }
-            self.is_in_guest = Some(true);
-            return self.tokens.marks.push(Mark { progress: 0, offset, kind: MarkKind::Guest(guest) });
+    /// A MODE.Exec applies from the next address on.
+    fn take_mode(&mut self, mode: Mode) {
+        self.mode = mode;
+        // With event tracing, a change of the interrupt flag is a MODE.Exec with a FUP of its own.
+        self.pending.fup_is_bound = self.pending.async_from.is_none();
+        // In a PSB+ it may come after the FUP that it applies to.
+        if self.pending.in_psb_plus
+            && let [FlowEvent { kind: FlowEventKind::Enable(ip), .. }] = &mut self.scanned.flow_events[..]
+        {
+            *ip = self.ips.at(self.ips.address(*ip), mode);
         }
-        if self.is_in_guest.replace(guest.is_some()) != Some(false) || guest.is_some() {
-            self.mark(offset, MarkKind::Guest(guest));
+    }
+
+    fn take_vmcs(&mut self, vmcs: u64) {
+        self.vmcs = vmcs;
+        // In a PSB+ it may come after the PIP that it applies to.
+        if self.pending.in_psb_plus {
+            for annotation in &mut self.scanned.annotations {
+                if let AnnotationKind::Guest(Some(context)) = &mut annotation.kind {
+                    context.vmcs = vmcs;
+                }
+            }
+        }
+    }
+
+    fn take_pip(&mut self, guest: Option<GuestContext>, offset: usize) {
+        let was_in_host = self.is_in_guest == Some(false);
+        self.is_in_guest = Some(guest.is_some());
+        if guest.is_some() && self.pending.in_psb_plus {
+            // Real CPUs write a PSB+'s TSC and FUP before the PIP that says whose they are, so those are taken back.
+            self.scanned.annotations.clear();
+            self.clock.clone_from(&self.clock_at_psb);
+            if self.guest_packets == GuestPackets::Drop {
+                self.scanned.flow_events.clear();
+                self.scanned.tips.clear();
+            }
+            self.scanned.annotations.push(Annotation {
+                progress: 0,
+                offset,
+                kind: AnnotationKind::Guest(guest),
+            });
+        } else if guest.is_some() || !was_in_host {
+            // The host's own changes of CR3 are of no interest.
+            self.annotate(offset, AnnotationKind::Guest(guest));
         }
     }
 
     fn take_fup(&mut self, address: Option<Address>, offset: usize) {
-        let state = self.state;
-        self.state = State { in_header: state.in_header, ..State::default() };
+        let before = self.pending;
+        self.pending = Pending { in_psb_plus: before.in_psb_plus, ..Pending::default() };
         let Some(address) = address else { return };
-        match state.transaction {
-            _ if state.in_header || state.resumes => {
-                let place = self.places.at(address, self.mode);
-                self.stop(offset, StopKind::Enable(place));
+        match before.transaction {
+            _ if before.in_psb_plus || before.resumes => {
+                let ip = self.ips.at(address, self.mode);
+                self.add_event(offset, FlowEventKind::Enable(ip));
             }
             Some(Transaction::Abort) => {
-                (self.state.from, self.state.transaction) = (Some(address), state.transaction)
+                self.pending.async_from = Some(address);
+                self.pending.transaction = before.transaction;
             }
-            Some(step) => self.stop(offset, StopKind::Transaction(address, step)),
-            None if state.fup_is_bound => {}
-            None => self.state.from = Some(address),
+            Some(step) => self.add_event(offset, FlowEventKind::Transaction(address, step)),
+            None if before.fup_is_bound => {}
+            None => self.pending.async_from = Some(address),
         }
     }
 
-    fn enable(&mut self, offset: usize, place: Place) {
+    fn take_tip_pge(&mut self, offset: usize, ip: IpId) {
         // Erratum BDM70: a PSB+ just before a TIP.PGE may have a FUP although tracing is still off.
-        if let ([Stop { kind: StopKind::Enable(_), .. }], 1, 0) =
-            (&self.tokens.stops[..], self.tokens.targets.len(), self.bits.count)
-        {
-            self.tokens.stops.clear();
-            self.tokens.targets.clear();
-            self.tokens.marks.iter_mut().for_each(|mark| mark.progress = 0);
+        let has_only_that_fup =
+            matches!(self.scanned.flow_events[..], [FlowEvent { kind: FlowEventKind::Enable(_), .. }])
+                && self.cursor() == Cursor { tnt: 0, tip: 1 };
+        if has_only_that_fup {
+            self.scanned.flow_events.clear();
+            self.scanned.tips.clear();
+            for annotation in &mut self.scanned.annotations {
+                annotation.progress = 0;
+            }
         }
-        self.stop(offset, StopKind::Enable(place));
+        self.add_event(offset, FlowEventKind::Enable(ip));
     }
 
-    /// Erratum APL12: an overflow may be followed by a FUP although tracing is off.
-    fn forget_idle_resumption(&mut self) {
-        if let [.., Stop { kind: StopKind::Overflow, .. }, Stop { kind: StopKind::Enable(_), cursor, .. }] =
-            self.tokens.stops[..]
-            && cursor.progress() + 1 == self.cursor().progress()
+    /// Erratum APL12: an OVF may be followed by a FUP although tracing is off. The next PSB+ has shown that it is.
+    fn drop_false_fup_after_overflow(&mut self) {
+        if let [.., overflow, resumption] = self.scanned.flow_events[..]
+            && overflow.kind == FlowEventKind::Overflow
+            && matches!(resumption.kind, FlowEventKind::Enable(_))
+            && resumption.cursor_after() == self.cursor()
         {
-            self.tokens.stops.pop();
-            self.tokens.targets.pop();
-            self.tokens
-                .marks
-                .iter_mut()
-                .for_each(|mark| mark.progress = mark.progress.min(cursor.progress()));
+            self.scanned.flow_events.pop();
+            self.scanned.tips.pop();
+            for annotation in &mut self.scanned.annotations {
+                annotation.progress = annotation.progress.min(resumption.cursor.progress());
+            }
         }
     }
 
-    fn next_header(&mut self, bytes: &[u8], start: usize) -> StopKind {
-        let (mut reader, mut address) = (PacketReader::new(bytes, start + PSB.len()), None);
-        let (mut clock, mut is_in_guest) = (self.clock.clone(), false);
+    /// Reads the PSB+ at `start`, which says where and when this period ends.
+    fn read_next_psb(&mut self, bytes: &[u8], start: usize) -> FlowEventKind {
+        let mut reader = PacketReader::new(bytes, start + PSB.len());
+        let mut clock = self.clock.clone();
+        let mut address = None;
+        let mut is_in_guest = false;
         loop {
             match reader.read() {
                 Ok(Packet::Fup(ip)) => address = ip.expand(&mut 0),
-                Ok(Packet::Ovf) if address.is_none() => return StopKind::Overflow,
-                Ok(Packet::PsbEnd | Packet::Ovf) => return StopKind::Sync(address),
-                Ok(Packet::Psb) | Err(PacketError::Malformed) => return StopKind::Malformed,
+                Ok(Packet::Ovf) if address.is_none() => return FlowEventKind::Overflow,
+                Ok(Packet::PsbEnd | Packet::Ovf) => return FlowEventKind::NextPsb(address),
+                Ok(Packet::Psb) | Err(PacketError::Malformed) => return FlowEventKind::Malformed,
                 Ok(packet) => {
                     is_in_guest |= matches!(packet, Packet::Pip { non_root: true, .. });
-                    self.tokens.end_time =
-                        self.tokens.end_time.or(clock.follow(packet)).filter(|_| !is_in_guest);
+                    self.scanned.end_time =
+                        self.scanned.end_time.or(clock.follow(packet)).filter(|_| !is_in_guest);
                 }
-                Err(PacketError::Incomplete) => return StopKind::End,
+                Err(PacketError::Incomplete) => return FlowEventKind::End,
             }
         }
     }
 
     fn cursor(&self) -> Cursor {
-        Cursor { outcome: self.bits.count, target: self.tokens.targets.len() as u32 }
+        Cursor { tnt: self.bits.count, tip: self.scanned.tips.len() as u32 }
     }
 
-    fn stop(&mut self, offset: usize, kind: StopKind) {
-        self.tokens.stops.push(Stop { cursor: self.cursor(), offset, kind });
-        self.tokens.targets.push(Target { outcome: self.bits.count, place: Place::NONE });
+    fn add_event(&mut self, offset: usize, kind: FlowEventKind) {
+        self.scanned.flow_events.push(FlowEvent { cursor: self.cursor(), offset, kind });
+        self.scanned.tips.push(Tip { tnt: self.bits.count, ip: IpId::NONE });
     }
 
-    fn mark(&mut self, offset: usize, kind: MarkKind) {
-        self.tokens.marks.push(Mark { progress: self.cursor().progress(), offset, kind });
+    fn annotate(&mut self, offset: usize, kind: AnnotationKind) {
+        self.scanned.annotations.push(Annotation { progress: self.cursor().progress(), offset, kind });
     }
+}
+
+/// Whether a CFE packet of this type reports an instruction: IRET, RSM, a VM entry, UIRET, INT or SYSCALL.
+///
+/// Those are branches of their own, and their FUP only gives their address. The other types are asynchronous events,
+/// and share the FUP that such an event has anyway.
+fn is_instruction_cfe(kind: u8) -> bool {
+    matches!(kind, 2 | 4 | 7 | 13..=15)
 }

@@ -3,13 +3,19 @@
 use anyhow::bail;
 use ptrec_raw::Address;
 
-use super::path::Path;
-use crate::source::{Piece, Source};
+use super::path::{DecodedPath, NoteKind, STALE_LIBIPT_RETURNS};
+use crate::messages::warn;
+use crate::source::{Batch, StreamOwner};
 
 /// Fails on the first instruction that differs.
 ///
-/// After a gap the decoders resume at different packets, so a piece is compared up to its first decode failure.
-pub fn compare(fast: &Path, libipt: &Path, source: &Source, piece: &Piece) -> anyhow::Result<()> {
+/// After a gap the decoders resume at different packets, so a batch is compared up to its first decode failure.
+pub fn compare(
+    fast: &DecodedPath,
+    libipt: &DecodedPath,
+    owner: StreamOwner,
+    batch: &Batch,
+) -> anyhow::Result<()> {
     if fast.passes == libipt.passes
         && fast.runs.edges == libipt.runs.edges
         && fast.runs.ends == libipt.runs.ends
@@ -17,25 +23,26 @@ pub fn compare(fast: &Path, libipt: &Path, source: &Source, piece: &Piece) -> an
     {
         return Ok(());
     }
-    let (mut ours, mut theirs) = (instructions(fast), instructions(libipt));
+    let mut ours = instructions(fast);
+    let mut theirs = instructions(libipt);
     for number in 0u64.. {
         match (ours.next(), theirs.next()) {
             (None, None) => break,
             (one, other) if one == other => {}
             // Each gives up on a block at a different instruction of it.
             (None, _) | (_, None) if failure(fast).is_some() && failure(libipt).is_some() => break,
-            (_, None) if libipt.gaps().any(|gap| gap.cause.to_string() == super::STALE_RETURNS) => {
+            (_, None) if libipt.has_stale_libipt_returns => {
                 static WARNING: std::sync::Once = std::sync::Once::new();
                 WARNING.call_once(|| {
-                    crate::warn(format_args!("part of the trace is not verified: {}", super::STALE_RETURNS))
+                    warn(format_args!("part of the trace is not verified: {STALE_LIBIPT_RETURNS}"))
                 });
                 break;
             }
             (one, other) => bail!(
                 "the decoders differ in the stream of {}, {number} instructions after offset {}: \
                  the fast one has {}, and libipt has {}; please report this, and convert with --decoder libipt",
-                source.streams[piece.stream].owner,
-                piece.offset,
+                owner,
+                batch.offset,
                 describe(one),
                 describe(other),
             ),
@@ -45,10 +52,10 @@ pub fn compare(fast: &Path, libipt: &Path, source: &Source, piece: &Piece) -> an
 }
 
 /// How many passes precede the first gap that the decoder, and not the recording, is the cause of.
-fn failure(path: &Path) -> Option<usize> {
+fn failure(path: &DecodedPath) -> Option<usize> {
     use ptrec_trace::GapCause::{CutShort, Overflow, UncountedLoop};
     path.notes.iter().find_map(|note| match &note.kind {
-        super::NoteKind::Gap(gap) if !matches!(gap.0.cause, Overflow | CutShort | UncountedLoop) => {
+        NoteKind::Gap(gap) if !matches!(gap.gap.cause, Overflow | CutShort | UncountedLoop) => {
             Some(note.pass)
         }
         _ => None,
@@ -56,7 +63,7 @@ fn failure(path: &Path) -> Option<usize> {
 }
 
 /// Each instruction's address, and whether it is a taken branch.
-fn instructions(path: &Path) -> impl Iterator<Item = (Address, bool)> {
+fn instructions(path: &DecodedPath) -> impl Iterator<Item = (Address, bool)> {
     let passes = &path.passes[..failure(path).unwrap_or(path.passes.len())];
     passes.iter().flat_map(|run| path.runs.get(*run)).flat_map(|edge| {
         let block = &path.blocks[edge.block()];

@@ -1,24 +1,42 @@
-//! Our decoder: known runs at a stroke, and the rest block by block.
+//! Our decoder: follows the code through one scanned PSB period.
+//!
+//! The period's flow events divide it. Between two of them only TNT bits and TIPs steer, and the walk alternates
+//! between two ways of using those. [`Memo::replay`] repeats the runs that it knows. Where it stops, the walker goes
+//! block by block to the end of one run, and stores what that run did for next time. Once the bits and TIPs before a
+//! flow event are used up, the walk goes on through direct branches to the instruction that the event is about.
+//!
+//! The walker never guesses. A missing block, or a packet of the wrong kind for its branch, becomes a gap, and the path
+//! resumes only at an address from which the following packets are sure to be in step: see [`Walker::recover`].
 
-use ptrec_trace::{Flow, GapCause};
+use ptrec_raw::Address;
+use ptrec_trace::{Flow, GapCause, RunId};
 
-use super::code::Node;
+use super::cache::Node;
+use super::cycle::CycleDetector;
 use super::follower::Follower;
-use super::memo::{Effect, Ending, Memo, Position, ReturnStack};
+use super::ips::IpId;
+use super::memo::{Ending, Memo, ReplayState, RunEffect};
 use super::path::NoteKind;
-use super::places::Place;
-use super::scan::{Cursor, Stop, StopKind, Target, window};
+use super::return_stack::ReturnStack;
+use super::scan::{Cursor, FlowEvent, FlowEventKind, Tip, is_taken};
 
-/// Walks the segment whose tokens the follower holds.
+/// Walks the period that the follower has scanned.
 pub fn walk(follower: &mut Follower, memo: &mut Memo) {
-    let (stack, idle) = Default::default();
-    let mut walker = Walker { follower, memo, stack, effect: None, idle, forgot_calls: None };
-    for index in 0..walker.follower.tokens.stops.len() {
-        let stop = walker.follower.tokens.stops[index];
-        while let Err(cause) = walker.walk_to(&stop) {
-            walker.recover(cause, &stop);
+    let mut walker = Walker {
+        follower,
+        memo,
+        // Returns are never compressed across a PSB.
+        stack: ReturnStack::default(),
+        effect: None,
+        packetless: PacketlessRuns::default(),
+        latest_gap: None,
+    };
+    for index in 0..walker.follower.scanned.flow_events.len() {
+        let event = walker.follower.scanned.flow_events[index];
+        while let Err(cause) = walker.walk_to(&event) {
+            walker.recover(cause, &event);
         }
-        walker.arrive(&stop, index);
+        walker.apply(&event, index);
     }
 }
 
@@ -27,66 +45,62 @@ struct Walker<'w, 'a, 's> {
     memo: &'w mut Memo,
     stack: ReturnStack,
     /// What the open run has done so far, if it is fit to remember.
-    effect: Option<Effect>,
-    idle: IdleRuns,
-    /// The latest gap, which also explains a compressed return without its call.
-    forgot_calls: Option<GapCause>,
+    effect: Option<RunEffect>,
+    packetless: PacketlessRuns,
+    /// The cause of the latest gap. Calls in it were missed, so it also explains a compressed return without a call.
+    latest_gap: Option<GapCause>,
 }
 
-/// Runs that used no packet. They may form a circle that replay would never leave, so they are remembered only once
+/// Runs that used no packet. They may form a cycle that a replay would never leave, so they are remembered only once
 /// the walk has gone on from them to a packet.
 #[derive(Default)]
-struct IdleRuns {
-    effects: Vec<Effect>,
-    at: Cursor,
+struct PacketlessRuns {
+    effects: Vec<RunEffect>,
+    cursor: Cursor,
 }
 
-/// Notices a walk that goes round without using packets, by Brent's method.
-#[derive(Default)]
-pub struct Circling {
-    progress: u32,
-    steps: u64,
-    seen: Place,
+/// Tracing ended at a block's last instruction.
+struct Disabling {
+    /// Where that instruction went, if this is known.
+    to: Option<Address>,
 }
 
-impl Circling {
-    pub fn detect(&mut self, place: Place, cursor: Cursor) -> bool {
-        if cursor.progress() != self.progress {
-            *self = Self { progress: cursor.progress(), ..Self::default() };
-        }
-        let is_back = self.seen == place;
-        self.steps += 1;
-        if self.steps.is_power_of_two() {
-            self.seen = place;
-        }
-        is_back
-    }
+/// How a block was left.
+#[derive(Clone, Copy)]
+struct BlockExit {
+    taken: bool,
+    next: IpId,
+    uses_tnt_bit: bool,
+    /// Whether any TNT bit was left before the next TIP.
+    had_tnt_bit: bool,
 }
 
 impl Walker<'_, '_, '_> {
-    /// Uses the outcomes and targets before a stop, and goes on to the instruction that it is about.
-    fn walk_to(&mut self, stop: &Stop) -> Result<(), GapCause> {
-        let mut circling = Circling::default();
+    /// Uses the TNT bits and TIPs before a flow event, and goes on to the instruction that it is about.
+    fn walk_to(&mut self, event: &FlowEvent) -> Result<(), GapCause> {
+        let mut cycle_detector = CycleDetector::default();
         self.effect = None;
-        self.idle.effects.clear();
-        while self.follower.place != Place::NONE {
+        self.packetless.effects.clear();
+        while self.follower.ip != IpId::NONE {
             if self.follower.path.is_between_runs() {
-                self.replay(stop);
+                self.replay(event);
             }
-            let is_drained = self.follower.cursor == stop.cursor;
-            let goal = match stop.kind {
+            let is_drained = self.follower.cursor == event.cursor;
+            // An event's address may be passed many times. It means the first time after the last packet before it.
+            let goal = match event.kind {
                 _ if !is_drained => None,
-                StopKind::Interrupt { from: goal, .. }
-                | StopKind::Transaction(goal, _)
-                | StopKind::Sync(Some(goal)) => Some(goal),
-                StopKind::Disable(_) | StopKind::Guest => None,
+                FlowEventKind::Async { from: goal, .. }
+                | FlowEventKind::Transaction(goal, _)
+                | FlowEventKind::NextPsb(Some(goal)) => Some(goal),
+                FlowEventKind::Disable(_) | FlowEventKind::Guest => None,
+                // Nothing says how far the thread ran after the last packet, so the path ends there.
                 _ => return Ok(()),
             };
             if goal.is_some() && goal == self.follower.address() {
                 return Ok(());
             }
-            if circling.detect(self.follower.place, self.follower.cursor) {
-                return Err(if matches!(stop.kind, StopKind::Overflow | StopKind::End) {
+            if cycle_detector.detect(self.follower.ip, self.follower.cursor) {
+                return Err(if matches!(event.kind, FlowEventKind::Overflow | FlowEventKind::End) {
                     GapCause::UncountedLoop
                 } else {
                     GapCause::Mismatch
@@ -97,175 +111,207 @@ impl Walker<'_, '_, '_> {
                 self.follower.step(&part, false, part.next);
                 return Ok(());
             }
-            if is_drained && let Some(to) = self.disables(&node, stop.kind) {
-                self.leave(&node);
+            if is_drained && let Some(Disabling { to }) = self.disabling(&node, event.kind) {
+                self.update_stack(&node);
                 self.follower.disable(&node, to);
                 return Ok(());
             }
-            self.step(&node, stop)?;
+            self.step(&node, event)?;
         }
-        if self.follower.cursor == stop.cursor { Ok(()) } else { Err(GapCause::Mismatch) }
+        // While tracing is off there can be no branches.
+        if self.follower.cursor == event.cursor { Ok(()) } else { Err(GapCause::Mismatch) }
     }
 
-    /// If tracing ends at this block: where control went, if that is known.
-    fn disables(&self, node: &Node, stop: StopKind) -> Option<Option<ptrec_raw::Address>> {
-        let to = match stop {
-            StopKind::Disable(to) => to,
-            StopKind::Guest => None,
+    /// Whether the event that comes next ends tracing at this block.
+    ///
+    /// A TIP.PGD stands in for the packet of the next branch that needs one. It may also belong to a direct branch that
+    /// leaves an address filter's range, and then it names that branch's target.
+    fn disabling(&self, node: &Node, event: FlowEventKind) -> Option<Disabling> {
+        let to = match event {
+            FlowEventKind::Disable(to) => to,
+            FlowEventKind::Guest => None,
             _ => return None,
         };
-        let needs_no_packet = matches!(node.flow, Flow::Next | Flow::Jump | Flow::Call);
-        let next = if node.flow == Flow::Next { node.next } else { node.target };
-        if !needs_no_packet {
-            return Some(to);
-        }
-        // Erratum SKL014: a direct branch out of the filter may leave its target out.
-        let next = self.follower.code.places.address(next);
-        to.map_or_else(|| self.follower.is_filtered_out(next), |to| to == next).then_some(Some(next))
+        let Some(next) = node.static_successor() else { return Some(Disabling { to }) };
+        let next = self.follower.cache.ips.address(next);
+        let leaves_filter = match to {
+            Some(to) => to == next,
+            // Erratum SKL014: the packet for a direct branch out of the filter may lack its target.
+            None => self.follower.is_filtered_out(next),
+        };
+        leaves_filter.then_some(Disabling { to: Some(next) })
     }
 
-    fn replay(&mut self, stop: &Stop) {
+    /// Lets the memo go as far as it can, and prepares to learn the run at which it stops.
+    fn replay(&mut self, event: &FlowEvent) {
         let follower = &mut *self.follower;
-        follower.pass_marks();
+        follower.pass_annotations();
         follower.narrow_scope();
-        let limit = stop.cursor.progress().min(follower.next_mark()).min(follower.scope_holds.end);
-        let epoch = follower.code.epoch;
-        let at =
-            Position { place: &mut follower.place, cursor: &mut follower.cursor, stack: &mut self.stack };
-        self.memo.replay(epoch, follower.tokens, limit, at, &mut follower.path.passes);
-        if std::mem::replace(&mut self.idle.at, follower.cursor) != follower.cursor {
-            self.idle.effects.drain(..).for_each(|effect| self.memo.remember(effect));
+        let limit = event.cursor.progress().min(follower.next_annotation()).min(follower.scope_holds.end);
+        let epoch = follower.cache.epoch;
+        let state =
+            ReplayState { ip: &mut follower.ip, cursor: &mut follower.cursor, stack: &mut self.stack };
+        self.memo.replay(epoch, follower.scanned, limit, state, &mut follower.path.passes);
+        if self.packetless.cursor != follower.cursor {
+            self.packetless.cursor = follower.cursor;
+            for effect in self.packetless.effects.drain(..) {
+                self.memo.remember(effect);
+            }
         }
-        self.effect = Effect::begin(epoch, follower.place, follower.tokens, follower.cursor);
+        self.effect = RunEffect::begin(epoch, follower.ip, follower.scanned, follower.cursor);
     }
 
-    /// Applies a block to the return stack, and gives what a return pops.
-    fn leave(&mut self, node: &Node) -> Option<Place> {
+    /// Applies a block's call or return to the return stack, and gives what a return pops.
+    fn update_stack(&mut self, node: &Node) -> Option<IpId> {
         if node.pushes {
             self.stack.push(node.next);
         }
-        (node.flow == Flow::Return).then(|| self.stack.pop())?
+        if node.flow == Flow::Return { self.stack.pop() } else { None }
     }
 
-    fn step(&mut self, node: &Node, stop: &Stop) -> Result<(), GapCause> {
-        let popped = self.leave(node);
-        let Follower { tokens, cursor, .. } = &mut *self.follower;
-        let target = tokens.targets[cursor.target as usize];
-        let outcome =
-            (cursor.outcome < target.outcome).then(|| window(&tokens.outcomes, cursor.outcome) >= 0x80);
-        let (taken, next) = match (node.flow, outcome) {
-            (Flow::Next, _) => (false, node.next),
-            (Flow::Jump | Flow::Call, _) => (true, node.target),
-            (Flow::Conditional, Some(taken)) => (taken, if taken { node.target } else { node.next }),
-            (Flow::Return, Some(true)) => {
-                (true, popped.ok_or_else(|| self.forgot_calls.clone().unwrap_or(GapCause::Mismatch))?)
-            }
-            (Flow::Conditional, None) | (Flow::Return, Some(false)) => return Err(GapCause::Mismatch),
-            _ if target.place != Place::NONE => (true, target.place),
-            // The TIP was deferred, and then lost.
-            _ if stop.kind == StopKind::Overflow => return Err(GapCause::Overflow),
-            _ if stop.kind == StopKind::End => return Err(GapCause::CutShort),
-            _ => return Err(GapCause::Mismatch),
-        };
-        let is_static = node.flow.is_direct() || node.flow == Flow::Next;
-        let takes_outcome =
-            node.flow == Flow::Conditional || (node.flow == Flow::Return && outcome.is_some());
-        cursor.outcome += u32::from(takes_outcome);
-        cursor.target += u32::from(!is_static && !takes_outcome);
-
-        let Follower { code, path, .. } = &*self.follower;
+    /// Adds one block to the path.
+    fn step(&mut self, node: &Node, event: &FlowEvent) -> Result<(), GapCause> {
+        let exit = self.take_branch(node, event)?;
+        // A run cannot be replayed if the code changed under it, if it rests on what several generations share, or if
+        // this block cuts it short.
+        let Follower { cache, path, .. } = &*self.follower;
         self.effect.take_if(|effect| {
-            effect.epoch() != code.epoch || code.is_mixed || (node.begins_run && !path.is_between_runs())
+            effect.epoch() != cache.epoch || cache.is_mixed || (node.begins_run && !path.is_between_runs())
         });
-        let run = self.follower.step(node, taken, next);
-        if let Some(effect) = &mut self.effect {
-            effect.outcomes += u8::from(takes_outcome);
-            if node.pushes {
-                effect.pushed[usize::from(effect.pushes)] = node.next;
-                effect.pushes += 1;
-            }
-            if let Some(run) = run {
-                (effect.run, effect.returns) = (run, node.flow == Flow::Return);
-                (effect.next, effect.ending) = match outcome {
-                    _ if is_static => (next, Ending::Direct),
-                    _ if takes_outcome => (Place::NONE, Ending::Compressed),
-                    // A run that ends so has at most 7 outcomes, so its window shows whether more follow.
-                    None => (Place::NONE, Ending::Target),
-                    Some(_) => (Place::NONE, Ending::DeferredTarget),
-                };
-                if is_static && effect.outcomes == 0 {
-                    self.idle.effects.push(*effect);
-                } else {
-                    self.memo.remember(*effect);
-                }
-            }
-        }
+        let completed = self.follower.step(node, exit.taken, exit.next);
+        self.learn(node, exit, completed);
         Ok(())
     }
 
-    /// Marks a gap, and skips to the first TIP from which the path is sure again, or else to the stop.
-    fn recover(&mut self, cause: GapCause, stop: &Stop) {
-        let follower = &mut *self.follower;
-        let was_kernel = follower.address().map(|address| address.is_kernel());
-        self.forgot_calls = Some(cause.clone());
-        follower.lose(cause);
-        self.stack.clear();
-        // Hardware may defer a TIP, which then follows outcomes that are later than its branch, and without the code
-        // nothing says how many. A change of privilege is taken to be in its place, so that the user code after a hole
-        // in the kernel's survives. Intel's manual does not promise that, so it is not relied on for a CPU that holds
-        // packets back for long enough to write long TNTs.
-        let far_tips_are_in_order = !follower.tokens.has_long_tnt;
-        let is_sure = |Target { outcome, place }| {
-            outcome == follower.cursor.outcome
-                || follower.code.source.hardware.is_none()
-                || (far_tips_are_in_order
-                    && was_kernel == Some(!follower.code.places.address(place).is_kernel()))
-        };
-        let mut targets =
-            (follower.cursor.target..stop.cursor.target).map(|at| (at, follower.tokens.targets[at as usize]));
-        match targets.find(|(_, target)| is_sure(*target)) {
-            Some((at, target)) => {
-                follower.cursor = Cursor { outcome: target.outcome, target: at + 1 };
-                follower.pass_marks();
-                follower.enable(target.place, follower.cursor.progress());
+    /// Works out how a block was left, and moves the cursor past the packet that says so.
+    #[inline]
+    fn take_branch(&mut self, node: &Node, event: &FlowEvent) -> Result<BlockExit, GapCause> {
+        let popped = self.update_stack(node);
+        let Follower { scanned, cursor, .. } = &mut *self.follower;
+        let tip = scanned.tips[cursor.tip as usize];
+        let bit = (cursor.tnt < tip.tnt).then(|| is_taken(&scanned.tnt_bits, cursor.tnt));
+        let (taken, next) = match (node.flow, bit) {
+            (Flow::Next, _) => (false, node.next),
+            (Flow::Jump | Flow::Call, _) => (true, node.target),
+            (Flow::Conditional, Some(taken)) => (taken, if taken { node.target } else { node.next }),
+            // A return's TIP is never deferred, so if a bit comes first, the return was compressed.
+            (Flow::Return, Some(true)) => {
+                (true, popped.ok_or_else(|| self.latest_gap.clone().unwrap_or(GapCause::Mismatch))?)
             }
-            None => follower.cursor = stop.cursor,
+            (Flow::Conditional, None) | (Flow::Return, Some(false)) => return Err(GapCause::Mismatch),
+            // Any other branch takes the next TIP, even if bits come before that. It was then deferred.
+            _ if tip.ip != IpId::NONE => (true, tip.ip),
+            // The TIP was deferred, and then lost.
+            _ if event.kind == FlowEventKind::Overflow => return Err(GapCause::Overflow),
+            _ if event.kind == FlowEventKind::End => return Err(GapCause::CutShort),
+            _ => return Err(GapCause::Mismatch),
+        };
+        let uses_tnt_bit = node.flow == Flow::Conditional || (node.flow == Flow::Return && bit.is_some());
+        cursor.tnt += u32::from(uses_tnt_bit);
+        cursor.tip += u32::from(!node.is_direct() && !uses_tnt_bit);
+        Ok(BlockExit { taken, next, uses_tnt_bit, had_tnt_bit: bit.is_some() })
+    }
+
+    /// Adds a block to the open run's effect, and stores that in the memo if the block completed the run.
+    #[inline]
+    fn learn(&mut self, node: &Node, exit: BlockExit, completed: Option<RunId>) {
+        let Some(effect) = &mut self.effect else { return };
+        effect.tnt_bits += u8::from(exit.uses_tnt_bit);
+        if node.pushes {
+            effect.pushed[usize::from(effect.pushes)] = node.next;
+            effect.pushes += 1;
+        }
+        let Some(run) = completed else { return };
+        effect.run = run;
+        effect.returns = node.flow == Flow::Return;
+        (effect.next, effect.ending) = if node.is_direct() {
+            (exit.next, Ending::Direct)
+        } else if exit.uses_tnt_bit {
+            (IpId::NONE, Ending::CompressedReturn)
+        } else if exit.had_tnt_bit {
+            (IpId::NONE, Ending::DeferredTip)
+        } else {
+            // A run that ends in a TIP has at most 7 bits, so its window shows that no more come before the TIP.
+            (IpId::NONE, Ending::Tip)
+        };
+        if node.is_direct() && effect.tnt_bits == 0 {
+            self.packetless.effects.push(*effect);
+        } else {
+            self.memo.remember(*effect);
         }
     }
 
-    fn arrive(&mut self, stop: &Stop, index: usize) {
+    /// Marks a gap, and skips to the first TIP from which the path is sure again, or else to the flow event.
+    ///
+    /// A TIP gives an address, but resuming there also takes knowing which TNT bits belong after it. A deferred TIP
+    /// follows bits that are later than its branch, and without the code nothing says how many. So a TIP will do if:
+    ///
+    /// - the source never defers TIPs; or
+    /// - no unused bits come before it; or
+    /// - it changes between kernel and user code. This lets the user code after a hole in the kernel's survive. Intel's
+    ///   manual does not promise that such a TIP is in order, so it is not relied on for a CPU that holds packets back
+    ///   for long enough to write long TNTs.
+    fn recover(&mut self, cause: GapCause, event: &FlowEvent) {
         let follower = &mut *self.follower;
-        match stop.kind {
-            StopKind::Enable(place) => {
-                follower.catch_up(stop.offset);
-                follower.enable(place, stop.cursor.progress() + 1);
+        let was_kernel = follower.address().map(|address| address.is_kernel());
+        self.latest_gap = Some(cause.clone());
+        follower.lose(cause);
+        self.stack.clear();
+        let is_sure = |Tip { tnt, ip }| {
+            let changes_privilege = || was_kernel == Some(!follower.cache.ips.address(ip).is_kernel());
+            !follower.inputs.capabilities.may_defer_tips
+                || tnt == follower.cursor.tnt
+                || (!follower.scanned.has_long_tnt && changes_privilege())
+        };
+        let tips = &follower.scanned.tips;
+        match (follower.cursor.tip..event.cursor.tip).find(|index| is_sure(tips[*index as usize])) {
+            Some(index) => {
+                let tip = tips[index as usize];
+                follower.cursor = Cursor { tnt: tip.tnt, tip: index + 1 };
+                follower.pass_annotations();
+                follower.enable(tip.ip, follower.cursor.progress());
             }
-            StopKind::Interrupt { to, aborts, .. } => {
-                follower.catch_up(stop.offset);
+            None => follower.cursor = event.cursor,
+        }
+    }
+
+    /// Applies the flow event with this index, which the walk has reached.
+    fn apply(&mut self, event: &FlowEvent, index: usize) {
+        let follower = &mut *self.follower;
+        match event.kind {
+            FlowEventKind::Enable(ip) => {
+                follower.catch_up(event.offset);
+                follower.enable(ip, event.cursor.progress() + 1);
+            }
+            FlowEventKind::Async { to, cause, .. } => {
+                follower.catch_up(event.offset);
                 // Erratum SKD022: a VM entry that ends tracing looks like an interrupt before it.
                 if to.is_none()
-                    && follower.code.source.cpu.is_some()
-                    && follower.place != Place::NONE
+                    && follower.inputs.capabilities.errata_of.is_some()
+                    && follower.ip != IpId::NONE
                     && let Ok(node) = follower.node()
-                    && follower.code.block(node.block).is_vm_entry()
+                    && follower.cache.block(node.block).is_vm_entry()
                 {
                     follower.disable(&node, None);
                 } else {
-                    follower.interrupt(to, aborts, index);
+                    follower.async_branch(to, cause, index);
                 }
             }
-            StopKind::Transaction(_, step) => follower.path.note(NoteKind::Transaction(step)),
-            StopKind::Overflow | StopKind::Guest => {
-                follower.lose(if stop.kind == StopKind::Guest {
-                    GapCause::Guest
-                } else {
-                    GapCause::Overflow
-                });
+            FlowEventKind::Transaction(_, step) => follower.path.note(NoteKind::Transaction(step)),
+            FlowEventKind::Overflow => {
+                follower.lose(GapCause::Overflow);
                 self.stack.clear();
             }
-            StopKind::Disable(_) => {}
-            StopKind::Sync(_) | StopKind::Malformed | StopKind::End => follower.end_segment(stop.kind),
+            FlowEventKind::Guest => {
+                follower.lose(GapCause::Guest);
+                self.stack.clear();
+            }
+            // `walk_to` has dealt with it, since it belongs to a branch.
+            FlowEventKind::Disable(_) => {}
+            FlowEventKind::NextPsb(_) | FlowEventKind::Malformed | FlowEventKind::End => {
+                follower.end_period(event.kind)
+            }
         }
-        follower.cursor = Cursor { target: stop.cursor.target + 1, ..stop.cursor };
+        follower.cursor = event.cursor_after();
     }
 }

@@ -5,18 +5,18 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-/// Bytes that are mapped or in memory.
+/// LayerBytes that are mapped or in memory.
 pub type Content = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
 type Found = anyhow::Result<(PathBuf, Content)>;
 
 /// A file that is looked for when it is first needed.
-pub struct Image {
+pub struct CodeImage {
     find: Box<dyn Fn() -> Found + Send + Sync>,
     found: OnceLock<Found>,
 }
 
-impl Image {
+impl CodeImage {
     /// `find` gives where the file is, and its bytes.
     pub fn new(find: impl Fn() -> Found + Send + Sync + 'static) -> Arc<Self> {
         Arc::new(Self { find: Box::new(find), found: OnceLock::new() })

@@ -1,11 +1,37 @@
 //! What the kernel's symbols say about its code.
 
 use ptrec_raw::Address;
+use ptrec_trace::MachineId;
 use rustc_hash::{FxHashMap, FxHashSet};
+
+/// The lowest address that counts as the kernel's.
+pub const KERNEL_HALF: Address = Address(1 << 63);
+
+/// The symbols of each machine's kernel.
+#[derive(Default)]
+pub struct Kernels {
+    pub host: KernelSymbols,
+    /// Guest `n` is machine `n + 1`.
+    pub guests: Vec<KernelSymbols>,
+}
+
+impl Kernels {
+    pub fn of(&self, machine: MachineId) -> &KernelSymbols {
+        machine.index().checked_sub(1).map_or(&self.host, |guest| &self.guests[guest])
+    }
+}
+
+/// A symbol of the kernel's code.
+pub struct KernelSymbol<'a> {
+    pub start: Address,
+    /// The distance to the next symbol, since kallsyms has no sizes. The last symbol's is 0.
+    pub length: u64,
+    pub name: &'a str,
+}
 
 /// Why the CPU comes to an entry point of the kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Entry {
+pub enum KernelEntry {
     Syscall,
     /// A syscall with the 32-bit table.
     CompatSyscall,
@@ -48,15 +74,15 @@ const TRACEPOINT_HANDLERS: &str = "perf_trace_";
 #[derive(Default)]
 pub struct KernelSymbols {
     text: String,
-    /// Each symbol's address, and its name's place in `text`, in order of address.
+    /// Each symbol's address, and its name's range in `text`, in order of address.
     symbols: Vec<(Address, std::ops::Range<usize>)>,
-    entries: FxHashMap<Address, Entry>,
+    entries: FxHashMap<Address, KernelEntry>,
     /// Where the recorder's own kernel code begins.
-    pub recorder: FxHashSet<Address>,
+    pub recorder_functions: FxHashSet<Address>,
     /// The one of those functions inside which a thread's stream stops when it leaves its CPU.
     pub events_switch_out: Option<Address>,
-    /// Where a CPU passes from one thread to the next.
-    pub switch: Option<Address>,
+    /// The address of `__switch_to`, where a CPU passes from one thread to the next.
+    pub switch_to: Option<Address>,
     /// The build-id of the kernel's image, or nothing.
     pub build_id: Vec<u8>,
 }
@@ -80,7 +106,8 @@ impl KernelSymbols {
                 fred_handlers.extend(function_name(name).and_then(fred_handler).map(|why| (address, why)));
             }
         }
-        if parsed.entries.values().any(|entry| *entry == Entry::Shared) {
+        // Under the IDT, the kernel calls these same handlers from its entry points, where they begin nothing new.
+        if parsed.entries.values().any(|entry| *entry == KernelEntry::Shared) {
             parsed.entries.extend(fred_handlers);
         }
         parsed.symbols.sort_by_key(|symbol| symbol.0);
@@ -92,38 +119,43 @@ impl KernelSymbols {
         self.text.push_str(name);
         self.entries.extend(entry_of(name).map(|entry| (address, entry)));
         if name == "__switch_to" {
-            self.switch.get_or_insert(address);
+            self.switch_to.get_or_insert(address);
         }
         let Some(function) = function_name(name) else { return };
         if RECORDER_FUNCTIONS.contains(&function) || function.starts_with(TRACEPOINT_HANDLERS) {
-            self.recorder.insert(address);
+            self.recorder_functions.insert(address);
         }
         if function == EVENTS_SWITCH_OUT {
             self.events_switch_out = Some(address);
         }
     }
 
-    /// What it means that the kernel is entered here, or that a [shared](Entry::Shared) entry point calls this.
-    pub fn entry(&self, address: Address) -> Option<Entry> {
-        let inside_stubs =
-            || self.around(address).filter(|it| it.2.ends_with("_entries_start")).map(|_| Entry::Interrupt);
+    /// What it means that the kernel is entered here, or that a [shared](KernelEntry::Shared) entry point calls this.
+    pub fn entry(&self, address: Address) -> Option<KernelEntry> {
+        // The stubs of devices' interrupt vectors are one table, which has a single symbol.
+        let inside_stubs = || {
+            self.around(address)
+                .filter(|it| it.name.ends_with("_entries_start"))
+                .map(|_| KernelEntry::Interrupt)
+        };
         self.entries.get(&address).copied().or_else(inside_stubs)
     }
 
-    /// The start, length and name of the symbol that holds an address. The last one's length is 0.
-    pub fn around(&self, address: Address) -> Option<(Address, u64, &str)> {
+    /// The symbol that holds an address.
+    pub fn around(&self, address: Address) -> Option<KernelSymbol<'_>> {
         let after = self.symbols.partition_point(|symbol| symbol.0 <= address);
         let (start, name) = self.symbols[..after].last()?;
-        Some((*start, self.symbols.get(after).map_or(0, |next| next.0.0 - start.0), &self.text[name.clone()]))
+        let length = self.symbols.get(after).map_or(0, |(next, _)| next.0 - start.0);
+        Some(KernelSymbol { start: *start, length, name: &self.text[name.clone()] })
     }
 
     pub fn is_function_start(&self, address: Address) -> bool {
-        self.around(address).is_some_and(|(start, ..)| start == address)
+        self.around(address).is_some_and(|symbol| symbol.start == address)
     }
 
     /// Whether an address is in the function inside which a thread's stream resumes when it gets a CPU.
     pub fn is_in_events_switch_in(&self, address: Address) -> bool {
-        self.around(address).and_then(|(.., name)| function_name(name)) == Some(EVENTS_SWITCH_IN)
+        self.around(address).and_then(|symbol| function_name(symbol.name)) == Some(EVENTS_SWITCH_IN)
     }
 }
 
@@ -132,30 +164,30 @@ fn function_name(symbol: &str) -> Option<&str> {
     symbol.split('.').next().filter(|_| !symbol.contains(".cold"))
 }
 
-fn entry_of(name: &str) -> Option<Entry> {
+fn entry_of(name: &str) -> Option<KernelEntry> {
     Some(match name {
-        "entry_SYSCALL_64" => Entry::Syscall,
+        "entry_SYSCALL_64" => KernelEntry::Syscall,
         "entry_SYSCALL_compat" | "entry_SYSENTER_compat" | "entry_INT80_compat" | "asm_int80_emulation" => {
-            Entry::CompatSyscall
+            KernelEntry::CompatSyscall
         }
-        "asm_exc_int3" => Entry::Breakpoint,
-        "asm_exc_nmi" => Entry::Interrupt,
-        "asm_fred_entrypoint_user" | "asm_fred_entrypoint_kernel" => Entry::Shared,
-        _ if name.starts_with("asm_exc_") => Entry::Fault,
-        _ if name.starts_with("asm_sysvec_") || name.ends_with("_entries_start") => Entry::Interrupt,
+        "asm_exc_int3" => KernelEntry::Breakpoint,
+        "asm_exc_nmi" => KernelEntry::Interrupt,
+        "asm_fred_entrypoint_user" | "asm_fred_entrypoint_kernel" => KernelEntry::Shared,
+        _ if name.starts_with("asm_exc_") => KernelEntry::Fault,
+        _ if name.starts_with("asm_sysvec_") || name.ends_with("_entries_start") => KernelEntry::Interrupt,
         _ => return None,
     })
 }
 
 /// The kind of event for which FRED's entry points call this function.
-fn fred_handler(function: &str) -> Option<Entry> {
+fn fred_handler(function: &str) -> Option<KernelEntry> {
     Some(match function.strip_prefix("fred_").unwrap_or(function) {
-        "do_syscall_64" => Entry::Syscall,
-        "do_fast_syscall_32" | "int80_emulation" => Entry::CompatSyscall,
-        "exc_int3" => Entry::Breakpoint,
-        "exc_nmi" | "extint" | "common_interrupt" | "spurious_interrupt" => Entry::Interrupt,
-        name if name.starts_with("exc_") => Entry::Fault,
-        name if name.starts_with("sysvec_") => Entry::Interrupt,
+        "do_syscall_64" => KernelEntry::Syscall,
+        "do_fast_syscall_32" | "int80_emulation" => KernelEntry::CompatSyscall,
+        "exc_int3" => KernelEntry::Breakpoint,
+        "exc_nmi" | "extint" | "common_interrupt" | "spurious_interrupt" => KernelEntry::Interrupt,
+        name if name.starts_with("exc_") => KernelEntry::Fault,
+        name if name.starts_with("sysvec_") => KernelEntry::Interrupt,
         _ => return None,
     })
 }

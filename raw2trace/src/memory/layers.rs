@@ -1,4 +1,4 @@
-//! Which of many overlapping pieces of code is on top at an address, in any generation.
+//! Which of many overlapping layers of code is on top at an address, in any generation.
 
 use std::ops::Range;
 
@@ -30,19 +30,21 @@ impl Generations {
 
 /// What [`Layers::top`] finds.
 pub struct Top {
-    /// The place, in the list given to [`Layers::new`], of the layer on top.
+    /// The index of the layer on top, in the list given to [`Layers::new`].
     pub layer: Option<usize>,
-    /// The answer is the same up to this address,
+    /// The answer is the same up to this address.
     pub until: Address,
-    /// and in these generations.
+    /// The answer is the same in these generations.
     pub generations: Generations,
 }
 
 /// A segment tree over the layers' edges, so that a page rewritten thousands of times is as quick as any other.
 #[derive(Default)]
 pub struct Layers {
+    /// Every address at which a layer begins or ends, in order. The interval from edge `n` is leaf `edges.len() + n`.
     edges: Vec<Address>,
-    /// For each node, the layers that span it, lowest first.
+    /// For each node, the generations and indices of the layers that span it, lowest first. Node `n` is the parent of
+    /// `2n` and `2n + 1`, so all layers at an address are found on the way from its leaf to the root.
     nodes: Vec<Vec<(Generation, u32)>>,
 }
 
@@ -90,7 +92,7 @@ impl Layers {
         top
     }
 
-    /// The start of each stretch of addresses, with what is on top of it in `generation`.
+    /// Each edge, with what is on top from there on in `generation`.
     pub fn visible(&self, generation: Generation) -> impl Iterator<Item = (Address, Top)> {
         self.edges.iter().map(move |&start| (start, self.top(start, generation)))
     }

@@ -8,13 +8,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
 use object::{Object, ObjectSegment};
-use ptrec_raw::{Address, CpuModel, Generation, Hardware, Pid, Slice, SpaceId, StreamOffset, Tid};
+use ptrec_raw::{Address, CpuModel, Generation, Hardware, Pid, SpaceId, StreamOffset, StreamSlice, Tid};
 use ptrec_trace::Info;
 
-use super::{Owner, Part, Parts, Source, Stream, Task};
-use crate::memory::{Bytes, Image, Layer, SpaceDraft};
-
-const SLICE_LENGTH: u64 = 1 << 18;
+use super::capabilities::Capabilities;
+use super::packet_source::PacketSource;
+use super::stream::{PacketStream, SLICE_LENGTH, StreamOwner, StreamPart, StreamReader};
+use super::task::Task;
+use crate::memory::{CodeImage, Layer, LayerBytes, SpaceDraft};
 
 /// A file of code, and where it was loaded.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -59,16 +60,17 @@ impl CodeFile {
 
     fn layers(&self) -> anyhow::Result<Vec<Layer>> {
         let (Self::Raw { path, .. } | Self::Elf { path, .. }) = self;
-        let image = Image::open(path)?;
+        let image = CodeImage::open(path)?;
         let content = image.content().map_err(|error| anyhow!("{error}"))?;
         let layer = |address, offset, length| {
             let bytes =
-                Bytes::File { image: image.clone(), offset, path: path.as_os_str().as_bytes().to_vec() };
+                LayerBytes::File { image: image.clone(), offset, path: path.as_os_str().as_bytes().to_vec() };
             Layer::new(address, length, Generation(0), bytes)
         };
         match *self {
             Self::Raw { from, to, address, .. } => {
-                let (size, to) = (content.len() as u64, to.unwrap_or(u64::MAX));
+                let size = content.len() as u64;
+                let to = to.unwrap_or(u64::MAX);
                 ensure!(from < to.min(size), "that range holds none of its {size} bytes; check FROM-TO");
                 Ok(vec![layer(address, from, to.min(size) - from)])
             }
@@ -107,24 +109,23 @@ pub fn parse_cpu(text: &str) -> Result<CpuModel, String> {
     parse().ok_or_else(|| "expected FAMILY/MODEL/STEPPING, such as 6/85/4".to_owned())
 }
 
-pub fn open(path: &Path, code: &[CodeFile], cpu: Option<CpuModel>) -> anyhow::Result<Source> {
+pub fn open(path: &Path, code: &[CodeFile], cpu: Option<CpuModel>) -> anyhow::Result<PacketSource> {
     let named = |path: &Path| path.display().to_string();
     let metadata = fs::metadata(path).with_context(|| named(path))?;
     ensure!(!metadata.is_dir(), "{} is a folder; to convert a recording, leave out --pt", path.display());
     let file = path.to_owned();
     let open = move || parts(&file).with_context(|| named(&file));
-    let mut source = Source {
-        info: Info::new("bare", Vec::new(), Vec::new()),
-        streams: vec![Stream::new(Owner::Thread(Pid(0), Tid(0)), metadata.len(), open)],
-        tasks: vec![Task::default()],
-        cpu,
-        hardware: Some(Hardware { user: true, kernel: true, ..Hardware::default() }),
-        ..Source::default()
-    };
-    let (mut user, mut kernel) = (SpaceDraft::default(), SpaceDraft::default());
+    let info = Info::new("bare", Vec::new(), Vec::new());
+    let mut source = PacketSource::new(info, Capabilities::of_bare_packets(cpu));
+    source.streams.push(PacketStream::new(StreamOwner::Thread(Pid(0), Tid(0)), metadata.len(), open));
+    source.tasks.push(Task::default());
+    source.pt_setup = Some(Hardware { user: true, kernel: true, ..Hardware::default() });
+    let mut user = SpaceDraft::default();
+    let mut kernel = SpaceDraft::default();
     for file @ (CodeFile::Raw { path, .. } | CodeFile::Elf { path, .. }) in code {
         for layer in file.layers().with_context(|| named(path))? {
-            if layer.range.start.is_kernel() { &mut kernel } else { &mut user }.layers.push(layer);
+            let space = if layer.range.start.is_kernel() { &mut kernel } else { &mut user };
+            space.layers.push(layer);
         }
     }
     source.memory.add(SpaceId(0), user);
@@ -132,17 +133,22 @@ pub fn open(path: &Path, code: &[CodeFile], cpu: Option<CpuModel>) -> anyhow::Re
     Ok(source)
 }
 
-fn parts(path: &Path) -> anyhow::Result<Parts> {
-    let (mut file, mut next) = (File::open(path)?, 0);
+fn parts(path: &Path) -> anyhow::Result<StreamReader> {
+    let mut file = File::open(path)?;
+    let mut next = 0;
     Ok(Box::new(std::iter::from_fn(move || {
-        let (mut packets, offset) = (Vec::new(), StreamOffset(next));
-        let weight = match file.by_ref().take(SLICE_LENGTH).read_to_end(&mut packets) {
+        let mut packets = Vec::new();
+        let offset = StreamOffset(next);
+        let stored_length = match file.by_ref().take(SLICE_LENGTH as u64).read_to_end(&mut packets) {
             Ok(0) => return None,
             Ok(length) => length as u64,
             Err(error) => return Some(Err(error.into())),
         };
-        next += weight;
-        Some(Ok(Part { slice: Some(Slice { offset, packets, events: Vec::new() }), weight }))
+        next += stored_length;
+        Some(Ok(StreamPart {
+            slice: Some(StreamSlice { offset, packets, events: Vec::new() }),
+            stored_length,
+        }))
     })))
 }
 

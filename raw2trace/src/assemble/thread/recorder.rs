@@ -10,59 +10,39 @@
 //! off the CPU, and resumes inside the one that puts them back. That segment ends when the second function returns.
 
 use ptrec_raw::Address;
-use ptrec_trace::{Flow, Segment};
+use ptrec_trace::{Flow, KernelSegment};
 
-use super::ThreadState;
+use super::machine::ContextSwitch;
+use super::state::ThreadState;
 use crate::decode::Block;
 
 /// A segment keeps the return addresses of at least this many of its latest calls.
 const KEPT_CALLS: usize = 256;
 
-/// The calls under way in one kernel segment.
-#[derive(Clone, Default)]
-pub struct Calls {
-    return_addresses: Vec<Address>,
-    /// Whether the latest instruction was a return. An interrupt may come before the instruction that it leads to.
-    is_returning: bool,
-    switch: ContextSwitch,
-}
-
-/// How far a `recorder` segment has come through a context switch.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum ContextSwitch {
-    /// The segment began elsewhere than in a switch.
-    #[default]
-    None,
-    Begun,
-    /// The latest return without a call landed in the function that completes the switch.
-    Completing,
-}
-
-impl Calls {
-    /// Ends the innermost call that returns to this address, if there is one, with all calls inside it.
-    fn return_to(&mut self, address: Address) -> bool {
-        let Some(depth) = self.return_addresses.iter().rposition(|expected| *expected == address) else {
-            return false;
-        };
-        self.return_addresses.truncate(depth);
-        true
-    }
-}
-
 impl ThreadState<'_> {
+    /// Whether the code that runs now must be watched for `recorder` segments. That costs time for every pass.
+    pub fn may_run_recorder_code(&self) -> bool {
+        !self.machine.segments.is_empty()
+            && self.is_kept()
+            && self.is_in_host()
+            && !self.environment.kernels.host.recorder_functions.is_empty()
+    }
+
     /// Follows kernel code to the run at this address, and says whether a `recorder` segment ends before that run.
-    pub fn arrive_in_kernel(&mut self, address: Address) -> bool {
-        let Some((innermost, outer)) = self.side.segments.split_last_mut() else { return false };
+    pub fn returns_from_recorder(&mut self, address: Address) -> bool {
+        let Some((innermost, outer)) = self.machine.segments.split_last_mut() else { return false };
         let calls = &mut innermost.calls;
         let has_returned = std::mem::take(&mut calls.is_returning);
-        if !has_returned || calls.return_to(address) || innermost.segment != Segment::Recorder {
+        if !has_returned || calls.return_to(address) || innermost.segment != KernelSegment::Recorder {
             return false;
         }
+        // The return matches no call of the segment's own. If it matches one of the segment around it, that is the end.
         if outer.last_mut().is_some_and(|caller| caller.calls.return_to(address)) {
             return true;
         }
-        // A return to a function's first instruction is a retpoline's indirect call.
-        let symbols = &self.source.kernel;
+        // Otherwise only a context switch can explain it. A return to a function's first instruction is no real return
+        // at all, but a retpoline's indirect call.
+        let symbols = &self.environment.kernels.host;
         if calls.switch == ContextSwitch::None || symbols.is_function_start(address) {
             return false;
         }
@@ -77,25 +57,25 @@ impl ThreadState<'_> {
 
     /// Whether a `recorder` segment begins at this address. Without a known caller, nothing could end it.
     pub fn is_recorder_start(&self, address: Address) -> bool {
-        let Some(innermost) = self.side.segments.last() else { return false };
-        innermost.segment != Segment::Recorder
+        let Some(innermost) = self.machine.segments.last() else { return false };
+        innermost.segment != KernelSegment::Recorder
             && !innermost.calls.return_addresses.is_empty()
-            && self.source.kernel.recorder.contains(&address)
+            && self.environment.kernels.host.recorder_functions.contains(&address)
     }
 
     /// Begins a `recorder` segment at the function with this address.
     pub fn open_recorder(&mut self, address: Address) {
-        self.open(Segment::Recorder);
-        if self.source.kernel.events_switch_out == Some(address)
-            && let Some(opened) = self.side.segments.last_mut()
+        self.open(KernelSegment::Recorder);
+        if self.environment.kernels.host.events_switch_out == Some(address)
+            && let Some(opened) = self.machine.segments.last_mut()
         {
             opened.calls.switch = ContextSwitch::Begun;
         }
     }
 
     /// Notes the call or return with which a block of kernel code ends.
-    pub fn leave_kernel_block(&mut self, block: &Block) {
-        let Some(innermost) = self.side.segments.last_mut() else { return };
+    pub fn track_call_or_return(&mut self, block: &Block) {
+        let Some(innermost) = self.machine.segments.last_mut() else { return };
         let calls = &mut innermost.calls;
         calls.is_returning = block.last().flow == Flow::Return;
         if block.pushes() {

@@ -12,6 +12,9 @@ use libipt_sys as sys;
 use ptrec_raw::{Address, CpuModel};
 use ptrec_trace::Mode;
 
+/// How much of the files libipt may keep mapped while no decoder uses them.
+const MAPPED_BYTES: u64 = 256 << 20;
+
 /// Fills a buffer with the code at an address, and gives how many bytes there were.
 pub type ReadCode<'a> = &'a dyn Fn(Address, &mut [u8]) -> usize;
 
@@ -27,7 +30,7 @@ impl Default for Sections {
         // SAFETY: the name may be null, and the limit is set on the cache that was just made.
         unsafe {
             let cache = NonNull::new(sys::pt_iscache_alloc(null())).expect("out of memory");
-            sys::pt_iscache_set_limit(cache.as_ptr(), 256 << 20);
+            sys::pt_iscache_set_limit(cache.as_ptr(), MAPPED_BYTES);
             Self(cache)
         }
     }
@@ -52,7 +55,7 @@ impl Drop for Sections {
 
 /// What libipt found next.
 #[derive(Clone, Copy, Debug)]
-pub enum Found {
+pub enum LibiptItem {
     /// Instructions at consecutive addresses, of which only the last may branch.
     Block {
         address: Address,
@@ -79,7 +82,7 @@ pub enum Found {
 
 /// Why libipt goes no further.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Halt {
+pub enum LibiptError {
     End,
     NoCode,
     BadInstruction,
@@ -104,7 +107,8 @@ impl<'a> BlockDecoder<'a> {
         mapped: &[SectionId],
         read: ReadCode<'a>,
     ) -> Self {
-        let (mut config, read) = (configure(packets, cpu), Box::new(read));
+        let mut config = configure(packets, cpu);
+        let read = Box::new(read);
         // SAFETY: the flags are plain bits. libipt copies the configuration and only reads the packets, and these,
         // the cache and the boxed callback all outlive the decoder.
         unsafe {
@@ -125,7 +129,7 @@ impl<'a> BlockDecoder<'a> {
         }
     }
 
-    pub fn next(&mut self) -> Result<Found, Halt> {
+    pub fn next(&mut self) -> Result<LibiptItem, LibiptError> {
         if self.status < 0 {
             return Err(halt(self.status));
         }
@@ -135,10 +139,10 @@ impl<'a> BlockDecoder<'a> {
             // SAFETY: as above.
             self.status =
                 unsafe { sys::pt_blk_event(self.decoder.as_ptr(), &mut event, size_of_val(&event)) };
-            return Ok(if self.status < 0 { Found::Other } else { translate(&event) });
+            return Ok(if self.status < 0 { LibiptItem::Other } else { translate(&event) });
         }
         if self.status as u32 & sys::pt_status_flag_pts_eos != 0 {
-            return Err(Halt::End);
+            return Err(LibiptError::End);
         }
         // SAFETY: all zeros is a valid block, and libipt writes no more than the size that it is given.
         let mut block: sys::pt_block = unsafe { zeroed() };
@@ -146,11 +150,13 @@ impl<'a> BlockDecoder<'a> {
         self.status = unsafe { sys::pt_blk_next(self.decoder.as_ptr(), &mut block, size_of_val(&block)) };
         // A block that comes with an error holds the instructions before that.
         Ok(match block.ninsn {
-            0 if self.status < 0 && matches!(halt(self.status), Halt::NoCode | Halt::BadInstruction) => {
-                Found::Unreadable(Address(block.ip))
+            0 if self.status < 0
+                && matches!(halt(self.status), LibiptError::NoCode | LibiptError::BadInstruction) =>
+            {
+                LibiptItem::Unreadable(Address(block.ip))
             }
-            0 => Found::Other,
-            count => Found::Block {
+            0 => LibiptItem::Other,
+            count => LibiptItem::Block {
                 address: Address(block.ip),
                 instructions: count.into(),
                 mode: mode(block.mode),
@@ -199,6 +205,7 @@ fn configure(packets: &[u8], cpu: Option<CpuModel>) -> sys::pt_config {
         // SAFETY: both point into `config`. For a CPU that it does not know, libipt sets no errata.
         unsafe { sys::pt_cpu_errata(&mut config.errata, &config.cpu) };
     }
+    // Our scanner allows for this erratum on every CPU, so libipt must too.
     config.errata.set_bdm70(1);
     config
 }
@@ -229,42 +236,42 @@ fn mode(mode: sys::pt_exec_mode) -> Mode {
     }
 }
 
-fn halt(status: c_int) -> Halt {
+fn halt(status: c_int) -> LibiptError {
     match status.unsigned_abs() {
-        sys::pt_error_code_pte_eos => Halt::End,
-        sys::pt_error_code_pte_nomap => Halt::NoCode,
-        sys::pt_error_code_pte_bad_insn => Halt::BadInstruction,
-        sys::pt_error_code_pte_bad_opc | sys::pt_error_code_pte_bad_packet => Halt::BadPacket,
-        _ => Halt::Mismatch,
+        sys::pt_error_code_pte_eos => LibiptError::End,
+        sys::pt_error_code_pte_nomap => LibiptError::NoCode,
+        sys::pt_error_code_pte_bad_insn => LibiptError::BadInstruction,
+        sys::pt_error_code_pte_bad_opc | sys::pt_error_code_pte_bad_packet => LibiptError::BadPacket,
+        _ => LibiptError::Mismatch,
     }
 }
 
-fn translate(event: &sys::pt_event) -> Found {
+fn translate(event: &sys::pt_event) -> LibiptItem {
     let known = |ip| (event.ip_suppressed() == 0).then_some(Address(ip));
     let variant = &event.variant;
     // SAFETY: the event's type says which field of the union libipt wrote.
     unsafe {
         match event.type_ {
-            sys::pt_event_type_ptev_enabled => Found::Enabled(Address(variant.enabled.ip)),
+            sys::pt_event_type_ptev_enabled => LibiptItem::Enabled(Address(variant.enabled.ip)),
             // A PSB+ without a FUP only says that tracing is off.
             sys::pt_event_type_ptev_disabled if event.status_update() == 0 => {
-                Found::Disabled(known(variant.disabled.ip))
+                LibiptItem::Disabled(known(variant.disabled.ip))
             }
             sys::pt_event_type_ptev_async_disabled => {
-                Found::Interrupt { from: Address(variant.async_disabled.at), to: None }
+                LibiptItem::Interrupt { from: Address(variant.async_disabled.at), to: None }
             }
-            sys::pt_event_type_ptev_async_branch => Found::Interrupt {
+            sys::pt_event_type_ptev_async_branch => LibiptItem::Interrupt {
                 from: Address(variant.async_branch.from),
                 to: known(variant.async_branch.to),
             },
-            sys::pt_event_type_ptev_overflow => Found::Overflow(known(variant.overflow.ip)),
-            sys::pt_event_type_ptev_exec_mode => Found::Mode(mode(variant.exec_mode.mode)),
-            sys::pt_event_type_ptev_tsx if event.status_update() == 0 => Found::Transaction {
+            sys::pt_event_type_ptev_overflow => LibiptItem::Overflow(known(variant.overflow.ip)),
+            sys::pt_event_type_ptev_exec_mode => LibiptItem::Mode(mode(variant.exec_mode.mode)),
+            sys::pt_event_type_ptev_tsx if event.status_update() == 0 => LibiptItem::Transaction {
                 at: known(variant.tsx.ip),
                 speculative: variant.tsx.speculative() != 0,
                 aborted: variant.tsx.aborted() != 0,
             },
-            _ => Found::Other,
+            _ => LibiptItem::Other,
         }
     }
 }

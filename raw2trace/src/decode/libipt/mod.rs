@@ -1,4 +1,14 @@
-//! Lets libipt find the path. Our scan of the packets only places events and times along it.
+//! Lets libipt find the path through one PSB period.
+//!
+//! libipt gives blocks and events, and they are passed to the same [`Follower`] that our own walker uses. The follower
+//! puts times and anchored events along the path by the cursor into our scan of the packets. libipt knows nothing of that
+//! cursor, so it is moved here, by one TNT bit or TIP for each block that needs one, and set anew at each flow event.
+//!
+//! libipt cuts blocks elsewhere than we do, and says where a block went only with the next. So its instructions are
+//! matched against our own blocks, and each of those stays *pending* until the next address is known.
+//!
+//! After an error libipt can resume only at a PSB. To lose no more than our own decoder does, a PSB+ is made up for the
+//! next flow event that gives an address, and a new libipt decoder starts there.
 
 mod ffi;
 
@@ -8,73 +18,79 @@ use ptrec_raw::packet::{PSB, Packet, PacketReader};
 use ptrec_raw::{Address, Generation, SpaceId};
 use ptrec_trace::{Encoding, Flow, GapCause, Mode, Transaction};
 
-use self::ffi::{BlockDecoder, Found, Halt, SectionId, Sections};
-use super::code::{Node, Scope};
+use self::ffi::{BlockDecoder, LibiptError, LibiptItem, SectionId, Sections};
+use super::cache::{CodeScope, Node};
+use super::cycle::CycleDetector;
 use super::follower::Follower;
-use super::memo::ReturnStack;
-use super::path::NoteKind;
-use super::places::Place;
-use super::scan::{Cursor, StopKind, window};
-use super::walk::Circling;
-use super::{FULL_FUP, TIP_PGD};
+use super::ips::IpId;
+use super::path::{NoteKind, STALE_LIBIPT_RETURNS};
+use super::return_stack::ReturnStack;
+use super::scan::{AsyncCause, FlowEventKind, is_taken};
+use super::synthetic::{FULL_FUP, TIP_PGD, async_disable_at};
 use crate::memory::Generations;
 
 /// libipt's list of sections takes quadratic time to fill.
 const MOST_SECTIONS: usize = 64;
-/// Handing the sections to the decoder of a shorter segment costs more than it gains.
-const SHORTEST_MAPPED_SEGMENT: usize = 1024;
-/// The length of [`header`].
-const HEADER_LENGTH: usize = 29;
+/// Handing the sections to the decoder of a shorter period costs more than it gains.
+const SHORTEST_MAPPED_PERIOD: usize = 1024;
+/// The length of [`psb_plus`]. That much room is left before the packets, so that one can be put before any of them.
+const PSB_PLUS_LENGTH: usize = 29;
 
-/// What one worker keeps of libipt from segment to segment.
+/// What one worker keeps of libipt from period to period.
 #[derive(Default)]
 pub struct Libipt {
     sections: Sections,
+    /// The address spaces whose files libipt has mapped, and its ids for those.
     mapped: Option<([SpaceId; 2], Vec<SectionId>)>,
 }
 
 impl Libipt {
-    /// Walks a segment, which is at `offset` in its piece and whose tokens the follower holds.
-    pub fn walk(&mut self, follower: &mut Follower, segment: &[u8], offset: usize) {
-        let Some((&last, before)) = follower.tokens.stops.split_last() else { return };
-        let is_on = before.last().is_some_and(|stop| {
+    /// Walks a period that the follower has scanned, which is at `offset` in its batch.
+    pub fn walk(&mut self, follower: &mut Follower, period: &[u8], offset: usize) {
+        let Some((&last, before)) = follower.scanned.flow_events.split_last() else { return };
+        let is_on = before.last().is_some_and(|event| {
             matches!(
-                stop.kind,
-                StopKind::Enable(_) | StopKind::Interrupt { to: Some(_), .. } | StopKind::Transaction(..)
+                event.kind,
+                FlowEventKind::Enable(_)
+                    | FlowEventKind::Async { to: Some(_), .. }
+                    | FlowEventKind::Transaction(..)
             )
         });
         // libipt cannot be told to stop at an address, except by the packets for an interrupt there.
-        let mut packets = [&[0; HEADER_LENGTH], segment].concat();
-        if is_on && let StopKind::Sync(Some(address)) = last.kind {
-            packets.extend(super::interruption_at(address));
+        let mut packets = [&[0; PSB_PLUS_LENGTH], period].concat();
+        if is_on && let FlowEventKind::NextPsb(Some(address)) = last.kind {
+            packets.extend(async_disable_at(address));
         }
-        let is_steady = segment.len() >= SHORTEST_MAPPED_SEGMENT
+        // Mapped files are faster, but libipt caches what it reads from them, so they serve only while the code stays put.
+        let is_steady = period.len() >= SHORTEST_MAPPED_PERIOD
             && !follower.is_changing
-            && !follower.generation_changes_before(offset + segment.len());
-        let (source, scope) = (follower.code.source, Cell::new(follower.code.scope));
+            && !follower.generation_changes_before(offset + period.len());
+        let inputs = follower.inputs;
+        let scope = Cell::new(follower.cache.scope);
         if is_steady && self.mapped.as_ref().is_none_or(|mapped| mapped.0 != scope.get().spaces) {
             self.mapped = Some((scope.get().spaces, self.map(follower)));
         }
         let read = |address, buffer: &mut [u8]| {
             let (space, generations) = scope.get().at(address);
-            match source.memory.copy(space, generations.first, address, buffer).0.len() {
-                0 => source.memory.copy(space, generations.last, address, buffer).0.len(),
+            match inputs.memory.copy(space, generations.first, address, buffer).0.len() {
+                0 => inputs.memory.copy(space, generations.last, address, buffer).0.len(),
                 length => length,
             }
         };
         let mapped = self.mapped.as_ref().filter(|_| is_steady).map_or(&[][..], |mapped| &mapped.1);
-        let mut driver = Driver {
+        let mut walker = LibiptWalker {
             follower,
             pending: None,
             mode: Mode::Bits64,
-            next_stop: 0,
-            aborts: false,
-            circling: Circling::default(),
+            next_event: 0,
+            async_cause: AsyncCause::Interrupt,
+            cycle_detector: CycleDetector::default(),
             returns: ReturnStack::default(),
             has_stale_returns: false,
         };
-        let (mut start, mut earlier) = (HEADER_LENGTH, None);
-        if !header_has_mode(segment) {
+        let mut start = PSB_PLUS_LENGTH;
+        let mut earlier = None;
+        if !psb_plus_has_mode(period) {
             // An overflow may take the MODE.Exec that is still to come, and libipt would then read the code as if it
             // had 16 bits. It is given the mode that our own decoder begins with.
             let psb_with_mode = [PSB.as_slice(), &mode_packet(Mode::Bits64)].concat();
@@ -82,87 +98,109 @@ impl Libipt {
             packets[start..][..psb_with_mode.len()].copy_from_slice(&psb_with_mode);
         }
         loop {
-            let mut decoder = BlockDecoder::new(&packets[start..], source.cpu, &self.sections, mapped, &read);
-            let Err(cause) = driver.run(&mut decoder, &scope) else { break };
+            let mut decoder = BlockDecoder::new(
+                &packets[start..],
+                inputs.capabilities.errata_of,
+                &self.sections,
+                mapped,
+                &read,
+            );
+            let Err(cause) = walker.run(&mut decoder, &scope) else { break };
             drop(decoder);
             // An earlier gap also explains a compressed return without its call. After an overflow the CPU writes none.
             let cause = earlier.filter(|_| cause == GapCause::Mismatch).unwrap_or(cause);
             earlier = Some(cause.clone()).filter(|cause| *cause != GapCause::Overflow);
-            let Some((at, place)) = driver.recover(cause) else { return };
-            // libipt begins only at a PSB, so one is made up in place of the packets that are done with.
-            let mut reader = PacketReader::new(segment, at - offset);
+            let Some((at, ip)) = walker.recover(cause) else { return };
+            // libipt begins only at a PSB, so one is made up and written over the packets that are done with.
+            let mut reader = PacketReader::new(period, at - offset);
             reader.read().ok();
             start = reader.offset;
-            let (address, mode) = driver.follower.code.places.get(place);
-            packets[start..][..HEADER_LENGTH].copy_from_slice(&header(address, mode));
+            let (address, mode) = walker.follower.cache.ips.get(ip);
+            packets[start..][..PSB_PLUS_LENGTH].copy_from_slice(&psb_plus(address, mode));
         }
         match last.kind {
-            StopKind::Overflow => follower.lose(GapCause::Overflow),
-            kind => follower.end_segment(kind),
+            FlowEventKind::Overflow => follower.lose(GapCause::Overflow),
+            kind => follower.end_period(kind),
         }
     }
 
     /// libipt is much faster on files than through a callback, so it gets the largest that never change.
     fn map(&mut self, follower: &Follower) -> Vec<SectionId> {
-        let (memory, spaces) = (&follower.code.source.memory, follower.code.scope.spaces);
-        let stretches = spaces.into_iter().flat_map(|space| memory.stretches(space, Generation(0)));
+        let spaces = follower.cache.scope.spaces;
+        let ranges =
+            spaces.into_iter().flat_map(|space| follower.inputs.memory.code_ranges(space, Generation(0)));
         let mut constant =
-            Vec::from_iter(stretches.filter(|it| it.generations == Generations::ALL && it.file.is_some()));
+            Vec::from_iter(ranges.filter(|it| it.generations == Generations::ALL && it.file.is_some()));
         constant.sort_by_key(|it| std::cmp::Reverse(it.bytes.len()));
         constant
             .iter()
             .take(MOST_SECTIONS)
             .filter_map(|it| {
-                self.sections.add(it.file?.0.file()?, it.file?.1, it.bytes.len() as u64, it.address)
+                let (image, offset) = it.file?;
+                self.sections.add(image.file()?, offset, it.bytes.len() as u64, it.address)
             })
             .collect()
     }
 }
 
-struct Driver<'d, 'a, 's> {
+struct LibiptWalker<'d, 'a, 's> {
     follower: &'d mut Follower<'a, 's>,
-    /// The block at the follower's place, and how many of its instructions libipt has given.
+    /// The block at the follower's address, and how many of its instructions libipt has given.
     pending: Option<(Node, usize)>,
     mode: Mode,
-    next_stop: usize,
-    aborts: bool,
-    circling: Circling,
+    /// The index of the first flow event that has not been reached.
+    next_event: usize,
+    /// Why the next asynchronous branch happens. libipt reports an abort just before its branch.
+    async_cause: AsyncCause,
+    cycle_detector: CycleDetector,
     /// The CPU's stack, which every return pops. libipt pops its own only at compressed ones.
     returns: ReturnStack,
+    /// Whether a return has popped our stack and not libipt's, so that the two may differ.
     has_stale_returns: bool,
 }
 
-impl Driver<'_, '_, '_> {
-    fn run(&mut self, decoder: &mut BlockDecoder, scope: &Cell<Scope>) -> Result<(), GapCause> {
+struct UsedPacket {
+    /// The TNT bit that was next, which has a meaning only if the block used it.
+    bit: bool,
+    /// Whether the block needs a packet, and that came.
+    exists: bool,
+}
+
+impl LibiptWalker<'_, '_, '_> {
+    /// Takes all that libipt finds, until the period ends or libipt fails.
+    fn run(&mut self, decoder: &mut BlockDecoder, scope: &Cell<CodeScope>) -> Result<(), GapCause> {
         loop {
             // While the code changes, libipt must read the version for the packet after the pending block's.
             if self.follower.is_changing {
                 let cursor = self.follower.cursor;
-                self.follower.cursor.outcome += u32::from(
+                self.follower.cursor.tnt += u32::from(
                     self.pending
-                        .is_some_and(|(node, given)| given == self.length(&node) && needs_packet(&node)),
+                        .is_some_and(|(node, given)| given == self.length(&node) && node.needs_packet()),
                 );
                 self.follower.narrow_scope();
                 self.follower.cursor = cursor;
             }
-            scope.set(self.follower.code.scope);
+            scope.set(self.follower.cache.scope);
             match decoder.next() {
-                Ok(found) if self.take(found)? => {}
+                Ok(item) if self.take(item)? => {}
                 Ok(_) => return Ok(()),
-                Err(Halt::End) => return self.settle_unknown(),
-                Err(halt) => {
+                Err(LibiptError::End) => return self.settle_unknown(),
+                Err(error) => {
                     // Control ran off the end of what can be read.
-                    if let (Halt::NoCode | Halt::BadInstruction, Some((node, length))) = (halt, self.pending)
+                    if let (LibiptError::NoCode | LibiptError::BadInstruction, Some((node, length))) =
+                        (error, self.pending)
                         && let part @ Node { flow: Flow::Next, .. } = self.part(node, length)
                     {
-                        self.arrive(self.follower.code.places.address(part.next))?;
+                        self.arrive(self.follower.cache.ips.address(part.next))?;
                     }
                     self.settle_unknown()?;
-                    return Err(match halt {
-                        Halt::NoCode => GapCause::MissingCode,
-                        Halt::BadInstruction => GapCause::InvalidInstruction,
-                        Halt::BadPacket => GapCause::BadPacket,
-                        Halt::End | Halt::Mismatch => self.lost_deferred_tip().unwrap_or(GapCause::Mismatch),
+                    return Err(match error {
+                        LibiptError::NoCode => GapCause::MissingCode,
+                        LibiptError::BadInstruction => GapCause::InvalidInstruction,
+                        LibiptError::BadPacket => GapCause::BadPacket,
+                        LibiptError::End | LibiptError::Mismatch => {
+                            self.lost_deferred_tip().unwrap_or(GapCause::Mismatch)
+                        }
                     });
                 }
             }
@@ -173,128 +211,134 @@ impl Driver<'_, '_, '_> {
     /// If that is the case at the current block, gives the cause of the loss.
     fn lost_deferred_tip(&mut self) -> Option<GapCause> {
         let cursor = self.follower.cursor;
-        let next_stop = *self.follower.tokens.stops.get(self.next_stop)?;
-        let has_only_outcomes_left =
-            next_stop.cursor.target == cursor.target && cursor.outcome < next_stop.cursor.outcome;
-        if self.follower.place == Place::NONE || !has_only_outcomes_left {
+        let next_event = *self.follower.scanned.flow_events.get(self.next_event)?;
+        let has_only_bits_left = next_event.cursor.tip == cursor.tip && cursor.tnt < next_event.cursor.tnt;
+        if self.follower.ip == IpId::NONE || !has_only_bits_left {
             return None;
         }
         let node = self.follower.node().ok()?;
-        match next_stop.kind {
-            _ if !needs_packet(&node) || matches!(node.flow, Flow::Conditional | Flow::Return) => None,
-            StopKind::Overflow => Some(GapCause::Overflow),
-            StopKind::End => Some(GapCause::CutShort),
+        match next_event.kind {
+            _ if !node.needs_packet() || matches!(node.flow, Flow::Conditional | Flow::Return) => None,
+            FlowEventKind::Overflow => Some(GapCause::Overflow),
+            FlowEventKind::End => Some(GapCause::CutShort),
             _ => None,
         }
     }
 
-    /// Marks a gap, and skips to the next stop that says where the path is. Gives its offset and that place.
-    fn recover(&mut self, cause: GapCause) -> Option<(usize, Place)> {
+    /// Marks a gap, and skips to the next flow event that gives an address. Gives its offset and that address.
+    fn recover(&mut self, cause: GapCause) -> Option<(usize, IpId)> {
         self.follower.lose(cause);
-        (self.pending, self.aborts, self.circling) = Default::default();
+        self.pending = None;
+        self.async_cause = AsyncCause::Interrupt;
+        self.cycle_detector = CycleDetector::default();
         let leads_to = |kind| match kind {
-            StopKind::Enable(place) | StopKind::Interrupt { to: Some(place), .. } => Some(place),
+            FlowEventKind::Enable(ip) | FlowEventKind::Async { to: Some(ip), .. } => Some(ip),
             _ => None,
         };
-        let index = self.find_stop(|kind| leads_to(kind).is_some())?;
-        let stop = self.follower.tokens.stops[index];
-        let place = leads_to(stop.kind)?;
-        self.follower.catch_up(stop.offset);
-        self.pass_stop(index);
-        self.follower.enable(place, self.follower.cursor.progress());
-        Some((stop.offset, place))
+        let index = self.find_event(|kind| leads_to(kind).is_some())?;
+        let event = self.follower.scanned.flow_events[index];
+        let ip = leads_to(event.kind)?;
+        self.follower.catch_up(event.offset);
+        self.pass_event(index);
+        self.follower.enable(ip, self.follower.cursor.progress());
+        Some((event.offset, ip))
     }
 
-    /// Gives whether the segment goes on.
-    fn take(&mut self, found: Found) -> Result<bool, GapCause> {
-        match found {
-            Found::Block { address, instructions, mode } => {
+    /// Gives whether the period goes on.
+    fn take(&mut self, item: LibiptItem) -> Result<bool, GapCause> {
+        match item {
+            LibiptItem::Block { address, instructions, mode } => {
                 self.mode = mode;
                 self.add(address, instructions)?;
             }
-            Found::Unreadable(address) => self.arrive(address)?,
-            Found::Mode(mode) => self.mode = mode,
-            Found::Enabled(_) | Found::Overflow(_) | Found::Other => self.resume(found)?,
-            Found::Disabled(to) => {
+            LibiptItem::Unreadable(address) => self.arrive(address)?,
+            LibiptItem::Mode(mode) => self.mode = mode,
+            LibiptItem::Enabled(_) | LibiptItem::Overflow(_) | LibiptItem::Other => self.resume(item)?,
+            LibiptItem::Disabled(to) => {
                 let (node, length) = self.pending.take().ok_or(GapCause::Mismatch)?;
                 let node = self.part(node, length);
                 self.follower.disable(&node, to);
-                self.reach_stop(|kind| matches!(kind, StopKind::Disable(_)));
+                self.reach_event(|kind| matches!(kind, FlowEventKind::Disable(_)));
             }
-            Found::Interrupt { from, to } => {
+            LibiptItem::Interrupt { from, to } => {
                 self.arrive(from)?;
-                let Some(stop) = self.find_stop(|kind| matches!(kind, StopKind::Interrupt { .. })) else {
+                let Some(event) = self.find_event(|kind| matches!(kind, FlowEventKind::Async { .. })) else {
                     return Ok(false);
                 };
-                let to = to.map(|to| self.follower.code.places.at(to, self.mode));
-                self.follower.catch_up(self.follower.tokens.stops[stop].offset);
-                self.follower.interrupt(to, std::mem::take(&mut self.aborts), stop);
-                self.pass_stop(stop);
+                let to = to.map(|to| self.follower.cache.ips.at(to, self.mode));
+                self.follower.catch_up(self.follower.scanned.flow_events[event].offset);
+                self.follower.async_branch(to, std::mem::take(&mut self.async_cause), event);
+                self.pass_event(event);
             }
-            Found::Transaction { aborted: true, .. } => self.aborts = true,
-            Found::Transaction { at: Some(at), speculative, .. } => {
+            LibiptItem::Transaction { aborted: true, .. } => self.async_cause = AsyncCause::TransactionAbort,
+            LibiptItem::Transaction { at: Some(at), speculative, .. } => {
                 self.arrive(at)?;
                 self.follower.path.note(NoteKind::Transaction(if speculative {
                     Transaction::Begin
                 } else {
                     Transaction::Commit
                 }));
-                self.reach_stop(|kind| matches!(kind, StopKind::Transaction(..)));
+                self.reach_event(|kind| matches!(kind, FlowEventKind::Transaction(..)));
             }
-            Found::Transaction { .. } => {}
+            LibiptItem::Transaction { .. } => {}
         }
         Ok(true)
     }
 
-    fn resume(&mut self, found: Found) -> Result<(), GapCause> {
-        let at = match found {
-            Found::Enabled(at) => Some(at),
-            Found::Overflow(at) => {
+    fn resume(&mut self, item: LibiptItem) -> Result<(), GapCause> {
+        let at = match item {
+            LibiptItem::Enabled(at) => Some(at),
+            LibiptItem::Overflow(at) => {
                 self.settle_unknown()?;
                 self.follower.lose(GapCause::Overflow);
-                self.reach_stop(|kind| kind == StopKind::Overflow);
-                let next = self.follower.tokens.stops.get(self.next_stop);
-                at.filter(|_| next.is_none_or(|stop| stop.kind != StopKind::Sync(None)))
+                self.reach_event(|kind| kind == FlowEventKind::Overflow);
+                let next = self.follower.scanned.flow_events.get(self.next_event);
+                at.filter(|_| next.is_none_or(|event| event.kind != FlowEventKind::NextPsb(None)))
             }
             _ => None,
         };
-        at.into_iter().for_each(|at| self.enable(at));
+        if let Some(at) = at {
+            self.enable(at);
+        }
         Ok(())
     }
 
     fn enable(&mut self, at: Address) {
-        let stops = &self.follower.tokens.stops;
-        let place = match stops.get(self.next_stop).map(|stop| (stop.kind, stop.offset)) {
-            Some((StopKind::Enable(place), offset)) if self.follower.code.places.address(place) == at => {
+        let flow_events = &self.follower.scanned.flow_events;
+        let ip = match flow_events.get(self.next_event).map(|event| (event.kind, event.offset)) {
+            Some((FlowEventKind::Enable(ip), offset)) if self.follower.cache.ips.address(ip) == at => {
                 self.follower.catch_up(offset);
-                self.pass_stop(self.next_stop);
-                place
+                self.pass_event(self.next_event);
+                ip
             }
-            _ => self.follower.code.places.at(at, self.mode),
+            _ => self.follower.cache.ips.at(at, self.mode),
         };
-        self.follower.enable(place, self.follower.cursor.progress());
+        self.follower.enable(ip, self.follower.cursor.progress());
     }
 
-    fn find_stop(&self, wanted: impl Fn(StopKind) -> bool) -> Option<usize> {
-        (self.next_stop..self.follower.tokens.stops.len())
-            .find(|stop| wanted(self.follower.tokens.stops[*stop].kind))
+    fn find_event(&self, wanted: impl Fn(FlowEventKind) -> bool) -> Option<usize> {
+        (self.next_event..self.follower.scanned.flow_events.len())
+            .find(|event| wanted(self.follower.scanned.flow_events[*event].kind))
     }
 
-    fn reach_stop(&mut self, wanted: impl Fn(StopKind) -> bool) {
-        self.find_stop(wanted).into_iter().for_each(|stop| self.pass_stop(stop));
+    fn reach_event(&mut self, wanted: impl Fn(FlowEventKind) -> bool) {
+        if let Some(event) = self.find_event(wanted) {
+            self.pass_event(event);
+        }
     }
 
-    fn pass_stop(&mut self, stop: usize) {
-        let cursor = self.follower.tokens.stops[stop].cursor;
-        (self.follower.cursor, self.next_stop) = (Cursor { target: cursor.target + 1, ..cursor }, stop + 1);
+    fn pass_event(&mut self, event: usize) {
+        self.follower.cursor = self.follower.scanned.flow_events[event].cursor_after();
+        self.next_event = event + 1;
     }
 
     fn length(&self, node: &Node) -> usize {
-        self.follower.code.block(node.block).encodings.len()
+        self.follower.cache.block(node.block).encodings.len()
     }
 
+    /// The first instructions of a block, or all of it.
     fn part(&mut self, node: Node, length: usize) -> Node {
-        if length < self.length(&node) { self.follower.code.prefix(node.block, length) } else { node }
+        if length < self.length(&node) { self.follower.cache.prefix(node.block, length) } else { node }
     }
 
     /// Adds instructions, which libipt may cut into blocks elsewhere than we do.
@@ -303,16 +347,19 @@ impl Driver<'_, '_, '_> {
             let (node, given) = match self.pending {
                 Some((node, given)) if given < self.length(&node) => {
                     let next =
-                        self.follower.code.block(node.block).instructions().nth(given).map(|(at, _)| at);
-                    (node, if next == Some(address) { given } else { return Err(GapCause::Mismatch) })
+                        self.follower.cache.block(node.block).instructions().nth(given).map(|(at, _)| at);
+                    if next != Some(address) {
+                        return Err(GapCause::Mismatch);
+                    }
+                    (node, given)
                 }
                 _ => {
                     self.arrive(address)?;
-                    if self.circling.detect(self.follower.place, self.follower.cursor) {
+                    if self.cycle_detector.detect(self.follower.ip, self.follower.cursor) {
                         return Err(GapCause::Mismatch);
                     }
                     let node = self.follower.node()?;
-                    let block = self.follower.code.block(node.block);
+                    let block = self.follower.cache.block(node.block);
                     if is_misread(&block.encodings[0]) || is_fred_return(block.last()) {
                         return Err(GapCause::InvalidInstruction);
                     }
@@ -321,7 +368,8 @@ impl Driver<'_, '_, '_> {
             };
             let more = instructions.min(self.length(&node) - given);
             self.pending = Some((node, given + more));
-            (address, instructions) = (self.follower.code.block(node.block).end, instructions - more);
+            address = self.follower.cache.block(node.block).end;
+            instructions -= more;
         }
         Ok(())
     }
@@ -329,50 +377,55 @@ impl Driver<'_, '_, '_> {
     /// Control is at `address`, which tells how the pending block ended.
     fn arrive(&mut self, address: Address) -> Result<(), GapCause> {
         let Some((node, length)) = self.pending.take() else {
-            if self.follower.address() != Some(address) || self.next_stop == 0 {
+            if self.follower.address() != Some(address) || self.next_event == 0 {
                 self.enable(address);
             }
             return Ok(());
         };
-        let (node, place) = (self.part(node, length), self.follower.code.places.at(address, self.mode));
-        let outcomes = self.follower.cursor.outcome;
-        let (outcome, _) = self.use_packet(&node);
+        let node = self.part(node, length);
+        let ip = self.follower.cache.ips.at(address, self.mode);
+        let bits_before = self.follower.cursor.tnt;
+        let bit = self.use_packet(&node).bit;
         if node.pushes {
             self.returns.push(node.next);
         } else if node.flow == Flow::Return {
-            let (is_compressed, popped) = (self.follower.cursor.outcome > outcomes, self.returns.pop());
+            let is_compressed = self.follower.cursor.tnt > bits_before;
+            let popped = self.returns.pop();
             self.has_stale_returns |= !is_compressed && popped.is_some();
-            if is_compressed && self.has_stale_returns && popped.is_some_and(|popped| popped != place) {
-                return Err(GapCause::Unsupported(super::STALE_RETURNS.to_owned()));
+            if is_compressed && self.has_stale_returns && popped.is_some_and(|popped| popped != ip) {
+                self.follower.path.has_stale_libipt_returns = true;
+                return Err(GapCause::Unsupported(STALE_LIBIPT_RETURNS.to_owned()));
             }
         }
         let taken = match node.flow {
             // The addresses cannot show whether a branch to the next instruction was taken.
-            Flow::Conditional if node.next == node.target => outcome,
-            Flow::Conditional if place == node.next || place == node.target => place == node.target,
-            Flow::Next if place == node.next => false,
-            Flow::Jump | Flow::Call if place == node.target => true,
+            Flow::Conditional if node.next == node.target => bit,
+            Flow::Conditional if ip == node.next || ip == node.target => ip == node.target,
+            Flow::Next if ip == node.next => false,
+            Flow::Jump | Flow::Call if ip == node.target => true,
             Flow::Conditional | Flow::Next | Flow::Jump | Flow::Call => return Err(GapCause::Mismatch),
             _ => true,
         };
-        self.follower.step(&node, taken, place);
+        self.follower.step(&node, taken, ip);
         if self.follower.path.is_between_runs() {
-            self.follower.pass_marks();
+            self.follower.pass_annotations();
         }
         Ok(())
     }
 
-    /// Moves our cursor past the packet for a block. Gives the next outcome, and whether there was such a packet.
-    fn use_packet(&mut self, node: &Node) -> (bool, bool) {
-        let Follower { tokens, cursor, .. } = &mut *self.follower;
-        let Some(target) = tokens.targets.get(cursor.target as usize) else { return (false, false) };
-        let (outcome, before) = (window(&tokens.outcomes, cursor.outcome) >= 0x80, *cursor);
+    /// Moves our cursor past the packet for a block.
+    fn use_packet(&mut self, node: &Node) -> UsedPacket {
+        let Follower { scanned, cursor, .. } = &mut *self.follower;
+        let Some(tip) = scanned.tips.get(cursor.tip as usize) else {
+            return UsedPacket { bit: false, exists: false };
+        };
+        let before = *cursor;
         match node.flow {
-            Flow::Conditional | Flow::Return if cursor.outcome < target.outcome => cursor.outcome += 1,
+            Flow::Conditional | Flow::Return if cursor.tnt < tip.tnt => cursor.tnt += 1,
             Flow::Conditional => {}
-            _ => cursor.target += u32::from(needs_packet(node) && target.place != Place::NONE),
+            _ => cursor.tip += u32::from(node.needs_packet() && tip.ip != IpId::NONE),
         }
-        (outcome, *cursor != before)
+        UsedPacket { bit: is_taken(&scanned.tnt_bits, before.tnt), exists: *cursor != before }
     }
 
     /// libipt gives a block without saying where it went if the packets end or overflow next.
@@ -383,16 +436,16 @@ impl Driver<'_, '_, '_> {
             return Ok(());
         }
         let before = self.follower.cursor;
-        let (outcome, true) = self.use_packet(&node) else { return Ok(()) };
+        let UsedPacket { bit, exists: true } = self.use_packet(&node) else { return Ok(()) };
         let next = match node.flow {
-            Flow::Conditional if outcome => Some(node.target),
+            Flow::Conditional if bit => Some(node.target),
             Flow::Conditional => Some(node.next),
-            Flow::Return if self.follower.cursor.outcome > before.outcome => self.returns.pop(),
-            _ => Some(self.follower.tokens.targets[before.target as usize].place),
+            Flow::Return if self.follower.cursor.tnt > before.tnt => self.returns.pop(),
+            _ => Some(self.follower.scanned.tips[before.tip as usize].ip),
         };
         // A compressed return whose call is unknown leaves the path at that return.
         if let Some(next) = next {
-            self.follower.step(&node, outcome || node.flow != Flow::Conditional, next);
+            self.follower.step(&node, bit || node.flow != Flow::Conditional, next);
         }
         Ok(())
     }
@@ -408,23 +461,27 @@ fn is_fred_return(encoding: &Encoding) -> bool {
     encoding.flow == Flow::FarReturn && encoding.bytes().ends_with(&[0x0f, 0x01, 0xca])
 }
 
-fn needs_packet(node: &Node) -> bool {
-    !matches!(node.flow, Flow::Next | Flow::Jump | Flow::Call)
-}
-
 /// A PSB+ that says where the path is.
-fn header(address: Address, mode: Mode) -> Vec<u8> {
+fn psb_plus(address: Address, mode: Mode) -> Vec<u8> {
     const PSBEND: [u8; 2] = [0x02, 0x23];
     [PSB.as_slice(), &mode_packet(mode), &[FULL_FUP], &address.0.to_le_bytes(), &PSBEND].concat()
 }
 
 fn mode_packet(mode: Mode) -> [u8; 2] {
-    [0x99, [0, 2, 1][mode as usize]]
+    const MODE: u8 = 0x99;
+    // The payload's bits are those of the code segment.
+    const CS_L: u8 = 1;
+    const CS_D: u8 = 2;
+    match mode {
+        Mode::Bits16 => [MODE, 0],
+        Mode::Bits32 => [MODE, CS_D],
+        Mode::Bits64 => [MODE, CS_L],
+    }
 }
 
-/// Whether the PSB+ with which a segment begins has a MODE.Exec.
-fn header_has_mode(segment: &[u8]) -> bool {
-    let mut reader = PacketReader::new(segment, 0);
+/// Whether the PSB+ with which a period begins has a MODE.Exec.
+fn psb_plus_has_mode(period: &[u8]) -> bool {
+    let mut reader = PacketReader::new(period, 0);
     loop {
         match reader.read() {
             Ok(Packet::ModeExec { .. }) => return true,
@@ -436,7 +493,7 @@ fn header_has_mode(segment: &[u8]) -> bool {
 
 /// The length that libipt finds for an instruction, if it takes that for no branch.
 fn measure(encoding: &Encoding) -> Option<usize> {
-    let packets = [header(Address(0), encoding.mode), vec![TIP_PGD]].concat();
+    let packets = [psb_plus(Address(0), encoding.mode), vec![TIP_PGD]].concat();
     ffi::first_instruction(&packets, &|address, buffer| {
         let rest = encoding.bytes().get(address.0 as usize..).unwrap_or_default();
         let length = rest.len().min(buffer.len());

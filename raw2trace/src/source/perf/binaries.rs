@@ -9,12 +9,13 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, anyhow, ensure};
 use object::Object;
 use ptrec_raw::Address;
-use ptrec_raw::perf::{Fields, Framed};
+use ptrec_raw::perf::{Fields, RawRecord};
 use rustc_hash::FxHashMap;
 
-use super::vdso::{self, Machine};
-use crate::memory::{Content, Image, map_file};
-use crate::warn;
+use super::abi::PERF_RECORD_MISC_BUILD_ID_SIZE;
+use super::vdso::{self, RecordingMachine};
+use crate::memory::{CodeImage, Content, map_file};
+use crate::messages::warn;
 
 const VDSO: &[u8] = b"[vdso]";
 /// The name under which perf lists and caches a 32-bit process's vDSO.
@@ -24,7 +25,7 @@ const LONGEST_BUILD_ID: usize = 20;
 const END_OF_32_BIT_ADDRESSES: Address = Address(1 << 32);
 
 /// Where files are looked for.
-pub struct Places {
+pub struct SearchPaths {
     pub symfs: Option<PathBuf>,
     /// When the recording was last written, if it is a file.
     pub recorded: Option<SystemTime>,
@@ -35,52 +36,59 @@ pub struct Places {
 pub struct BuildIds(FxHashMap<Vec<u8>, Vec<u8>>);
 
 impl BuildIds {
-    pub fn add(&mut self, record: Framed) -> Option<()> {
+    pub fn add(&mut self, record: RawRecord) -> Option<()> {
         let mut fields = Fields(record.content);
-        let id = fields.skip(4)?.bytes(24)?;
-        let length = if record.misc >> 15 == 1 { id[LONGEST_BUILD_ID].into() } else { LONGEST_BUILD_ID };
+        // After a pid come 20 bytes of id, its length and padding, and then the path.
+        let id = fields.skip(4)?.bytes(LONGEST_BUILD_ID + 4)?;
+        let has_length = record.misc & PERF_RECORD_MISC_BUILD_ID_SIZE != 0;
+        let length = if has_length { id[LONGEST_BUILD_ID].into() } else { LONGEST_BUILD_ID };
         self.0.insert(fields.text().to_vec(), id.get(..length)?.to_vec());
         Some(())
     }
 }
 
 pub struct Binaries {
-    places: Arc<Places>,
+    search: Arc<SearchPaths>,
     /// The machine that made the recording.
-    machine: Arc<Machine>,
+    machine: Arc<RecordingMachine>,
     build_ids: BuildIds,
-    images: FxHashMap<(Vec<u8>, Vec<u8>), Arc<Image>>,
+    images: FxHashMap<(Vec<u8>, Vec<u8>), Arc<CodeImage>>,
 }
 
 impl Binaries {
-    pub fn new(places: Places, machine: Machine, build_ids: BuildIds) -> Self {
-        Self { places: Arc::new(places), machine: Arc::new(machine), build_ids, images: FxHashMap::default() }
+    pub fn new(search: SearchPaths, machine: RecordingMachine, build_ids: BuildIds) -> Self {
+        Self { search: Arc::new(search), machine: Arc::new(machine), build_ids, images: FxHashMap::default() }
     }
 
     /// `build_id` is the mapping's own, or nothing.
-    pub fn image(&mut self, path: &[u8], build_id: &[u8], address: Address) -> Arc<Image> {
+    pub fn image(&mut self, path: &[u8], build_id: &[u8], address: Address) -> Arc<CodeImage> {
         let path = if path == VDSO && address < END_OF_32_BIT_ADDRESSES { VDSO_32 } else { path };
         let listed = self.build_ids.0.get(path).filter(|_| build_id.is_empty());
         let key = (path.to_vec(), listed.map_or(build_id, Vec::as_slice).to_vec());
         let image = self.images.entry(key).or_insert_with_key(|(path, build_id)| {
-            let (places, path, build_id) = (Arc::clone(&self.places), path.clone(), build_id.clone());
+            let search = Arc::clone(&self.search);
+            let path = path.clone();
+            let build_id = build_id.clone();
             match &path[..] {
-                [b'/', second, ..] if *second != b'/' => Image::new(move || places.find(&path, &build_id)),
-                VDSO_32 => Image::new(move || places.find(&path, &build_id)),
+                // The kernel names anonymous memory `//anon`.
+                [b'/', second, ..] if *second != b'/' => {
+                    CodeImage::new(move || search.find(&path, &build_id))
+                }
+                VDSO_32 => CodeImage::new(move || search.find(&path, &build_id)),
                 VDSO => {
                     let machine = Arc::clone(&self.machine);
-                    Image::new(move || {
-                        places.find(&path, &build_id).or_else(|_| our_vdso(&machine, &build_id))
+                    CodeImage::new(move || {
+                        search.find(&path, &build_id).or_else(|_| our_vdso(&machine, &build_id))
                     })
                 }
-                _ => Image::absent("generated code is in no file; see `perf inject --jit`"),
+                _ => CodeImage::absent("generated code is in no file; see `perf inject --jit`"),
             }
         });
         Arc::clone(image)
     }
 }
 
-impl Places {
+impl SearchPaths {
     fn find(&self, path: &[u8], build_id: &[u8]) -> Result<(PathBuf, Content)> {
         let own = Path::new(OsStr::from_bytes(path));
         let under_symfs = self.symfs.iter().map(|root| root.join(own.strip_prefix("/").unwrap_or(own)));
@@ -110,7 +118,7 @@ impl Places {
         Err(problem)
     }
 
-    /// The places in perf's build-id caches.
+    /// Where a file with this build-id would be in perf's caches.
     fn cached(&self, build_id: &[u8]) -> impl Iterator<Item = PathBuf> {
         let named = std::env::var_os("PERF_BUILDID_DIR").map(PathBuf::from);
         let homes =
@@ -126,7 +134,7 @@ impl Places {
 }
 
 /// Our own vDSO, if it is the one that ran. It has no file, so its path is empty.
-fn our_vdso(recorded_on: &Machine, build_id: &[u8]) -> Result<(PathBuf, Content)> {
+fn our_vdso(recorded_on: &RecordingMachine, build_id: &[u8]) -> Result<(PathBuf, Content)> {
     recorded_on.ensure_like_ours().map_err(|difference| {
         anyhow!(
             "perf's cache has no copy of it, and this machine's will not do: {difference:#}. Convert on the machine \

@@ -3,17 +3,12 @@
 use anyhow::{Result, bail, ensure};
 use ptrec_raw::packet::{Packet, PacketError, PacketReader, find_psb};
 
-use crate::source::{Pieces, Source};
-
-// Bits of the PT event's `config`, under the names of perf's terms.
-/// Unless this is set, the driver ignores `BRANCH` and always traces branches.
-const PT: u64 = 1 << 0;
-const BRANCH: u64 = 1 << 13;
-const NOTNT: u64 = 1 << 55;
+use crate::source::rtit_ctl::{BRANCH, NOTNT, PT};
+use crate::source::{Batches, Filtering, PacketSource};
 
 /// Fails, naming the setting where one is to blame, unless the packets describe some control flow.
-pub fn ensure_control_flow(source: &Source) -> Result<()> {
-    if let Some(hardware) = &source.hardware {
+pub fn ensure_control_flow(source: &PacketSource) -> Result<()> {
+    if let Some(hardware) = &source.pt_setup {
         ensure!(
             hardware.config & PT == 0 || hardware.config & BRANCH != 0,
             "perf recorded with branch=0, so the packets hold no control flow; record again without that setting"
@@ -28,12 +23,12 @@ pub fn ensure_control_flow(source: &Source) -> Result<()> {
              record again with -e intel_pt//u or -e intel_pt//"
         );
     }
-    for piece in Pieces::by_stream(source) {
-        if has_an_address(&piece?.bytes) {
+    for batch in Batches::by_stream(source) {
+        if has_an_address(&batch?.bytes) {
             return Ok(());
         }
     }
-    if source.is_filtered {
+    if source.capabilities.filtering == Filtering::On {
         bail!("perf's packets hold no control flow: none of the code that its --filter selected ran");
     }
     bail!(

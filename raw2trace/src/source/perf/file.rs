@@ -1,59 +1,63 @@
-//! The container: a `perf.data` file's attributes, features and records, from a file or a pipe.
+//! The container: a `perf.data` file's attributes, features and records.
+//!
+//! A file has a header that says where these three are. perf cannot go back in a pipe, so there the attributes and features
+//! come as records too. Both forms are read here. Every length is checked, since the file may be anybody's.
 
 use std::collections::BTreeMap;
+use std::mem::offset_of;
 use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
-use ptrec_raw::perf::{Fields, Framed, Layout};
+use ptrec_raw::perf::bindings::perf_event_attr;
+use ptrec_raw::perf::{Fields, RawRecord, RecordFormat};
 use rustc_hash::FxHashMap;
 use zstd::stream::raw::{Decoder, Operation};
 
-pub const MAGIC: &[u8; 8] = b"PERFILE2";
-const PIPE_HEADER_LENGTH: u64 = 16;
-/// Real records compress about tenfold.
-const LARGEST_EXPANSION: usize = 500;
+use super::abi::{
+    MAGIC, PERF_RECORD_AUXTRACE, PERF_RECORD_COMPRESSED, PERF_RECORD_COMPRESSED2, PERF_RECORD_HEADER_ATTR,
+    PERF_RECORD_HEADER_FEATURE, PERF_RECORD_HEADER_TRACING_DATA, attr_flag,
+};
 
-// The kinds of record that perf adds to the kernel's.
-const ATTRIBUTES: u32 = 64;
-const TRACING_DATA: u32 = 66;
-pub const BUILD_ID: u32 = 67;
-pub const ID_INDEX: u32 = 69;
-pub const AUXTRACE_INFO: u32 = 70;
-pub const AUXTRACE: u32 = 71;
-const FEATURE: u32 = 80;
-const COMPRESSED: u32 = 81;
-const COMPRESSED_WITH_LENGTH: u32 = 83;
+/// What perf writes to a pipe has only the magic and this length for a header.
+const PIPE_HEADER_LENGTH: u64 = 16;
+/// Real records compress about tenfold. The limit keeps a small file from taking any amount of time and memory.
+const LARGEST_EXPANSION: usize = 500;
+const MOST_EVENTS: usize = 1 << 16;
+/// A record has at most 64 KiB, so this has room for a partial one and several more.
+const DECOMPRESSED_LENGTH: usize = 1 << 18;
 
 /// The parts of `struct perf_event_attr` that we use.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Attributes {
+pub struct EventAttr {
     pub kind: u32,
     pub config: u64,
     pub is_inherited: bool,
     pub excludes_user: bool,
     pub excludes_kernel: bool,
-    pub layout: Layout,
+    pub layout: RecordFormat,
 }
 
-impl Attributes {
+impl EventAttr {
     fn parse(bytes: &[u8]) -> Self {
         // Older kernels have fewer fields.
         let word = |offset: usize| Fields(bytes).skip(offset).and_then(Fields::u64).unwrap_or(0);
-        let flag = |bit: u32| word(40) >> bit & 1 == 1;
-        let layout = Layout {
-            sample_type: word(24),
-            sample_id_all: flag(18),
-            read_format: word(32),
-            branch_sample_type: word(72),
-            sample_regs_user: word(80),
-            sample_regs_intr: word(96),
+        // The word of flags follows `read_format`.
+        let flags = word(offset_of!(perf_event_attr, read_format) + size_of::<u64>());
+        let flag = |flag: u64| flags & flag != 0;
+        let layout = RecordFormat {
+            sample_type: word(offset_of!(perf_event_attr, sample_type)),
+            sample_id_all: flag(attr_flag::SAMPLE_ID_ALL),
+            read_format: word(offset_of!(perf_event_attr, read_format)),
+            branch_sample_type: word(offset_of!(perf_event_attr, branch_sample_type)),
+            sample_regs_user: word(offset_of!(perf_event_attr, sample_regs_user)),
+            sample_regs_intr: word(offset_of!(perf_event_attr, sample_regs_intr)),
         };
         Self {
-            kind: word(0) as u32,
-            config: word(8),
-            is_inherited: flag(1),
-            excludes_user: flag(4),
-            excludes_kernel: flag(5),
+            kind: word(offset_of!(perf_event_attr, type_)) as u32,
+            config: word(offset_of!(perf_event_attr, config)),
+            is_inherited: flag(attr_flag::INHERIT),
+            excludes_user: flag(attr_flag::EXCLUDE_USER),
+            excludes_kernel: flag(attr_flag::EXCLUDE_KERNEL),
             layout,
         }
     }
@@ -61,22 +65,23 @@ impl Attributes {
 
 /// All of a file but its records.
 #[derive(Default)]
-pub struct Description<'a> {
-    pub events: Vec<Attributes>,
+pub struct PerfHeader<'a> {
+    pub events: Vec<EventAttr>,
     event_of_id: FxHashMap<u64, usize>,
     pub features: BTreeMap<u64, Fields<'a>>,
     pub is_cut_short: bool,
 }
 
-impl<'a> Description<'a> {
-    pub fn layout_of(&self, record: &Framed) -> Layout {
+impl<'a> PerfHeader<'a> {
+    /// The format of a record, which depends on the event that wrote it.
+    pub fn layout_of(&self, record: &RawRecord) -> RecordFormat {
         let first = self.events.first().map(|event| event.layout).unwrap_or_default();
         let event =
             record.identifier().filter(|_| first.has_identifier()).and_then(|id| self.event_of_id.get(&id));
         event.map_or(first, |event| self.events[*event].layout)
     }
 
-    pub fn event_with_id(&self, id: u64) -> Option<&Attributes> {
+    pub fn event_with_id(&self, id: u64) -> Option<&EventAttr> {
         self.event_of_id.get(&id).map(|event| &self.events[*event])
     }
 
@@ -87,7 +92,7 @@ impl<'a> Description<'a> {
 
     fn add_event(&mut self, attributes: &[u8], mut ids: Fields) {
         self.event_of_id.extend(std::iter::from_fn(|| ids.u64()).map(|id| (id, self.events.len())));
-        self.events.push(Attributes::parse(attributes));
+        self.events.push(EventAttr::parse(attributes));
     }
 
     /// Reads the header, and gives where the records are.
@@ -97,17 +102,22 @@ impl<'a> Description<'a> {
         if header.u64()? == PIPE_HEADER_LENGTH {
             return Some(PIPE_HEADER_LENGTH as usize..file.len());
         }
-        let (entry_length, mut entries) = (header.u64()?, Fields(section(header.words()?)?));
+        let entry_length = header.u64()?;
+        // Each entry is a `perf_event_attr`, and then the offset and size of its ids.
+        let mut entries = Fields(section(header.words()?)?);
         while let Some((attributes, ids)) =
             entries.items(entry_length, 1).and_then(<[u8]>::split_last_chunk::<16>)
         {
             let ids = section(Fields(ids).words()?)?;
             // Each event has ids of its own, so there cannot be more than the file holds.
-            (8 * self.event_of_id.len() + ids.len() <= file.len() && self.events.len() < 1 << 16)
-                .then_some(())?;
+            if 8 * self.event_of_id.len() + ids.len() > file.len() || self.events.len() >= MOST_EVENTS {
+                return None;
+            }
             self.add_event(attributes, Fields(ids));
         }
-        let ([start, size], bits) = (header.words()?, header.skip(16)?.u64()?);
+        let [start, size] = header.words()?;
+        // The section of event types, which is unused, comes before the bitmap of features.
+        let bits = header.skip(16)?.u64()?;
         // perf fills in the size when it ends.
         let Some(records) = section([start, size]).filter(|records| !records.is_empty()) else {
             self.is_cut_short = true;
@@ -131,59 +141,72 @@ pub fn string<'a>(fields: &mut Fields<'a>) -> Option<&'a [u8]> {
     Some(Fields(fields.items(length.into(), 1)?).text())
 }
 
-/// Gives each record to `visit`, with the place in the file of the packets that follow it, if any do.
+/// Gives each record to `visit`, with the range in the file of the packets that follow it, if any do.
 pub fn read<'a>(
     file: &'a [u8],
-    mut visit: impl FnMut(&Description, Framed, Range<usize>),
-) -> Result<Description<'a>> {
+    mut visit: impl FnMut(&PerfHeader, RawRecord, Range<usize>),
+) -> Result<PerfHeader<'a>> {
     ensure!(file.starts_with(MAGIC), "it is no perf.data file; for a file of bare PT packets, use --pt");
-    let mut description = Description::default();
-    let place = description.read_header(file).context("its header is damaged or cut short")?;
-    let (mut rest, mut unpacker) = (Fields(&file[place.clone()]), Unpacker::new(file.len())?);
+    let mut header = PerfHeader::default();
+    let range = header.read_header(file).context("its header is damaged or cut short")?;
+    let mut rest = Fields(&file[range.clone()]);
+    let mut decompressor = Decompressor::new(file.len())?;
     while let Some(record) = rest.record() {
-        let (mut fields, start) = (Fields(record.content), place.end - rest.0.len());
+        let mut fields = Fields(record.content);
+        let start = range.end - rest.0.len();
+        // Two kinds of record are followed by data that their own size does not count.
         let following = match record.kind {
-            AUXTRACE => fields.u64(),
-            TRACING_DATA => fields.u32().map(|length| u64::from(length).next_multiple_of(8)),
+            PERF_RECORD_AUXTRACE => fields.u64(),
+            PERF_RECORD_HEADER_TRACING_DATA => {
+                fields.u32().map(|length| u64::from(length).next_multiple_of(8))
+            }
             _ => None,
         };
         let length = following.map_or(0, |length| length.min(rest.0.len() as u64));
-        description.is_cut_short |= following.is_some_and(|following| length < following);
+        header.is_cut_short |= following.is_some_and(|following| length < following);
         rest.items(length, 1);
         match record.kind {
-            ATTRIBUTES => {
+            PERF_RECORD_HEADER_ATTR => {
                 let length = Fields(record.content).skip(4).and_then(Fields::u32).unwrap_or(0);
                 if let Some(attributes) = fields.items(length.into(), 1) {
-                    description.add_event(attributes, fields);
+                    header.add_event(attributes, fields);
                 }
             }
-            FEATURE => description.features.extend(fields.u64().map(|feature| (feature, fields))),
-            COMPRESSED | COMPRESSED_WITH_LENGTH => {
-                let packed = if record.kind == COMPRESSED { Some(record.content) } else { fields.counted(1) };
-                unpacker.add(packed.unwrap_or_default(), |record| visit(&description, record, 0..0))?;
+            PERF_RECORD_HEADER_FEATURE => {
+                header.features.extend(fields.u64().map(|feature| (feature, fields)))
             }
-            _ => visit(&description, record, start..start + length as usize),
+            PERF_RECORD_COMPRESSED | PERF_RECORD_COMPRESSED2 => {
+                let packed = if record.kind == PERF_RECORD_COMPRESSED {
+                    Some(record.content)
+                } else {
+                    fields.counted(1)
+                };
+                decompressor.add(packed.unwrap_or_default(), |record| visit(&header, record, 0..0))?;
+            }
+            _ => visit(&header, record, start..start + length as usize),
         }
     }
-    description.is_cut_short |= !rest.0.is_empty();
-    Ok(description)
+    header.is_cut_short |= !rest.0.is_empty();
+    Ok(header)
 }
 
 /// Compressed records are one zstd stream, cut anywhere.
-struct Unpacker {
+struct Decompressor {
     decoder: Decoder<'static>,
     buffer: Vec<u8>,
+    /// How many bytes at the start of the buffer are the beginning of a record.
     waiting: usize,
+    /// How many more bytes may be decompressed.
     allowance: usize,
 }
 
-impl Unpacker {
+impl Decompressor {
     fn new(file_length: usize) -> Result<Self> {
         let allowance = file_length.saturating_mul(LARGEST_EXPANSION);
-        Ok(Self { decoder: Decoder::new()?, buffer: vec![0; 1 << 18], waiting: 0, allowance })
+        Ok(Self { decoder: Decoder::new()?, buffer: vec![0; DECOMPRESSED_LENGTH], waiting: 0, allowance })
     }
 
-    fn add(&mut self, mut packed: &[u8], mut visit: impl FnMut(Framed)) -> Result<()> {
+    fn add(&mut self, mut packed: &[u8], mut visit: impl FnMut(RawRecord)) -> Result<()> {
         loop {
             let status = self.decoder.run_on_buffers(packed, &mut self.buffer[self.waiting..]);
             let status = status.context("its compressed records are damaged")?;
@@ -196,8 +219,12 @@ impl Unpacker {
             };
             let filled = self.waiting + status.bytes_written;
             let mut rest = Fields(&self.buffer[..filled]);
-            std::iter::from_fn(|| rest.record()).for_each(&mut visit);
-            (packed, self.waiting, self.allowance) = (&packed[status.bytes_read..], rest.0.len(), allowance);
+            while let Some(record) = rest.record() {
+                visit(record);
+            }
+            packed = &packed[status.bytes_read..];
+            self.waiting = rest.0.len();
+            self.allowance = allowance;
             self.buffer.copy_within(filled - self.waiting..filled, 0);
         }
     }

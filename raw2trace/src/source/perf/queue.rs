@@ -1,77 +1,98 @@
-//! Joins the chunks of one of perf's PT buffers into a stream.
+//! Joins what perf took from one AUX area into a stream.
+//!
+//! In continuous tracing the buffers follow each other, and each says its offset. In snapshot mode each buffer is the
+//! area's whole content at some moment, so it may overlap the one before, or begin after a hole.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use memchr::memmem;
 use ptrec_raw::packet::find_psb;
-use ptrec_raw::{Event, EventKind, GapCause, Slice, StreamOffset, Ticks};
+use ptrec_raw::{Event, EventKind, GapCause, StreamOffset, StreamSlice, Ticks};
 
 use crate::memory::Content;
-use crate::source::{Owner, Part, Stream};
+use crate::source::stream::{PacketStream, SLICE_LENGTH, StreamOwner, StreamPart};
 
-const SLICE_LENGTH: usize = 1 << 18;
-/// perf pads each chunk to a multiple of this.
+/// perf pads each buffer to a multiple of this.
 const ALIGNMENT: usize = 8;
 /// A PSB+ with a time stamp is unique within this length.
 const FINGERPRINT_LENGTH: usize = 64;
+/// Without time stamps it may not be, so this bounds how many matches are compared in full.
+const MOST_OVERLAPS_TRIED: usize = 16;
 
-/// Packets that perf took from a buffer at once.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum AuxMode {
+    Continuous,
+    Snapshots,
+}
+
+/// Packets that perf took from an AUX area at once.
 #[derive(Clone)]
-pub struct Chunk {
+pub struct AuxBuffer {
     pub content: Content,
-    pub place: Range<usize>,
+    /// Where they are in `content`.
+    pub range: Range<usize>,
     /// How many bytes the CPU had written before these.
     pub offset: u64,
 }
 
-impl Chunk {
+impl AuxBuffer {
     fn bytes(&self) -> &[u8] {
-        &(*self.content).as_ref()[self.place.clone()]
+        &(*self.content).as_ref()[self.range.clone()]
     }
 
     fn truncate(&mut self, length: usize) {
-        self.place.end = self.place.end.min(self.place.start.saturating_add(length));
+        self.range.end = self.range.end.min(self.range.start.saturating_add(length));
     }
 }
 
 #[derive(Default)]
-pub struct Queue {
-    pub chunks: Vec<Chunk>,
+pub struct AuxQueue {
+    pub buffers: Vec<AuxBuffer>,
     /// The offsets at which packets were lost.
     pub losses: Vec<(u64, GapCause)>,
 }
 
-impl Queue {
-    pub fn into_stream(mut self, owner: Owner, has_snapshots: bool) -> Stream {
-        let mut events = if has_snapshots { self.join_snapshots() } else { self.join_continuous() };
+impl AuxQueue {
+    pub fn into_stream(mut self, owner: StreamOwner, mode: AuxMode) -> PacketStream {
+        let mut events = match mode {
+            AuxMode::Snapshots => self.join_snapshots(),
+            AuxMode::Continuous => self.join_continuous(),
+        };
         events.sort_by_key(|event| event.anchor);
-        let weight = self.chunks.iter().map(|chunk| chunk.place.len() as u64).sum();
-        let chunks = Arc::<[Chunk]>::from(self.chunks);
-        Stream::new(owner, weight, move || {
-            let (chunks, mut events) = (Arc::clone(&chunks), events.clone());
-            let starts: Vec<_> = (0..chunks.len())
-                .flat_map(|chunk| {
-                    (0..chunks[chunk].place.len()).step_by(SLICE_LENGTH).map(move |start| (chunk, start))
+        let stored_length = self.buffers.iter().map(|buffer| buffer.range.len() as u64).sum();
+        let buffers = Arc::<[AuxBuffer]>::from(self.buffers);
+        PacketStream::new(owner, stored_length, move || {
+            let buffers = Arc::clone(&buffers);
+            // All events go with the first slice. Their anchors say where they belong.
+            let mut events = events.clone();
+            let starts: Vec<_> = (0..buffers.len())
+                .flat_map(|buffer| {
+                    (0..buffers[buffer].range.len()).step_by(SLICE_LENGTH).map(move |start| (buffer, start))
                 })
                 .collect();
-            Ok(Box::new(starts.into_iter().map(move |(chunk, start)| {
-                let (offset, rest) =
-                    (chunks[chunk].offset.wrapping_add(start as u64), &chunks[chunk].bytes()[start..]);
+            Ok(Box::new(starts.into_iter().map(move |(buffer, start)| {
+                let offset = buffers[buffer].offset.wrapping_add(start as u64);
+                let rest = &buffers[buffer].bytes()[start..];
                 let packets = rest[..rest.len().min(SLICE_LENGTH)].to_vec();
-                let (weight, events) = (packets.len() as u64, std::mem::take(&mut events));
-                Ok(Part { slice: Some(Slice { offset: StreamOffset(offset), packets, events }), weight })
+                let stored_length = packets.len() as u64;
+                let events = std::mem::take(&mut events);
+                Ok(StreamPart {
+                    slice: Some(StreamSlice { offset: StreamOffset(offset), packets, events }),
+                    stored_length,
+                })
             })))
         })
     }
 
+    /// Counts offsets from the first buffer, and cuts off each buffer's padding by the offset of the next. Gives the gaps.
     fn join_continuous(&mut self) -> Vec<Event> {
-        let first = self.chunks.first().map_or(0, |chunk| chunk.offset);
+        let first = self.buffers.first().map_or(0, |buffer| buffer.offset);
         let mut next = u64::MAX;
-        for chunk in self.chunks.iter_mut().rev() {
-            chunk.offset = chunk.offset.wrapping_sub(first);
-            chunk.truncate(next.wrapping_sub(chunk.offset).try_into().unwrap_or(usize::MAX));
-            next = chunk.offset;
+        for buffer in self.buffers.iter_mut().rev() {
+            buffer.offset = buffer.offset.wrapping_sub(first);
+            buffer.truncate(next.wrapping_sub(buffer.offset).try_into().unwrap_or(usize::MAX));
+            next = buffer.offset;
         }
         let gap = |(offset, cause): (u64, _)| {
             anchored(offset.saturating_sub(first), EventKind::Gap { cause, address: None })
@@ -79,28 +100,29 @@ impl Queue {
         self.losses.drain(..).map(gap).collect()
     }
 
-    /// Each snapshot holds the buffer's latest bytes, so it may begin inside the one before.
+    /// Removes overlaps. Gives an event for each snapshot's end, and one for each hole before a snapshot.
     fn join_snapshots(&mut self) -> Vec<Event> {
-        let (mut joined, mut events) = (Vec::<Chunk>::new(), Vec::new());
-        for (mut chunk, number) in std::mem::take(&mut self.chunks).into_iter().zip(1..) {
-            chunk.place.start += find_psb(chunk.bytes()).unwrap_or(chunk.place.len());
-            let shared = joined.last().and_then(|before| overlap(before.bytes(), chunk.bytes()));
+        let mut joined = Vec::<AuxBuffer>::new();
+        let mut events = Vec::new();
+        for (mut buffer, number) in std::mem::take(&mut self.buffers).into_iter().zip(1..) {
+            buffer.range.start += find_psb(buffer.bytes()).unwrap_or(buffer.range.len());
+            let shared = joined.last().and_then(|before| overlap(before.bytes(), buffer.bytes()));
             if let Some((before, shared)) = joined.last_mut().zip(shared) {
                 before.truncate(shared.start);
-                chunk.offset = before.offset + shared.start as u64;
-            } else if !chunk.place.is_empty() {
-                chunk.offset = joined.last().map_or(0, |before| before.offset + before.place.len() as u64);
-                events.push(anchored(chunk.offset, EventKind::Filtered));
+                buffer.offset = before.offset + shared.start as u64;
+            } else if !buffer.range.is_empty() {
+                buffer.offset = joined.last().map_or(0, |before| before.offset + before.range.len() as u64);
+                events.push(anchored(buffer.offset, EventKind::Filtered));
             } else {
                 continue;
             }
             events.push(anchored(
-                chunk.offset + chunk.bytes().len() as u64 - padding(chunk.bytes()) as u64,
+                buffer.offset + buffer.bytes().len() as u64 - padding(buffer.bytes()) as u64,
                 EventKind::Snapshot(number),
             ));
-            joined.push(chunk);
+            joined.push(buffer);
         }
-        self.chunks = joined;
+        self.buffers = joined;
         events
     }
 }
@@ -109,7 +131,10 @@ impl Queue {
 fn overlap(earlier: &[u8], later: &[u8]) -> Option<Range<usize>> {
     let end = earlier.len() - padding(earlier);
     let starts = memmem::find_iter(&earlier[..end], later.get(..FINGERPRINT_LENGTH)?);
-    starts.take(16).map(|start| start..end).find(|shared| later.starts_with(&earlier[shared.clone()]))
+    starts
+        .take(MOST_OVERLAPS_TRIED)
+        .map(|start| start..end)
+        .find(|shared| later.starts_with(&earlier[shared.clone()]))
 }
 
 fn padding(bytes: &[u8]) -> usize {

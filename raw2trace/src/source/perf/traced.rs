@@ -7,12 +7,12 @@
 use ptrec_raw::{EventKind, TaskEvent, TaskEventKind, Ticks, Tid};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-/// What perf writes in place of a thread's id for an event that is attached to a CPU.
+/// What perf writes in range of a thread's id for an event that is attached to a CPU.
 const EVERY_THREAD: Tid = Tid(-1);
 
 /// What a file says about the PT event's threads.
 #[derive(Default)]
-pub struct Evidence {
+pub struct ThreadEvidence {
     /// The threads that the event was opened for. Old versions of perf name only the first of them.
     pub attached: FxHashSet<Tid>,
     /// Whether the file has perf's index of events, which names all of them.
@@ -24,7 +24,7 @@ pub struct Evidence {
 }
 
 /// Removes the events that would give a CPU to a thread that was not traced. `events` are in order of time.
-pub fn drop_other_threads<C>(events: &mut Vec<TaskEvent<C>>, evidence: Evidence) {
+pub fn drop_other_threads<C>(events: &mut Vec<TaskEvent<C>>, evidence: ThreadEvidence) {
     if evidence.attached.is_empty() || evidence.attached.contains(&EVERY_THREAD) {
         return;
     }
@@ -42,8 +42,8 @@ pub fn drop_other_threads<C>(events: &mut Vec<TaskEvent<C>>, evidence: Evidence)
 }
 
 /// In doubt a thread counts as traced, so that a gap in it is never hidden.
-fn traced_threads<C>(events: &[TaskEvent<C>], evidence: Evidence) -> FxHashSet<Tid> {
-    let Evidence { attached: mut traced, lists_all_attached, seen_running, is_inherited } = evidence;
+fn traced_threads<C>(events: &[TaskEvent<C>], evidence: ThreadEvidence) -> FxHashSet<Tid> {
+    let ThreadEvidence { attached: mut traced, lists_all_attached, seen_running, is_inherited } = evidence;
     traced.extend(seen_running);
     let first_loss = start_of_first_loss(events);
     let mut known = FxHashSet::default();

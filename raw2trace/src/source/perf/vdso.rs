@@ -1,7 +1,7 @@
 //! This process's vDSO, for recordings that perf saved none for.
 //!
 //! The vDSO is in no file. Old versions of perf copy it into their cache and list its build-id. With `--buildid-mmap`,
-//! which is now the default, perf does neither. The kernel gives every 64-bit process the same vDSO, after fitting
+//! the default in perf 7.3, perf does neither. The kernel gives every 64-bit process the same vDSO, after fitting
 //! it to the CPU at boot. So ours is the one that ran if the kernel and the CPU's model are the recording's.
 
 use std::fs::{self, File};
@@ -15,7 +15,7 @@ const GNU_BUILD_ID_NOTE: u32 = 3;
 
 /// What decides the bytes of a machine's vDSO.
 #[derive(Default)]
-pub struct Machine {
+pub struct RecordingMachine {
     pub kernel_release: Option<String>,
     /// perf leaves it out where it may not read the kernel's addresses.
     pub kernel_build_id: Option<Vec<u8>>,
@@ -23,7 +23,7 @@ pub struct Machine {
     pub cpu_model: Option<String>,
 }
 
-impl Machine {
+impl RecordingMachine {
     /// Fails, with the difference, unless this is like the machine that we run on.
     pub fn ensure_like_ours(&self) -> Result<()> {
         let release = fs::read_to_string("/proc/sys/kernel/osrelease").context("/proc cannot be read")?;
@@ -68,7 +68,9 @@ fn our_kernel_build_id() -> Option<Vec<u8>> {
     let notes = fs::read("/sys/kernel/notes").ok()?;
     let mut fields = Fields(&notes);
     loop {
-        let (name_length, length, kind) = (fields.u32()? as usize, fields.u32()? as usize, fields.u32()?);
+        let name_length = fields.u32()? as usize;
+        let length = fields.u32()? as usize;
+        let kind = fields.u32()?;
         let name = fields.bytes(name_length.next_multiple_of(4))?;
         let content = fields.bytes(length.next_multiple_of(4))?;
         if kind == GNU_BUILD_ID_NOTE && name == b"GNU\0" {

@@ -1,0 +1,121 @@
+//! Turns a source into a trace.
+//!
+//! Each batch of packets goes through four stages: it is decoded, assembled into chunks, encoded and written. Decoding and
+//! encoding take most of the time, and run on any number of threads. Assembling and writing see the batches in order.
+//! The tables of code, modules and threads are written last, when all that ran is known.
+
+mod modules;
+mod pipeline;
+
+use std::io::{self, Write};
+use std::sync::{Mutex, PoisonError};
+
+use anyhow::{Context, Result};
+use indicatif::ProgressBar;
+use ptrec_trace::write::{ChunkDraft, EncodedChunk, Writer};
+
+use self::pipeline::Stages;
+use crate::assemble::{OnFailure, Totals, TraceBuilder, TraceTables};
+use crate::decode::{BatchDecoder, DecodeInputs, DecodedPath, DecoderSettings};
+use crate::source::{Batch, Batches, PacketSource};
+
+const CANNOT_WRITE: &str = "cannot write the trace";
+
+/// How to convert.
+#[derive(Clone, Copy, Debug)]
+pub struct ConvertSettings {
+    pub jobs: usize,
+    pub decoder: DecoderSettings,
+    pub on_failure: OnFailure,
+}
+
+/// Writes the trace.
+pub fn convert<W: Write + Send>(
+    source: &PacketSource,
+    settings: ConvertSettings,
+    output: W,
+) -> Result<Totals> {
+    let conversion = Conversion {
+        inputs: DecodeInputs::of(source),
+        decoder: settings.decoder,
+        builder: Mutex::new(TraceBuilder::new(source, settings.on_failure)),
+        writer: Mutex::new(Writer::new(output).context(CANNOT_WRITE)?),
+        progress: ptrec_cli::progress_bar("Converting", source.stored_length()),
+    };
+    let outcome = pipeline::run(&conversion, Batches::new(source), settings.jobs);
+    conversion.progress.finish_and_clear();
+    outcome?;
+    loop {
+        let drafts = conversion.builder.lock().unwrap_or_else(PoisonError::into_inner).finish_some()?;
+        if drafts.is_empty() {
+            break;
+        }
+        conversion.write(conversion.encode(drafts)?)?;
+    }
+    let tables = conversion.builder.into_inner().unwrap_or_else(PoisonError::into_inner).into_tables();
+    let writer = conversion.writer.into_inner().unwrap_or_else(PoisonError::into_inner);
+    // The pool reads the modules' symbols, one module to a thread.
+    ptrec_cli::start_thread_pool(Some(settings.jobs.min(tables.modules.len())));
+    write_tables(writer, source, tables).context(CANNOT_WRITE)
+}
+
+/// Writes all that follows the chunks.
+fn write_tables<W: Write>(
+    mut writer: Writer<W>,
+    source: &PacketSource,
+    tables: TraceTables,
+) -> io::Result<Totals> {
+    let TraceTables { modules, code, threads, totals } = tables;
+    let modules = modules::write(&mut writer, source, &modules, &code)?;
+    writer.add_evidence(source.evidence)?;
+    if let Some(settings) = &source.settings {
+        writer.add_settings(settings)?;
+    }
+    let mut info = source.info.clone();
+    for (text, number) in totals.describe_guests().into_iter().zip(1..) {
+        info.facts.push((format!("guest-cpu-{number}"), text));
+    }
+    writer.finish(info, threads, modules, &code)?.flush()?;
+    Ok(totals)
+}
+
+/// The stages. The pipeline never runs an ordered stage twice at once, so the locks are never waited for.
+struct Conversion<'s, W> {
+    inputs: DecodeInputs<'s>,
+    decoder: DecoderSettings,
+    builder: Mutex<TraceBuilder<'s>>,
+    writer: Mutex<Writer<W>>,
+    progress: ProgressBar,
+}
+
+impl<'s, W: Write + Send> Stages for Conversion<'s, W> {
+    type Worker = BatchDecoder<'s>;
+    type Input = Batch;
+    type Decoded = (Batch, DecodedPath);
+    type Assembled = Vec<ChunkDraft>;
+    type Encoded = Vec<EncodedChunk>;
+
+    fn worker(&self) -> BatchDecoder<'s> {
+        BatchDecoder::new(self.inputs, self.decoder)
+    }
+
+    fn decode(&self, decoder: &mut BatchDecoder<'s>, batch: Batch) -> Result<(Batch, DecodedPath)> {
+        let path = decoder.decode(&batch)?;
+        self.progress.inc(batch.stored_length);
+        // The packets are freed now, since the batch may have to wait for its turn.
+        Ok((Batch { bytes: Vec::new(), anchored: Vec::new(), ..batch }, path))
+    }
+
+    fn assemble(&self, (batch, path): (Batch, DecodedPath)) -> Result<Vec<ChunkDraft>> {
+        self.builder.lock().unwrap_or_else(PoisonError::into_inner).assemble(batch, path)
+    }
+
+    fn encode(&self, drafts: Vec<ChunkDraft>) -> Result<Vec<EncodedChunk>> {
+        drafts.into_iter().map(|draft| draft.encode().context(CANNOT_WRITE)).collect()
+    }
+
+    fn write(&self, chunks: Vec<EncodedChunk>) -> Result<()> {
+        let mut writer = self.writer.lock().unwrap_or_else(PoisonError::into_inner);
+        chunks.into_iter().try_for_each(|chunk| writer.append(chunk)).context(CANNOT_WRITE)
+    }
+}
