@@ -28,5 +28,3 @@ mod statistics;
 mod supervisor;
 
 pub use command::{definition, main};
-
-use linux::tsc as machine; // TEMPORARY
