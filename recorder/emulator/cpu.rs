@@ -7,7 +7,7 @@ use std::ffi::c_uint;
 
 use crate::address_log::AddressLog;
 use crate::cpuid;
-use crate::instruction::{Instruction, InstructionKind, StartedInstruction, is_kernel};
+use crate::instruction::{BlockInstruction, InstructionKind, StartedInstruction, is_kernel};
 use crate::interrupts::{Handlers, InterruptFrame, Vector};
 use crate::msr::{self, Msrs, RtitCtl};
 use crate::output;
@@ -66,13 +66,13 @@ impl Cpu {
     }
 
     #[inline(always)]
-    pub fn branch_starts(&mut self, instruction: Instruction) {
+    pub fn branch_starts(&mut self, instruction: BlockInstruction) {
         if self.tracer.is_some() {
             self.branch = Some(instruction.in_block(self.block));
         }
     }
 
-    pub fn system_instruction_starts(&mut self, instruction: Instruction) {
+    pub fn system_instruction_starts(&mut self, instruction: BlockInstruction) {
         if instruction.kind.is_emulated() {
             let (eax, ecx) = (self.qemu.get(Rax) as u32, self.qemu.get(Rcx) as u32);
             self.emulation = Some(Emulation { instruction: instruction.in_block(self.block), eax, ecx });
@@ -83,7 +83,7 @@ impl Cpu {
     }
 
     #[inline]
-    pub fn log_instruction(&mut self, instruction: Instruction) {
+    pub fn log_instruction(&mut self, instruction: BlockInstruction) {
         if let Some((log, tracer)) = self.log.as_mut().zip(self.tracer.as_mut()) {
             let started = instruction.in_block(self.block);
             let traced = self.msrs.ctl.traces(started.address) && !tracer.output().has_stopped();

@@ -85,13 +85,13 @@ fn is_prefix(byte: u8) -> bool {
 
 /// An instruction within its block, small enough to be a callback's argument.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Instruction {
+pub struct BlockInstruction {
     pub offset: u16,
     pub length: u8,
     pub kind: InstructionKind,
 }
 
-impl Instruction {
+impl BlockInstruction {
     /// The lowest byte has the kind, the next the length, and the two above the offset.
     pub fn pack(self) -> usize {
         usize::from(self.offset) << 16 | usize::from(self.length) << 8 | self.kind as usize
@@ -141,8 +141,8 @@ mod tests {
     #[test]
     fn every_kind_survives_packing() {
         for kind in InstructionKind::ALL {
-            let instruction = Instruction { offset: 4095, length: 15, kind };
-            assert_eq!(Instruction::unpack(instruction.pack()), instruction);
+            let instruction = BlockInstruction { offset: 4095, length: 15, kind };
+            assert_eq!(BlockInstruction::unpack(instruction.pack()), instruction);
         }
     }
 }

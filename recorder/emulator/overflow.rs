@@ -12,42 +12,42 @@ const PACKETS_BETWEEN: Range<u64> = 16..600;
 const LONGEST_LOSS_BITS: u64 = 10;
 
 #[derive(Clone, Copy)]
-enum State {
+enum OverflowState {
     Never,
     Filling { packets_left: u64 },
     Dropping { blocks_left: u64 },
 }
 
 pub struct Overflow {
-    state: State,
+    state: OverflowState,
     random: u64,
     /// How often dropping has begun or ended.
     pub changes: u64,
 }
 
 impl Overflow {
-    pub const NEVER: Self = Self { state: State::Never, random: 0, changes: 0 };
+    pub const NEVER: Self = Self { state: OverflowState::Never, random: 0, changes: 0 };
 
     /// The same seed gives the same schedule.
     pub fn scheduled(seed: u64) -> Self {
         let mut overflow = Self { random: seed, ..Self::NEVER };
-        overflow.state = State::Filling { packets_left: overflow.pick(PACKETS_BETWEEN) };
+        overflow.state = OverflowState::Filling { packets_left: overflow.pick(PACKETS_BETWEEN) };
         overflow
     }
 
     #[inline]
     pub fn is_dropping(&self) -> bool {
-        matches!(self.state, State::Dropping { .. })
+        matches!(self.state, OverflowState::Dropping { .. })
     }
 
     /// Whether there is room for one more packet.
     #[inline]
     pub fn admits_packet(&mut self) -> bool {
         match &mut self.state {
-            State::Never => {}
-            State::Filling { packets_left: 0 } => self.begin(),
-            State::Filling { packets_left } => *packets_left -= 1,
-            State::Dropping { .. } => {}
+            OverflowState::Never => {}
+            OverflowState::Filling { packets_left: 0 } => self.begin(),
+            OverflowState::Filling { packets_left } => *packets_left -= 1,
+            OverflowState::Dropping { .. } => {}
         }
         !self.is_dropping()
     }
@@ -55,7 +55,7 @@ impl Overflow {
     /// Counts a block, and returns whether the overflow has lasted long enough.
     #[inline]
     pub fn ends_at_block(&mut self) -> bool {
-        let State::Dropping { blocks_left } = &mut self.state else { return false };
+        let OverflowState::Dropping { blocks_left } = &mut self.state else { return false };
         *blocks_left = blocks_left.saturating_sub(1);
         *blocks_left == 0
     }
@@ -63,12 +63,12 @@ impl Overflow {
     #[cold]
     fn begin(&mut self) {
         let longest = 1 << self.pick(1..LONGEST_LOSS_BITS + 1);
-        self.state = State::Dropping { blocks_left: self.pick(1..longest + 1) };
+        self.state = OverflowState::Dropping { blocks_left: self.pick(1..longest + 1) };
         self.changes += 1;
     }
 
     pub fn end(&mut self) {
-        self.state = State::Filling { packets_left: self.pick(PACKETS_BETWEEN) };
+        self.state = OverflowState::Filling { packets_left: self.pick(PACKETS_BETWEEN) };
         self.changes += 1;
     }
 

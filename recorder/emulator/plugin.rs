@@ -11,7 +11,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::cpu::Cpu;
-use crate::instruction::{Instruction, InstructionKind};
+use crate::instruction::{BlockInstruction, InstructionKind};
 use crate::qemu::{self, Plugin, PluginId, QemuInfo, RegisterAccess, TranslationBlock};
 use crate::{address_log, variants};
 
@@ -79,7 +79,7 @@ fn instrument(block: TranslationBlock) {
         // QEMU runs one translation at every address that maps its page, so only offsets can be kept.
         let offset = translated.address().wrapping_sub(block.address()) as u16;
         let (bytes, length) = translated.bytes();
-        let instruction = Instruction { offset, length, kind: InstructionKind::of(&bytes) };
+        let instruction = BlockInstruction { offset, length, kind: InstructionKind::of(&bytes) };
         // QEMU has no callback after an instruction, so the result is amended before the next one. If the block ends
         // there, the callback at the start of the next block does it.
         if follows_emulated {
@@ -109,11 +109,11 @@ extern "C" fn block_starts(index: c_uint, _: usize) {
 }
 
 extern "C" fn branch_starts(index: c_uint, packed: usize) {
-    with_cpu(index, |cpu| cpu.branch_starts(Instruction::unpack(packed)));
+    with_cpu(index, |cpu| cpu.branch_starts(BlockInstruction::unpack(packed)));
 }
 
 extern "C" fn system_instruction_starts(index: c_uint, packed: usize) {
-    with_cpu(index, |cpu| cpu.system_instruction_starts(Instruction::unpack(packed)));
+    with_cpu(index, |cpu| cpu.system_instruction_starts(BlockInstruction::unpack(packed)));
 }
 
 extern "C" fn emulated_instruction_ended(index: c_uint, _: usize) {
@@ -121,5 +121,5 @@ extern "C" fn emulated_instruction_ended(index: c_uint, _: usize) {
 }
 
 extern "C" fn any_instruction_starts(index: c_uint, packed: usize) {
-    with_cpu(index, |cpu| cpu.log_instruction(Instruction::unpack(packed)));
+    with_cpu(index, |cpu| cpu.log_instruction(BlockInstruction::unpack(packed)));
 }

@@ -18,7 +18,3 @@ pub use format::RecordFormat;
 /// The constants and structures of `linux/perf_event.h`.
 pub use perf_event_open_sys::bindings;
 pub use record::{AuxFlags, Mmap, PerfRecord, RawRecord, Sample, SampleId};
-
-pub use {
-    Mmap as Mapping, PerfRecord as Body, RawRecord as Framed, RecordFormat as Layout, SampleId as Stamp,
-}; // TEMPORARY

@@ -10,11 +10,11 @@ use perf_event::Counter;
 use ptrec_cli::file_size;
 use ptrec_raw::GapCause;
 
+use super::report::ObserverReport;
 use super::ring::{CpuRing, SMALLEST_RING};
 use super::round::{RingKind, Round};
 use super::scope::{Scope, ScopeEvents};
 use super::settings::ObserverSettings;
-use super::tally::Tally;
 use crate::linux::tsc;
 use crate::output::Output;
 use crate::perf::access::TextPokeRing;
@@ -80,7 +80,7 @@ impl CpuDrainer {
             }
         }
         if !settings.tracepoints.is_empty() {
-            // Samples can be as many as packets, so their rings get the size of an AUX area.
+            // These rings get the size of an AUX area, so that `--buffer-size` applies to them.
             for &cpu in &settings.cpus {
                 drainer.rings.push(CpuRing::of_tracepoints(settings, &events, cpu, sizes.aux)?);
             }
@@ -157,22 +157,22 @@ impl CpuDrainer {
     }
 
     /// Adds the warnings and counts of PT's streams.
-    pub fn add_to(&self, tally: &mut Tally) {
+    pub fn add_to(&self, report: &mut ObserverReport) {
         let Some(smallest) = self.streams.iter().map(|stream| stream.event.sizes.aux).min() else { return };
         let status = &self.sideband.status;
         if status.truncations > 0 {
             let size = file_size(smallest);
-            tally
+            report
                 .warnings
                 .push(format!("a CPU's ring of {size} was full, so the trace has gaps; raise --buffer-size"));
         }
         if status.vmx_was_on {
             let warning = "this CPU cannot trace while VMX is on, so the trace has gaps; unload kvm_intel";
-            tally.warnings.push(warning.to_owned());
+            report.warnings.push(warning.to_owned());
         }
-        tally.warnings.extend(status.kernel_warnings());
+        report.warnings.extend(status.kernel_warnings());
         for (name, count) in status.counts() {
-            tally.statistics.add_count(name, count);
+            report.statistics.add_count(name, count);
         }
     }
 

@@ -9,11 +9,11 @@
 mod drainer;
 mod processes;
 mod processor;
+mod report;
 mod ring;
 mod round;
 mod scope;
 mod settings;
-mod tally;
 mod threads;
 mod tracepoints;
 

@@ -15,10 +15,10 @@ use ptrec_raw::{CodeSource, EventKind, Pid, Record, TaskEvent, TaskEventKind, Ti
 use rustc_hash::FxHashSet;
 
 use super::processes::{self, FileCopier};
+use super::report::ObserverReport;
 use super::round::{RecordQueue, RingKind, Round};
 use super::scope::Scope;
 use super::settings::ObserverSettings;
-use super::tally::Tally;
 use super::tracepoints::{LivePrinter, SampleReader};
 use crate::linux::{Region, procfs};
 use crate::output::Output;
@@ -121,7 +121,7 @@ impl RecordProcessor {
     }
 
     /// Handles rounds up to the last. Sets `is_unwanted` when the reader of live events has gone.
-    pub fn run(mut self, rounds: Receiver<Round>, is_unwanted: &AtomicBool) -> Tally {
+    pub fn run(mut self, rounds: Receiver<Round>, is_unwanted: &AtomicBool) -> ObserverReport {
         let mut flushed = Instant::now();
         for round in rounds {
             let is_last = round.is_last;
@@ -138,42 +138,42 @@ impl RecordProcessor {
                 flushed = Instant::now();
             }
         }
-        self.into_tally()
+        self.into_report()
     }
 
-    fn into_tally(self) -> Tally {
-        let mut tally = Tally {
+    fn into_report(self) -> ObserverReport {
+        let mut report = ObserverReport {
             threads: self.recorded_threads.len() as u64,
             losses: self.counts.losses,
-            ..Tally::default()
+            ..ObserverReport::default()
         };
         if self.counts.losses > 0 {
             let warning = "the kernel's records came faster than they could be kept, so the trace has gaps; \
                 record fewer events, or raise --buffer-size and `ulimit -l`";
-            tally.warnings.push(warning.to_owned());
+            report.warnings.push(warning.to_owned());
         }
         if self.saw_unknown_code && self.settings.pt.is_some() {
             let warning = "some executable memory has no file to copy, so running it is a gap; \
                 record that program with --engine soft";
-            tally.warnings.push(warning.to_owned());
+            report.warnings.push(warning.to_owned());
         }
         if self.saw_unexpected_sample {
-            tally.warnings.push(UNEXPECTED_SAMPLE_WARNING.to_owned());
+            report.warnings.push(UNEXPECTED_SAMPLE_WARNING.to_owned());
         }
-        tally.statistics.add_count("perf-records", self.counts.records);
-        tally.statistics.add_count("perf-record-losses", self.counts.losses);
-        tally.statistics.add_count("tracepoint-hits", self.counts.tracepoint_hits);
+        report.statistics.add_count("perf-records", self.counts.records);
+        report.statistics.add_count("perf-record-losses", self.counts.losses);
+        report.statistics.add_count("tracepoint-hits", self.counts.tracepoint_hits);
         if self.files.is_some() {
-            tally.statistics.add_count("executable-mappings", self.counts.executable_mappings);
+            report.statistics.add_count("executable-mappings", self.counts.executable_mappings);
         }
         if let Some(kernel) = self.kernel {
             let kernel = kernel.finish();
             for (name, count) in kernel.counts() {
-                tally.statistics.add_count(name, count);
+                report.statistics.add_count(name, count);
             }
-            tally.warnings.extend(kernel.warnings);
+            report.warnings.extend(kernel.warnings);
         }
-        tally
+        report
     }
 
     fn handle_round(&mut self, round: Round) {

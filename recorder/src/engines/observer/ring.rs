@@ -11,7 +11,7 @@ use crate::perf::access::TextPokeRing;
 use crate::perf::events::{builder, set_filter};
 use crate::perf::{DataRing, EventTarget, ParanoidLevel, Unavailable};
 
-/// It must hold a few of the longest samples, which have a user stack.
+/// It holds two of the longest samples, which have a user stack.
 pub const SMALLEST_RING: u64 = 64 << 10;
 /// Covers a mapping's path, and a patch of the kernel.
 const LONGEST_RECORD: u64 = 8 << 10;

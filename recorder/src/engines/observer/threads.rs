@@ -15,10 +15,10 @@ use ptrec_raw::GapCause;
 
 use super::drainer::CpuDrainer;
 use super::processor::RecordProcessor;
+use super::report::ObserverReport;
 use super::round::Round;
 use super::scope::Scope;
 use super::settings::ObserverSettings;
-use super::tally::Tally;
 use crate::linux::start_worker;
 use crate::output::Output;
 use crate::perf::access::KernelAccess;
@@ -27,18 +27,19 @@ use crate::perf::{Poller, start_writer};
 
 /// A recording through perf events on each CPU that is under way.
 pub struct Observer {
-    shared: Arc<Shared>,
+    shared: Arc<DrainerHandle>,
     drainer: JoinHandle<()>,
     consumers: Consumers,
 }
 
 /// The threads that come after the drainer.
 struct Consumers {
-    processor: JoinHandle<Tally>,
+    processor: JoinHandle<ObserverReport>,
     writer: JoinHandle<()>,
 }
 
-struct Shared {
+/// What the other threads share with the drainer's.
+struct DrainerHandle {
     drainer: Mutex<CpuDrainer>,
     poller: Poller,
     ended: AtomicBool,
@@ -59,7 +60,7 @@ impl Observer {
         }
         let poller = Poller::new()?;
         drainer.register_with(&poller)?;
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(DrainerHandle {
             drainer: Mutex::new(drainer),
             poller,
             ended: AtomicBool::new(false),
@@ -84,15 +85,15 @@ impl Observer {
     }
 
     /// Ends the recording: on purpose, or else leaving gaps with this cause.
-    pub fn finish(self, cause: Option<GapCause>) -> Tally {
+    pub fn finish(self, cause: Option<GapCause>) -> ObserverReport {
         self.shared.drainer.lock().stop();
         self.shared.ended.store(true, Relaxed);
         self.drainer.join().expect("the drainer does not panic");
         self.shared.drainer.lock().last_round(cause);
-        let mut tally = self.consumers.processor.join().expect("the processor does not panic");
+        let mut report = self.consumers.processor.join().expect("the processor does not panic");
         self.consumers.writer.join().expect("the writer does not panic");
-        self.shared.drainer.lock().add_to(&mut tally);
-        tally
+        self.shared.drainer.lock().add_to(&mut report);
+        report
     }
 }
 
@@ -103,7 +104,7 @@ impl Consumers {
         scope: Scope,
         kcore: Option<Kcore>,
         rounds: Receiver<Round>,
-        shared: &Arc<Shared>,
+        shared: &Arc<DrainerHandle>,
         output: &Arc<Output>,
     ) -> Result<Self> {
         let kernel = kcore.map(|kcore| KernelCode::copy(kcore, Arc::clone(output)));
@@ -119,7 +120,7 @@ impl Consumers {
     }
 }
 
-impl Shared {
+impl DrainerHandle {
     fn keep_draining(&self) {
         while !self.ended.load(Relaxed) {
             self.poller.wait_for_round();

@@ -19,7 +19,7 @@ use crate::perf::events::set_filter;
 /// A filter for an address at which no code can be.
 const NOTHING: &str = "filter 0x1/0x1";
 
-pub struct AddressFilter {
+pub struct OnlyFilter {
     pub only: Only,
     most_ranges: u32,
     /// For each address space in which the code has been found, the filter in the kernel's syntax.
@@ -34,7 +34,7 @@ struct SearchedMapping {
     inode: u64,
 }
 
-impl AddressFilter {
+impl OnlyFilter {
     pub fn new(only: Only, most_ranges: u32) -> Result<Self> {
         ensure!(
             most_ranges > 0,

@@ -16,7 +16,7 @@ use ptrec_cli::file_size;
 use ptrec_raw::{Address, EventKind, GapCause, Generation, SpaceId, Tid};
 use rustc_hash::FxHashMap;
 
-use super::address_filter::AddressFilter;
+use super::address_filter::OnlyFilter;
 use super::copier::{self, CopierRequest};
 use super::drainer::Drainer;
 use super::settings::PtSettings;
@@ -34,9 +34,9 @@ use crate::perf::{
 pub struct Pt {
     config: PtConfig,
     budget: RingBudget,
-    filter: Option<AddressFilter>,
+    filter: Option<OnlyFilter>,
     output: Arc<Output>,
-    shared: Arc<Shared>,
+    shared: Arc<DrainerHandle>,
     spaces: FxHashMap<Tid, SpaceId>,
     /// How many recorded threads each address space has.
     threads_in: FxHashMap<SpaceId, usize>,
@@ -49,7 +49,7 @@ pub struct Pt {
 }
 
 /// What the supervisor shares with the drainer's thread.
-struct Shared {
+struct DrainerHandle {
     drainer: Mutex<Drainer>,
     poller: Poller,
     ended: AtomicBool,
@@ -90,7 +90,7 @@ impl Pt {
         let (to_copier, copier) = copier::start(Arc::clone(&output), kernel, to_writer)?;
         let drainer =
             Mutex::new(Drainer::new(clock, text_poke_rings, to_copier, backlog, Arc::clone(&output)));
-        let shared = Arc::new(Shared { drainer, poller, ended: AtomicBool::new(false) });
+        let shared = Arc::new(DrainerHandle { drainer, poller, ended: AtomicBool::new(false) });
         let for_drainer = Arc::clone(&shared);
         Ok(Self {
             config,
@@ -148,7 +148,7 @@ impl Pt {
     }
 }
 
-impl Shared {
+impl DrainerHandle {
     fn keep_draining(&self) {
         loop {
             self.poller.wait_for_round();

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::address_filter::AddressFilter;
+use super::address_filter::OnlyFilter;
 use crate::engines::only::Only;
 use crate::perf::PtConfig;
 
@@ -10,13 +10,13 @@ pub struct PtSettings {
     pub config: PtConfig,
     /// The size of each AUX area, if the user has chosen one.
     pub ring_bytes: Option<u64>,
-    pub(super) filter: Option<AddressFilter>,
+    pub(super) filter: Option<OnlyFilter>,
 }
 
 impl PtSettings {
     /// Fails if `only` is given and the unit has no address filters.
     pub fn new(config: PtConfig, ring_bytes: Option<u64>, only: Option<Only>) -> Result<Self> {
-        let filter = only.map(|only| AddressFilter::new(only, config.pmu.address_ranges)).transpose()?;
+        let filter = only.map(|only| OnlyFilter::new(only, config.pmu.address_ranges)).transpose()?;
         Ok(Self { config, ring_bytes, filter })
     }
 }

@@ -27,7 +27,7 @@ pub const OUTPUT_SHARE: &str = "output";
 
 /// The one command that a guest runs, and its surroundings.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Job {
+pub struct GuestJob {
     pub program: JobProgram,
     pub arguments: Vec<OsString>,
     pub environment: Vec<(OsString, OsString)>,
@@ -58,7 +58,7 @@ pub enum OutputStream {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToGuest {
-    Job(Box<Job>),
+    Job(Box<GuestJob>),
     /// The answer to [`ToHost::WantInput`]. Empty at the end of the input.
     Input(Vec<u8>),
     /// Nobody reads this stream any more.

@@ -13,10 +13,10 @@ use std::os::unix::net::UnixStream;
 use std::sync::mpsc;
 use std::{mem, ptr};
 
-use super::channel::{self, Job, OutputStream, PortSender, ToGuest, ToHost};
+use super::channel::{self, GuestJob, OutputStream, PortSender, ToGuest, ToHost};
 use crate::linux::SignalSet;
 
-/// All but SIGUSR2, which is for ptrec's windows and snapshots, are requests to end.
+/// All but SIGUSR2, which asks for a snapshot, are requests to end.
 const FORWARDED: [i32; 5] = [libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGHUP, libc::SIGUSR2];
 /// After so many requests to end, the guest is taken to hang, and is stopped at once.
 const MOST_REQUESTS_TO_END: u32 = 3;
@@ -29,7 +29,7 @@ pub enum JobOutcome {
 }
 
 /// Sends the job, and relays until it has ended.
-pub fn run(job: Job, port: &mut UnixStream) -> io::Result<JobOutcome> {
+pub fn run(job: GuestJob, port: &mut UnixStream) -> io::Result<JobOutcome> {
     let to_guest = PortSender::new(port.try_clone()?);
     // All that can fail comes first, so that the command either runs to its end or does not start.
     let (announce_job, job_is_sent) = mpsc::channel();

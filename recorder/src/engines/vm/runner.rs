@@ -9,7 +9,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, bail};
 use ptrec_raw::RecordingWriter;
 
-use super::channel::{Job, JobProgram};
+use super::channel::{GuestJob, JobProgram};
 use super::disk::Disk;
 use super::kernel::GuestKernel;
 use super::monitor::Monitor;
@@ -118,7 +118,7 @@ impl GuestRunner {
     }
 
     /// The guest was saved long ago, so the job brings all that a process would inherit from the host.
-    fn job(&self, settings: &JobSettings, output_folder: Option<&Path>) -> Result<Job> {
+    fn job(&self, settings: &JobSettings, output_folder: Option<&Path>) -> Result<GuestJob> {
         let (program, arguments) = match &settings.program {
             GuestProgram::Unrecorded { name, arguments } => {
                 (JobProgram::Other(name.clone()), arguments.clone())
@@ -136,7 +136,7 @@ impl GuestRunner {
             .context("cannot read /dev/urandom")?;
         let umask =
             procfs::Status::ours()?.words("Umask").next().and_then(|text| u32::from_str_radix(text, 8).ok());
-        Ok(Job {
+        Ok(GuestJob {
             program,
             arguments,
             environment: std::env::vars_os().chain(settings.user.variables.clone()).collect(),

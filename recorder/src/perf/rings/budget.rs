@@ -27,7 +27,8 @@ const LARGEST_SHARE: u64 = 16 << 20;
 const PARTS_FOR_FIRST_THREAD: u64 = 4;
 /// Each live thread adds this many parts, because many threads suggest that more will come.
 const PARTS_PER_LIVE_THREAD: u64 = 2;
-/// Each CPU's share is one of this many parts of its due. The others are for its data rings and tracepoints.
+/// The allowance is divided evenly among whole CPUs, and an AUX area gets one part in this many of a CPU's amount. The
+/// rest is left for that CPU's other rings.
 const PARTS_PER_CPU: u64 = 2;
 /// A data ring is smaller than its AUX area by this factor.
 const AUX_BYTES_PER_DATA_BYTE: u64 = 4;

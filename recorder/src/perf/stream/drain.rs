@@ -2,7 +2,8 @@
 //!
 //! The AUX area's head moves only when the driver stops the unit: at a context switch, at the watermark, when the
 //! area is full, and when we disable the event. Each stop also writes a `PERF_RECORD_AUX` into the data ring, in order
-//! with the sideband. A drain reads those records into the [`Timeline`], and then takes the packets up to the last stop.
+//! with the sideband. A drain reads those records into the [`StreamTimeline`], and then takes the packets up
+//! to the last stop.
 //!
 //! When the area is full, the driver stops tracing and does not start again by itself. A drain that finds this marks a
 //! gap, and disables and enables the event. Since the record that says so can itself be lost, a drain also judges by
@@ -17,7 +18,7 @@ use ptrec_raw::{EventKind, GapCause, SpaceId, StreamOffset, Ticks, Tid};
 
 use super::event::PtEvent;
 use super::sideband::{MappingChange, MissedMappings, Rename, Sideband};
-use super::timeline::Timeline;
+use super::timeline::StreamTimeline;
 use super::writer::StreamBatch;
 use crate::linux::tsc;
 use crate::output::StreamOutput;
@@ -42,7 +43,7 @@ pub struct PtStream {
     /// after which all the new program's mappings are read at once.
     pub space: Option<SpaceId>,
     pub event: PtEvent,
-    pub timeline: Timeline,
+    pub timeline: StreamTimeline,
     output: Arc<Mutex<StreamOutput>>,
     /// The packets of the next batch.
     packets: Vec<u8>,
@@ -61,7 +62,7 @@ impl PtStream {
             first_tid: NO_THREAD,
             space: None,
             event,
-            timeline: Timeline::default(),
+            timeline: StreamTimeline::default(),
             output: Arc::new(Mutex::new(output)),
             packets: Vec::new(),
             last_batch: Instant::now(),

@@ -28,7 +28,7 @@ struct PendingSwitchOut {
 
 /// Whether the thread is in a syscall, as far as the samples tell.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum SyscallState {
+enum SyscallPairing {
     #[default]
     Outside,
     /// An entry has been added, and waits for its result.
@@ -38,7 +38,7 @@ enum SyscallState {
 }
 
 #[derive(Default)]
-pub struct Timeline {
+pub struct StreamTimeline {
     events: Vec<Event>,
     /// Where the unit last stopped.
     offset: StreamOffset,
@@ -46,13 +46,13 @@ pub struct Timeline {
     /// must never go back.
     latest: Ticks,
     pending_switch_out: Option<PendingSwitchOut>,
-    syscall: SyscallState,
+    syscall: SyscallPairing,
     last_gap: Option<StreamOffset>,
     /// The result of an exec arrives before the supervisor has seen the new program, and belongs after it.
     in_exec: bool,
 }
 
-impl Timeline {
+impl StreamTimeline {
     /// Where the unit last stopped.
     pub(super) fn offset(&self) -> StreamOffset {
         self.offset
@@ -123,15 +123,15 @@ impl Timeline {
 
     /// Marks a loss of records.
     pub(super) fn events_lost(&mut self, time: Ticks) {
-        self.syscall = SyscallState::Unknown;
+        self.syscall = SyscallPairing::Unknown;
         self.floating(time, EventKind::EventsLost);
     }
 
     /// Takes in a syscall's entry or exit.
     pub(super) fn syscall(&mut self, time: Ticks, call: &SyscallSample) {
         // A syscall that seccomp refuses has only an exit, which then stands for the entry too.
-        if call.result.is_none() || self.syscall == SyscallState::Outside {
-            self.syscall = SyscallState::Inside;
+        if call.result.is_none() || self.syscall == SyscallPairing::Outside {
+            self.syscall = SyscallPairing::Inside;
             self.floating(time, call.entry_event());
         }
         if let Some(result) = call.result
@@ -142,8 +142,8 @@ impl Timeline {
     }
 
     fn end_syscall(&mut self, time: Ticks, result: i64) {
-        if self.syscall == SyscallState::Inside {
-            self.syscall = SyscallState::Outside;
+        if self.syscall == SyscallPairing::Inside {
+            self.syscall = SyscallPairing::Outside;
             self.floating(time, EventKind::SyscallResult(result));
         }
     }
@@ -186,14 +186,14 @@ mod tests {
     }
 
     /// Takes each event's anchor and kind.
-    fn described(timeline: &mut Timeline) -> Vec<(Option<u64>, EventKind)> {
+    fn described(timeline: &mut StreamTimeline) -> Vec<(Option<u64>, EventKind)> {
         let events = timeline.take_events().into_iter();
         events.map(|event| (event.anchor.map(|anchor| anchor.0), event.kind)).collect()
     }
 
     #[test]
     fn a_switch_is_anchored_where_the_unit_then_stops() {
-        let mut timeline = Timeline::default();
+        let mut timeline = StreamTimeline::default();
         timeline.switch_out(Ticks(1), true);
         timeline.unit_stopped(Ticks(2), StreamOffset(500), WHOLE);
         assert_eq!(described(&mut timeline), [(Some(500), EventKind::SwitchOut { preempted: true })]);
@@ -201,7 +201,7 @@ mod tests {
 
     #[test]
     fn a_switch_without_a_stop_is_anchored_by_the_next_event() {
-        let mut timeline = Timeline::default();
+        let mut timeline = StreamTimeline::default();
         timeline.advance_to(StreamOffset(70));
         timeline.switch_out(Ticks(1), false);
         timeline.anchored(Ticks(2), EventKind::SwitchIn { cpu: 1 });
@@ -216,7 +216,7 @@ mod tests {
 
     #[test]
     fn a_stream_that_vmx_keeps_empty_has_one_gap_with_that_cause() {
-        let mut timeline = Timeline::default();
+        let mut timeline = StreamTimeline::default();
         for time in 1..4 {
             timeline.unit_stopped(Ticks(time), StreamOffset(0), AuxFlags { partial: true, ..WHOLE });
         }
@@ -225,7 +225,7 @@ mod tests {
 
     #[test]
     fn each_truncation_after_new_packets_is_one_gap() {
-        let mut timeline = Timeline::default();
+        let mut timeline = StreamTimeline::default();
         for end in [100, 200] {
             timeline.unit_stopped(Ticks(1), StreamOffset(end), AuxFlags { truncated: true, ..WHOLE });
             // The drain that restarts the unit marks the same loss.
@@ -237,7 +237,7 @@ mod tests {
 
     #[test]
     fn neither_time_nor_offset_goes_back() {
-        let mut timeline = Timeline::default();
+        let mut timeline = StreamTimeline::default();
         timeline.advance_to(StreamOffset(90));
         timeline.anchored(Ticks(20), EventKind::SwitchIn { cpu: 0 });
         timeline.advance_to(StreamOffset(80));
@@ -249,7 +249,7 @@ mod tests {
     #[test]
     fn a_syscall_has_one_entry_whether_or_not_seccomp_refused_it() {
         for samples in [&[ENTRY, exit(-1)][..], &[exit(-1)]] {
-            let mut timeline = Timeline::default();
+            let mut timeline = StreamTimeline::default();
             for sample in samples {
                 timeline.syscall(Ticks(1), sample);
             }
@@ -260,7 +260,7 @@ mod tests {
 
     #[test]
     fn an_exit_after_lost_records_is_not_paired_with_an_earlier_entry() {
-        let mut timeline = Timeline::default();
+        let mut timeline = StreamTimeline::default();
         timeline.syscall(Ticks(1), &ENTRY);
         timeline.events_lost(Ticks(2));
         timeline.syscall(Ticks(3), &exit(7));
@@ -269,7 +269,7 @@ mod tests {
 
     #[test]
     fn the_result_of_an_exec_follows_the_new_program() {
-        let mut timeline = Timeline::default();
+        let mut timeline = StreamTimeline::default();
         timeline.syscall(Ticks(1), &ENTRY);
         timeline.exec_began();
         timeline.syscall(Ticks(2), &exit(0));

@@ -21,7 +21,7 @@ pub struct UnwindInfo {
     sections: ExplicitModuleSectionInfo<SectionBytes>,
     segments: Vec<CodeSegment>,
     /// In order of address.
-    functions: Vec<FunctionSymbol>,
+    functions: Vec<LinkedFunction>,
 }
 
 struct CodeSegment {
@@ -29,14 +29,14 @@ struct CodeSegment {
     address: u64,
 }
 
-struct FunctionSymbol {
+struct LinkedFunction {
     addresses: Range<u64>,
     name: String,
 }
 
 /// A file as one region maps it.
 #[derive(Clone, Copy)]
-pub struct MappedFile<'a> {
+pub struct LoadedUnwindInfo<'a> {
     info: &'a UnwindInfo,
     /// How far its code is from the addresses that it was linked for.
     bias: u64,
@@ -84,7 +84,7 @@ impl UnwindInfo {
             .filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.size() > 0)
             .filter_map(|symbol| {
                 let addresses = symbol.address()..symbol.address().checked_add(symbol.size())?;
-                Some(FunctionSymbol { addresses, name: symbol.name().ok()?.to_owned() })
+                Some(LinkedFunction { addresses, name: symbol.name().ok()?.to_owned() })
             })
             .collect();
         // Of a function's names the plainest is kept, such as `write` and not `__libc_write`.
@@ -96,17 +96,17 @@ impl UnwindInfo {
     }
 
     /// `None` if the region holds none of the file's code.
-    pub fn mapped_by(&self, region: &Region) -> Option<MappedFile<'_>> {
+    pub fn mapped_by(&self, region: &Region) -> Option<LoadedUnwindInfo<'_>> {
         let end = region.offset.saturating_add(region.length());
         let overlaps = |offsets: &Range<u64>| offsets.start < end && region.offset < offsets.end;
         let segment = self.segments.iter().find(|segment| overlaps(&segment.file_offsets))?;
         let file_start = region.range.start.0.wrapping_sub(region.offset);
         let segment_start = file_start.wrapping_add(segment.file_offsets.start);
-        Some(MappedFile { info: self, bias: segment_start.wrapping_sub(segment.address) })
+        Some(LoadedUnwindInfo { info: self, bias: segment_start.wrapping_sub(segment.address) })
     }
 }
 
-impl MappedFile<'_> {
+impl LoadedUnwindInfo<'_> {
     /// What the unwinder needs to know about the region.
     pub fn module(self, region: &Region) -> Module<SectionBytes> {
         let sections = self.info.sections.clone();
@@ -133,9 +133,9 @@ mod tests {
         let info = UnwindInfo {
             sections: ExplicitModuleSectionInfo::default(),
             segments: Vec::new(),
-            functions: vec![FunctionSymbol { addresses: 0x100..0x110, name: "f".to_owned() }],
+            functions: vec![LinkedFunction { addresses: 0x100..0x110, name: "f".to_owned() }],
         };
-        let file = MappedFile { info: &info, bias: 0x5000 };
+        let file = LoadedUnwindInfo { info: &info, bias: 0x5000 };
         assert_eq!(file.function(Address(0x510f)).as_deref(), Some("f"));
         assert_eq!(file.function(Address(0x5110)), None);
     }

@@ -12,13 +12,13 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::{Mode, fchmod};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group, wait};
 
-use crate::engines::vm::channel::{self, Job, JobProgram, OutputStream, PortSender, ToGuest, ToHost};
+use crate::engines::vm::channel::{self, GuestJob, JobProgram, OutputStream, PortSender, ToGuest, ToHost};
 
 /// For each [`OutputStream`], whether its reader on the host has gone.
 type ClosedStreams = Arc<[AtomicBool; 2]>;
 
 /// Runs the job to its end, and gives its status as a shell would.
-pub fn run(job: &Job, port: File, to_host: &PortSender) -> Result<i32> {
+pub fn run(job: &GuestJob, port: File, to_host: &PortSender) -> Result<i32> {
     let (stdin, to_stdin) = io::pipe()?;
     let (from_stdout, stdout) = io::pipe()?;
     let (from_stderr, mut stderr) = io::pipe()?;

@@ -15,7 +15,7 @@ use rustix::process::umask;
 use rustix::system::{finit_module, sethostname};
 use rustix::time::{ClockId, Timespec, clock_settime};
 
-use crate::engines::vm::channel::{Job, OUTPUT_SHARE, ROOT_SHARE, WORK_SHARE};
+use crate::engines::vm::channel::{GuestJob, OUTPUT_SHARE, ROOT_SHARE, WORK_SHARE};
 use crate::engines::vm::disk;
 use crate::engines::vm::initramfs::MODULES;
 
@@ -40,7 +40,7 @@ pub fn boot() -> Result<()> {
 }
 
 /// Brings a resumed guest up to date, and enters the job's folder.
-pub fn prepare_for(job: &Job) -> Result<()> {
+pub fn prepare_for(job: &GuestJob) -> Result<()> {
     reseed_random(&job.random_seed)?;
     let time =
         Timespec { tv_sec: job.unix_time.as_secs() as i64, tv_nsec: job.unix_time.subsec_nanos().into() };
@@ -60,7 +60,7 @@ fn reseed_random(seed: &[u8]) -> io::Result<()> {
 }
 
 /// The user's files, under a layer in memory that takes all writes but those to the job's own folders.
-fn enter_users_files(job: &Job) -> Result<()> {
+fn enter_users_files(job: &GuestJob) -> Result<()> {
     // `cache=mmap` lets programs share mappings. In newer kernels it also holds back writes, and then sends the same
     // bytes twice to a file that is open for reading and appending. `directio` stops that, and older kernels ignore it.
     let writable = format!("{NINE_P},cache=mmap,directio");

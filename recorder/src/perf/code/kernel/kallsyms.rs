@@ -13,7 +13,7 @@ use ptrec_raw::Address;
 pub struct Kallsyms(String);
 
 /// One of its lines.
-pub struct KernelSymbol<'a> {
+pub struct KallsymsLine<'a> {
     pub address: Address,
     pub is_code: bool,
     pub name: &'a str,
@@ -33,19 +33,19 @@ impl Kallsyms {
         fs::read_to_string("/proc/kallsyms").map(Self)
     }
 
-    pub fn symbols(&self) -> impl DoubleEndedIterator<Item = KernelSymbol<'_>> {
+    pub fn symbols(&self) -> impl DoubleEndedIterator<Item = KallsymsLine<'_>> {
         self.0.split_inclusive('\n').filter_map(|line| {
             let mut fields = line.split_ascii_whitespace();
             let address = Address(u64::from_str_radix(fields.next()?, 16).ok()?);
             let is_code = matches!(fields.next()?, "t" | "T" | "w" | "W");
             let name = fields.next()?;
             let module = fields.next().map(|module| module.trim_matches(['[', ']']));
-            Some(KernelSymbol { address, is_code, name, module, line })
+            Some(KallsymsLine { address, is_code, name, module, line })
         })
     }
 
     /// The symbols of modules and of generated code, which follow those of the kernel's image.
-    pub fn outside_image(&self) -> impl Iterator<Item = KernelSymbol<'_>> {
+    pub fn outside_image(&self) -> impl Iterator<Item = KallsymsLine<'_>> {
         self.symbols().rev().take_while(|symbol| symbol.module.is_some())
     }
 

@@ -10,7 +10,7 @@ use ptrec_raw::perf::PerfRecord;
 use ptrec_raw::{Address, CodeSource, ImageId, Record, SpaceId, Ticks};
 use ptrec_x86::PAGE_SIZE;
 
-use super::kallsyms::{self, Kallsyms, KernelSymbol, LoadedModule};
+use super::kallsyms::{self, Kallsyms, KallsymsLine, LoadedModule};
 use super::kcore::Kcore;
 use super::pages::{ChangeKind, Difference, PageCopies};
 use crate::linux::tsc;
@@ -77,7 +77,7 @@ impl KernelCodeReport {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Search {
+enum SearchDepth {
     /// It leaves out the pages that had no room for code at the start.
     Routine,
     Thorough,
@@ -192,7 +192,7 @@ impl KernelCode {
         self.pages.insert(text.start, &bytes);
         let kernel = self.keep("kernel", text.start, &bytes);
         self.follow_list(&modules);
-        let found = self.read_module_area(Search::Thorough)?;
+        let found = self.read_module_area(SearchDepth::Thorough)?;
         let module_images = self.copy_modules(&modules, symbols);
         for image in kernel.iter().chain(&module_images) {
             self.log.code(image.range.start, image.whole(), ValidFrom::Start);
@@ -235,20 +235,20 @@ impl KernelCode {
     }
 
     fn try_to_follow(&mut self, events: Vec<(Ticks, KernelCodeEvent)>) -> io::Result<()> {
-        let mut search = Search::Routine;
+        let mut search = SearchDepth::Routine;
         let mut lost_records = false;
         for (time, event) in events {
             match event {
                 KernelCodeEvent::TextPoke { address, bytes } => self.text_poke(address, &bytes, time),
                 KernelCodeEvent::Ksymbol { range, name } => self.ksymbol(range, name)?,
-                KernelCodeEvent::MaybeLoaded => search = Search::Thorough,
+                KernelCodeEvent::MaybeLoaded => search = SearchDepth::Thorough,
                 KernelCodeEvent::RecordsLost => lost_records = true,
             }
         }
         if lost_records {
             self.find_missed_patches()?;
         }
-        if search == Search::Thorough || lost_records || self.searched_at.elapsed() > SEARCH_INTERVAL {
+        if search == SearchDepth::Thorough || lost_records || self.searched_at.elapsed() > SEARCH_INTERVAL {
             self.search(search)?;
         }
         Ok(())
@@ -284,13 +284,13 @@ impl KernelCode {
     }
 
     /// Records how the module area has changed since the search before.
-    fn search(&mut self, wanted: Search) -> io::Result<()> {
+    fn search(&mut self, wanted: SearchDepth) -> io::Result<()> {
         self.report.searches += 1;
         // The list is read twice. Only a module that was live before its memory was read is sure to be complete
         // there, and only the second list has every module that may have changed that memory.
         let before = kallsyms::modules()?;
         let began = tsc::now();
-        let search = if before == self.modules { wanted } else { Search::Thorough };
+        let search = if before == self.modules { wanted } else { SearchDepth::Thorough };
         self.follow_list(&before);
         let differences = self.read_module_area(search)?;
         let after = kallsyms::modules()?;
@@ -314,7 +314,7 @@ impl KernelCode {
         self.modules = before;
         self.last_search = began;
         self.searched_at = Instant::now();
-        if search == Search::Thorough {
+        if search == SearchDepth::Thorough {
             self.last_thorough_search = began;
         }
         Ok(())
@@ -373,7 +373,7 @@ impl KernelCode {
     }
 
     /// Reads the pages that may have changed, until well past the last one in use.
-    fn read_module_area(&mut self, search: Search) -> io::Result<Vec<Difference>> {
+    fn read_module_area(&mut self, search: SearchDepth) -> io::Result<Vec<Difference>> {
         let mut differences = Vec::new();
         let mut next = self.module_area.start;
         // Each pass may find pages in use that move the end further up.
@@ -384,7 +384,7 @@ impl KernelCode {
                 return Ok(differences);
             }
             let may_change = |page: &Address| {
-                !self.steady.contains(page) && (search == Search::Thorough || !self.full.contains(page))
+                !self.steady.contains(page) && (search == SearchDepth::Thorough || !self.full.contains(page))
             };
             let pages: Vec<_> = pages_of(&(next..end)).filter(may_change).collect();
             differences.extend(self.read(pages.into_iter())?);
@@ -445,7 +445,7 @@ impl KernelCode {
     /// Names the functions of a module that the recording's list of symbols lacks. As in that list, each name is
     /// followed by the module's, because another module may come to have the same addresses.
     fn record_names(&self, module: &KernelImage, symbols: &Kallsyms) {
-        let is_its_code = |symbol: &KernelSymbol| symbol.is_code && module.range.contains(&symbol.address);
+        let is_its_code = |symbol: &KallsymsLine| symbol.is_code && module.range.contains(&symbol.address);
         let names: BTreeMap<_, _> =
             symbols.outside_image().filter(is_its_code).map(|symbol| (symbol.address, symbol.name)).collect();
         let ends = names.keys().skip(1).chain([&module.range.end]);

@@ -7,7 +7,7 @@ use ptrec_raw::{Address, ImageId};
 
 /// What a range holds, as far as it takes to tell whether a new mapping changes it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Content {
+pub enum RangeContent {
     /// A file, placed so that its offset 0 would be at `base`.
     File {
         image: ImageId,
@@ -21,7 +21,7 @@ pub enum Content {
 /// What a range held before it was replaced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Past {
-    pub content: Content,
+    pub content: RangeContent,
     /// Whether other content was there before.
     pub is_replacement: bool,
 }
@@ -35,7 +35,7 @@ impl History {
     pub fn replace(
         &mut self,
         range: Range<Address>,
-        content: Content,
+        content: RangeContent,
     ) -> Vec<(Range<Address>, Option<Past>)> {
         if range.is_empty() {
             return Vec::new();
@@ -68,7 +68,7 @@ impl History {
     }
 
     /// Whether any range has this content now.
-    pub fn holds(&self, content: Content) -> bool {
+    pub fn holds(&self, content: RangeContent) -> bool {
         self.0.values().any(|(_, past)| past.content == content)
     }
 }
@@ -80,17 +80,20 @@ mod tests {
     #[test]
     fn only_the_overlap_has_a_past() {
         let mut history = History::default();
-        history.replace(Address(10)..Address(30), Content::Unknown);
+        history.replace(Address(10)..Address(30), RangeContent::Unknown);
         let past = |content, is_replacement| Some(Past { content, is_replacement });
         assert_eq!(
-            history.replace(Address(20)..Address(40), Content::Copied),
-            [(Address(20)..Address(30), past(Content::Unknown, false)), (Address(30)..Address(40), None)]
+            history.replace(Address(20)..Address(40), RangeContent::Copied),
+            [
+                (Address(20)..Address(30), past(RangeContent::Unknown, false)),
+                (Address(30)..Address(40), None)
+            ]
         );
         assert_eq!(
-            history.replace(Address(15)..Address(25), Content::Copied),
+            history.replace(Address(15)..Address(25), RangeContent::Copied),
             [
-                (Address(15)..Address(20), past(Content::Unknown, false)),
-                (Address(20)..Address(25), past(Content::Copied, true))
+                (Address(15)..Address(20), past(RangeContent::Unknown, false)),
+                (Address(20)..Address(25), past(RangeContent::Copied, true))
             ]
         );
     }

@@ -9,7 +9,7 @@ use ptrec_raw::{Address, CodeSource, SpaceId, Ticks, Tid};
 use ptrec_x86::PAGE_SIZE;
 use rustc_hash::FxHashSet;
 
-use super::history::{Content, History, Past};
+use super::history::{History, Past, RangeContent};
 use super::reader::AddressSpaceReader;
 use crate::linux::{Maps, Region, tsc};
 use crate::output::jit_files::{self, Function, Time};
@@ -106,7 +106,7 @@ impl UserCode {
         // A part of the file would not do, because the rest may replace its functions.
         let mut dump = Vec::new();
         if self.jitdump.take().is_none_or(|mut file| file.read_to_end(&mut dump).is_err()) {
-            return self.lost_a_copy || self.history.holds(Content::Unknown);
+            return self.lost_a_copy || self.history.holds(RangeContent::Unknown);
         }
         for function in jit_files::jitdump(&dump) {
             self.record_jitdump_function(&function, clock);
@@ -133,7 +133,7 @@ impl UserCode {
         } else if let Some((image, offset)) = self.image_of(tid, &region) {
             self.record_image(&region, &image, offset, when, breakpoints);
         } else {
-            let parts = self.new_parts(&region.range, Content::Copied, when);
+            let parts = self.new_parts(&region.range, RangeContent::Copied, when);
             let bytes = self.reader.read(&region.range);
             self.hold_copy(region.range, bytes, BytesKind::Generated, parts);
         }
@@ -158,10 +158,10 @@ impl UserCode {
         };
         let start = function.address;
         let length = function.code.len() as u64;
-        for (part, past) in self.history.replace(start..start.plus(length), Content::Copied) {
+        for (part, past) in self.history.replace(start..start.plus(length), RangeContent::Copied) {
             // Unknown bytes were never decoded as anything else, so the first known ones need no time.
             let is_first =
-                matches!(past, None | Some(Past { content: Content::Unknown, is_replacement: false }));
+                matches!(past, None | Some(Past { content: RangeContent::Unknown, is_replacement: false }));
             let valid_from = if is_first { ValidFrom::Start } else { ValidFrom::at(time) };
             let bytes = &function.code[indices_of(&part, start)];
             self.log.bytes(part.start, bytes, BytesKind::Generated, valid_from);
@@ -192,7 +192,7 @@ impl UserCode {
         let range = start..start.plus(region.length().min(in_file.len() as u64));
         let path = region.path.strip_suffix(b" (deleted)").unwrap_or(&region.path);
         let base = Address(start.0.wrapping_sub(offset));
-        let parts = self.new_parts(&range, Content::File { image: image.id, base }, when);
+        let parts = self.new_parts(&range, RangeContent::File { image: image.id, base }, when);
         for part in &parts {
             let source = CodeSource::Image {
                 image: image.id,
@@ -216,18 +216,18 @@ impl UserCode {
             // The patch holds from when its part of the file does, unless that was there before this record.
             let part = parts.iter().find(|part| part.range.contains(&page.start));
             let valid_from = part.map_or(ValidFrom::Change(when), |part| part.valid_from);
-            self.history.replace(page.clone(), Content::Copied);
+            self.history.replace(page.clone(), RangeContent::Copied);
             self.hold_copy(page.clone(), bytes, BytesKind::Patch, vec![NewPart { range: page, valid_from }]);
         }
     }
 
     /// Notes content in the history, and gives the parts of its range where it is new.
-    fn new_parts(&mut self, range: &Range<Address>, content: Content, when: TimeBounds) -> Vec<NewPart> {
+    fn new_parts(&mut self, range: &Range<Address>, content: RangeContent, when: TimeBounds) -> Vec<NewPart> {
         let mut parts = Vec::new();
         for (range, past) in self.history.replace(range.clone(), content) {
             let valid_from = match past {
                 None => ValidFrom::Start,
-                Some(past) if past.content == content && content != Content::Copied => continue,
+                Some(past) if past.content == content && content != RangeContent::Copied => continue,
                 Some(_) => ValidFrom::Change(when),
             };
             parts.push(NewPart { range, valid_from });
@@ -236,7 +236,7 @@ impl UserCode {
     }
 
     fn record_unknown(&mut self, range: &Range<Address>, when: TimeBounds) {
-        let parts = self.new_parts(range, Content::Unknown, when);
+        let parts = self.new_parts(range, RangeContent::Unknown, when);
         self.record_parts_as_unknown(&parts);
     }
 

@@ -4,7 +4,7 @@ use crate::statistics::Statistics;
 
 /// What there is to tell the user at the end.
 #[derive(Default)]
-pub struct Tally {
+pub struct ObserverReport {
     /// How many threads were recorded.
     pub threads: u64,
     /// How often the kernel's records were lost.
