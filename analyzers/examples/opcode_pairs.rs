@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Parser;
-use ptrec_analyzers::{Analyzer, Needs, Place, Selection, Selectors, Stretch, opcode};
+use ptrec_analyzers::{Analyzer, Needs, Selection, Selectors, Stretch, ThreadContext, opcode};
 use ptrec_trace::{EncodingId, Trace};
 
 #[derive(Parser)]
@@ -25,7 +25,7 @@ struct Pairs {
 }
 
 impl Analyzer for Pairs {
-    fn instructions(&mut self, stretch: &Stretch, _: &Place) -> Result<()> {
+    fn instructions(&mut self, stretch: &Stretch, _: &ThreadContext) -> Result<()> {
         for retired in stretch.instructions() {
             let second = retired.instruction.encoding;
             if let Some((number, first)) = self.previous.replace((retired.number, second))
@@ -41,7 +41,7 @@ impl Analyzer for Pairs {
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
     let trace = Trace::open(&arguments.trace)?;
-    let selection = Selection::new(&trace, &arguments.selectors)?;
+    let selection = Selection::new(&trace, &arguments.selectors.progress_bar())?;
 
     let mut totals = HashMap::<[String; 2], u64>::new();
     selection.analyze(

@@ -7,6 +7,16 @@ pub(crate) use ptrec_events::linux::{
 };
 use ptrec_trace::Syscall;
 
+/// The `si_code` of a signal from `kill`.
+const SI_USER: i32 = 0;
+/// The `si_code` of a signal from `raise` or `tgkill`.
+pub(crate) const SI_TKILL: i32 = -6;
+
+/// Linux's names and paths are bytes. Those that are not UTF-8 become U+FFFD.
+pub(crate) fn lossy_text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
 /// A syscall's name, or `syscall_N` if it has none.
 pub(crate) fn call_name(call: Syscall) -> Cow<'static, str> {
     let Some(number) = call.number else { return "unknown".into() };
@@ -19,11 +29,11 @@ pub(crate) fn is_sigreturn(call: Syscall) -> bool {
     call.number.is_some_and(|number| ptrec_events::linux::is_sigreturn(call.abi, number))
 }
 
-/// What a fatal signal's `si_code` says.
+/// What a fatal signal's `si_code` says. Positive codes differ by signal, as `sigaction(2)` lists.
 pub(crate) fn signal_cause(number: u8, code: i32) -> Option<&'static str> {
     Some(match (&*signal_name(number), code) {
-        (_, 0) => "sent by kill",
-        (_, -6) => "sent by raise, abort or tgkill",
+        (_, SI_USER) => "sent by kill",
+        (_, SI_TKILL) => "sent by raise, abort or tgkill",
         ("SIGSEGV", 1) => "address not mapped",
         ("SIGSEGV", 2) => "access not permitted",
         ("SIGSEGV", 0x80) => "general protection fault, such as a non-canonical address",
@@ -38,6 +48,7 @@ pub(crate) fn signal_cause(number: u8, code: i32) -> Option<&'static str> {
 
 /// How many of the six argument registers a syscall reads.
 pub(crate) fn argument_count(name: &str) -> usize {
+    // The syscalls with 0 to 5 arguments. All others are shown with six.
     const BY_COUNT: [&str; 6] = [
         "fork vfork getpid getppid gettid getuid geteuid getgid getegid getpgrp setsid pause sync sched_yield \
          rt_sigreturn restart_syscall",

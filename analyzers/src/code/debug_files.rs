@@ -12,7 +12,7 @@ use ptrec_trace::symbols::Symbols;
 const SYSTEM_FOLDER: &str = "/usr/lib/debug";
 
 /// A debug file that belongs to its module.
-pub(super) struct Found {
+pub(super) struct FoundFile {
     pub bytes: Mmap,
     /// The file with the debug information that it shares with other modules.
     pub supplement: Option<Mmap>,
@@ -25,7 +25,7 @@ pub(super) fn find(
     symbols: &Symbols,
     folders: &[PathBuf],
     mismatched: &mut Vec<PathBuf>,
-) -> Option<Found> {
+) -> Option<FoundFile> {
     let belongs = |bytes: &[u8]| match &symbols.debug_link {
         _ if !symbols.build_id.is_empty() => has_build_id(bytes, &symbols.build_id),
         link => link.as_ref().is_some_and(|(_, crc)| crc32fast::hash(bytes) == *crc),
@@ -34,7 +34,7 @@ pub(super) fn find(
         let Some(bytes) = map(&path) else { continue };
         if belongs(&bytes) {
             let supplement = find_supplement(&path, &bytes, folders);
-            return Some(Found { bytes, supplement, is_system: path.starts_with(SYSTEM_FOLDER) });
+            return Some(FoundFile { bytes, supplement, is_system: path.starts_with(SYSTEM_FOLDER) });
         }
         if folders.iter().any(|folder| path != *folder && path.starts_with(folder)) {
             mismatched.push(path);
@@ -50,15 +50,15 @@ pub(super) fn find_vmlinux(
     build_id: &[u8],
     folders: &[PathBuf],
     mismatched: &mut Vec<PathBuf>,
-) -> Option<Found> {
-    let places = |folder: &Path| [folder.to_owned(), folder.join(SYSTEM_FOLDER.trim_start_matches('/'))];
+) -> Option<FoundFile> {
+    let roots = |folder: &Path| [folder.to_owned(), folder.join(SYSTEM_FOLDER.trim_start_matches('/'))];
     let mut offered = Vec::new();
     for folder in with_system_folder(folders) {
-        for path in places(folder).iter().flat_map(|place| vmlinux_candidates(place, build_id)) {
+        for path in roots(folder).iter().flat_map(|root| vmlinux_candidates(root, build_id)) {
             let Some(bytes) = map(&path) else { continue };
             let is_system = folder == Path::new(SYSTEM_FOLDER);
             if !build_id.is_empty() && has_build_id(&bytes, build_id) {
-                return Some(Found { bytes, supplement: None, is_system });
+                return Some(FoundFile { bytes, supplement: None, is_system });
             }
             if !is_system && is_named_vmlinux(&path) {
                 offered.push(path);
@@ -139,6 +139,6 @@ fn has_build_id(bytes: &[u8], build_id: &[u8]) -> bool {
 #[allow(unsafe_code)]
 fn map(path: &Path) -> Option<Mmap> {
     let file = path.is_file().then(|| File::open(path).ok())??;
-    // SAFETY: linkers and package managers replace debug files, and do not change them in place.
+    // SAFETY: linkers and package managers replace debug files, and do not change them in root.
     unsafe { Mmap::map(&file) }.ok()
 }

@@ -66,6 +66,7 @@ pub(crate) fn category(encoding: &Encoding) -> String {
 }
 
 fn category_of_work(instruction: &Instruction) -> &'static str {
+    // Each category with the beginnings of its mnemonics. The first that fits counts.
     const BY_PREFIX: [(&str, &str); 9] = [
         ("nop", "nop endbr pause"),
         ("stack", "popf push leave enter"),

@@ -1,15 +1,10 @@
 //! Instructions as text.
 
-use capstone::Capstone;
-use capstone::arch::x86::{ArchMode, ArchSyntax};
-use capstone::arch::{BuildsCapstone, BuildsCapstoneSyntax};
 use clap::ValueEnum;
-use iced_x86::{
-    Decoder, DecoderOptions, Formatter, GasFormatter, Instruction, IntelFormatter, MemorySizeOptions,
-};
+use iced_x86::{Decoder, DecoderOptions, Formatter, GasFormatter, IntelFormatter, MemorySizeOptions};
 use ptrec_trace::{Address, Mode};
 
-use super::decode::{UNKNOWN, mnemonic};
+use super::decode::UNKNOWN;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Syntax {
@@ -18,20 +13,21 @@ pub(crate) enum Syntax {
     Att,
 }
 
-/// Capstone writes the text. It lacks the newest instructions and misreads a few, so iced checks it and fills in.
+/// Capstone writes the text, if it is compiled in. It lacks the newest instructions and misreads a few, so iced checks
+/// it and fills in.
 pub(crate) struct Disassembler {
-    intel: Option<Capstone>,
-    att: Option<Capstone>,
+    #[cfg(feature = "capstone")]
+    capstone: Option<checked::CheckedCapstone>,
     fallback: Box<dyn Formatter>,
 }
 
 impl Disassembler {
     pub fn new(syntax: Syntax) -> Self {
-        let capstone = |syntax| Capstone::new().x86().mode(ArchMode::Mode64).syntax(syntax).build().ok();
         let mut fallback: Box<dyn Formatter> = match syntax {
             Syntax::Intel => Box::new(IntelFormatter::new()),
             Syntax::Att => Box::new(GasFormatter::new()),
         };
+        // These bring iced's spelling close to Capstone's.
         let options = fallback.options_mut();
         options.set_hex_prefix("0x");
         options.set_hex_suffix("");
@@ -42,8 +38,11 @@ impl Disassembler {
         options.set_space_after_operand_separator(true);
         options.set_space_between_memory_add_operators(true);
         options.set_memory_size_options(MemorySizeOptions::Always);
-        let att = (syntax == Syntax::Att).then(|| capstone(ArchSyntax::Att)).flatten();
-        Self { intel: capstone(ArchSyntax::Intel), att, fallback }
+        Self {
+            #[cfg(feature = "capstone")]
+            capstone: checked::CheckedCapstone::new(syntax),
+            fallback,
+        }
     }
 
     /// The text of the instruction that begins these bytes.
@@ -52,29 +51,65 @@ impl Disassembler {
         if instruction.is_invalid() {
             return format!("{UNKNOWN} {}", hex::encode(bytes));
         }
-        let checked = (mode == Mode::Bits64).then(|| self.checked_text(bytes, &instruction)).flatten();
-        checked.unwrap_or_else(|| {
-            let mut text = String::new();
-            self.fallback.format(&instruction, &mut text);
-            text
-        })
+        #[cfg(feature = "capstone")]
+        if mode == Mode::Bits64
+            && let Some(text) = self.capstone.as_ref().and_then(|it| it.text(bytes, &instruction))
+        {
+            return text;
+        }
+        let mut text = String::new();
+        self.fallback.format(&instruction, &mut text);
+        text
+    }
+}
+
+#[cfg(feature = "capstone")]
+mod checked {
+    use capstone::Capstone;
+    use capstone::arch::x86::{ArchMode, ArchSyntax};
+    use capstone::arch::{BuildsCapstone, BuildsCapstoneSyntax};
+    use iced_x86::Instruction;
+
+    use super::Syntax;
+    use crate::code::decode::mnemonic;
+
+    /// Capstone for 64-bit code.
+    pub struct CheckedCapstone {
+        /// The check needs Intel's mnemonics, whichever syntax is shown.
+        intel: Capstone,
+        att: Option<Capstone>,
     }
 
-    fn checked_text(&self, bytes: &[u8], expected: &Instruction) -> Option<String> {
-        let read = |capstone: &Capstone| {
-            let found = capstone.disasm_count(bytes, expected.ip(), 1).ok()?;
-            let found = found.first().filter(|found| found.len() == expected.len())?;
-            Some((found.mnemonic()?.to_owned(), found.op_str()?.to_owned()))
-        };
-        let intel = read(self.intel.as_ref()?)?;
-        let name = intel.0.rsplit(' ').next()?;
-        let agrees = name == mnemonic(expected) || name == "movabs";
-        let (name, operands) = agrees.then(|| self.att.as_ref().map_or(Some(intel), read))??;
-        Some(format!("{name} {operands}").trim_end().to_owned())
+    impl CheckedCapstone {
+        pub fn new(syntax: Syntax) -> Option<Self> {
+            let build = |syntax| Capstone::new().x86().mode(ArchMode::Mode64).syntax(syntax).build().ok();
+            let att = if syntax == Syntax::Att { build(ArchSyntax::Att) } else { None };
+            Some(Self { intel: build(ArchSyntax::Intel)?, att })
+        }
+
+        /// `None` unless Capstone finds the length and the mnemonic that iced did.
+        pub fn text(&self, bytes: &[u8], expected: &Instruction) -> Option<String> {
+            let read = |capstone: &Capstone| {
+                let found = capstone.disasm_count(bytes, expected.ip(), 1).ok()?;
+                let found = found.first().filter(|found| found.len() == expected.len())?;
+                Some((found.mnemonic()?.to_owned(), found.op_str()?.to_owned()))
+            };
+            let (mut name, mut operands) = read(&self.intel)?;
+            // Capstone's mnemonic begins with any prefixes, and it calls a `mov` with 64 bits of data `movabs`.
+            let without_prefixes = name.rsplit(' ').next()?;
+            if without_prefixes != mnemonic(expected) && without_prefixes != "movabs" {
+                return None;
+            }
+            if let Some(att) = &self.att {
+                (name, operands) = read(att)?;
+            }
+            Some(format!("{name} {operands}").trim_end().to_owned())
+        }
     }
 }
 
 #[cfg(test)]
+#[cfg(feature = "capstone")]
 mod tests {
     use super::*;
 

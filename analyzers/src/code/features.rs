@@ -1,9 +1,8 @@
 //! The CPU features that an encoding needs, and the x86-64 levels of the System V ABI.
 
-use std::fmt;
-
 use iced_x86::{CpuidFeature, Mnemonic};
 use ptrec_trace::{Encoding, Mode};
+use ptrec_x86::Level;
 
 use super::decode::{UNKNOWN, decode};
 
@@ -11,42 +10,17 @@ const BASE: &str = "x86-64";
 const LAHF: &str = "lahf_lm";
 
 /// The features that each level adds. The later forms of `xsave` are counted with it.
-const LEVELS: [&str; 4] = [
-    "x86-64 cmov cx8 fpu fxsr mmx syscall sse sse2 cpuid tsc clfsh msr rdpmc sep",
-    "cmpxchg16b lahf_lm popcnt sse3 sse4_1 sse4_2 ssse3",
-    "avx avx2 bmi1 bmi2 f16c fma lzcnt movbe xsave xsavec xsaveopt",
-    "avx512f avx512bw avx512cd avx512dq avx512vl",
+const LEVELS: [(Level, &str); 4] = [
+    (Level::V1, "x86-64 cmov cx8 fpu fxsr mmx syscall sse sse2 cpuid tsc clfsh msr rdpmc sep"),
+    (Level::V2, "cmpxchg16b lahf_lm popcnt sse3 sse4_1 sse4_2 ssse3"),
+    (Level::V3, "avx avx2 bmi1 bmi2 f16c fma lzcnt movbe xsave xsavec xsaveopt"),
+    (Level::V4, "avx512f avx512bw avx512cd avx512dq avx512vl"),
 ];
 
-/// 1 to 4.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Level(u8);
-
-impl Level {
-    pub const BASELINE: Self = Self(1);
-
-    pub fn parse(text: &str) -> Result<Self, String> {
-        let text = squeezed(text);
-        match text.strip_prefix("x8664").unwrap_or(&text).trim_start_matches('v') {
-            "" | "1" if !text.is_empty() => Ok(Self(1)),
-            "2" => Ok(Self(2)),
-            "3" => Ok(Self(3)),
-            "4" => Ok(Self(4)),
-            _ => Err("expected x86-64-v1, x86-64-v2, x86-64-v3 or x86-64-v4".to_owned()),
-        }
-    }
-
-    /// The level that promises a feature, if any does.
-    pub fn of(feature: &str) -> Option<Self> {
-        let index = LEVELS.iter().position(|level| level.split(' ').any(|known| known == feature))?;
-        Some(Self(index as u8 + 1))
-    }
-}
-
-impl fmt::Display for Level {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "x86-64-v{}", self.0)
-    }
+/// The level that promises a feature, if any does.
+pub(crate) fn level_of(feature: &str) -> Option<Level> {
+    let (level, _) = LEVELS.iter().find(|(_, features)| features.split(' ').any(|known| known == feature))?;
+    Some(*level)
 }
 
 /// What an encoding asks of the CPU.
@@ -65,6 +39,7 @@ pub(crate) fn demand(encoding: &Encoding) -> Demand {
         return Demand { features: vec![UNKNOWN.to_owned()], is_optional: false };
     };
     let mut features: Vec<String> = instruction.cpuid_features().iter().copied().map(name).collect();
+    // The first 64-bit CPUs lacked these two in 64-bit mode only.
     if matches!(instruction.mnemonic(), Lahf | Sahf) && encoding.mode == Mode::Bits64 {
         features = vec![LAHF.to_owned()];
     }
@@ -73,6 +48,7 @@ pub(crate) fn demand(encoding: &Encoding) -> Demand {
     }
     features.sort();
     features.dedup();
+    // Older CPUs run these as `nop`, and `tzcnt` as `bsf`.
     let optional = [Endbr32, Endbr64, Rdsspd, Rdsspq, Tzcnt, Prefetchw, Prefetchit0, Prefetchit1, Cldemote];
     Demand { features, is_optional: optional.contains(&instruction.mnemonic()) }
 }
@@ -93,7 +69,7 @@ pub(crate) fn names() -> Vec<String> {
 }
 
 /// A name without its case and separators, so that `SSE4.1` and `AVX-512F` match.
-pub(crate) fn squeezed(name: &str) -> String {
+pub(crate) fn normalized(name: &str) -> String {
     name.to_lowercase().replace(['-', '_', '.', ' '], "")
 }
 
@@ -105,7 +81,7 @@ mod tests {
     #[test]
     fn every_feature_of_a_level_is_one_that_an_encoding_can_need() {
         let known = names();
-        for feature in LEVELS.iter().flat_map(|level| level.split(' ')) {
+        for feature in LEVELS.iter().flat_map(|(_, features)| features.split(' ')) {
             assert!(known.iter().any(|name| name == feature), "{feature}");
         }
     }
@@ -121,14 +97,5 @@ mod tests {
             Demand { features: vec!["lzcnt".into()], is_optional: false }
         );
         assert_eq!(demand(&encoding("62f17d28fcc1")).features, ["avx512bw", "avx512f", "avx512vl"]);
-    }
-
-    #[test]
-    fn levels_read_the_same_however_they_are_typed() {
-        for text in ["x86-64-v2", "X86_64_V2", "v2", "2"] {
-            assert_eq!(Level::parse(text), Ok(Level(2)));
-        }
-        assert_eq!(Level::parse("x86-64"), Ok(Level::BASELINE));
-        assert!(Level::parse("x86-64-v5").is_err());
     }
 }

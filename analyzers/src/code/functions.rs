@@ -1,4 +1,9 @@
 //! Which function each instruction belongs to.
+//!
+//! A trace has a module for each mapping, so a library that ten processes loaded is ten modules. Reports want one row
+//! for each function, so modules of one file share an `Image`, and a function is a symbol of an image. Only functions
+//! that ran get an id. Walks ask about every run of instructions, so the answers are worked out once, into tables by
+//! instruction.
 
 use std::path::PathBuf;
 use std::sync::OnceLock;
@@ -10,7 +15,6 @@ use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::{Image, thunks};
-use crate::stack::Landing;
 
 /// The dynamic loader's code between a PLT stub and its function's first call.
 const LAZY_BINDER: &str = "_dl_runtime_resolve";
@@ -22,7 +26,12 @@ pub struct FunctionId(u32);
 impl FunctionId {
     pub(crate) const NONE: Self = Self(u32::MAX);
 
-    /// Its place in [`Functions::all`], for a table of your own.
+    #[cfg(test)]
+    pub(crate) const fn from_index(index: u32) -> Self {
+        Self(index)
+    }
+
+    /// Its index in [`Functions::all`], for a table of your own.
     pub const fn index(self) -> usize {
         self.0 as usize
     }
@@ -44,9 +53,19 @@ pub struct Function {
     pub machine: MachineId,
     /// Whether it only leads on to other code, as a PLT stub or a thunk does.
     pub(crate) is_trampoline: bool,
+    /// An index into [`Functions::images`].
     pub(crate) image: usize,
     /// Its index in the image's symbols.
     pub(crate) symbol: Option<usize>,
+}
+
+/// Where in its function an instruction lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum FunctionPosition {
+    Entry,
+    Inside,
+    /// No symbol says where this code's functions begin.
+    Unknown,
 }
 
 /// The names of a trace's code.
@@ -55,7 +74,7 @@ pub struct Functions<'t> {
     images: Vec<Image>,
     image_of_module: Vec<usize>,
     functions: Vec<Function>,
-    of_instruction: Vec<(FunctionId, Landing)>,
+    of_instruction: Vec<(FunctionId, FunctionPosition)>,
     /// For each instruction, how many in the table from it on belong to its function.
     extents: Vec<u32>,
     /// The first instruction of each block, or `None` where different code ran at that address.
@@ -64,7 +83,8 @@ pub struct Functions<'t> {
 
 impl<'t> Functions<'t> {
     pub(crate) fn load(trace: &'t Trace, debug_folders: &[PathBuf]) -> Result<Self> {
-        let (mut distinct, mut known) = (Vec::<&Module>::new(), FxHashMap::default());
+        let mut distinct = Vec::<&Module>::new();
+        let mut known = FxHashMap::default();
         let image_of = |module: &'t Module| {
             let key = (module.symbols, &module.path, module.machine);
             *known.entry(key).or_insert_with(|| {
@@ -88,12 +108,14 @@ impl<'t> Functions<'t> {
         for (function, is_thunk) in functions.functions.iter_mut().zip(thunks) {
             function.is_trampoline |= is_thunk;
         }
-        let stretches = functions.of_instruction.chunk_by(|a, b| a.0 == b.0);
-        functions.extents = stretches.flat_map(|stretch| (1..=stretch.len() as u32).rev()).collect();
+        let of_one_function = functions.of_instruction.chunk_by(|(a, _), (b, _)| a == b);
+        functions.extents =
+            of_one_function.flat_map(|instructions| (1..=instructions.len() as u32).rev()).collect();
         Ok(functions)
     }
 
     fn assign_instructions(&mut self) {
+        // By image and symbol. The symbol of a `name.cold` has the id of `name`.
         let mut ids = FxHashMap::default();
         let mut hot_parts = FxHashMap::default();
         for instruction in self.trace.instructions() {
@@ -110,14 +132,14 @@ impl<'t> Functions<'t> {
                 ids.insert((index, symbol), id);
                 id
             });
-            let landing = match self.functions[id.index()].symbol {
+            let position = match self.functions[id.index()].symbol {
                 Some(symbol) if self.images[index].symbols.functions[symbol].start == address => {
-                    Landing::Entry
+                    FunctionPosition::Entry
                 }
-                Some(_) => Landing::Inside,
-                None => Landing::Unknown,
+                Some(_) => FunctionPosition::Inside,
+                None => FunctionPosition::Unknown,
             };
-            self.of_instruction.push((id, landing));
+            self.of_instruction.push((id, position));
         }
     }
 
@@ -126,11 +148,11 @@ impl<'t> Functions<'t> {
         let name = symbol.map_or_else(|| format!("{}@?", image.name), |symbol| image.function_name(symbol));
         let is_stub = symbol.is_some_and(|symbol| image.symbols.functions[symbol].is_stub);
         let is_trampoline = is_stub || name.starts_with(LAZY_BINDER);
-        let (id, module) = (FunctionId(self.functions.len() as u32), image.name.clone());
+        let id = FunctionId(self.functions.len() as u32);
         self.functions.push(Function {
             id,
             name,
-            module,
+            module: image.name.clone(),
             is_kernel,
             machine: image.machine,
             is_trampoline,
@@ -146,29 +168,54 @@ impl<'t> Functions<'t> {
     }
 
     /// One function.
+    ///
+    /// # Panics
+    ///
+    /// May panic if the id is another trace's.
     pub fn get(&self, id: FunctionId) -> &Function {
         &self.functions[id.index()]
     }
 
-    /// The function that holds an instruction.
+    /// The id of the function that holds an instruction.
+    ///
+    /// # Panics
+    ///
+    /// May panic if the id is another trace's.
     #[inline]
     pub fn of(&self, instruction: InstructionId) -> FunctionId {
         self.of_instruction[instruction.index()].0
     }
 
-    /// An instruction's place, as `function+0x12` or else `module+0x1234`.
+    /// The function that holds an instruction, with its name and module.
+    ///
+    /// # Panics
+    ///
+    /// May panic if the id is another trace's.
+    pub fn containing(&self, instruction: InstructionId) -> &Function {
+        self.get(self.of(instruction))
+    }
+
+    /// Where an instruction lies, as `function+0x12` or else `module+0x1234`.
+    ///
+    /// # Panics
+    ///
+    /// May panic if the instruction is another trace's.
     pub fn symbol(&self, instruction: &Instruction) -> String {
         let (image, address) = self.image_at(instruction);
         image.symbol_at(address).unwrap_or_else(|| format!("{}+{:#x}", image.name, address.0))
     }
 
     /// An instruction's `file:line`, followed by the calls that it was inlined by.
+    ///
+    /// # Panics
+    ///
+    /// May panic if the instruction is another trace's.
     pub fn source_line(&self, instruction: &Instruction) -> Option<String> {
         let (image, address) = self.image_at(instruction);
         image.line_at(address)
     }
 
-    pub(crate) fn landing(&self, instruction: InstructionId) -> Landing {
+    pub(crate) fn position(&self, instruction: InstructionId) -> FunctionPosition {
         self.of_instruction[instruction.index()].1
     }
 
@@ -206,13 +253,16 @@ impl<'t> Functions<'t> {
         nearby.or_else(ran_there)
     }
 
+    /// The instruction that began a block at this address, unless different functions did.
     fn block_at(&self, address: Address) -> Option<InstructionId> {
         let index = self.by_address.get_or_init(|| {
             let mut index = FxHashMap::default();
             for id in (0..self.trace.block_count() as u32).map(|block| self.trace.block_start(BlockId(block)))
             {
-                let entry = index.entry(self.trace.instruction(id).address).or_insert(Some(id));
-                entry.take_if(|other| self.of(*other) != self.of(id));
+                let known = index.entry(self.trace.instruction(id).address).or_insert(Some(id));
+                if known.is_some_and(|other| self.of(other) != self.of(id)) {
+                    *known = None;
+                }
             }
             index
         });

@@ -1,6 +1,5 @@
 //! One file's symbols, wherever it was loaded.
 
-use std::borrow::Cow;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -9,9 +8,9 @@ use std::sync::OnceLock;
 use anyhow::Result;
 use ptrec_symbols::{DebugFile, KERNEL_IMAGE};
 use ptrec_trace::symbols::{LinkAddress, Position, Source, Symbols};
-use ptrec_trace::{MachineId, Module, Trace};
+use ptrec_trace::{MachineId, Module, Trace, demangle};
 
-use super::debug_files::{self, Found};
+use super::debug_files::{self, FoundFile};
 
 /// What all the modules that were mapped from one file share.
 pub(crate) struct Image {
@@ -25,7 +24,7 @@ pub(crate) struct Image {
     /// Files that the user offered for it, and that come from another build.
     mismatched: Vec<PathBuf>,
     is_kernel_image: bool,
-    debug_file: Option<Found>,
+    debug_file: Option<FoundFile>,
     separate_source: OnceLock<Source>,
 }
 
@@ -73,7 +72,9 @@ impl Image {
     /// Warnings about debug files that could not be used.
     pub(super) fn warnings(&self) -> impl Iterator<Item = String> {
         self.mismatched.iter().map(|path| {
-            let (path, name, build_id) = (path.display(), &self.name, &self.symbols.build_id);
+            let path = path.display();
+            let name = &self.name;
+            let build_id = &self.symbols.build_id;
             if build_id.is_empty() && self.is_kernel_image {
                 return format!("{path} is ignored, because the trace does not have the kernel's build-id");
             }
@@ -119,11 +120,4 @@ impl Image {
         });
         Some(std::iter::once(text(line.position)).chain(inlined).collect())
     }
-}
-
-/// A Rust or C++ name as its source has it.
-pub(crate) fn demangle(name: &str) -> Cow<'_, str> {
-    // Without its prefix, a C function named `f` would read as the type `float`.
-    let is_mangled = name.starts_with("_Z") || name.starts_with("_R");
-    if is_mangled { addr2line::demangle_auto(name.into(), None) } else { name.into() }
 }

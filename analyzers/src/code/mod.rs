@@ -12,6 +12,7 @@ mod tracepoints;
 pub use decode::opcode;
 pub(crate) use decode::{UNKNOWN, category, decode, form};
 pub(crate) use disassemble::{Disassembler, Syntax};
+pub(crate) use functions::FunctionPosition;
 pub use functions::{Function, FunctionId, Functions};
-pub(crate) use image::{Image, demangle};
+pub(crate) use image::Image;
 pub(crate) use tracepoints::Tracepoints;

@@ -11,8 +11,7 @@ use iced_x86::{Mnemonic, OpKind, Register};
 use ptrec_trace::{Address, Encoding, Flow, Instruction, InstructionId, ModuleId, Trace};
 use rustc_hash::FxHashMap;
 
-use super::{FunctionId, Functions, decode};
-use crate::stack::Landing;
+use super::{FunctionId, FunctionPosition, Functions, decode};
 
 /// The registers in which a user's function gets its arguments. A jump through one is that function's own work.
 const ARGUMENTS: [Register; 6] =
@@ -34,7 +33,8 @@ enum Role {
 
 /// What the instructions that ran say about one function.
 #[derive(Clone, Copy, Default)]
-struct Evidence {
+struct Observations {
+    /// Whether it ran an instruction that no thunk has.
     works: bool,
     was_entered: bool,
     calls: bool,
@@ -46,7 +46,7 @@ struct Evidence {
     jumped_to_by: [Option<FunctionId>; 2],
 }
 
-impl Evidence {
+impl Observations {
     /// Without its first instruction, what ran may be just the end of an ordinary function.
     fn only_branches(&self) -> bool {
         self.was_entered && !self.works
@@ -58,9 +58,9 @@ impl Evidence {
 }
 
 /// Code at an address. The kernel's modules share one address space, and each user module has its own.
-type Location = (Option<ModuleId>, Address);
+type CodeAddress = (Option<ModuleId>, Address);
 
-fn location(from: &Instruction, address: Address) -> Location {
+fn code_address(from: &Instruction, address: Address) -> CodeAddress {
     ((!address.is_kernel()).then_some(from.module), address)
 }
 
@@ -68,10 +68,10 @@ fn location(from: &Instruction, address: Address) -> Location {
 pub(super) fn find(trace: &Trace, functions: &Functions) -> Vec<bool> {
     let roles: Vec<Role> = trace.encodings().iter().map(role).collect();
     let all = || (0..).map(InstructionId).zip(trace.instructions());
-    let mut evidence = vec![Evidence::default(); functions.all().len()];
+    let mut observed = vec![Observations::default(); functions.all().len()];
     for (id, instruction) in all() {
-        let of_function = &mut evidence[functions.of(id).index()];
-        of_function.was_entered |= functions.landing(id) == Landing::Entry;
+        let of_function = &mut observed[functions.of(id).index()];
+        of_function.was_entered |= functions.position(id) == FunctionPosition::Entry;
         match roles[instruction.encoding.index()] {
             Role::Neutral | Role::DropsReturnAddress => {}
             Role::Call => of_function.calls = true,
@@ -85,39 +85,41 @@ pub(super) fn find(trace: &Trace, functions: &Functions) -> Vec<bool> {
         }
     }
 
-    // Few functions are left, so only their instructions need an index.
-    let candidates: FxHashMap<Location, InstructionId> = all()
-        .filter(|(id, _)| evidence[functions.of(*id).index()].only_branches())
-        .map(|(id, instruction)| (location(instruction, instruction.address), id))
+    // The second pass looks at who branches to whom. Few functions are still candidates, so only their instructions
+    // need an index.
+    let candidates: FxHashMap<CodeAddress, InstructionId> = all()
+        .filter(|(id, _)| observed[functions.of(*id).index()].only_branches())
+        .map(|(id, instruction)| (code_address(instruction, instruction.address), id))
         .collect();
     for (id, instruction) in all() {
         let Some(target) = instruction.direct_target() else { continue };
-        let Some(&target) = candidates.get(&location(instruction, target)) else { continue };
-        let (from, to) = (functions.of(id), functions.of(target));
+        let Some(&target) = candidates.get(&code_address(instruction, target)) else { continue };
+        let from = functions.of(id);
+        let to = functions.of(target);
         let target_role = roles[trace.instruction(target).encoding.index()];
         if instruction.flow == Flow::Call {
-            evidence[to.index()].is_called |= from != to;
+            observed[to.index()].is_called |= from != to;
             if target_role == Role::DropsReturnAddress {
-                evidence[from.index()].drops_return_address = true;
-                evidence[to.index()].drops_return_address = true;
+                observed[from.index()].drops_return_address = true;
+                observed[to.index()].drops_return_address = true;
             }
         } else if from != to {
-            let jumpers = &mut evidence[to.index()].jumped_to_by;
+            let jumpers = &mut observed[to.index()].jumped_to_by;
             if jumpers[0] != Some(from) {
                 *jumpers = [Some(from), jumpers[0]];
             }
         }
     }
 
-    let is_return_thunk = |it: &Evidence| {
+    let is_return_thunk = |it: &Observations| {
         let is_shared = match it.jumped_to_by {
             [Some(_), Some(_)] => true,
-            [Some(only), None] => evidence[only.index()].forwards(),
+            [Some(only), None] => observed[only.index()].forwards(),
             [None, _] => false,
         };
         it.only_branches() && it.returns && !it.calls && !it.is_called && is_shared
     };
-    evidence.iter().map(|it| it.forwards() || is_return_thunk(it)).collect()
+    observed.iter().map(|it| it.forwards() || is_return_thunk(it)).collect()
 }
 
 fn role(encoding: &Encoding) -> Role {

@@ -37,7 +37,8 @@ impl Tracepoints {
     pub fn fields(&self, hit: &TracepointHit) -> (serde_json::Value, serde_json::Value) {
         let number =
             |number: i128| i64::try_from(number).map_or_else(|_| json!(number as u64), |it| json!(it));
-        let (mut texts, mut values) = (Map::new(), Map::new());
+        let mut texts = Map::new();
+        let mut values = Map::new();
         if let Some(tracepoint) = self.of(hit) {
             for (field, value) in tracepoint.values(&hit.data) {
                 texts.insert(field.name.clone(), tracepoint.text(field, &value, hit).into());

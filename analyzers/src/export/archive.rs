@@ -62,7 +62,7 @@ impl Write for QuietFile {
         if let Some(errors) = &self.errors
             && let Err(error) = self.file.write_all_at(bytes, self.position)
         {
-            // Nobody listens if the archive is being dropped.
+            // The receiver is gone if the archive is being dropped.
             errors.send(error).ok();
             self.errors = None;
         }

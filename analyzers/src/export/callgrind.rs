@@ -7,7 +7,7 @@ use anyhow::Result;
 use ptrec_cli::printable;
 use rustc_hash::FxHashMap;
 
-use crate::reports::profile::{Profile, Tally};
+use crate::analysis::profile::{FunctionCost, Profile};
 use crate::{FunctionId, Selection};
 
 const NO_FILE: &str = "???";
@@ -26,41 +26,53 @@ impl<'a> Names<'a> {
     }
 }
 
+/// What the file says about one function.
+#[derive(Default)]
+struct FunctionEntry<'a> {
+    /// Its own instructions, by file and line.
+    lines: BTreeMap<(&'a str, u32), u64>,
+    callees: BTreeMap<FunctionId, FunctionCost>,
+}
+
 pub(super) fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
-    let (trace, functions, counts) = (selection.trace(), selection.functions()?, selection.counts()?);
+    let trace = selection.trace();
+    let functions = selection.functions()?;
+    let counts = selection.counts()?;
     let position = |image: usize, address| {
         let source = functions.images()[image].source();
         source
             .line_at(address)
             .map_or((NO_FILE, 0), |line| (&*source.files[line.position.file as usize], line.position.line))
     };
-    let home = |id: FunctionId| {
+    let definition = |id: FunctionId| {
         let function = functions.get(id);
         let start = |symbol: usize| functions.images()[function.image].symbols.functions[symbol].start;
         function.symbol.map_or((NO_FILE, 0), |symbol| position(function.image, start(symbol)))
     };
-    type Costs<'a> = (BTreeMap<(&'a str, u32), u64>, BTreeMap<FunctionId, Tally>);
-    let mut costs = BTreeMap::<FunctionId, Costs>::new();
+    let mut costs = BTreeMap::<FunctionId, FunctionEntry>::new();
     for (id, count) in counts.executed() {
         let (image, address) = functions.link(trace.instruction(id).module, trace.instruction(id).address);
-        *costs.entry(functions.of(id)).or_default().0.entry(position(image, address)).or_default() += count;
+        *costs.entry(functions.of(id)).or_default().lines.entry(position(image, address)).or_default() +=
+            count;
     }
-    for ((caller, callee), tally) in Profile::of(selection, true)?.edges {
-        if tally.total.instructions > 0
-            && selection.counts_function(caller)
-            && selection.counts_function(callee)
+    for ((caller, callee), cost) in Profile::with_edges(selection)?.edges {
+        if cost.total.instructions > 0
+            && selection.filter.code.counts_function(caller)
+            && selection.filter.code.counts_function(callee)
         {
-            costs.entry(caller).or_default().1.insert(callee, tally);
+            costs.entry(caller).or_default().callees.insert(callee, cost);
         }
     }
 
     let command = String::from_utf8_lossy(&trace.info().command.join(&b' ')).into_owned();
     writeln!(out, "# callgrind format\nversion: 1\ncreator: ptreport\ncmd: {}", printable(&command))?;
     writeln!(out, "positions: line\nevents: Ir\nsummary: {}", counts.total())?;
-    let [mut modules, mut files, mut names] = <[Names; 3]>::default();
+    let mut modules = Names::default();
+    let mut files = Names::default();
+    let mut names = Names::default();
     let path = |id: FunctionId| &*functions.images()[functions.get(id).image].path;
-    for (id, (lines, callees)) in costs {
-        let (own_file, own_line) = home(id);
+    for (id, FunctionEntry { lines, callees }) in costs {
+        let (own_file, own_line) = definition(id);
         writeln!(
             out,
             "\nob={}\nfl={}\nfn={}",
@@ -68,8 +80,8 @@ pub(super) fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
             files.mention(own_file),
             names.mention(&functions.get(id).name)
         )?;
-        for (callee, tally) in callees {
-            let (file, line) = home(callee);
+        for (callee, cost) in callees {
+            let (file, line) = definition(callee);
             writeln!(
                 out,
                 "cob={}\ncfi={}\ncfn={}",
@@ -78,11 +90,13 @@ pub(super) fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
                 names.mention(&functions.get(callee).name)
             )?;
             // With no calls, readers would take the cost for the caller's own.
-            writeln!(out, "calls={} {line}\n{own_line} {}", tally.calls.max(1), tally.total.instructions)?;
+            writeln!(out, "calls={} {line}\n{own_line} {}", cost.calls.max(1), cost.total.instructions)?;
         }
         let mut current = own_file;
         for ((file, line), count) in lines {
-            if std::mem::replace(&mut current, file) != file {
+            // Inlined code may come from another file.
+            if file != current {
+                current = file;
                 writeln!(out, "fi={}", files.mention(file))?;
             }
             writeln!(out, "{line} {count}")?;

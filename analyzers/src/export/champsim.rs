@@ -1,4 +1,12 @@
 //! ChampSim's trace: 64 bytes an instruction, for one thread.
+//!
+//! | Bytes | ChampSim's `input_instr` |
+//! |---|---|
+//! | 0-7 | `ip` |
+//! | 8, 9 | `is_branch`, `branch_taken` |
+//! | 10-11 | `destination_registers` |
+//! | 12-15 | `source_registers` |
+//! | 16-63 | the addresses of two stores and four loads, which stay 0 |
 
 use std::io::Write;
 use std::path::Path;
@@ -7,12 +15,12 @@ use anyhow::{Result, bail, ensure};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use iced_x86::{InstructionInfoFactory, OpAccess, Register};
-use ptrec_cli::progress_bar;
 use ptrec_trace::{Encoding, Flow};
 
 use crate::code::decode;
 use crate::output::write_file;
-use crate::{Analyzer, Needs, Place, Selection, Stretch};
+use crate::parallel::Progress;
+use crate::{Analyzer, Needs, Selection, Stretch, ThreadContext};
 
 // ChampSim tells the kinds of branch apart by how they use these three.
 const STACK_POINTER: u8 = 6;
@@ -21,7 +29,9 @@ const INSTRUCTION_POINTER: u8 = 26;
 /// Stands for the memory operand of an indirect branch that names no register.
 const SOME_REGISTER: u8 = 1;
 
-/// Bytes 8 to 15 of a record: is it a branch, was it taken, two registers written and four read.
+const BATCH_RECORDS: usize = 1 << 12;
+
+/// Bytes 8 to 15 of a record. All but `branch_taken` depend only on the encoding.
 type Shape = [u8; 8];
 
 pub(super) fn write(selection: &Selection, path: &Path) -> Result<()> {
@@ -37,10 +47,9 @@ pub(super) fn write(selection: &Selection, path: &Path) -> Result<()> {
     );
     let shapes: Vec<Shape> = selection.trace().encodings().iter().map(shape).collect();
     let window = selection.window(thread.id);
-    let progress = progress_bar("Exporting", window.end - window.start);
+    let progress = selection.filter.progress("Exporting", window.end - window.start);
     let walk = |out: &mut dyn Write| {
-        let mut writer =
-            Writer { shapes: &shapes, batch: Vec::new(), out, advanced: &|count| progress.inc(count) };
+        let mut writer = Writer { shapes: &shapes, batch: Vec::new(), out, progress: &progress };
         selection.walk(thread, Needs::Threads, &mut writer)?;
         writer.flush()
     };
@@ -58,38 +67,40 @@ struct Writer<'a> {
     shapes: &'a [Shape],
     batch: Vec<[u8; 64]>,
     out: &'a mut dyn Write,
-    advanced: &'a dyn Fn(u64),
+    progress: &'a Progress,
 }
 
 impl Writer<'_> {
     fn flush(&mut self) -> Result<()> {
         self.out.write_all(self.batch.as_flattened())?;
-        (self.advanced)(self.batch.len() as u64);
+        self.progress.advance(self.batch.len() as u64);
         self.batch.clear();
         Ok(())
     }
 }
 
 impl Analyzer for Writer<'_> {
-    fn instructions(&mut self, stretch: &Stretch, _: &Place) -> Result<()> {
+    fn instructions(&mut self, stretch: &Stretch, _: &ThreadContext) -> Result<()> {
         stretch.instructions().try_for_each(|retired| {
             let mut record = [0; 64];
             record[..8].copy_from_slice(&retired.instruction.address.0.to_le_bytes());
             record[8..16].copy_from_slice(&self.shapes[retired.instruction.encoding.index()]);
             record[9] = record[8] & u8::from(retired.taken);
             self.batch.push(record);
-            if self.batch.len() < 1 << 12 { Ok(()) } else { self.flush() }
+            if self.batch.len() < BATCH_RECORDS { Ok(()) } else { self.flush() }
         })
     }
 }
 
 fn shape(encoding: &Encoding) -> Shape {
-    let (mut written, mut read) = registers(encoding);
+    let (written, read) = registers(encoding);
     let others: Vec<u8> =
         read.iter().copied().filter(|it| ![STACK_POINTER, FLAGS].contains(it)).take(2).collect();
     let target = if others.is_empty() { vec![SOME_REGISTER] } else { others };
-    let (jumps, calls) = (vec![INSTRUCTION_POINTER], vec![INSTRUCTION_POINTER, STACK_POINTER]);
-    (written, read) = match encoding.flow {
+    let jumps = vec![INSTRUCTION_POINTER];
+    let calls = vec![INSTRUCTION_POINTER, STACK_POINTER];
+    // A branch must use exactly the registers by which ChampSim knows its kind.
+    let (written, read) = match encoding.flow {
         Flow::Jump => (jumps, Vec::new()),
         Flow::IndirectJump => (jumps, target),
         Flow::Conditional => (jumps, vec![INSTRUCTION_POINTER, FLAGS]),
@@ -100,16 +111,21 @@ fn shape(encoding: &Encoding) -> Shape {
     };
     let mut shape = [0; 8];
     shape[0] = written.contains(&INSTRUCTION_POINTER).into();
-    shape[2..4].iter_mut().zip(written).for_each(|(slot, register)| *slot = register);
-    shape[4..].iter_mut().zip(read).for_each(|(slot, register)| *slot = register);
+    for (slot, register) in shape[2..4].iter_mut().zip(written) {
+        *slot = register;
+    }
+    for (slot, register) in shape[4..].iter_mut().zip(read) {
+        *slot = register;
+    }
     shape
 }
 
 /// The registers that an instruction writes and reads.
 fn registers(encoding: &Encoding) -> (Vec<u8>, Vec<u8>) {
-    let Some(instruction) = decode(encoding) else { return Default::default() };
+    let Some(instruction) = decode(encoding) else { return (Vec::new(), Vec::new()) };
     let mut factory = InstructionInfoFactory::new();
     let used = factory.info(&instruction).used_registers();
+    // Any other register goes by iced's number, which for a full register lies above ChampSim's special ones.
     let number = |register: Register| match register.full_register() {
         Register::RSP => Some(STACK_POINTER),
         other => Some(other as u8)

@@ -13,15 +13,16 @@ use anyhow::{Result, ensure};
 use ptrec_cli::{counted, printable};
 
 use crate::Selection;
+use crate::analysis::coverage::{BranchCoverage, Coverage, FileCoverage, NO_LINES};
+use crate::filter::without_clone_suffix;
 use crate::output::write_file;
-use crate::reports::coverage::{Branch, Coverage, File, NO_LINES};
-use crate::select::without_clone_suffix;
 
 /// Returns a note on what had to be left out.
 pub(super) fn write(selection: &Selection, path: &Path) -> Result<Option<String>> {
     let coverage = Coverage::of(selection)?;
     ensure!(!coverage.files.is_empty(), NO_LINES);
-    let (mut omitted_functions, mut omitted_branches) = (0, 0);
+    let mut omitted_functions = 0;
+    let mut omitted_branches = 0;
     write_file(path, |out| {
         for (path, file) in &coverage.files {
             let mut functions = functions(file);
@@ -45,32 +46,32 @@ pub(super) fn write(selection: &Selection, path: &Path) -> Result<Option<String>
 }
 
 #[derive(Clone, Copy)]
-struct Function {
+struct LcovFunction {
     line: u32,
     entries: u64,
 }
 
 /// A file's functions, by name. As in gcov, a function has run if a copy of it that was inlined has.
-fn functions(file: &File) -> BTreeMap<String, Function> {
+fn functions(file: &FileCoverage) -> BTreeMap<String, LcovFunction> {
     // A comma would end the name.
     let lcov_name = |name| printable(without_clone_suffix(name)).replace(',', ";");
     let mut functions = BTreeMap::new();
     for copy in &file.functions {
         let function =
-            functions.entry(lcov_name(&copy.name)).or_insert(Function { line: copy.line, entries: 0 });
+            functions.entry(lcov_name(&copy.name)).or_insert(LcovFunction { line: copy.line, entries: 0 });
         function.line = function.line.min(copy.line);
         // A selection can begin in the middle of a call.
         function.entries += copy.entries.max(copy.has_run.into());
     }
     for (name, &line) in &file.inlined {
-        let function = functions.entry(lcov_name(name)).or_insert(Function { line, entries: 0 });
+        let function = functions.entry(lcov_name(name)).or_insert(LcovFunction { line, entries: 0 });
         function.entries = function.entries.max(file.lines.get(&line).copied().unwrap_or(0));
     }
     functions
 }
 
 /// Removes the functions that lcov would find in contradiction with the lines, and counts those that never ran.
-fn omit_contradicted(functions: &mut BTreeMap<String, Function>, file: &File) -> u64 {
+fn omit_contradicted(functions: &mut BTreeMap<String, LcovFunction>, file: &FileCoverage) -> u64 {
     // lcov takes the functions that begin on one line for copies of one, and a lambda's lines for its parent's.
     let others = functions.iter().filter(|(name, _)| !name.contains("{lambda("));
     let mut is_hit_by_line: BTreeMap<u32, bool> =
@@ -88,14 +89,14 @@ fn omit_contradicted(functions: &mut BTreeMap<String, Function>, file: &File) ->
             omitted_lines.insert(start);
         }
     }
-    let is_omitted = |function: &Function| omitted_lines.contains(&function.line);
+    let is_omitted = |function: &LcovFunction| omitted_lines.contains(&function.line);
     let count = functions.values().filter(|function| is_omitted(function) && function.entries == 0).count();
     functions.retain(|_, function| !is_omitted(function));
     count as u64
 }
 
 /// A file's branches, without those on a line that ran while none of its branches did.
-fn branches<'a>(file: &'a File) -> Vec<&'a Branch> {
+fn branches<'a>(file: &'a FileCoverage) -> Vec<&'a BranchCoverage> {
     let evaluated = file.branches.iter().filter(|branch| branch.taken + branch.not_taken > 0);
     let evaluated_lines: BTreeSet<u32> = evaluated.map(|branch| branch.line).collect();
     let agrees = |line: u32| evaluated_lines.contains(&line) || file.lines.get(&line) == Some(&0);
@@ -105,9 +106,9 @@ fn branches<'a>(file: &'a File) -> Vec<&'a Branch> {
 fn write_record(
     out: &mut dyn Write,
     path: &str,
-    file: &File,
-    functions: &BTreeMap<String, Function>,
-    branches: &[&Branch],
+    file: &FileCoverage,
+    functions: &BTreeMap<String, LcovFunction>,
+    branches: &[&BranchCoverage],
 ) -> Result<()> {
     writeln!(out, "TN:\nSF:{}", printable(path))?;
     functions.iter().try_for_each(|(name, function)| writeln!(out, "FN:{},{name}", function.line))?;

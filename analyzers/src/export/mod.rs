@@ -1,23 +1,32 @@
 //! Writes what other tools read.
+//!
+//! To add a format, write a module with a function `write`, and give it a variant of `ExportFormat` and an arm in
+//! `write` below. An export that needs a large crate is a cargo feature. `--to` knows its name in every build, and says
+//! if it is compiled out.
 
+#[cfg(feature = "drmemtrace")]
 mod archive;
 mod callgrind;
 mod champsim;
+#[cfg(feature = "drmemtrace")]
 mod drmemtrace;
 mod folded;
 mod lcov;
+#[cfg(feature = "parquet")]
 mod parquet;
+#[cfg(feature = "perf")]
 mod perf;
 mod perfetto;
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::{Args, ValueEnum};
 
 use crate::Selection;
-use crate::output::{Report, protect, write_file};
-use crate::stack::Minimum;
+use crate::analysis::calls::Minimum;
+use crate::output::{Report, ensure_not_the_trace, write_file};
+use crate::reports::interface::{CommonOptions, Reads, ReportKind, Reporter, Writes};
 
 const NO_DATA: &str =
     "a trace has no data addresses, so only studies of branches and instruction fetch are meaningful";
@@ -27,7 +36,7 @@ const NO_DATA: &str =
 pub struct Options {
     /// The format to write
     #[arg(long, value_enum, value_name = "FORMAT", ignore_case = true)]
-    to: Target,
+    to: ExportFormat,
     /// The file to write, or - for standard output; for drmemtrace and parquet, a folder
     #[arg(short, long, value_name = "PATH")]
     output: PathBuf,
@@ -41,15 +50,25 @@ pub struct Options {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(3..=7))]
     format_version: Option<u64>,
     /// parquet: the trace's name in the data set [default: a hash of the trace]
-    #[arg(long, value_name = "ID", value_parser = parquet::parse_trace_id)]
+    #[arg(long, value_name = "ID", value_parser = parse_trace_id)]
     trace_id: Option<String>,
     /// parquet: add the table of runs, which holds every instruction in order and is large
     #[arg(long)]
     runs: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum Target {
+impl Reporter for Options {
+    fn kind(&self) -> ReportKind {
+        ReportKind::new(Reads::Instructions, Writes::Export)
+    }
+
+    fn run(&self, selection: &Selection, _: &CommonOptions) -> Result<Report> {
+        write(selection, self)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum ExportFormat {
     /// For DynamoRIO's tools and the simulators built on them
     Drmemtrace,
     /// For ChampSim; compressed if the name ends in .gz
@@ -68,33 +87,57 @@ enum Target {
     Parquet,
 }
 
-pub fn write(selection: &Selection, options: &Options) -> Result<Report> {
-    let Options { to, output, min, placeholder_data, format_version, trace_id, runs } = options;
-    ensure!(min.is_none() || *to == Target::Perfetto, "--min is only for --to perfetto");
-    let has_drmemtrace_options = *placeholder_data || format_version.is_some();
-    ensure!(
-        !has_drmemtrace_options || *to == Target::Drmemtrace,
-        "--placeholder-data and --format-version are only for --to drmemtrace"
-    );
-    let has_parquet_options = trace_id.is_some() || *runs;
-    ensure!(
-        !has_parquet_options || *to == Target::Parquet,
-        "--trace-id and --runs are only for --to parquet"
-    );
-    protect(selection.trace(), output)?;
-    let mut notes = Vec::new();
-    match to {
-        Target::Drmemtrace => {
-            notes.extend(drmemtrace::write(selection, output, *format_version, *placeholder_data)?)
-        }
-        Target::Champsim => champsim::write(selection, output)?,
-        Target::Perf => notes = perf::write(selection, output)?,
-        Target::Parquet => notes.extend(parquet::write(selection, output, trace_id.as_deref(), *runs)?),
-        Target::Perfetto => write_file(output, |out| perfetto::write(selection, *min, out))?,
-        Target::Callgrind => write_file(output, |out| callgrind::write(selection, out))?,
-        Target::Folded => write_file(output, |out| folded::write(selection, out))?,
-        Target::Lcov => notes.extend(lcov::write(selection, output)?),
+/// The id becomes the name of a partition's folder, in which readers would unescape or misread other characters.
+fn parse_trace_id(text: &str) -> Result<String, String> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    let is_valid = text.starts_with(|c: char| c.is_ascii_alphabetic()) && text.chars().all(is_plain);
+    is_valid
+        .then(|| text.to_owned())
+        .ok_or("expected a letter, and then letters, digits, -, _ or .".to_owned())
+}
+
+impl Options {
+    fn refuse_options_of_other_formats(&self) -> Result<()> {
+        ensure!(self.min.is_none() || self.to == ExportFormat::Perfetto, "--min is only for --to perfetto");
+        let has_drmemtrace_options = self.placeholder_data || self.format_version.is_some();
+        ensure!(
+            !has_drmemtrace_options || self.to == ExportFormat::Drmemtrace,
+            "--placeholder-data and --format-version are only for --to drmemtrace"
+        );
+        let has_parquet_options = self.trace_id.is_some() || self.runs;
+        ensure!(
+            !has_parquet_options || self.to == ExportFormat::Parquet,
+            "--trace-id and --runs are only for --to parquet"
+        );
+        Ok(())
     }
-    notes.extend(matches!(to, Target::Drmemtrace | Target::Champsim).then(|| NO_DATA.to_owned()));
+}
+
+fn write(selection: &Selection, options: &Options) -> Result<Report> {
+    options.refuse_options_of_other_formats()?;
+    let output = &options.output;
+    ensure_not_the_trace(selection.trace(), output)?;
+    let mut notes = Vec::new();
+    match options.to {
+        ExportFormat::Callgrind => write_file(output, |out| callgrind::write(selection, out))?,
+        ExportFormat::Champsim => champsim::write(selection, output)?,
+        ExportFormat::Folded => write_file(output, |out| folded::write(selection, out))?,
+        ExportFormat::Lcov => notes.extend(lcov::write(selection, output)?),
+        ExportFormat::Perfetto => write_file(output, |out| perfetto::write(selection, options.min, out))?,
+        #[cfg(feature = "drmemtrace")]
+        ExportFormat::Drmemtrace => notes.extend(drmemtrace::write(selection, options)?),
+        #[cfg(feature = "parquet")]
+        ExportFormat::Parquet => notes.extend(parquet::write(selection, options)?),
+        #[cfg(feature = "perf")]
+        ExportFormat::Perf => notes.extend(perf::write(selection, output)?),
+        #[allow(unreachable_patterns, reason = "with all features, no format is left")]
+        missing @ (ExportFormat::Drmemtrace | ExportFormat::Parquet | ExportFormat::Perf) => {
+            let name = format!("{missing:?}").to_lowercase();
+            bail!("this ptreport cannot write --to {name}; build ptrec-analyzers with its feature `{name}`");
+        }
+    }
+    if matches!(options.to, ExportFormat::Drmemtrace | ExportFormat::Champsim) {
+        notes.push(NO_DATA.to_owned());
+    }
     Ok(Report::printed(notes))
 }

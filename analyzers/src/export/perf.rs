@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use ptrec_convert::export_perf;
+use ptrec_trace::TRACE_FILE;
 use rustc_hash::FxHashSet;
 
 use crate::Selection;
@@ -12,7 +13,7 @@ use crate::output::{replace_file, write_file};
 
 pub(super) fn write(selection: &Selection, path: &Path) -> Result<Vec<String>> {
     ensure!(
-        selection.has_whole_threads(),
+        selection.filter.accepts_whole_threads(),
         "--to perf copies whole threads' packets, so choose them with --pid or --tid, and leave out the other selectors"
     );
     ensure!(
@@ -20,7 +21,7 @@ pub(super) fn write(selection: &Selection, path: &Path) -> Result<Vec<String>> {
         "--to perf writes generated code beside its output, so -o must name a file"
     );
     let trace = std::path::absolute(selection.trace().path())?;
-    let folder = trace.parent().filter(|_| trace.ends_with("trace.itr")).context(
+    let folder = trace.parent().filter(|_| trace.ends_with(TRACE_FILE)).context(
         "--to perf needs the recording; name the folder that ptrec wrote, with its trace.itr in it",
     )?;
     let mut code_path = std::path::absolute(path)?.into_os_string();

@@ -3,12 +3,12 @@
 use std::io::Write;
 
 use anyhow::Result;
-use ptrec_cli::progress_bar;
-use ptrec_trace::Thread;
+use ptrec_trace::{Thread, Time};
 
-use crate::Selection;
-use crate::stack::{CallLimits, Happening, Minimum};
+use crate::analysis::calls::{CallEntry, CallLimits, EntryKind, Minimum, list_calls};
+use crate::linux::lossy_text;
 use crate::time::{Clock, Cost, origin};
+use crate::{FunctionId, Selection};
 
 /// Field numbers and values from Perfetto's `trace_packet.proto` and the files that it includes.
 mod field {
@@ -44,6 +44,10 @@ mod field {
     pub const ANNOTATION_NAME: u64 = 10;
 }
 
+/// Protobuf's wire types.
+const VARINT: u64 = 0;
+const LENGTH_DELIMITED: u64 = 2;
+
 /// A protobuf message.
 #[derive(Default)]
 struct Message(Vec<u8>);
@@ -58,8 +62,12 @@ impl Message {
         self
     }
 
+    fn tag(self, field: u64, wire_type: u64) -> Self {
+        self.varint(field << 3 | wire_type)
+    }
+
     fn number(self, field: u64, value: u64) -> Self {
-        self.varint(field << 3).varint(value)
+        self.tag(field, VARINT).varint(value)
     }
 
     fn text(self, field: u64, text: &str) -> Self {
@@ -67,107 +75,124 @@ impl Message {
     }
 
     fn message(self, field: u64, inner: Self) -> Self {
-        let mut outer = self.varint(field << 3 | 2).varint(inner.0.len() as u64);
+        let mut outer = self.tag(field, LENGTH_DELIMITED).varint(inner.0.len() as u64);
         outer.0.extend(inner.0);
         outer
     }
 }
 
-fn new() -> Message {
-    Message::default()
-}
-
 fn write_packet(out: &mut dyn Write, flags: u64, packet: Message) -> Result<()> {
     let packet = packet.number(field::SEQUENCE, 1).number(field::SEQUENCE_FLAGS, flags);
-    Ok(out.write_all(&new().message(field::PACKET, packet).0)?)
-}
-
-fn write_event(out: &mut dyn Write, thread: &Thread, time: u64, kind: u64, event: Message) -> Result<()> {
-    let event = event.number(field::EVENT_TYPE, kind).number(field::EVENT_TRACK, track(thread));
-    write_packet(
-        out,
-        field::NEEDS_STATE,
-        new().number(field::TIMESTAMP, time).message(field::TRACK_EVENT, event),
-    )
-}
-
-fn track(thread: &Thread) -> u64 {
-    u64::from(thread.id.0) + 1
+    Ok(out.write_all(&Message::default().message(field::PACKET, packet).0)?)
 }
 
 /// A call whose end has not been written yet.
-struct Slice {
+struct OpenSlice {
     start: u64,
     end: u64,
     /// The cost of the thread's selected instructions before it.
     spent: Cost,
 }
 
-pub(super) fn write(selection: &Selection, minimum: Option<Minimum>, out: &mut dyn Write) -> Result<()> {
-    let (trace, functions) = (selection.trace(), selection.functions()?);
-    let (has_clock, origin) = (Clock::of(trace)?.exists(), origin(trace)?.0);
-    let names = functions.all().iter().fold(new(), |names, function| {
-        let name = new()
-            .number(field::NAME_ID, function.id.index() as u64 + 1)
-            .text(field::NAME_TEXT, &function.name);
-        names.message(field::EVENT_NAMES, name)
-    });
-    write_packet(out, field::STATE_CLEARED, new().message(field::INTERNED_DATA, names))?;
+/// Writes one thread's track.
+struct Track<'a> {
+    out: &'a mut dyn Write,
+    uuid: u64,
+    /// When the trace began. Without a clock this is `None`, and an instruction counts as a nanosecond.
+    origin: Option<Time>,
+    /// Outermost first.
+    open: Vec<OpenSlice>,
+    /// How much earlier than its true time the latest slice is shown. Events move with it.
+    shift: u64,
+}
 
-    let progress = progress_bar("Exporting", selection.threads().count() as u64);
-    for thread in selection.threads() {
-        let description = new()
+impl<'a> Track<'a> {
+    fn begin(out: &'a mut dyn Write, thread: &Thread, origin: Option<Time>) -> Result<Self> {
+        let uuid = u64::from(thread.id.0) + 1;
+        let about_thread = Message::default()
             .number(field::THREAD_PID, thread.pid.0.cast_unsigned().into())
             .number(field::THREAD_TID, thread.tid.0.cast_unsigned().into())
-            .text(field::THREAD_NAME, &String::from_utf8_lossy(&thread.name));
-        let description =
-            new().number(field::TRACK_UUID, track(thread)).message(field::TRACK_THREAD, description);
-        write_packet(out, field::NEEDS_STATE, new().message(field::TRACK_DESCRIPTOR, description))?;
+            .text(field::THREAD_NAME, &lossy_text(&thread.name));
+        let track =
+            Message::default().number(field::TRACK_UUID, uuid).message(field::TRACK_THREAD, about_thread);
+        write_packet(out, field::NEEDS_STATE, Message::default().message(field::TRACK_DESCRIPTOR, track))?;
+        Ok(Self { out, uuid, origin, open: Vec::new(), shift: 0 })
+    }
 
-        let mut open: Vec<Slice> = Vec::new();
-        // How much earlier than its true time the latest slice is shown.
-        let mut advance = 0;
-        let length = |cost: Cost| if has_clock { cost.elapsed } else { cost.instructions };
-        selection.list_calls(thread, CallLimits { levels: None, minimum }, &mut |entry| {
-            let time = if has_clock { entry.time.0.saturating_sub(origin) } else { entry.number };
-            match entry.what {
-                Happening::Call { function, cost, .. } => {
-                    for slice in open.drain(entry.depth.min(open.len())..).rev() {
-                        write_event(out, thread, slice.end, field::SLICE_END, new())?;
-                    }
-                    // A slice is as long as its selected instructions took. Its callees must fit in it, so they move
-                    // up by the time of whatever was left out before them.
-                    let limit = open.last().map_or(u64::MAX, |caller| caller.end);
-                    let in_caller =
-                        |caller: &Slice| caller.start.saturating_add(length(entry.spent - caller.spent));
-                    let start = open.last().map_or(time, in_caller).min(limit);
-                    advance = time.saturating_sub(start);
-                    open.push(Slice {
-                        start,
-                        end: limit.min(start.saturating_add(length(cost))),
-                        spent: entry.spent,
-                    });
-                    let count = new()
-                        .text(field::ANNOTATION_NAME, "instructions")
-                        .number(field::ANNOTATION_NUMBER, cost.instructions);
-                    let event = new()
-                        .number(field::EVENT_NAME_ID, function.index() as u64 + 1)
-                        .message(field::EVENT_ANNOTATION, count);
-                    write_event(out, thread, start, field::SLICE_BEGIN, event)
-                }
-                Happening::Event(text) | Happening::Gap(text) => write_event(
-                    out,
-                    thread,
-                    time.saturating_sub(advance),
-                    field::INSTANT,
-                    new().text(field::EVENT_NAME, &text),
-                ),
+    fn add(&mut self, entry: &CallEntry) -> Result<()> {
+        let time = self.origin.map_or(entry.number, |origin| entry.time.0.saturating_sub(origin.0));
+        match &entry.kind {
+            EntryKind::Call { function, cost, .. } => {
+                self.end_slices_from(entry.depth)?;
+                let slice = self.fit(time, entry.spent, *cost);
+                let start = slice.start;
+                self.shift = time.saturating_sub(start);
+                self.open.push(slice);
+                let count = Message::default()
+                    .text(field::ANNOTATION_NAME, "instructions")
+                    .number(field::ANNOTATION_NUMBER, cost.instructions);
+                let event = Message::default()
+                    .number(field::EVENT_NAME_ID, name_id(*function))
+                    .message(field::EVENT_ANNOTATION, count);
+                self.write_event(start, field::SLICE_BEGIN, event)
             }
-        })?;
-        open.iter()
-            .rev()
-            .try_for_each(|slice| write_event(out, thread, slice.end, field::SLICE_END, new()))?;
-        progress.inc(1);
+            EntryKind::Event(text) | EntryKind::Gap(text) => {
+                let event = Message::default().text(field::EVENT_NAME, text);
+                self.write_event(time.saturating_sub(self.shift), field::INSTANT, event)
+            }
+        }
+    }
+
+    /// A slice is as long as its selected instructions took. Its callees must fit in it, so they move up by the time of
+    /// whatever was left out before them.
+    fn fit(&self, time: u64, spent: Cost, cost: Cost) -> OpenSlice {
+        let length = |cost: Cost| if self.origin.is_some() { cost.elapsed } else { cost.instructions };
+        let Some(caller) = self.open.last() else {
+            return OpenSlice { start: time, end: time.saturating_add(length(cost)), spent };
+        };
+        let start = caller.start.saturating_add(length(spent - caller.spent)).min(caller.end);
+        OpenSlice { start, end: start.saturating_add(length(cost)).min(caller.end), spent }
+    }
+
+    fn end_slices_from(&mut self, depth: usize) -> Result<()> {
+        while self.open.len() > depth
+            && let Some(slice) = self.open.pop()
+        {
+            self.write_event(slice.end, field::SLICE_END, Message::default())?;
+        }
+        Ok(())
+    }
+
+    fn write_event(&mut self, time: u64, kind: u64, event: Message) -> Result<()> {
+        let event = event.number(field::EVENT_TYPE, kind).number(field::EVENT_TRACK, self.uuid);
+        let packet = Message::default().number(field::TIMESTAMP, time).message(field::TRACK_EVENT, event);
+        write_packet(self.out, field::NEEDS_STATE, packet)
+    }
+}
+
+/// The first packet has each function's name, and slices refer to it by this id. Perfetto reserves 0.
+fn name_id(function: FunctionId) -> u64 {
+    function.index() as u64 + 1
+}
+
+pub(super) fn write(selection: &Selection, minimum: Option<Minimum>, out: &mut dyn Write) -> Result<()> {
+    let mut names = Message::default();
+    for function in selection.functions()?.all() {
+        let name = Message::default()
+            .number(field::NAME_ID, name_id(function.id))
+            .text(field::NAME_TEXT, &function.name);
+        names = names.message(field::EVENT_NAMES, name);
+    }
+    let has_clock = Clock::of(selection.trace())?.exists();
+    let origin = has_clock.then_some(origin(selection.trace())?);
+    write_packet(out, field::STATE_CLEARED, Message::default().message(field::INTERNED_DATA, names))?;
+
+    let progress = selection.filter.progress("Exporting", selection.threads().count() as u64);
+    for thread in selection.threads() {
+        let mut track = Track::begin(out, thread, origin)?;
+        list_calls(selection, thread, CallLimits { levels: None, minimum }, &mut |entry| track.add(&entry))?;
+        track.end_slices_from(0)?;
+        progress.advance(1);
     }
     Ok(())
 }

@@ -1,6 +1,13 @@
 //! Reports as text, JSON and CSV.
+//!
+//! Most reports fill in a `Report` and leave the format to this module. Those whose length grows with the trace print
+//! as they go, through `listing` or `write_record`.
+//!
+//! Names come from the traced program, which may be hostile. So every way out escapes control characters.
 
+pub(crate) mod listing;
 mod table;
+mod times;
 
 use std::borrow::Cow;
 use std::io::{self, BufWriter, IsTerminal, StdoutLock, Write};
@@ -11,9 +18,13 @@ use clap::ValueEnum;
 use ptrec_cli::printable;
 use serde_json::{Map, Value};
 
-use crate::walk::RecorderShare;
+use crate::analysis::RecorderShare;
 pub(crate) use ptrec_cli::{counted, create_private, replace_file, replace_folder, write_file};
 pub(crate) use table::{Column, Table};
+
+/// The parameters of the terminal's escape sequence "select graphic rendition".
+const BOLD: &str = "1";
+const CYAN: &str = "36";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Format {
@@ -55,14 +66,21 @@ impl Report {
     }
 
     /// What is left to say after output that was written as it came.
-    pub fn printed(notes: impl IntoIterator<Item = String>) -> Self {
-        Self { notes: notes.into_iter().collect(), is_printed: true, ..Self::default() }
+    pub fn printed(notes: Vec<String>) -> Self {
+        Self { notes, is_printed: true, ..Self::default() }
     }
 
     #[must_use]
     pub fn with(mut self, table: Table) -> Self {
         self.tables.push(table);
         self
+    }
+
+    /// Keeps only the first rows of each table.
+    pub fn shorten(&mut self, rows: usize) {
+        for table in &mut self.tables {
+            table.shorten(rows);
+        }
     }
 
     pub fn to_json(&self) -> Value {
@@ -77,7 +95,7 @@ impl Report {
     pub fn print(&self, format: Format) -> Result<()> {
         let mut out = stdout();
         match format {
-            Format::Json => writeln!(out, "{}", inert_json(format!("{:#}", self.to_json())))?,
+            Format::Json => writeln!(out, "{}", escape_controls(format!("{:#}", self.to_json())))?,
             Format::Csv => self.tables.first().map_or(Ok(()), |table| table.write_csv(&mut out))?,
             Format::Text => self.write_text(&mut out, Style::of_stdout())?,
         }
@@ -120,11 +138,11 @@ impl Style {
     }
 
     pub fn bold(self, text: &str) -> Cow<'_, str> {
-        self.paint("1", text)
+        self.paint(BOLD, text)
     }
 
     pub fn accent(self, text: &str) -> Cow<'_, str> {
-        self.paint("36", text)
+        self.paint(CYAN, text)
     }
 
     fn paint<'a>(self, code: &str, text: &'a str) -> Cow<'a, str> {
@@ -136,8 +154,9 @@ pub(crate) fn stdout() -> BufWriter<StdoutLock<'static>> {
     BufWriter::with_capacity(1 << 16, io::stdout().lock())
 }
 
-/// JSON may hold some control characters as they are, and it is read on terminals too.
-pub(crate) fn inert_json(json: String) -> String {
+/// JSON allows DEL and the control characters beyond ASCII unescaped. It is read on terminals too, so this escapes
+/// them.
+pub(crate) fn escape_controls(json: String) -> String {
     let is_unsafe = |c: char| c >= '\x7f' && matches!(printable(c.encode_utf8(&mut [0; 4])), Cow::Owned(_));
     if json.is_ascii() && !json.contains('\x7f') {
         return json;
@@ -160,7 +179,7 @@ pub(crate) fn csv_field(value: &Value) -> String {
     }
 }
 
-/// Writes one CSV line. Its errors stay I/O errors, so that a closed pipe is known for one.
+/// Writes one CSV line. It goes through memory, since `csv` would wrap the error by which a closed pipe is known.
 pub(crate) fn write_csv_line(
     out: &mut impl Write,
     fields: impl IntoIterator<Item: AsRef<[u8]>>,
@@ -180,7 +199,7 @@ pub(crate) fn write_record(
 ) -> io::Result<()> {
     match format {
         Format::Csv => write_csv_line(out, columns.iter().map(|&key| csv_field(&record[key]))),
-        _ => writeln!(out, "{}", inert_json(record.to_string())),
+        _ => writeln!(out, "{}", escape_controls(record.to_string())),
     }
 }
 
@@ -206,7 +225,7 @@ pub(crate) fn duration(nanoseconds: u64) -> String {
 }
 
 /// Refuses an output path that would replace the input.
-pub(crate) fn protect(trace: &ptrec_trace::Trace, output: &Path) -> Result<()> {
+pub(crate) fn ensure_not_the_trace(trace: &ptrec_trace::Trace, output: &Path) -> Result<()> {
     let is_same =
         output.canonicalize().is_ok_and(|output| trace.path().canonicalize().is_ok_and(|it| it == output));
     ensure!(!is_same, "{} is the trace itself; name another file", output.display());

@@ -12,60 +12,64 @@ const BAR_WIDTH: usize = 16;
 const WIDEST_PADDING: usize = 56;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+enum ColumnKind {
     Text,
-    /// Text of any length, which text tables put last, and the first such column last of all.
+    /// Text of any length. Text tables move such columns to the right, the first one furthest, where a long name
+    /// shifts nothing.
     Name,
     /// A number that names something, so it has no separators.
     Id,
     Count,
     /// A count, followed by its share of this total.
     Share(u64),
+    /// A difference of counts, with its sign.
     Change,
     Time,
 }
 
+/// The constructors differ only in how the text shows a value.
 #[derive(Clone)]
 pub(crate) struct Column {
+    /// Its name in JSON and CSV. The text shows that with spaces, unless there is a title.
     key: &'static str,
     title: Option<&'static str>,
-    kind: Kind,
+    kind: ColumnKind,
     in_text: bool,
     in_data: bool,
 }
 
 impl Column {
-    fn new(key: &'static str, kind: Kind) -> Self {
+    fn new(key: &'static str, kind: ColumnKind) -> Self {
         Self { key, title: None, kind, in_text: true, in_data: true }
     }
 
     pub fn text(key: &'static str) -> Self {
-        Self::new(key, Kind::Text)
+        Self::new(key, ColumnKind::Text)
     }
 
     pub fn name(key: &'static str) -> Self {
-        Self::new(key, Kind::Name)
+        Self::new(key, ColumnKind::Name)
     }
 
     pub fn id(key: &'static str) -> Self {
-        Self::new(key, Kind::Id)
+        Self::new(key, ColumnKind::Id)
     }
 
     pub fn count(key: &'static str) -> Self {
-        Self::new(key, Kind::Count)
+        Self::new(key, ColumnKind::Count)
     }
 
     pub fn share(key: &'static str, total: u64) -> Self {
-        Self::new(key, Kind::Share(total))
+        Self::new(key, ColumnKind::Share(total))
     }
 
     pub fn change(key: &'static str) -> Self {
-        Self::new(key, Kind::Change)
+        Self::new(key, ColumnKind::Change)
     }
 
     /// Nanoseconds.
     pub fn time(key: &'static str, title: &'static str) -> Self {
-        Self::new(key, Kind::Time).titled(title)
+        Self::new(key, ColumnKind::Time).titled(title)
     }
 
     pub fn titled(self, title: &'static str) -> Self {
@@ -75,6 +79,11 @@ impl Column {
     /// JSON and CSV have the column in any case.
     pub fn in_text_if(self, in_text: bool) -> Self {
         Self { in_text, ..self }
+    }
+
+    /// Leaves it out of the text.
+    pub fn data_only(self) -> Self {
+        self.in_text_if(false)
     }
 
     /// Leaves it out of JSON and CSV, whose readers can work it out.
@@ -87,12 +96,13 @@ impl Column {
             (_, Value::Null, _) => "-".to_owned(),
             (_, Value::Bool(is_so), _) => if *is_so { "yes" } else { "no" }.to_owned(),
             (_, Value::String(text), _) => printable(text).into_owned(),
-            (Kind::Time, _, Some(nanoseconds)) => duration(nanoseconds),
-            (Kind::Count | Kind::Share(_), _, Some(count)) | (Kind::Change, _, Some(count @ 0)) => {
-                grouped(count).to_string()
+            (ColumnKind::Time, _, Some(nanoseconds)) => duration(nanoseconds),
+            (ColumnKind::Count | ColumnKind::Share(_), _, Some(count))
+            | (ColumnKind::Change, _, Some(count @ 0)) => grouped(count).to_string(),
+            (ColumnKind::Change, _, Some(increase)) => format!("+{}", grouped(increase)),
+            (ColumnKind::Change, _, None) => {
+                format!("-{}", grouped(value.as_i64().unwrap_or(0).unsigned_abs()))
             }
-            (Kind::Change, _, Some(increase)) => format!("+{}", grouped(increase)),
-            (Kind::Change, _, None) => format!("-{}", grouped(value.as_i64().unwrap_or(0).unsigned_abs())),
             _ => value.to_string(),
         }
     }
@@ -109,10 +119,16 @@ pub(crate) struct Table {
 }
 
 /// A column of the text, with its heading first.
-struct Cells {
+struct TextColumn {
     lines: Vec<String>,
-    is_right_aligned: bool,
-    is_bar: bool,
+    look: Look,
+}
+
+#[derive(Clone, Copy)]
+enum Look {
+    LeftAligned,
+    RightAligned,
+    Bar,
 }
 
 impl Table {
@@ -151,14 +167,18 @@ impl Table {
     /// Leaves it out of the text.
     #[must_use]
     pub fn data_only(mut self) -> Self {
-        self.columns.iter_mut().for_each(|column| column.in_text = false);
+        for column in &mut self.columns {
+            column.in_text = false;
+        }
         self
     }
 
     /// Leaves it out of JSON.
     #[must_use]
     pub fn text_only(mut self) -> Self {
-        self.columns.iter_mut().for_each(|column| column.in_data = false);
+        for column in &mut self.columns {
+            column.in_data = false;
+        }
         self
     }
 
@@ -198,13 +218,17 @@ impl Table {
             writeln!(out, "{}", printable(title))?;
         }
         let columns = self.text_columns(style);
-        let widest = |cells: &Cells| cells.lines.iter().map(|line| line.chars().count()).max().unwrap_or(0);
+        let widest =
+            |cells: &TextColumn| cells.lines.iter().map(|line| line.chars().count()).max().unwrap_or(0);
         let widths: Vec<usize> = columns.iter().map(|cells| widest(cells).min(WIDEST_PADDING)).collect();
         for row in 0..=self.rows.len() {
-            let padded = columns.iter().zip(&widths).map(|(cells, &width)| match &cells.lines[row] {
-                cell if cells.is_right_aligned => format!("{cell:>width$}"),
-                cell if cells.is_bar && row > 0 => style.accent(&format!("{cell:width$}")).into_owned(),
-                cell => format!("{cell:width$}"),
+            let padded = columns.iter().zip(&widths).map(|(cells, &width)| {
+                let cell = &cells.lines[row];
+                match cells.look {
+                    Look::RightAligned => format!("{cell:>width$}"),
+                    Look::Bar if row > 0 => style.accent(&format!("{cell:width$}")).into_owned(),
+                    Look::Bar | Look::LeftAligned => format!("{cell:width$}"),
+                }
             });
             let line = padded.collect::<Vec<_>>().join("  ");
             writeln!(out, "{}", if row == 0 { style.bold(line.trim_end()) } else { line.trim_end().into() })?;
@@ -215,29 +239,33 @@ impl Table {
         Ok(())
     }
 
-    fn text_columns(&self, style: Style) -> Vec<Cells> {
+    fn text_columns(&self, style: Style) -> Vec<TextColumn> {
         let mut shown: Vec<(usize, &Column)> =
             self.columns.iter().enumerate().filter(|(_, c)| c.in_text).collect();
-        shown.sort_by_key(|&(index, column)| (column.kind == Kind::Name).then_some(std::cmp::Reverse(index)));
+        shown.sort_by_key(|&(index, column)| {
+            (column.kind == ColumnKind::Name).then_some(std::cmp::Reverse(index))
+        });
+        // Only the first share gets a bar.
         let mut wants_bar = style.bars;
         let mut columns = Vec::new();
         for (index, column) in shown {
-            let mut add = |heading: &str, is_right_aligned, is_bar, cell: &dyn Fn(&Value) -> String| {
+            let mut add = |heading: &str, look, cell: &dyn Fn(&Value) -> String| {
                 let cells = self.rows.iter().map(|row| cell(&row[index]));
                 let lines = std::iter::once(heading.to_owned()).chain(cells).collect();
-                columns.push(Cells { lines, is_right_aligned, is_bar });
+                columns.push(TextColumn { lines, look });
             };
             let heading = column.title.map_or_else(|| column.key.replace('_', " "), str::to_owned);
-            add(&heading, !matches!(column.kind, Kind::Text | Kind::Name), false, &|value| {
+            let is_text = matches!(column.kind, ColumnKind::Text | ColumnKind::Name);
+            add(&heading, if is_text { Look::LeftAligned } else { Look::RightAligned }, &|value| {
                 column.cell(value)
             });
-            if let Kind::Share(total) = column.kind {
+            if let ColumnKind::Share(total) = column.kind {
                 let share = |value: &Value| value.as_f64().unwrap_or(0.0) / total.max(1) as f64;
-                add("%", true, false, &|value| format!("{:.1}", 100.0 * share(value)));
+                add("%", Look::RightAligned, &|value| format!("{:.1}", 100.0 * share(value)));
                 if std::mem::take(&mut wants_bar) {
                     let largest =
                         self.rows.iter().map(|row| share(&row[index])).fold(f64::MIN_POSITIVE, f64::max);
-                    add("", false, true, &|value| bar(share(value) / largest));
+                    add("", Look::Bar, &|value| bar(share(value) / largest));
                 }
             }
         }

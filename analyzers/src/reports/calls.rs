@@ -8,8 +8,10 @@ use ptrec_cli::{grouped, parse_count, printable};
 use ptrec_trace::Thread;
 use serde_json::{Value, json};
 
+use super::interface::{CommonOptions, Reads, ReportKind, Reporter, Writes};
+use crate::analysis::calls::{CallEntry, CallLimits, EntryKind, Minimum, list_calls};
+use crate::linux::lossy_text;
 use crate::output::{Format, Report, begin_records, duration, write_record, write_remarks};
-use crate::stack::{CallEntry, CallLimits, Happening, Minimum};
 use crate::time::Clock;
 use crate::{Functions, Selection};
 
@@ -28,8 +30,20 @@ pub struct Options {
     min: Option<Minimum>,
 }
 
-pub fn print(selection: &Selection, options: &Options, format: Format) -> Result<Report> {
-    let (functions, clock) = (selection.functions()?, Clock::of(selection.trace())?);
+impl Reporter for Options {
+    fn kind(&self) -> ReportKind {
+        ReportKind::new(Reads::Instructions, Writes::Listing)
+    }
+
+    fn run(&self, selection: &Selection, common: &CommonOptions) -> Result<Report> {
+        print(selection, self, common.format)
+    }
+}
+
+fn print(selection: &Selection, options: &Options, format: Format) -> Result<Report> {
+    let functions = selection.functions()?;
+    let clock = Clock::of(selection.trace())?;
+    let limits = CallLimits { levels: options.depth, minimum: options.min };
     let columns = [&COLUMNS[..], &Clock::KEYS, &["recorder_instructions"]].concat();
     let mut out = begin_records(format, &columns)?;
     let shows_events_at = |depth| {
@@ -39,50 +53,55 @@ pub fn print(selection: &Selection, options: &Options, format: Format) -> Result
     };
     for thread in selection.threads() {
         let mut needs_heading = format == Format::Text;
-        selection.list_calls(
-            thread,
-            CallLimits { levels: options.depth, minimum: options.min },
-            &mut |entry| {
-                if matches!(entry.what, Happening::Event(_)) && !shows_events_at(entry.depth) {
-                    return Ok(());
-                }
-                if std::mem::take(&mut needs_heading) {
-                    writeln!(
-                        out,
-                        "thread {} of process {}: {}",
-                        thread.tid,
-                        thread.pid,
-                        printable(&super::text(&thread.name))
-                    )?;
-                    writeln!(out, "{:>12}  {:>14}  {:>8}  function", "n", "instructions", "time")?;
-                }
-                Ok(match format {
-                    Format::Text => write_line(&mut out, &entry, functions, &clock),
-                    _ => write_record(&mut out, format, &columns, &record(thread, &entry, functions, &clock)),
-                }?)
-            },
-        )?;
+        list_calls(selection, thread, limits, &mut |entry| {
+            if matches!(entry.kind, EntryKind::Event(_)) && !shows_events_at(entry.depth) {
+                return Ok(());
+            }
+            // A thread with nothing to show gets no heading.
+            if needs_heading {
+                write_heading(&mut out, thread)?;
+                needs_heading = false;
+            }
+            match format {
+                Format::Text => write_line(&mut out, &entry, functions, &clock)?,
+                _ => write_record(&mut out, format, &columns, &record(thread, &entry, functions, &clock))?,
+            }
+            Ok(())
+        })?;
     }
     if format == Format::Text && clock.exists() {
         write_remarks(&mut out, &[clock.note()])?;
     }
     out.flush()?;
-    Ok(Report::printed(None))
+    Ok(Report::printed(Vec::new()))
+}
+
+fn write_heading(out: &mut impl Write, thread: &Thread) -> io::Result<()> {
+    writeln!(
+        out,
+        "thread {} of process {}: {}",
+        thread.tid,
+        thread.pid,
+        printable(&lossy_text(&thread.name))
+    )?;
+    writeln!(out, "{:>12}  {:>14}  {:>8}  function", "n", "instructions", "time")
 }
 
 fn record(thread: &Thread, entry: &CallEntry, functions: &Functions, clock: &Clock) -> Value {
     let mut record =
         json!({"n": entry.number, "pid": thread.pid.0, "tid": thread.tid.0, "depth": entry.depth});
-    match entry.what {
-        Happening::Call { function, cost, began, ended } => {
+    match entry.kind {
+        EntryKind::Call { function, cost, began, ended } => {
             record["function"] = json!(functions.get(function).name);
             record["module"] = json!(functions.get(function).module);
             record["instructions"] = json!(cost.instructions);
             record["whole"] = json!(began && ended);
-            Clock::KEYS.into_iter().zip(clock.cells(cost)).for_each(|(key, value)| record[key] = value);
+            for (key, value) in Clock::KEYS.into_iter().zip(clock.cells(cost)) {
+                record[key] = value;
+            }
             record["recorder_instructions"] = json!(cost.recorder_instructions);
         }
-        Happening::Event(ref text) | Happening::Gap(ref text) => record["gap"] = json!(text),
+        EntryKind::Event(ref text) | EntryKind::Gap(ref text) => record["gap"] = json!(text),
     }
     record
 }
@@ -96,12 +115,13 @@ fn write_line(
     let CallEntry { number, depth, .. } = *entry;
     let level = if depth > DEEPEST_INDENT { format!("({depth}) ") } else { String::new() };
     let indent = 2 * depth.min(DEEPEST_INDENT);
-    match entry.what {
-        Happening::Call { function, cost, began, .. } => {
+    match entry.kind {
+        EntryKind::Call { function, cost, began, .. } => {
             let time = if clock.exists() { duration(cost.elapsed) } else { "-".to_owned() };
-            let (count, remark) =
-                (grouped(cost.instructions).to_string(), if began { "" } else { " (continued)" });
-            let (name, waits) = (printable(&functions.get(function).name), Clock::waits(cost));
+            let count = grouped(cost.instructions).to_string();
+            let remark = if began { "" } else { " (continued)" };
+            let name = printable(&functions.get(function).name);
+            let waits = Clock::waits(cost);
             let recorder = match cost.recorder_instructions {
                 0 => String::new(),
                 count => format!(", {} for the recorder", grouped(count)),
@@ -112,7 +132,7 @@ fn write_line(
                 ""
             )
         }
-        Happening::Event(ref text) | Happening::Gap(ref text) => {
+        EntryKind::Event(ref text) | EntryKind::Gap(ref text) => {
             writeln!(out, "{number:>12}  {:26}{:indent$}{level}[{}]", "", "", printable(text))
         }
     }

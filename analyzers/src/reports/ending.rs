@@ -11,7 +11,7 @@ use ptrec_trace::{ChunkInfo, MarkerKind, Trace};
 use serde::{Deserialize, Serialize};
 
 use crate::linux::{call_name, signal_name};
-use crate::walk::in_batches;
+use crate::parallel::in_batches;
 
 /// The signals by which a program dies of its own fault.
 const CRASHES: [&str; 7] = ["SIGILL", "SIGTRAP", "SIGABRT", "SIGBUS", "SIGFPE", "SIGSEGV", "SIGSYS"];
@@ -19,16 +19,16 @@ const CRASHES: [&str; 7] = ["SIGILL", "SIGTRAP", "SIGABRT", "SIGBUS", "SIGFPE", 
 const NOT_STARTED: [u8; 2] = [126, 127];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Ending {
+pub struct RunEnding {
     /// The command's status as a shell gives it, where known.
     pub status: Option<i32>,
-    /// The signals that killed processes whose end that status does not tell.
+    /// The signals that killed the other processes, or any process if that status is unknown.
     pub other_signals: BTreeSet<String>,
     /// The statuses other than 0 with which such processes exited.
     pub other_statuses: BTreeSet<u8>,
 }
 
-impl Ending {
+impl RunEnding {
     pub fn of(trace: &Trace) -> Result<Self> {
         let status = trace.info().status;
         let command = trace.threads().first().filter(|_| status.is_some()).map(|thread| thread.pid);
@@ -69,7 +69,7 @@ impl Ending {
 }
 
 /// Such as `status 0, and a process killed by SIGSEGV`.
-impl fmt::Display for Ending {
+impl fmt::Display for RunEnding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.status {
             Some(status) => write!(f, "status {status}")?,

@@ -6,11 +6,8 @@ use anyhow::Result;
 use ptrec_trace::{MarkerKind, Trace};
 use serde_json::json;
 
+use crate::facts::gap_count;
 use crate::output::{Column, Table, counted};
-
-pub fn count(trace: &Trace) -> u64 {
-    trace.chunks().iter().map(|chunk| chunk.gaps).sum()
-}
 
 /// Each gap, in a table.
 pub fn table(trace: &Trace) -> Result<Table> {
@@ -18,8 +15,8 @@ pub fn table(trace: &Trace) -> Result<Table> {
     for chunk in trace.chunks().iter().filter(|chunk| chunk.gaps > 0) {
         for marker in trace.markers(chunk)? {
             if let MarkerKind::Gap(gap) = marker.kind {
-                let (tid, address) =
-                    (trace.threads()[chunk.thread.index()].tid.0, gap.address.map(|it| it.to_string()));
+                let tid = trace.threads()[chunk.thread.index()].tid.0;
+                let address = gap.address.map(|it| it.to_string());
                 rows.push(json!([tid, marker.position, address, gap.cause.to_string()]));
             }
         }
@@ -34,8 +31,13 @@ pub fn table(trace: &Trace) -> Result<Table> {
 }
 
 pub fn warning(trace: &Trace) -> Option<String> {
+    let gaps = gap_count(trace);
+    if gaps == 0 {
+        return None;
+    }
     let mut causes = BTreeMap::<String, u64>::new();
     for chunk in trace.chunks().iter().filter(|chunk| chunk.gaps > 0) {
+        // The index has the number of gaps, so a damaged chunk costs only their causes.
         for marker in trace.markers(chunk).unwrap_or_default() {
             if let MarkerKind::Gap(gap) = marker.kind {
                 *causes.entry(gap.cause.to_string()).or_default() += 1;
@@ -43,7 +45,6 @@ pub fn warning(trace: &Trace) -> Option<String> {
         }
     }
     let causes: Vec<String> = causes.iter().map(|(cause, count)| format!("{cause}: {count}")).collect();
-    let gaps = Some(count(trace)).filter(|&gaps| gaps > 0)?;
     Some(format!(
         "warning: the trace has {} ({}), so instructions ran that it lacks",
         counted(gaps, "gap"),

@@ -1,10 +1,16 @@
-//! What every gate asks of a trace. A gate passes only on evidence, so each of these fails it unless it is allowed.
+//! What every gate asks of a trace.
+//!
+//! A gate in CI is trusted without being read, so its worst failure is to pass wrongly. A run that crashed early uses
+//! few instructions and no new CPU feature, and so does a trace that lost most of its run. So a gate passes only on
+//! evidence: it fails if instructions are missing, if nothing is selected, or if the run ended badly. Each such failure
+//! names the flag that allows it, for users who know better.
 
 use anyhow::Result;
 use clap::Args;
 use ptrec_trace::Trace;
 
 use super::{gaps, outdated};
+use crate::facts::gap_count;
 use crate::output::counted;
 
 /// The id of the group of options that make a report a gate.
@@ -28,7 +34,7 @@ pub struct Allowances {
 #[derive(Default)]
 pub struct Losses {
     pub gaps: u64,
-    /// Places where instructions are missing and no gap says so.
+    /// How often instructions are missing and no gap says so.
     pub unmarked: u64,
     /// Why the trace is not that of its recording.
     pub outdated: Option<String>,
@@ -37,7 +43,7 @@ pub struct Losses {
 impl Losses {
     pub fn of(trace: &Trace) -> Result<Self> {
         Ok(Self {
-            gaps: gaps::count(trace),
+            gaps: gap_count(trace),
             unmarked: gaps::unmarked(trace)?.len() as u64,
             outdated: outdated::explain(trace),
         })

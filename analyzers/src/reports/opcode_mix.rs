@@ -5,6 +5,7 @@ use clap::{Args, ValueEnum};
 use rustc_hash::FxHashMap;
 use serde_json::json;
 
+use super::interface::{CommonOptions, Reporter};
 use crate::code::{category, form};
 use crate::output::{Column, Report, Table, counted};
 use crate::{Selection, opcode};
@@ -15,6 +16,12 @@ pub struct Options {
     /// What to count by
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     pub by: Grouping,
+}
+
+impl Reporter for Options {
+    fn run(&self, selection: &Selection, _: &CommonOptions) -> Result<Report> {
+        report(selection, self)
+    }
 }
 
 #[derive(Clone, Copy, Default, ValueEnum)]
@@ -29,9 +36,9 @@ pub enum Grouping {
 }
 
 pub fn report(selection: &Selection, options: &Options) -> Result<Report> {
-    let (trace, counts) = (selection.trace(), selection.counts()?);
-    let mut by_encoding = vec![0; trace.encodings().len()];
-    counts.executed().for_each(|(id, count)| by_encoding[trace.instruction(id).encoding.index()] += count);
+    let trace = selection.trace();
+    let counts = selection.counts()?;
+    let by_encoding = counts.sums(trace.encodings().len(), |id| trace.instruction(id).encoding.index());
     let (key, classify): (_, fn(_) -> _) = match options.by {
         Grouping::Opcode => ("opcode", opcode),
         Grouping::Form => ("form", form),

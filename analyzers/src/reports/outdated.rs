@@ -13,6 +13,9 @@ use rustc_hash::FxHashSet;
 /// The name of a recording's log, as `docs/recording.md` fixes it.
 const LOG_FILE: &str = "recording";
 
+/// A larger log is read only by gates, or if it is newer than the trace.
+const LARGEST_CHEAP_FILE: u64 = 4 << 20;
+
 /// Why the trace in a recording's folder does not stand for that recording, with the remedy.
 pub fn explain(trace: &Trace) -> Option<String> {
     let path = std::path::absolute(trace.path()).ok()?;
@@ -33,7 +36,6 @@ pub fn explain(trace: &Trace) -> Option<String> {
 
 /// As [`explain`], for reports that judge nothing. A log can be long, so they leave a large one unread.
 pub fn explain_if_cheap(trace: &Trace) -> Option<String> {
-    const LARGEST_CHEAP_FILE: u64 = 4 << 20;
     let own_time = trace.path().metadata().and_then(|about| about.modified()).ok()?;
     let folder = std::path::absolute(trace.path()).ok()?.parent()?.to_owned();
     let log = fs::metadata(folder.join(LOG_FILE)).ok()?;

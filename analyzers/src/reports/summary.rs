@@ -3,31 +3,47 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use clap::Args;
 use ptrec_cli::{grouped, shell_word};
 use ptrec_trace::{MachineId, Marker, MarkerKind, Time, Trace, Transaction};
 use rustc_hash::FxHashSet;
 use serde_json::json;
 
-use super::{facts, gaps, machine_column, text};
+use super::interface::{CommonOptions, Reporter};
+use super::{gaps, machine_column};
+use crate::analysis::{RecorderShare, recorder_instructions};
+use crate::facts::{self, Facts, gap_count, machine_name, machines};
+use crate::linux::lossy_text;
 use crate::output::{Column, Report, Table, duration};
-use crate::select::{machine_name, machines, snapshots};
+use crate::selection::snapshots;
 use crate::time::origin;
-use crate::walk::RecorderShare;
-use crate::{Analyzer, Counts, Needs, Place, Selection, Stretch};
+use crate::{Analyzer, Counts, Needs, Selection, Stretch, ThreadContext};
+
+#[derive(Args)]
+#[group(skip)]
+pub struct Options {}
+
+impl Reporter for Options {
+    fn run(&self, selection: &Selection, _: &CommonOptions) -> Result<Report> {
+        report(selection)
+    }
+}
 
 #[derive(Default)]
-struct Totals {
+struct MarkerTotals {
     syscalls: u64,
     signals: u64,
     tracepoints: u64,
     aborted_instructions: u64,
     transaction_start: u64,
+    /// The first clock reading, and the last.
     times: Option<(Time, Time)>,
 }
 
-impl Totals {
+impl MarkerTotals {
     fn cover(&mut self, (first, last): (Time, Time)) {
-        self.times = Some(self.times.map_or((first, last), |known| (known.0.min(first), known.1.max(last))));
+        let (earliest, latest) = self.times.unwrap_or((first, last));
+        self.times = Some((earliest.min(first), latest.max(last)));
     }
 
     fn add(&mut self, other: &Self) {
@@ -35,12 +51,14 @@ impl Totals {
         self.signals += other.signals;
         self.tracepoints += other.tracepoints;
         self.aborted_instructions += other.aborted_instructions;
-        other.times.into_iter().for_each(|times| self.cover(times));
+        if let Some(times) = other.times {
+            self.cover(times);
+        }
     }
 }
 
-impl Analyzer for Totals {
-    fn marker(&mut self, marker: &Marker, _: &Place) -> Result<()> {
+impl Analyzer for MarkerTotals {
+    fn marker(&mut self, marker: &Marker, _: &ThreadContext) -> Result<()> {
         match marker.kind {
             MarkerKind::Syscall { .. } => self.syscalls += 1,
             MarkerKind::Signal { .. } | MarkerKind::FatalSignal(_) => self.signals += 1,
@@ -60,24 +78,25 @@ impl Analyzer for Totals {
 }
 
 pub fn report(selection: &Selection) -> Result<Report> {
-    let (trace, counts) = (selection.trace(), selection.counts()?);
-    let mut totals = Totals::default();
+    let trace = selection.trace();
+    let info = trace.info();
+    let counts = selection.counts()?;
+    let mut totals = MarkerTotals::default();
     selection.analyze(
         Needs::Markers,
-        |_| Ok(Totals::default()),
+        |_| Ok(MarkerTotals::default()),
         |thread| {
             totals.add(&thread);
             Ok(())
         },
     )?;
     let encodings: FxHashSet<_> = counts.executed().map(|(id, _)| trace.instruction(id).encoding).collect();
-    let kernel: u64 = selection.threads().map(|thread| counts.of_thread(thread.id)[1]).sum();
-    let (total, info) = (counts.total(), trace.info());
-    let recorder = RecorderShare::new(selection.recorder_instructions()?, total);
-    let command: Vec<String> = info.command.iter().map(|word| text(word)).collect();
+    let kernel: u64 = selection.threads().map(|thread| counts.of_thread(thread.id).kernel).sum();
+    let total = counts.total();
+    let recorder = RecorderShare::new(recorder_instructions(selection)?, total);
+    let command: Vec<String> = info.command.iter().map(|word| lossy_text(word)).collect();
     let elapsed = totals.times.map(|(first, last)| last.0 - first.0);
     let machines: Vec<&str> = machines(trace).collect();
-    let guest_cpus = info.facts.iter().filter(|(key, _)| key == "guest-cpu").map(|(_, spaces)| spaces);
 
     let mut report = Report::new(json!({
         "engine": info.engine,
@@ -90,13 +109,13 @@ pub fn report(selection: &Selection) -> Result<Report> {
         "syscalls": totals.syscalls,
         "signals": totals.signals,
         "tracepoints": totals.tracepoints,
-        "gaps": gaps::count(trace),
+        "gaps": gap_count(trace),
         "nanoseconds": elapsed,
         "command": command,
         "status": info.status,
         "machines": machines,
-        "guest_cpus": guest_cpus.collect::<Vec<_>>(),
-        "facts": facts(trace),
+        "guest_cpus": Facts::of(trace).guest_cpus,
+        "facts": facts::to_json(trace),
     }));
     report.recorder = Some(recorder);
     let number = |count: u64| Some(grouped(count).to_string());
@@ -114,50 +133,51 @@ pub fn report(selection: &Selection) -> Result<Report> {
         ("Syscalls", number(totals.syscalls)),
         ("Signals", if_any(totals.signals)),
         ("Tracepoints", if_any(totals.tracepoints)),
-        ("Gaps", number(gaps::count(trace))),
+        ("Gaps", number(gap_count(trace))),
         ("Elapsed", elapsed.map(duration)),
     ];
-    let facts = info
-        .facts
-        .iter()
-        .filter(|(key, _)| key != "cpu-features")
-        .map(|(key, value)| (&**key, Some(value.clone())));
-    let lines: Vec<(&str, String)> = lines
-        .into_iter()
-        .chain(facts)
-        .filter_map(|(label, value)| Some((label, value.filter(|it| !it.is_empty())?)))
-        .collect();
-    let width = lines.iter().map(|(label, _)| label.len()).max().unwrap_or(0);
-    report.heading = lines.iter().map(|(label, value)| format!("{label:width$}  {value}")).collect();
+    let lines = lines.into_iter().filter_map(|(label, value)| Some((label, value?)));
+    let facts = facts::shown(trace).map(|(name, value)| (name, value.to_owned()));
+    report.heading = aligned(lines.chain(facts).filter(|(_, value)| !value.is_empty()).collect());
+    report.tables = vec![
+        thread_table(selection, &counts, kernel),
+        machine_table(selection, total)?,
+        snapshot_table(selection)?,
+        module_table(trace, &counts),
+        gaps::table(trace)?,
+    ];
+    Ok(report)
+}
 
-    let threads = selection.threads().map(|thread| {
-        let [user, kernel] = counts.of_thread(thread.id);
-        json!([thread.pid.0, thread.tid.0, user + kernel, kernel, text(&thread.name)])
+fn aligned(lines: Vec<(&str, String)>) -> Vec<String> {
+    let width = lines.iter().map(|(label, _)| label.len()).max().unwrap_or(0);
+    lines.into_iter().map(|(label, value)| format!("{label:width$}  {value}")).collect()
+}
+
+fn thread_table(selection: &Selection, counts: &Counts, kernel_instructions: u64) -> Table {
+    let rows = selection.threads().map(|thread| {
+        let count = counts.of_thread(thread.id);
+        json!([thread.pid.0, thread.tid.0, count.user + count.kernel, count.kernel, lossy_text(&thread.name)])
     });
     let columns = [
         Column::id("pid"),
         Column::id("tid"),
-        Column::share("instructions", total),
-        Column::count("kernel_instructions").titled("kernel").in_text_if(kernel > 0),
+        Column::share("instructions", counts.total()),
+        Column::count("kernel_instructions").titled("kernel").in_text_if(kernel_instructions > 0),
         Column::name("comm"),
     ];
-    let threads = Table::new(columns, threads).keyed("threads").titled("Threads");
-
-    let tables =
-        [threads, machine_table(selection, total)?, snapshot_table(selection)?, module_table(trace, &counts)];
-    report.tables.extend(tables);
-    Ok(report.with(gaps::table(trace)?))
+    Table::new(columns, rows).keyed("threads").titled("Threads")
 }
 
 fn module_table(trace: &Trace, counts: &Counts) -> Table {
     let mut by_module = BTreeMap::<_, u64>::new();
-    let mut of_mapping = vec![0; trace.modules().len()];
-    counts.executed().for_each(|(id, count)| of_mapping[trace.instruction(id).module.index()] += count);
+    let of_mapping = counts.sums(trace.modules().len(), |id| trace.instruction(id).module.index());
     for (module, count) in trace.modules().iter().zip(of_mapping).filter(|(_, count)| *count > 0) {
         *by_module.entry((&module.path, module.machine)).or_default() += count;
     }
     let rows = by_module.into_iter();
-    let rows = rows.map(|((path, machine), count)| json!([text(path), count, machine_name(trace, machine)]));
+    let rows =
+        rows.map(|((path, machine), count)| json!([lossy_text(path), count, machine_name(trace, machine)]));
     let columns =
         [Column::name("module"), Column::share("instructions", counts.total()), machine_column(trace)];
     Table::new(columns, rows).keyed("modules").titled("Modules").largest_first("instructions")
@@ -168,18 +188,21 @@ fn module_table(trace: &Trace, counts: &Counts) -> Table {
 struct ByMachine(BTreeMap<MachineId, u64>);
 
 impl Analyzer for ByMachine {
-    fn instructions(&mut self, stretch: &Stretch, place: &Place) -> Result<()> {
-        *self.0.entry(place.machine).or_default() += stretch.numbers().end - stretch.numbers().start;
+    fn instructions(&mut self, stretch: &Stretch, context: &ThreadContext) -> Result<()> {
+        *self.0.entry(context.machine).or_default() += stretch.instruction_count();
         Ok(())
     }
 }
 
 fn machine_table(selection: &Selection, total: u64) -> Result<Table> {
-    let (trace, mut counts) = (selection.trace(), BTreeMap::new());
+    let trace = selection.trace();
+    let mut counts = BTreeMap::new();
     let has_guests = !trace.info().guests.is_empty();
     if has_guests {
         let add = |ByMachine(part)| {
-            part.into_iter().for_each(|(machine, count)| *counts.entry(machine).or_default() += count);
+            for (machine, count) in part {
+                *counts.entry(machine).or_default() += count;
+            }
             Ok(())
         };
         selection.analyze(Needs::Chunks, |_| Ok(ByMachine::default()), add)?;
@@ -195,7 +218,8 @@ fn machine_table(selection: &Selection, total: u64) -> Result<Table> {
 
 /// Like the gaps, the snapshots are listed whatever is selected.
 fn snapshot_table(selection: &Selection) -> Result<Table> {
-    let (trace, origin) = (selection.trace(), origin(selection.trace())?);
+    let trace = selection.trace();
+    let origin = origin(trace)?;
     let rows = snapshots(trace)?.into_iter().map(|(number, snapshot)| {
         let instructions: u64 = snapshot.threads.values().map(|numbers| numbers.end - numbers.start).sum();
         let end = (snapshot.end.0 > 0).then(|| snapshot.end.0.saturating_sub(origin.0));

@@ -1,38 +1,56 @@
-//! Which syscalls were made, and what they cost.
+//! Which syscalls were record, and what they cost.
 
 use std::collections::BTreeSet;
 
 use anyhow::Result;
+use clap::Args;
 use ptrec_trace::{MachineId, Syscall};
 use rustc_hash::FxHashMap;
 use serde_json::json;
 
-use super::{fact, is_emulated, machine_column, row, why_no_kernel_code};
+use super::interface::{CommonOptions, Reads, ReportKind, Reporter, Writes};
+use super::{machine_column, row};
+use crate::analysis::syscalls::{SyscallFollower, SyscallRecord, SyscallSink};
+use crate::facts::{Facts, machine_name, why_no_kernel_code};
 use crate::linux::{call_name, is_error};
 use crate::output::{Column, Report, Table, counted};
-use crate::select::machine_name;
 use crate::time::{Clock, Cost};
-use crate::walk::{CallSink, MadeCall, SyscallFollower};
 use crate::{Needs, Selection};
 
+#[derive(Args)]
+#[group(skip)]
+pub struct Options {}
+
+impl Reporter for Options {
+    fn kind(&self) -> ReportKind {
+        ReportKind::new(Reads::Events, Writes::Tables)
+    }
+
+    fn run(&self, selection: &Selection, _: &CommonOptions) -> Result<Report> {
+        report(selection)
+    }
+}
+
 #[derive(Default)]
-struct Row {
+struct SyscallTotals {
     calls: u64,
     errors: u64,
     inferred: u64,
+    /// The calls whose kernel code is in the trace.
     traced: u64,
     kernel_instructions: u64,
+    /// The most kernel instructions of one call.
     largest: u64,
     time: Cost,
 }
 
 #[derive(Default)]
 struct Mix {
-    rows: FxHashMap<(MachineId, Syscall), Row>,
+    rows: FxHashMap<(MachineId, Syscall), SyscallTotals>,
 }
 
 impl Mix {
-    fn include(&mut self, key: (MachineId, Syscall), other: &Row) {
+    fn include(&mut self, key: (MachineId, Syscall), other: &SyscallTotals) {
         let row = self.rows.entry(key).or_default();
         row.calls += other.calls;
         row.errors += other.errors;
@@ -44,36 +62,42 @@ impl Mix {
     }
 }
 
-impl CallSink for Mix {
-    fn add(&mut self, made: MadeCall) -> Result<()> {
-        let kernel_instructions = made.kernel_instructions.unwrap_or(0);
-        let row = Row {
+impl SyscallSink for Mix {
+    fn add(&mut self, record: SyscallRecord) -> Result<()> {
+        let kernel_instructions = record.kernel_instructions.unwrap_or(0);
+        let row = SyscallTotals {
             calls: 1,
-            errors: made.result.is_some_and(is_error).into(),
-            inferred: made.inferred.into(),
-            traced: made.kernel_instructions.is_some().into(),
+            errors: record.result.is_some_and(is_error).into(),
+            inferred: record.inferred.into(),
+            traced: record.kernel_instructions.is_some().into(),
             kernel_instructions,
             largest: kernel_instructions,
-            time: made.cost,
+            time: record.cost,
         };
-        self.include((made.machine, made.call), &row);
+        self.include((record.machine, record.call), &row);
         Ok(())
     }
 }
 
 pub fn report(selection: &Selection) -> Result<Report> {
-    let (trace, mut mix, mut with_results) =
-        (selection.trace(), Mix::default(), BTreeSet::<MachineId>::new());
+    let trace = selection.trace();
+    let mut mix = Mix::default();
+    // On other machines, the number of errors is unknown.
+    let mut with_results = BTreeSet::<MachineId>::new();
     let begin = |_| Ok(SyscallFollower::new(selection, Mix::default()));
     selection.analyze(Needs::Markers, begin, |thread| {
         with_results.extend(&thread.machines_with_results);
-        thread.finish()?.rows.iter().for_each(|(key, row)| mix.include(*key, row));
+        for (key, row) in &thread.finish()?.rows {
+            mix.include(*key, row);
+        }
         Ok(())
     })?;
-    let sum = |of: fn(&Row) -> u64| mix.rows.values().map(of).sum::<u64>();
-    let (calls, kernel, inferred) =
-        (sum(|row| row.calls), sum(|row| row.kernel_instructions), sum(|row| row.inferred));
-    let (clock, no_kernel_code) = (Clock::of(trace)?, why_no_kernel_code(trace));
+    let sum = |of: fn(&SyscallTotals) -> u64| mix.rows.values().map(of).sum::<u64>();
+    let calls = sum(|row| row.calls);
+    let kernel = sum(|row| row.kernel_instructions);
+    let inferred = sum(|row| row.inferred);
+    let clock = Clock::of(trace)?;
+    let no_kernel_code = why_no_kernel_code(trace);
     let has_kernel = no_kernel_code.is_none();
 
     let columns = [
@@ -88,8 +112,8 @@ pub fn report(selection: &Selection) -> Result<Report> {
     ];
     let rows = mix.rows.iter().map(|(&(machine, call), it)| {
         let errors = with_results.contains(&machine).then_some(it.errors);
-        let (mean, largest) =
-            (it.kernel_instructions.checked_div(it.traced), (it.traced > 0).then_some(it.largest));
+        let mean = it.kernel_instructions.checked_div(it.traced);
+        let largest = (it.traced > 0).then_some(it.largest);
         let counts = json!([
             call_name(call),
             call.number,
@@ -118,9 +142,10 @@ pub fn report(selection: &Selection) -> Result<Report> {
             counted(inferred, "call")
         ));
     }
-    if is_emulated(trace) && has_kernel {
-        let kernel = fact(trace, "kernel").unwrap_or("an unknown version");
-        let outside = fact(trace, "disk").map_or(String::new(), |disk| format!("outside its disk ({disk}) "));
+    let facts = Facts::of(trace);
+    if facts.is_emulated && has_kernel {
+        let kernel = facts.kernel.unwrap_or("an unknown version");
+        let outside = facts.disk.map_or(String::new(), |disk| format!("outside its disk ({disk}) "));
         report.remarks.push(format!(
             "the kernel is the guest's ({kernel}), and {outside}its file syscalls go through a shared filesystem, \
              so they run other code than on a disk"

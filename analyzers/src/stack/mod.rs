@@ -1,11 +1,30 @@
 //! A thread's call stack, rebuilt from its control flow.
 //!
-//! A trace has no stack pointer. Calls push frames, and a return to the expected address pops one.
-//! Every other way out of a function is recognised by where it lands: see `unwind`.
+//! A trace has no stack pointer, only the instructions that ran. So this is a shadow stack: a call pushes a frame with
+//! its return address, and a return to that address pops it. That is the common case, and `Stack::arrive` keeps it
+//! short.
+//!
+//! Everything else is inferred from where control lands. Each rule prefers the reading that disturbs the stack least:
+//!
+//! - A jump to another function is a tail call. Its frame goes on top of the jumper's, and one return ends both. Chains
+//!   are bounded, or an interpreter that dispatches by tail calls would grow the stack for ever.
+//! - A PLT stub or a thunk is a *trampoline*. Its target replaces it, so that it is never shown as a caller.
+//! - A signal handler or a kernel segment begins with a boundary frame, which keeps the transfer that was under way.
+//!   Kernel code never unwinds past its boundary.
+//! - A return to an unexpected address, or an indirect jump into the middle of a function, is a `longjmp`, an
+//!   exception, a switch of coroutines or a retpoline. `unwind` tells them apart.
+//! - After instructions that the trace lacks, frames that may have changed are dropped. `resume` has the cases in which
+//!   they can be kept.
+//!
+//! A stack that starts in the middle of a call learns each caller only by returning to it. Those are collected as
+//! `InferredCallers`. A second pass over the thread is given them, and so has the whole stack from the start.
+//!
+//! A wrong guess must cost only accuracy. Whatever the input, each `Call` or `Resume` is matched by one `Return` or
+//! `Suspend`, in nested order, and analyzers rely on that.
 
-mod absence;
-mod calls;
-mod tree;
+mod resume;
+#[cfg(test)]
+mod tests;
 mod unwind;
 
 use std::collections::VecDeque;
@@ -13,9 +32,7 @@ use std::collections::VecDeque;
 use ptrec_trace::{Address, MachineId};
 use rustc_hash::FxHashMap;
 
-use crate::FunctionId;
-pub(crate) use calls::{CallEntry, CallLimits, Happening, Minimum};
-pub(crate) use tree::CallTree;
+use crate::code::{FunctionId, FunctionPosition};
 
 /// How many functions that tail-called one another stay on the stack. Later ones replace the last.
 const LONGEST_TAIL_CHAIN: usize = 4;
@@ -24,34 +41,27 @@ const DEEPEST_STACK: usize = 1 << 20;
 
 /// Consecutive instructions of one function, of which only the last can change the stack.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Piece {
+pub(crate) struct CodeSpan {
     pub function: FunctionId,
     pub start: Address,
-    pub landing: Landing,
+    /// Where in its function it begins.
+    pub position: FunctionPosition,
     /// Whether the function only leads on to another, as a PLT stub or a thunk does.
     pub is_trampoline: bool,
     pub length: u64,
+    /// How its last instruction passes control on.
     pub exit: Transfer,
 }
 
-impl Piece {
+impl CodeSpan {
     /// The kernel generates thunks of one jump in memory that has no symbols, so no function stands for them.
-    fn leads_on(&self) -> bool {
+    fn acts_as_trampoline(&self) -> bool {
         self.is_trampoline
             || (self.length == 1 && self.exit == Transfer::IndirectJump && self.start.is_kernel())
     }
 }
 
-/// Where in its function a piece begins.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Landing {
-    Entry,
-    Inside,
-    /// No symbol says where this code's functions begin.
-    Unknown,
-}
-
-/// How control is on its way to the next piece.
+/// How control is on its way to the next span.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Transfer {
     /// From no caller: a thread, a signal handler or a kernel segment begins.
@@ -60,12 +70,35 @@ pub(crate) enum Transfer {
     /// Through code that was left out on request.
     Skipped,
     /// By falling through, or by a direct jump.
-    Onward,
+    Direct,
     IndirectJump,
     Call {
         returns_to: Address,
     },
     Return,
+}
+
+impl Transfer {
+    /// Whether it changes the stack even if it stays in the function.
+    #[inline]
+    pub fn changes_stack(self) -> bool {
+        matches!(self, Self::Call { .. } | Self::Return)
+    }
+}
+
+/// A function on the stack.
+#[derive(Clone, Copy)]
+pub(crate) struct ActiveCall {
+    pub function: FunctionId,
+    /// Whether it jumped to the next function, and so will not run again.
+    pub left_by_tail_call: bool,
+}
+
+/// When the call of a new frame began.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Began {
+    Now,
+    Earlier,
 }
 
 /// A change at the top of a thread's call stack.
@@ -83,7 +116,7 @@ pub enum StackChange {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Kind {
+enum FrameKind {
     Call,
     /// Entered by a jump from the frame below, so that one return ends both.
     Tail,
@@ -91,7 +124,7 @@ enum Kind {
     Local,
     /// A call whose code was left out on request. It is never shown.
     Unrecorded,
-    /// Not calls, but the place where a handler or the kernel took over, with the transfer that was under way.
+    /// The boundary at which a handler or the kernel took over, with the transfer that was under way.
     Signal(Transfer),
     Kernel(Transfer),
 }
@@ -99,24 +132,25 @@ enum Kind {
 #[derive(Clone, Copy, Debug)]
 struct Frame {
     function: FunctionId,
-    kind: Kind,
+    kind: FrameKind,
     is_trampoline: bool,
     /// A trampoline is off the stack while something interrupts it, so that it is never a caller.
-    is_set_aside: bool,
+    is_hidden: bool,
     /// Whether the frames above it are those of the recorder's own kernel code.
     calls_recorder: bool,
     returns_to: Option<Address>,
-    /// A bit for each place that this frame has called from. It tells recursive frames apart for `longjmp`.
+    /// A set of the addresses that this frame has called from, hashed by `call_site_bit`. Among the frames of a
+    /// recursive function, it tells which one called `setjmp`.
     call_sites: u64,
 }
 
 impl Frame {
-    fn new(function: FunctionId, kind: Kind, returns_to: Option<Address>) -> Self {
+    fn new(function: FunctionId, kind: FrameKind, returns_to: Option<Address>) -> Self {
         Self {
             function,
             kind,
             is_trampoline: false,
-            is_set_aside: false,
+            is_hidden: false,
             calls_recorder: false,
             returns_to,
             call_sites: 0,
@@ -124,17 +158,25 @@ impl Frame {
     }
 
     fn is_shown(&self) -> bool {
-        matches!(self.kind, Kind::Call | Kind::Tail) && !self.is_set_aside
+        matches!(self.kind, FrameKind::Call | FrameKind::Tail) && !self.is_hidden
     }
 }
 
+/// A direct call has five bytes, so up to 64 calls that follow one another get different bits.
 fn call_site_bit(returns_to: Address) -> u64 {
     const LENGTH_OF_A_CALL: u64 = 5;
     1 << (returns_to.0 / LENGTH_OF_A_CALL % 64)
 }
 
-/// For each start with an empty stack, by its number: the callers that returns later showed, innermost first.
-pub(crate) type Foresight = FxHashMap<u64, Vec<(FunctionId, Address)>>;
+/// A function that the thread returned to, although the trace lacks the call.
+#[derive(Clone, Copy)]
+pub(crate) struct InferredCaller {
+    function: FunctionId,
+    returns_to: Address,
+}
+
+/// For each time that a thread started with an empty stack, counted from 1: its callers then, innermost first.
+pub(crate) type InferredCallers = FxHashMap<u64, Vec<InferredCaller>>;
 
 #[derive(Clone, Copy)]
 enum SignalEvent {
@@ -146,84 +188,94 @@ enum SignalEvent {
 #[derive(Default)]
 pub(crate) struct Stack {
     frames: Vec<Frame>,
+    /// How the latest span passed control on.
     transfer: Transfer,
     /// The stacks of coroutines that are not running, oldest first.
-    suspended: VecDeque<Vec<Frame>>,
+    coroutines: VecDeque<Vec<Frame>>,
+    /// How many kernel segments are open.
     kernel_depth: usize,
     /// What the kernel did to the user's stack, which takes effect when it returns there.
     deferred: Vec<SignalEvent>,
-    /// The number of the start that the frames go back to, and how many starts there were.
-    start: u64,
+    /// How often the thread has started with an empty stack, and which of those starts the frames go back to.
     starts: u64,
-    discovered: Foresight,
-    /// What an earlier pass over the thread discovered.
-    foreseen: Foresight,
+    start: u64,
+    /// What this pass over the thread has found so far, and what an earlier pass found.
+    inferred: InferredCallers,
+    known_callers: InferredCallers,
     machine: MachineId,
     /// The stacks of the machines that are not running.
     parked: FxHashMap<MachineId, Self>,
 }
 
 impl Stack {
-    pub fn new(foreseen: Foresight) -> Self {
-        Self { foreseen, ..Self::default() }
+    pub fn new(known_callers: InferredCallers) -> Self {
+        Self { known_callers, ..Self::default() }
     }
 
-    pub fn into_discovered(self) -> Foresight {
-        self.discovered
+    pub fn into_inferred(self) -> InferredCallers {
+        self.inferred
     }
 
-    /// The functions on the stack, innermost first, each with whether it has left by a tail call.
-    pub fn functions(&self) -> Vec<(FunctionId, bool)> {
-        let above = self.frames.iter().skip(1).map(|frame| frame.kind == Kind::Tail).chain([false]);
-        let shown = self.frames.iter().zip(above).filter(|(frame, _)| frame.is_shown());
-        let mut functions: Vec<_> = shown.map(|(frame, has_left)| (frame.function, has_left)).collect();
-        functions.reverse();
-        functions
+    /// Innermost first.
+    pub fn active_calls(&self) -> Vec<ActiveCall> {
+        let mut calls = Vec::new();
+        let mut left_by_tail_call = false;
+        for frame in self.frames.iter().rev() {
+            if frame.is_shown() {
+                calls.push(ActiveCall { function: frame.function, left_by_tail_call });
+            }
+            left_by_tail_call = frame.kind == FrameKind::Tail;
+        }
+        calls
     }
 
-    /// Follows control to the piece that runs next.
+    /// Follows control to the span that runs next.
     #[inline]
-    pub fn arrive(&mut self, piece: &Piece, changed: &mut impl FnMut(StackChange)) {
-        let transfer = std::mem::replace(&mut self.transfer, piece.exit);
-        let Some(top) = self.frames.last_mut() else { return self.start(piece, changed) };
-        let stays = top.function == piece.function;
+    pub fn arrive(&mut self, span: &CodeSpan, changed: &mut impl FnMut(StackChange)) {
+        let transfer = std::mem::replace(&mut self.transfer, span.exit);
+        let Some(top) = self.frames.last_mut() else { return self.start(span, changed) };
+        let stays = top.function == span.function;
         match transfer {
-            Transfer::Onward | Transfer::IndirectJump if stays => {}
+            Transfer::Direct | Transfer::IndirectJump if stays => {}
             // A thunk makes calls only to discard their return addresses.
             Transfer::Call { .. } if top.is_trampoline && stays => {}
-            Transfer::Call { .. } if top.is_trampoline && piece.is_trampoline => self.jump(piece, changed),
+            Transfer::Call { .. } if top.is_trampoline && span.is_trampoline => self.jump(span, changed),
             Transfer::Call { returns_to } => {
                 top.call_sites |= call_site_bit(returns_to);
                 if self.frames.len() >= DEEPEST_STACK {
                     self.pop(changed);
                 }
-                if !stays || piece.landing != Landing::Inside {
-                    self.push(piece, Kind::Call, Some(returns_to), true, changed);
-                } else if piece.start != returns_to {
-                    self.frames.push(Frame::new(piece.function, Kind::Local, Some(returns_to)));
+                if !stays || span.position != FunctionPosition::Inside {
+                    self.push(span, FrameKind::Call, Some(returns_to), Began::Now, changed);
+                } else if span.start != returns_to {
+                    // A call to the next instruction only reads RIP, and never returns. Any other may.
+                    self.frames.push(Frame::new(span.function, FrameKind::Local, Some(returns_to)));
                 }
             }
-            Transfer::Return | Transfer::IndirectJump if top.returns_to == Some(piece.start) => {
-                self.finish_call(piece, changed);
+            // Some code returns by popping the address and jumping to it.
+            Transfer::Return | Transfer::IndirectJump if top.returns_to == Some(span.start) => {
+                self.finish_call(span, changed);
             }
-            Transfer::Return => self.stray_return(piece, changed),
-            Transfer::IndirectJump => self.indirect_jump(piece, changed),
-            Transfer::Onward => self.jump(piece, changed),
-            Transfer::Skipped => self.reappear(piece, changed),
-            Transfer::Start => self.start(piece, changed),
+            Transfer::Return => self.mismatched_return(span, changed),
+            Transfer::IndirectJump => self.indirect_jump(span, changed),
+            Transfer::Direct => self.jump(span, changed),
+            Transfer::Skipped => self.leave_unrecorded(span, changed),
+            Transfer::Start => self.start(span, changed),
         }
     }
 
     pub fn enter_kernel(&mut self) {
         self.kernel_depth += 1;
-        self.interrupt(Kind::Kernel);
+        self.interrupt(FrameKind::Kernel);
     }
 
     pub fn leave_kernel(&mut self, changed: &mut impl FnMut(StackChange)) {
         self.kernel_depth = self.kernel_depth.saturating_sub(1);
-        self.end_interruption(|kind| matches!(kind, Kind::Kernel(_)), changed);
+        self.end_interruption(|kind| matches!(kind, FrameKind::Kernel(_)), changed);
         if self.kernel_depth == 0 {
-            std::mem::take(&mut self.deferred).into_iter().for_each(|event| self.signal(event, changed));
+            for event in std::mem::take(&mut self.deferred) {
+                self.signal(event, changed);
+            }
         }
     }
 
@@ -263,112 +315,138 @@ impl Stack {
     /// Empties the stack, as `exec` and the end of the thread do. Open kernel segments stay open.
     pub fn clear(&mut self, changed: &mut impl FnMut(StackChange)) {
         self.suspend_from(0, changed);
-        self.suspended.clear();
+        self.coroutines.clear();
         self.transfer = Transfer::Start;
-        (0..self.kernel_depth).for_each(|_| self.interrupt(Kind::Kernel));
+        for _ in 0..self.kernel_depth {
+            self.interrupt(FrameKind::Kernel);
+        }
     }
 
     fn signal(&mut self, event: SignalEvent, changed: &mut impl FnMut(StackChange)) {
         match event {
             _ if self.kernel_depth > 0 => self.deferred.push(event),
-            SignalEvent::Delivery => self.interrupt(Kind::Signal),
+            SignalEvent::Delivery => self.interrupt(FrameKind::Signal),
             SignalEvent::Return => {
-                self.end_interruption(|kind| matches!(kind, Kind::Signal(_)), changed);
+                self.end_interruption(|kind| matches!(kind, FrameKind::Signal(_)), changed);
                 // The handler may have sent the thread elsewhere.
-                if self.transfer == Transfer::Onward {
+                if self.transfer == Transfer::Direct {
                     self.transfer = Transfer::IndirectJump;
                 }
             }
         }
     }
 
-    fn interrupt(&mut self, kind: fn(Transfer) -> Kind) {
+    /// Pushes a boundary frame.
+    fn interrupt(&mut self, kind: fn(Transfer) -> FrameKind) {
         let under_way = std::mem::replace(&mut self.transfer, Transfer::Start);
         self.frames.push(Frame::new(FunctionId::NONE, kind(under_way), None));
     }
 
-    fn end_interruption(&mut self, is_it: fn(Kind) -> bool, changed: &mut impl FnMut(StackChange)) {
+    /// Unwinds through the innermost boundary of a kind, and takes up the transfer that it interrupted.
+    fn end_interruption(&mut self, is_it: fn(FrameKind) -> bool, changed: &mut impl FnMut(StackChange)) {
         let Some(index) = self.frames.iter().rposition(|frame| is_it(frame.kind)) else {
             return self.lose_track(changed);
         };
-        if let Kind::Signal(under_way) | Kind::Kernel(under_way) = self.frames[index].kind {
+        if let FrameKind::Signal(under_way) | FrameKind::Kernel(under_way) = self.frames[index].kind {
             self.transfer = under_way;
         }
         self.unwind_to(index, changed);
         if let Some(interrupted) = self.frames.last_mut()
-            && std::mem::take(&mut interrupted.is_set_aside)
+            && std::mem::take(&mut interrupted.is_hidden)
         {
             changed(StackChange::Resume(interrupted.function));
         }
     }
 
+    /// Control comes from no caller.
     #[cold]
-    fn start(&mut self, piece: &Piece, changed: &mut impl FnMut(StackChange)) {
-        if let [.., interrupted, Frame { kind: Kind::Kernel(_) | Kind::Signal(_), .. }] = &mut self.frames[..]
+    fn start(&mut self, span: &CodeSpan, changed: &mut impl FnMut(StackChange)) {
+        if let [.., interrupted, Frame { kind: FrameKind::Kernel(_) | FrameKind::Signal(_), .. }] =
+            &mut self.frames[..]
             && interrupted.is_trampoline
             && interrupted.is_shown()
         {
-            interrupted.is_set_aside = true;
+            interrupted.is_hidden = true;
             changed(StackChange::Suspend(interrupted.function));
         }
         let mut returns_to = None;
         if self.frames.is_empty() {
             self.starts += 1;
             self.start = self.starts;
-            for &(caller, address) in self.foreseen.get(&self.start).into_iter().flatten().rev() {
-                self.frames.push(Frame::new(caller, Kind::Call, returns_to.replace(address)));
-                changed(StackChange::Resume(caller));
+            // Outermost first. Each frame returns to the address in the caller below it.
+            for caller in self.known_callers.get(&self.start).into_iter().flatten().rev() {
+                self.frames.push(Frame::new(caller.function, FrameKind::Call, returns_to));
+                changed(StackChange::Resume(caller.function));
+                returns_to = Some(caller.returns_to);
             }
         }
-        self.push(piece, Kind::Call, returns_to, piece.landing == Landing::Entry, changed);
+        let began = if span.position == FunctionPosition::Entry { Began::Now } else { Began::Earlier };
+        self.push(span, FrameKind::Call, returns_to, began, changed);
     }
 
     /// Control goes to another function without a call.
-    fn jump(&mut self, piece: &Piece, changed: &mut impl FnMut(StackChange)) {
-        let Some(&top) = self.frames.last() else { return self.start(piece, changed) };
+    fn jump(&mut self, span: &CodeSpan, changed: &mut impl FnMut(StackChange)) {
+        let Some(&top) = self.frames.last() else { return self.start(span, changed) };
         let last = self.frames.len() - 1;
-        let first = self.frames.iter().rposition(|frame| frame.kind != Kind::Tail).unwrap_or(0);
-        let earlier = (first..=last).find(|&index| self.frames[index].function == piece.function);
-        let replaced = match earlier {
-            Some(index) if piece.landing != Landing::Entry => return self.unwind_to(index + 1, changed),
+        let first = self.start_of_tail_chain();
+        let in_chain = (first..=last).find(|&index| self.frames[index].function == span.function);
+        let replaced = match in_chain {
+            // A jump back into the middle of a function of the chain goes on with that call.
+            Some(index) if span.position != FunctionPosition::Entry => {
+                return self.unwind_to(index + 1, changed);
+            }
+            // Functions that tail-call each other in a circle are a loop, so each call replaces the one before.
             Some(index) => Some(index),
-            None => (top.is_trampoline || last - first + 1 >= LONGEST_TAIL_CHAIN).then_some(last),
+            None if top.is_trampoline || last - first + 1 >= LONGEST_TAIL_CHAIN => Some(last),
+            None => None,
         };
-        let kind = replaced.map_or(Kind::Tail, |index| self.frames[index].kind);
+        let begins_chain = replaced.is_some_and(|index| self.frames[index].kind != FrameKind::Tail);
+        let kind = if begins_chain { FrameKind::Call } else { FrameKind::Tail };
         self.unwind_to(replaced.unwrap_or(last + 1), changed);
-        let kind = if kind == Kind::Tail { kind } else { Kind::Call };
-        self.push(piece, kind, top.returns_to, piece.landing != Landing::Inside, changed);
+        let began = if span.position == FunctionPosition::Inside { Began::Earlier } else { Began::Now };
+        self.push(span, kind, top.returns_to, began, changed);
     }
 
-    /// Pops the top call, with those that tail-called it, and goes on in the caller.
+    /// The index of the frame whose tail calls, if any, led to the top one.
+    fn start_of_tail_chain(&self) -> usize {
+        self.frames.iter().rposition(|frame| frame.kind != FrameKind::Tail).unwrap_or(0)
+    }
+
+    /// Pops the top frame, and those that tail-called it.
     #[inline]
-    fn finish_call(&mut self, piece: &Piece, changed: &mut impl FnMut(StackChange)) {
-        while self.pop(changed) == Some(Kind::Tail) {}
-        if self.frames.last().is_none_or(|caller| caller.function != piece.function) {
-            self.jump(piece, changed);
+    fn pop_tail_chain(&mut self, changed: &mut impl FnMut(StackChange)) {
+        while self.pop(changed) == Some(FrameKind::Tail) {}
+    }
+
+    /// Follows a return to the expected address.
+    #[inline]
+    fn finish_call(&mut self, span: &CodeSpan, changed: &mut impl FnMut(StackChange)) {
+        self.pop_tail_chain(changed);
+        // A call can be a function's last instruction, and then it returns into the next function.
+        if self.frames.last().is_none_or(|caller| caller.function != span.function) {
+            self.jump(span, changed);
         }
     }
 
     #[inline]
     fn push(
         &mut self,
-        piece: &Piece,
-        kind: Kind,
+        span: &CodeSpan,
+        kind: FrameKind,
         returns_to: Option<Address>,
-        is_new_call: bool,
+        began: Began,
         changed: &mut impl FnMut(StackChange),
     ) {
-        let frame = Frame::new(piece.function, kind, returns_to);
-        self.frames.push(Frame { is_trampoline: piece.leads_on(), ..frame });
-        changed(if is_new_call {
-            StackChange::Call(piece.function)
-        } else {
-            StackChange::Resume(piece.function)
+        let frame = Frame::new(span.function, kind, returns_to);
+        self.frames.push(Frame { is_trampoline: span.acts_as_trampoline(), ..frame });
+        changed(match began {
+            Began::Now => StackChange::Call(span.function),
+            Began::Earlier => StackChange::Resume(span.function),
         });
     }
 
     #[inline]
-    fn pop(&mut self, changed: &mut impl FnMut(StackChange)) -> Option<Kind> {
+    fn pop(&mut self, changed: &mut impl FnMut(StackChange)) -> Option<FrameKind> {
         let frame = self.frames.pop()?;
         if frame.is_shown() {
             changed(StackChange::Return(frame.function));
@@ -376,17 +454,27 @@ impl Stack {
         Some(frame.kind)
     }
 
+    /// Ends the calls above this depth.
     fn unwind_to(&mut self, depth: usize, changed: &mut impl FnMut(StackChange)) {
         while self.frames.len() > depth {
             self.pop(changed);
         }
     }
 
+    /// Takes the frames above this depth off the stack without ending their calls, and returns them.
     fn suspend_from(&mut self, depth: usize, changed: &mut impl FnMut(StackChange)) -> Vec<Frame> {
         let frames = self.frames.split_off(depth);
-        let shown = frames.iter().rev().filter(|frame| frame.is_shown());
-        shown.for_each(|frame| changed(StackChange::Suspend(frame.function)));
+        for frame in frames.iter().rev().filter(|frame| frame.is_shown()) {
+            changed(StackChange::Suspend(frame.function));
+        }
         frames
+    }
+
+    /// Says that all frames are back, after another coroutine or machine had the stack.
+    fn report_resumed(&self, changed: &mut impl FnMut(StackChange)) {
+        for frame in self.frames.iter().filter(|frame| frame.is_shown()) {
+            changed(StackChange::Resume(frame.function));
+        }
     }
 
     /// The lowest frame that running code can unwind to. The kernel cannot unwind what it interrupted.
@@ -396,7 +484,7 @@ impl Stack {
         }
         self.frames
             .iter()
-            .rposition(|frame| matches!(frame.kind, Kind::Kernel(_)))
+            .rposition(|frame| matches!(frame.kind, FrameKind::Kernel(_)))
             .map_or(0, |index| index + 1)
     }
 }

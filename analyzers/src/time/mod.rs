@@ -1,6 +1,10 @@
 //! Time as a function of the instruction number.
 //!
-//! A trace has clock readings only now and then. Between two, time is spread evenly over the instructions.
+//! A trace has clock readings only at its markers. A `Stopwatch` follows those, and so gives measured times, as of a
+//! syscall. A `Timeline` estimates the time of any instruction between two readings. `Clock` says how far either can be
+//! trusted, so that reports can pass that on.
+//!
+//! A clock reading of 0 means that the time is unknown.
 
 mod clock;
 mod timeline;
@@ -8,13 +12,14 @@ mod timeline;
 use std::ops::{AddAssign, Sub};
 
 use anyhow::Result;
-use ptrec_trace::{Marker, MarkerKind, Segment, ThreadId, Time, Trace};
+use ptrec_trace::{KernelSegment, Marker, MarkerKind, Time, Trace};
 
-use crate::{Place, Selection, Stretch};
 pub(crate) use clock::Clock;
 pub(crate) use timeline::Timeline;
 
 /// What some instructions cost. Times are nanoseconds.
+///
+/// Sums and differences wrap, so that a total can subtract a meter's reading at a call and add it at the return.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Cost {
     pub instructions: u64,
@@ -59,37 +64,48 @@ impl Sub for Cost {
     }
 }
 
+#[derive(Clone, Copy, Default)]
+enum RunState {
+    #[default]
+    Running,
+    Blocked,
+    Preempted,
+}
+
 /// Adds up a thread's time from its markers.
 #[derive(Clone, Default)]
 pub(crate) struct Stopwatch {
     /// `elapsed` is the time of the latest marker, less any time for which the stopwatch was stopped.
     pub reading: Cost,
     latest: Time,
-    /// Whether it was preempted, while it is off the CPU.
-    switched_out: Option<bool>,
+    state: RunState,
     stops_for_recorder: bool,
     /// The open segments, if it stops for the recorder's.
-    segments: Vec<Segment>,
+    segments: Vec<KernelSegment>,
 }
 
 impl Stopwatch {
-    /// Under `--no-recorder`, it stands still while the recorder's code runs.
-    pub fn new(selection: &Selection) -> Self {
-        Self { stops_for_recorder: selection.context.omits_recorder, ..Self::default() }
+    /// One that stands still while the recorder's code runs. The default one never does.
+    pub fn without_recorder() -> Self {
+        Self { stops_for_recorder: true, ..Self::default() }
     }
 
     pub fn advance(&mut self, marker: &Marker) {
-        let is_stopped = self.segments.last() == Some(&Segment::Recorder);
+        let is_stopped = self.segments.last() == Some(&KernelSegment::Recorder);
         let passed = if is_stopped { 0 } else { marker.time.0.saturating_sub(self.latest.0) };
         self.latest = self.latest.max(marker.time);
         let reading = &mut self.reading;
         reading.instructions = marker.position;
         reading.elapsed += passed;
-        reading.blocked += if self.switched_out == Some(false) { passed } else { 0 };
-        reading.preempted += if self.switched_out == Some(true) { passed } else { 0 };
+        match self.state {
+            RunState::Running => {}
+            RunState::Blocked => reading.blocked += passed,
+            RunState::Preempted => reading.preempted += passed,
+        }
         match marker.kind {
-            MarkerKind::SwitchOut { preempted } => self.switched_out = Some(preempted),
-            MarkerKind::SwitchIn => self.switched_out = None,
+            MarkerKind::SwitchOut { preempted: true } => self.state = RunState::Preempted,
+            MarkerKind::SwitchOut { preempted: false } => self.state = RunState::Blocked,
+            MarkerKind::SwitchIn => self.state = RunState::Running,
             MarkerKind::SegmentStart(segment) if self.stops_for_recorder => self.segments.push(segment),
             MarkerKind::SegmentEnd(_) => _ = self.segments.pop(),
             _ => {}
@@ -97,40 +113,12 @@ impl Stopwatch {
     }
 }
 
-/// Adds up the cost of the stretches that an analyzer is given.
-pub(crate) struct Meter {
-    pub timeline: Timeline,
-    pub total: Cost,
-    last_end: Cost,
-}
-
-impl Meter {
-    pub fn new(trace: &Trace, thread: ThreadId) -> Result<Self> {
-        let mut timeline = Timeline::read(trace, thread)?;
-        Ok(Self { last_end: timeline.cost_before(0), timeline, total: Cost::default() })
-    }
-
-    /// Returns the stretch's own cost.
-    #[inline]
-    pub fn add(&mut self, stretch: &Stretch, place: &Place) -> Cost {
-        let numbers = stretch.numbers();
-        let follows = self.last_end.instructions == numbers.start;
-        let start = if follows { self.last_end } else { self.timeline.cost_before(numbers.start) };
-        self.last_end = self.timeline.cost_before(numbers.end);
-        let mut cost = self.last_end - start;
-        if place.is_in_recorder() {
-            cost.recorder_instructions = cost.instructions;
-        }
-        self.total += cost;
-        cost
-    }
-}
-
-/// The time at which a trace begins.
+/// The time at which a trace begins, or 0 if it has no clock.
 pub(crate) fn origin(trace: &Trace) -> Result<Time> {
     let Some(first) = trace.threads().first() else { return Ok(Time(0)) };
     let starts = trace.threads().iter().filter_map(|thread| trace.chunks_of(thread.id).first());
     let mut earliest = starts.map(|chunk| chunk.start.time).filter(|time| time.0 > 0).min();
+    // The index has no time for a chunk that begins before the first reading.
     if let Some(chunk) = trace.chunks_of(first.id).first() {
         let first_reading = trace.markers(chunk)?.iter().map(|marker| marker.time).find(|time| time.0 > 0);
         earliest = earliest.into_iter().chain(first_reading).min();

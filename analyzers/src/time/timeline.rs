@@ -1,9 +1,13 @@
 //! When each of a thread's instructions ran, and what it cost.
 //!
 //! Between two clock readings, time is spread evenly over the instructions. That is wrong if the trace lacks
-//! instructions there, at a gap or where code was left out on request: the time is mostly theirs. Such a place is a
+//! instructions there, at a gap or where code was left out on request: the time is mostly theirs. Such a point is a
 //! *break*. Instructions that have a break on one side, with no reading between them and it, are given the pace that
-//! the thread keeps elsewhere, or no time if that is unknown. The rest of the time across the break is nobody's.
+//! the thread keeps elsewhere, or no time if that is unknown. The rest of the time across the break is charged to no
+//! instruction.
+//!
+//! The markers are first reduced to `Point`s, one for each position with a new reading or a break. The instructions
+//! between two points become an `Interval`, in which time is linear.
 
 use std::ops::Range;
 
@@ -40,8 +44,8 @@ impl Point {
 
 /// Instructions that each take the same time.
 #[derive(Clone, Copy, Default)]
-struct Span {
-    /// The cost of all instructions before it. Their number is that of its first.
+struct Interval {
+    /// The cost of all instructions before it. So `before.instructions` is the number of its first.
     before: Cost,
     /// When its first instruction began.
     start: u64,
@@ -49,7 +53,8 @@ struct Span {
     pace: f64,
 }
 
-impl Span {
+impl Interval {
+    /// The casts go through `i64` because x86 converts only signed integers in one instruction.
     #[inline]
     fn time_until(&self, number: u64) -> u64 {
         ((number - self.before.instructions).cast_signed() as f64 * self.pace) as i64 as u64
@@ -59,44 +64,50 @@ impl Span {
 /// One thread's clock readings.
 pub(crate) struct Timeline {
     /// In order. The first begins at instruction 0.
-    spans: Vec<Span>,
-    /// The span last used, and its instructions.
-    recent: (Span, Range<u64>),
+    intervals: Vec<Interval>,
+    /// The interval last used, and its instructions. A walk asks about the same one many times in a row.
+    recent: Interval,
+    recent_numbers: Range<u64>,
 }
 
 impl Timeline {
     pub fn read(trace: &Trace, thread: ThreadId) -> Result<Self> {
-        Ok(Self { spans: spans(&points(trace, thread)?), recent: Default::default() })
+        Ok(Self {
+            intervals: intervals(&points(trace, thread)?),
+            recent: Interval::default(),
+            recent_numbers: 0..0,
+        })
     }
 
     /// The cost of all instructions before this one.
     #[inline]
     pub fn cost_before(&mut self, number: u64) -> Cost {
-        let span = self.span_of(number);
-        let elapsed = span.before.elapsed.wrapping_add(span.time_until(number));
-        Cost { instructions: number, elapsed, ..span.before }
+        let interval = self.interval_of(number);
+        let elapsed = interval.before.elapsed.wrapping_add(interval.time_until(number));
+        Cost { instructions: number, elapsed, ..interval.before }
     }
 
     /// When an instruction began.
     pub fn time_at(&mut self, number: u64) -> Time {
-        let span = self.span_of(number);
-        Time(span.start.saturating_add(span.time_until(number)))
+        let interval = self.interval_of(number);
+        Time(interval.start.saturating_add(interval.time_until(number)))
     }
 
     #[inline]
-    fn span_of(&mut self, number: u64) -> &Span {
-        if !self.recent.1.contains(&number) {
+    fn interval_of(&mut self, number: u64) -> &Interval {
+        if !self.recent_numbers.contains(&number) {
             self.seek(number);
         }
-        &self.recent.0
+        &self.recent
     }
 
     #[cold]
     fn seek(&mut self, number: u64) {
-        let next = self.spans.partition_point(|span| span.before.instructions <= number);
-        let span = self.spans[next - 1];
-        let end = self.spans.get(next).map_or(u64::MAX, |next| next.before.instructions);
-        self.recent = (span, span.before.instructions..end);
+        let next = self.intervals.partition_point(|interval| interval.before.instructions <= number);
+        let interval = self.intervals[next - 1];
+        let end = self.intervals.get(next).map_or(u64::MAX, |next| next.before.instructions);
+        self.recent = interval;
+        self.recent_numbers = interval.before.instructions..end;
     }
 
     /// When these instructions began and ended.
@@ -109,7 +120,8 @@ impl Timeline {
 
     /// The first of a thread's instructions that began at this time or later.
     pub fn number_at(&mut self, time: Time, instructions: u64) -> u64 {
-        let (mut low, mut high) = (0, instructions);
+        let mut low = 0;
+        let mut high = instructions;
         while low < high {
             let middle = low.midpoint(high);
             if self.time_at(middle) < time { low = middle + 1 } else { high = middle }
@@ -125,7 +137,8 @@ fn points(trace: &Trace, thread: ThreadId) -> Result<Vec<Point>> {
         for marker in trace.markers(chunk)? {
             let before = stopwatch.reading.elapsed;
             stopwatch.advance(&marker);
-            let (now, is_break) = (stopwatch.reading, is_break(&marker));
+            let now = stopwatch.reading;
+            let is_break = is_break(&marker);
             if now.elapsed == 0 || (now.elapsed == before && !is_break) {
                 continue;
             }
@@ -166,20 +179,22 @@ fn usual_pace(points: &[Point]) -> f64 {
     paces.get(paces.len().saturating_sub(1) / 2).copied().unwrap_or(0.0)
 }
 
-fn spans(points: &[Point]) -> Vec<Span> {
-    let Some(first) = points.first() else { return vec![Span::default()] };
+fn intervals(points: &[Point]) -> Vec<Interval> {
+    let Some(first) = points.first() else { return vec![Interval::default()] };
     let usual_pace = if points.iter().any(|point| point.has_break) { usual_pace(points) } else { 0.0 };
-    let mut spans = vec![Span { start: first.arrival.unwrap_or(first.last).elapsed, ..Span::default() }];
+    let mut intervals =
+        vec![Interval { start: first.arrival.unwrap_or(first.last).elapsed, ..Interval::default() }];
     let mut spent = Cost::default();
-    // When the latest span ended, and the first point after the current one that has a later time.
+    // When the latest interval ended.
     let mut reached = 0;
+    // The index of the first point with a later time than the current one's.
     let mut later = 0;
     for (index, point) in points.iter().enumerate() {
         spent += point.wait;
         let before = Cost { instructions: point.number, ..spent };
         let earliest = point.last.elapsed.max(reached);
         let Some(next) = points.get(index + 1) else {
-            spans.push(Span { before, start: earliest, pace: 0.0 });
+            intervals.push(Interval { before, start: earliest, pace: 0.0 });
             break;
         };
         let length = (next.number - point.number) as f64;
@@ -193,13 +208,14 @@ fn spans(points: &[Point]) -> Vec<Span> {
                 let latest =
                     points.get(later).map_or(0, |it| it.arrival.unwrap_or(it.last).elapsed).max(earliest);
                 let elapsed = ((length * usual_pace) as u64).min(latest - earliest);
+                // The instructions are put next to the reading that is known: at their end, or else at their start.
                 let start = if next.arrival.is_some() { latest - elapsed } else { earliest };
                 (start, Cost { elapsed, ..Cost::default() })
             }
         };
-        spans.push(Span { before, start, pace: cost.elapsed as f64 / length });
+        intervals.push(Interval { before, start, pace: cost.elapsed as f64 / length });
         spent += cost;
         reached = start + cost.elapsed;
     }
-    spans
+    intervals
 }

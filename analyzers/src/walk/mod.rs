@@ -1,146 +1,79 @@
-//! Runs analyzers over a selection.
+//! Runs analyzers over the selected part of a trace.
+//!
+//! This file divides the work into jobs: a thread each, or a chunk each where an analyzer allows it. `walker` takes
+//! one analyzer through one job, and `prepared` does the part of that which can run ahead on another core. `counts`
+//! and `first_use` answer two questions that can skip most of a trace.
 
+mod analyzer;
 mod counts;
 mod first_use;
-mod listing;
-mod place;
-mod plan;
-mod recorder;
+mod prepared;
 mod stretch;
-mod syscalls;
 mod walker;
 
 use anyhow::Result;
-use ptrec_cli::progress_bar;
-use ptrec_trace::{BlockCount, ChunkInfo, Marker, Thread};
-use rayon::prelude::*;
+use ptrec_trace::{ChunkInfo, Thread};
 
+use crate::filter::TraceFilter;
+use crate::parallel::{Progress, in_batches};
+pub use analyzer::{Analyzer, Needs};
+pub(crate) use counts::BranchCount;
 pub use counts::Counts;
-pub(crate) use first_use::FirstUse;
-pub(crate) use listing::{Order, Sink};
-pub use place::Place;
-pub(crate) use recorder::RecorderShare;
+pub(crate) use first_use::{FirstUse, first_uses};
 pub use stretch::{Retired, Stretch};
-pub(crate) use syscalls::{CallSink, MadeCall, SyscallFollower};
 use walker::Walker;
 
-use crate::{Selection, StackChange};
-
-/// What an analyzer must see. The less it needs, the more of the work is skipped or runs in parallel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Needs {
-    /// Each thread's markers, in order, and no instructions.
-    Markers,
-    /// Instructions and markers, in order within each chunk. Chunks run in parallel, each with its own analyzer.
-    Chunks,
-    /// Instructions and markers, in order within each thread. Threads run in parallel.
-    Threads,
-    /// As [`Self::Threads`], with the call stack.
-    ///
-    /// A call's cost includes its callees, so `--module` and `--function` hold back no instructions unless
-    /// `--callees` is given. Ask [`Selection::has_function`].
-    Stack,
-}
-
-/// Something that is told what ran. An error from any method ends the analysis.
-#[allow(unused_variables, reason = "the defaults ignore their arguments")]
-pub trait Analyzer {
-    /// Selected instructions ran.
-    fn instructions(&mut self, stretch: &Stretch, place: &Place) -> Result<()> {
-        Ok(())
-    }
-
-    /// A selected marker came. It is selected with the instruction before it, and a gap with its window alone.
-    fn marker(&mut self, marker: &Marker, place: &Place) -> Result<()> {
-        Ok(())
-    }
-
-    /// A marker came that is not selected, and is no [crossing](Place::is_crossing).
-    fn unselected_marker(&mut self, marker: &Marker) {}
-
-    /// The stack changed just before instruction `number`, whether or not that is selected.
-    fn stack_changed(&mut self, change: StackChange, number: u64) -> Result<()> {
-        Ok(())
-    }
-
-    /// Whether a chunk's instructions may matter, given the counts of its group. If not, only its markers come.
-    fn wants_chunk(&self, counts_of_group: impl Iterator<Item = BlockCount>) -> bool {
-        true
-    }
-}
-
-impl<'t> Selection<'t> {
-    /// Runs analyzers in parallel. `begin` makes one for each thread or chunk, and `finish` gets them in order.
-    pub fn analyze<A: Analyzer + Send>(
-        &self,
-        needs: Needs,
-        begin: impl Fn(&'t Thread) -> Result<A> + Sync,
-        mut finish: impl FnMut(A) -> Result<()>,
-    ) -> Result<()> {
-        if needs == Needs::Stack {
-            self.functions()?;
-        }
-        // Whether a marker is selected depends on the code before it, which may be in another chunk.
-        let by_chunk = needs == Needs::Chunks && self.code.is_none();
-        let mut jobs = Vec::new();
-        for thread in self.threads() {
-            let chunks = self.chunks_to_walk(thread, needs);
-            jobs.extend(chunks.chunks(if by_chunk { 1 } else { usize::MAX }).map(|chunks| (thread, chunks)));
-        }
-        let progress = self.progress("Reading", needs);
-        let run = |&(thread, chunks): &(&'t Thread, &'t [ChunkInfo])| {
-            let mut analyzer = begin(thread)?;
-            Walker::new(self, thread, needs, &mut analyzer)?.walk(chunks, &progress)?;
-            Ok(analyzer)
-        };
-        in_batches(&jobs, run, &mut finish)
-    }
-
-    /// Runs one analyzer over one thread, on the calling thread.
-    pub fn walk(&self, thread: &'t Thread, needs: Needs, analyzer: &mut impl Analyzer) -> Result<()> {
-        self.walk_with_progress(thread, needs, analyzer, &|| {})
-    }
-
-    /// A bar for walks over all threads.
-    pub(crate) fn progress(&self, activity: &'static str, needs: Needs) -> impl Fn() + Sync + use<> {
-        let chunks = self.threads().map(|thread| self.chunks_to_walk(thread, needs).len() as u64);
-        let bar = progress_bar(activity, chunks.sum());
-        move || bar.inc(1)
-    }
-
-    pub(crate) fn walk_with_progress(
-        &self,
-        thread: &'t Thread,
-        needs: Needs,
-        analyzer: &mut impl Analyzer,
-        advanced: &dyn Fn(),
-    ) -> Result<()> {
-        Walker::new(self, thread, needs, analyzer)?.walk(self.chunks_to_walk(thread, needs), advanced)
-    }
-
-    fn chunks_to_walk(&self, thread: &Thread, needs: Needs) -> &'t [ChunkInfo] {
-        let window = self.window(thread.id);
-        let start = if needs == Needs::Stack || self.callees { 0 } else { window.start };
-        let chunks = self.trace().chunks_from(thread.id, start);
-        &chunks[..chunks.partition_point(|chunk| chunk.first_instruction <= window.end)]
-    }
-}
-
-/// Maps in parallel and consumes in order, with only a few results in memory at once.
-pub(crate) fn in_batches<J: Sync, R: Send>(
-    jobs: &[J],
-    run: impl Fn(&J) -> Result<R> + Sync,
-    mut consume: impl FnMut(R) -> Result<()>,
+/// Makes an analyzer with `begin` for each job, runs the jobs in parallel, and hands them to `finish` in order.
+pub(crate) fn in_parallel<'t, A: Analyzer + Send>(
+    filter: &TraceFilter<'t>,
+    needs: Needs,
+    begin: impl Fn(&'t Thread) -> Result<A> + Sync,
+    finish: impl FnMut(A) -> Result<()>,
 ) -> Result<()> {
-    for batch in jobs.chunks(8 * rayon::current_num_threads()) {
-        batch
-            .par_iter()
-            .with_max_len(1)
-            .map(&run)
-            .collect::<Result<Vec<R>>>()?
-            .into_iter()
-            .try_for_each(&mut consume)?;
+    if needs == Needs::Stack {
+        // Otherwise each job that starts before the names are there would read them too.
+        filter.functions()?;
     }
-    Ok(())
+    // If code is chosen by name, whether a marker is selected depends on the code before it, which may be in another
+    // chunk.
+    let by_chunk = needs == Needs::Chunks && filter.code.named.is_none();
+    let chunks_in_a_job = if by_chunk { 1 } else { usize::MAX };
+    let mut jobs = Vec::new();
+    for thread in filter.threads() {
+        jobs.extend(chunks(filter, thread, needs).chunks(chunks_in_a_job).map(|chunks| (thread, chunks)));
+    }
+    let progress = progress(filter, "Reading", needs);
+    let run = |&(thread, chunks): &(&'t Thread, &'t [ChunkInfo])| {
+        let mut analyzer = begin(thread)?;
+        Walker::new(filter, thread, needs, &mut analyzer)?.walk(chunks, &progress)?;
+        Ok(analyzer)
+    };
+    in_batches(&jobs, run, finish)
+}
+
+/// Runs one analyzer over one thread, on the calling thread. `progress` advances by one for each chunk.
+pub(crate) fn one_thread<'t>(
+    filter: &TraceFilter<'t>,
+    thread: &'t Thread,
+    needs: Needs,
+    analyzer: &mut impl Analyzer,
+    progress: &Progress,
+) -> Result<()> {
+    Walker::new(filter, thread, needs, analyzer)?.walk(chunks(filter, thread, needs), progress)
+}
+
+/// The progress of walks over all selected threads.
+pub(crate) fn progress(filter: &TraceFilter, activity: &'static str, needs: Needs) -> Progress {
+    let total = filter.threads().map(|thread| chunks(filter, thread, needs).len() as u64).sum();
+    filter.progress(activity, total)
+}
+
+/// The chunks that a walk through a thread must read.
+pub(crate) fn chunks<'t>(filter: &TraceFilter<'t>, thread: &Thread, needs: Needs) -> &'t [ChunkInfo] {
+    let window = filter.windows.of(thread.id);
+    // The stack at the window's start depends on all that ran before.
+    let start = if needs == Needs::Stack || filter.code.callees { 0 } else { window.start };
+    let chunks = filter.trace.chunks_from(thread.id, start);
+    // A chunk that begins at the window's end may hold the markers of the window's last instruction.
+    &chunks[..chunks.partition_point(|chunk| chunk.first_instruction <= window.end)]
 }

@@ -4,13 +4,15 @@ use std::ops::Range;
 
 use ptrec_trace::{Address, Flow, Instruction, InstructionId, Step, Trace};
 
-use crate::FunctionId;
+use crate::code::FunctionId;
 
 /// Instructions that ran one after the other, with no marker between them.
 #[derive(Clone, Copy)]
 pub struct Stretch<'a> {
     pub(super) trace: &'a Trace,
+    /// The number of its first instruction in the thread.
     pub(super) number: u64,
+    /// The instructions of one turn, and how many turns there are.
     pub(super) length: u64,
     pub(super) times: u64,
     /// The rest of the run, from the block in which the stretch begins.
@@ -19,16 +21,18 @@ pub struct Stretch<'a> {
     pub(super) skip: u64,
     /// Where the run's last instruction sent control.
     pub(super) exit: Option<Address>,
+    /// [`FunctionId::NONE`] unless the walk cuts runs by function.
     pub(super) function: FunctionId,
 }
 
-/// One execution of an instruction.
+/// One execution of an instruction, with the fields of the reader's [`Executed`](ptrec_trace::Executed).
+// It cannot be an alias of that type, because a program may implement a trait of its own for both.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Retired<'a> {
     /// Its number in the thread.
     pub number: u64,
-    /// The instruction's place in the trace's table.
+    /// The instruction's index in the trace's table.
     pub id: InstructionId,
     /// The instruction.
     pub instruction: &'a Instruction,
@@ -39,7 +43,7 @@ pub struct Retired<'a> {
 }
 
 /// The part of a block that lies in a stretch.
-pub(crate) struct Slice<'a> {
+pub(crate) struct BlockSlice<'a> {
     pub ids: Range<u32>,
     /// Whether it ends in a taken branch.
     pub taken: bool,
@@ -65,14 +69,26 @@ impl<'a> Stretch<'a> {
         retired.map(move |retired| Retired { number: numbers.next().unwrap_or_default(), ..retired })
     }
 
+    #[inline]
+    pub(crate) fn instruction_count(&self) -> u64 {
+        self.length * self.times
+    }
+
     /// How often its slices ran in a row. This is 1 except in a cycle of direct jumps.
     pub(crate) fn times(&self) -> u64 {
         self.times
     }
 
-    /// The function that holds it all, in a walk with a stack.
+    /// The function that holds all of it. That is always known under [`Needs::Stack`](crate::Needs::Stack). Other
+    /// walks may give stretches that span several functions, and then this is `None`.
     #[inline]
-    pub(crate) fn function(&self) -> FunctionId {
+    pub fn function(&self) -> Option<FunctionId> {
+        (self.function != FunctionId::NONE).then_some(self.function)
+    }
+
+    /// As [`Self::function`], for a walk with a stack.
+    #[inline]
+    pub(crate) fn known_function(&self) -> FunctionId {
         self.function
     }
 
@@ -81,8 +97,9 @@ impl<'a> Stretch<'a> {
         self.steps
     }
 
+    /// The parts of blocks that make up one turn.
     #[inline]
-    pub(crate) fn slices(&self) -> impl Iterator<Item = Slice<'a>> + use<'a> {
+    pub(crate) fn slices(&self) -> impl Iterator<Item = BlockSlice<'a>> + use<'a> {
         let Self { trace, mut steps, mut skip, length: mut left, .. } = *self;
         std::iter::from_fn(move || {
             while left > 0 {
@@ -95,8 +112,9 @@ impl<'a> Stretch<'a> {
                     let following = (skip + length == size).then_some(steps);
                     let taken =
                         following.is_some() && step.taken && block[block.len() - 1].flow != Flow::Next;
-                    (skip, left) = (0, left - length);
-                    return Some(Slice { ids: start..start + length as u32, taken, following });
+                    skip = 0;
+                    left -= length;
+                    return Some(BlockSlice { ids: start..start + length as u32, taken, following });
                 }
                 skip -= size;
             }
@@ -104,8 +122,9 @@ impl<'a> Stretch<'a> {
         })
     }
 
+    /// The caller fills in the number.
     #[inline]
-    fn retire(&self, slice: &Slice, id: u32) -> Retired<'a> {
+    fn retire(&self, slice: &BlockSlice, id: u32) -> Retired<'a> {
         let instruction = self.trace.instruction(InstructionId(id));
         let is_last = id + 1 == slice.ids.end;
         let next = match slice.following.filter(|_| is_last) {

@@ -1,51 +1,79 @@
 //! Takes one analyzer through chunks of one thread.
+//!
+//! This is the inner loop of nearly every report, over billions of instructions, so it never looks at a single one. A
+//! chunk is a short table of *runs* (sequences of basic blocks) and a long list of *passes* through them. `prepared`
+//! cuts each run once into *parts* that are selected or not as a whole. Each pass then costs a few comparisons for each
+//! part, and a selected part reaches the analyzer as one `Stretch`.
+//!
+//! A chunk's instructions are not even decompressed if the analyzer needs only markers, or says that nothing in the
+//! chunk's group matters to it. Markers are always read, since they keep the thread's context right.
+//!
+//! The call stack follows every instruction, selected or not, so that it is right when filter resumes. A walk with a
+//! stack therefore begins at the thread's start. If the thread begins or resumes in mid-stack, it is walked twice: see
+//! `infer_callers`.
+//!
+//! A marker is selected if the instruction before it is. There are two exceptions. A gap is always selected inside the
+//! window, since wanted instructions may be missing there. And the end of a syscall goes with its start, although the
+//! thread may have another name or CPU by then.
 
 use std::cell::OnceCell;
 use std::ops::Range;
 
 use anyhow::Result;
-use ptrec_trace::{BlockCount, ChunkInfo, Entry, Item, MachineId, Marker, MarkerKind, Pass, Segment, Thread};
+use ptrec_trace::{
+    BlockCount, BlockId, ChunkInfo, Entry, Group, Item, KernelSegment, MachineId, Marker, MarkerKind, Pass,
+    Thread, Trace,
+};
 use rustc_hash::FxHashMap;
 
-use super::plan::{Part, Plan, changes_stack};
-use super::{Analyzer, Needs, Place, Stretch};
+use super::analyzer::{Analyzer, Needs};
+use super::prepared::{PreparedChunk, RunPart};
+use super::stretch::Stretch;
+use crate::code::Functions;
+use crate::context::ThreadContext;
+use crate::filter::{CodeFilter, TraceFilter};
 use crate::linux::is_sigreturn;
-use crate::stack::{Foresight, Stack};
-use crate::{Functions, Selection, StackChange};
+use crate::parallel::Progress;
+use crate::stack::{InferredCallers, Stack, StackChange};
 
 pub(super) struct Walker<'w, 't, A> {
-    listener: Listener<'w, 't, A>,
-    place: Place<'t>,
+    filter: &'w TraceFilter<'t>,
+    dispatcher: Dispatcher<'w, A>,
+    context: ThreadContext<'t>,
     /// Present if runs must be cut by function.
     functions: Option<&'w Functions<'t>>,
     needs: Needs,
     window: Range<u64>,
     /// The number after the last instruction walked.
     reached: u64,
-    is_in_context: bool,
-    /// Whether the code filter chose the latest instruction.
-    follows_named_code: bool,
+    /// Whether the context filter accepts the instructions since the latest marker.
+    context_is_selected: bool,
+    /// Whether `--module` and `--function` chose the latest instruction.
+    code_is_named: bool,
     /// Whether each machine's latest syscall was chosen. Its end goes with it, on whichever CPU that comes.
     chosen_syscalls: FxHashMap<MachineId, bool>,
     /// The stack, while a machine runs that `--machine` leaves out.
     idle_stack: Option<Stack>,
+    /// The position of the latest `Snapshot` marker.
     snapshot_end: Option<u64>,
 }
 
-/// The part of the walker that hears of changes to the stack.
-struct Listener<'w, 't, A> {
-    selection: &'w Selection<'t>,
+/// Passes the stack's changes on to the analyzer. It is apart from the walker so that it can be borrowed while the
+/// stack is.
+struct Dispatcher<'w, A> {
+    code: &'w CodeFilter,
     analyzer: &'w mut A,
     /// Under `--callees`, how many of the named functions are on the stack.
     named_frames: usize,
+    /// The analyzer's first error. It waits until the end of the chunk, so that the stack's methods cannot fail.
     error: Option<anyhow::Error>,
 }
 
-impl<A: Analyzer> Listener<'_, '_, A> {
+impl<A: Analyzer> Dispatcher<'_, A> {
     #[inline]
-    fn hear(&mut self, change: StackChange, number: u64) {
-        if self.selection.callees {
-            let is_named = |function| usize::from(self.selection.has_function(function));
+    fn stack_changed(&mut self, change: StackChange, number: u64) {
+        if self.code.callees {
+            let is_named = |function| usize::from(self.code.has_function(function));
             match change {
                 StackChange::Call(it) | StackChange::Resume(it) => self.named_frames += is_named(it),
                 StackChange::Return(it) | StackChange::Suspend(it) => self.named_frames -= is_named(it),
@@ -56,92 +84,98 @@ impl<A: Analyzer> Listener<'_, '_, A> {
         }
     }
 
-    fn check(&mut self) -> Result<()> {
+    fn take_error(&mut self) -> Result<()> {
         self.error.take().map_or(Ok(()), Err)
     }
 }
 
-struct Nobody;
+struct NoOpAnalyzer;
 
-impl Analyzer for Nobody {}
+impl Analyzer for NoOpAnalyzer {}
 
 impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
     pub fn new(
-        selection: &'w Selection<'t>,
+        filter: &'w TraceFilter<'t>,
         thread: &'t Thread,
         needs: Needs,
         analyzer: &'w mut A,
     ) -> Result<Self> {
-        let has_stack = needs == Needs::Stack || selection.callees;
-        let stack = has_stack.then(|| foresee_callers(selection, thread).map(Stack::new)).transpose()?;
-        Self::with_stack(selection, thread, needs, analyzer, stack)
+        let has_stack = needs == Needs::Stack || filter.code.callees;
+        let stack = has_stack.then(|| infer_callers(filter, thread).map(Stack::new)).transpose()?;
+        Self::with_stack(filter, thread, needs, analyzer, stack)
     }
 
     fn with_stack(
-        selection: &'w Selection<'t>,
+        filter: &'w TraceFilter<'t>,
         thread: &'t Thread,
         needs: Needs,
         analyzer: &'w mut A,
         stack: Option<Stack>,
     ) -> Result<Self> {
         let functions =
-            (stack.is_some() || selection.code.is_some()).then(|| selection.functions()).transpose()?;
+            (stack.is_some() || filter.code.named.is_some()).then(|| filter.functions()).transpose()?;
         Ok(Self {
-            listener: Listener { selection, analyzer, named_frames: 0, error: None },
-            place: Place::new(thread, stack),
+            filter,
+            dispatcher: Dispatcher { code: &filter.code, analyzer, named_frames: 0, error: None },
+            context: ThreadContext::new(thread, stack),
             functions,
             needs,
-            window: selection.window(thread.id),
+            window: filter.windows.of(thread.id),
             reached: 0,
-            is_in_context: true,
-            follows_named_code: selection.code.is_none(),
+            context_is_selected: true,
+            code_is_named: filter.code.named.is_none(),
             chosen_syscalls: FxHashMap::default(),
             idle_stack: None,
             snapshot_end: None,
         })
     }
 
-    /// While it walks one chunk, another core prepares the next.
-    pub fn walk(&mut self, chunks: &'t [ChunkInfo], advanced: impl Fn()) -> Result<()> {
-        let (selection, functions) = (self.listener.selection, self.functions);
+    /// The chunks must follow one another. While it walks one, another core prepares the next.
+    pub fn walk(&mut self, chunks: &'t [ChunkInfo], progress: &Progress) -> Result<()> {
+        let filter = self.filter;
+        let functions = self.functions;
         let Some(first) = chunks.first() else { return Ok(()) };
-        self.place.begin(&first.start, first.first_instruction);
-        self.is_in_context = selection.context.accepts_instructions(&self.place);
+        self.context.begin(&first.start, first.first_instruction);
+        self.context_is_selected = filter.context.accepts_instructions(&self.context);
         self.follow_machine(first.first_instruction);
+        // A pool of one thread may be the thread that waits for this walk.
+        let has_helpers = rayon::current_num_threads() > 1;
         let mut counts = GroupCounts::default();
-        let mut prepared = None;
+        let mut prepared_ahead = None;
         for (index, info) in chunks.iter().enumerate() {
-            let plan = match prepared.take() {
-                None if self.wants(info, &mut counts) => Some(Plan::new(selection, info, functions)),
-                plan => plan,
-            };
-            // A pool of one thread may be the thread that waits for this walk.
-            let has_helpers = rayon::current_num_threads() > 1;
-            let next = chunks.get(index + 1).filter(|next| has_helpers && self.wants(next, &mut counts));
+            let mut current = prepared_ahead.take();
+            if current.is_none() && self.wants_instructions(info, &mut counts) {
+                current = Some(PreparedChunk::new(filter, info, functions));
+            }
+            let next = chunks.get(index + 1);
+            let next = next.filter(|next| has_helpers && self.wants_instructions(next, &mut counts));
             rayon::in_place_scope(|scope| {
                 if let Some(next) = next {
-                    scope.spawn(|_| prepared = Some(Plan::new(selection, next, functions)));
+                    scope.spawn(|_| prepared_ahead = Some(PreparedChunk::new(filter, next, functions)));
                 }
-                match plan {
-                    Some(plan) => self.walk_chunk(&plan?),
-                    None => self.walk_markers(&selection.trace().markers(info)?),
+                match current {
+                    Some(prepared) => self.walk_chunk(&prepared?),
+                    None => self.walk_markers(&filter.trace.markers(info)?),
                 }
             })?;
-            self.listener.check()?;
-            advanced();
+            self.dispatcher.take_error()?;
+            progress.advance(1);
         }
-        if let Some(stack) = self.place.stack.as_mut().or(self.idle_stack.as_mut()) {
-            stack.clear(&mut |change| self.listener.hear(change, self.reached));
+        // The analyzer is told of the end of every call that it was told of.
+        if let Some(stack) = self.context.stack.as_mut().or(self.idle_stack.as_mut()) {
+            stack.clear(&mut |change| self.dispatcher.stack_changed(change, self.reached));
         }
-        self.listener.check()
+        self.dispatcher.take_error()
     }
 
-    fn wants(&self, chunk: &ChunkInfo, counts: &mut GroupCounts) -> bool {
+    fn wants_instructions(&self, chunk: &ChunkInfo, counts: &mut GroupCounts) -> bool {
+        // The stack, and the choice of markers by the code before them, depend on every instruction.
         if self.functions.is_some() {
             return true;
         }
-        let counts = std::iter::once_with(|| counts.of(self.listener.selection, chunk)).flatten().copied();
-        self.needs != Needs::Markers && self.listener.analyzer.wants_chunk(counts)
+        // The counts are read only if the analyzer looks at them.
+        let counts = std::iter::once_with(|| counts.of(self.filter.trace, chunk)).flatten().copied();
+        self.needs != Needs::Markers && self.dispatcher.analyzer.wants_chunk(counts)
     }
 
     fn walk_markers(&mut self, mut markers: &[Marker]) -> Result<()> {
@@ -151,9 +185,9 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
         Ok(())
     }
 
-    fn walk_chunk(&mut self, plan: &Plan) -> Result<()> {
-        let mut following = plan.chunk.markers();
-        for item in plan.chunk.items() {
+    fn walk_chunk(&mut self, prepared: &PreparedChunk) -> Result<()> {
+        let mut following = prepared.chunk.markers();
+        for item in prepared.chunk.items() {
             match item {
                 Item::Marker(marker) if marker.position > self.window.end => break,
                 Item::Marker(marker) => {
@@ -161,8 +195,8 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
                     self.marker(marker, following)?;
                 }
                 Item::Pass(pass) if pass.number >= self.window.end => break,
-                Item::Pass(pass) if pass.times == 1 => self.turns(plan, pass)?,
-                Item::Pass(pass) => self.cycle(plan, pass)?,
+                Item::Pass(pass) if pass.times == 1 => self.turns(prepared, pass)?,
+                Item::Pass(pass) => self.cycle(prepared, pass)?,
             }
         }
         Ok(())
@@ -170,100 +204,108 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
 
     /// A cycle of direct jumps can turn billions of times, so turns that are all alike go in one stretch.
     #[cold]
-    fn cycle(&mut self, plan: &Plan, pass: Pass) -> Result<()> {
-        let is_plain = matches!(plan.parts(pass.run), [part] if !changes_stack(part.piece.exit));
-        let (mut turns, mut left) = (pass, pass.times);
+    fn cycle(&mut self, prepared: &PreparedChunk, pass: Pass) -> Result<()> {
+        let can_merge_turns = matches!(prepared.parts(pass.run), [part] if !part.span.exit.changes_stack());
+        let mut turns = pass;
+        let mut left = pass.times;
         while left > 0 && turns.number < self.window.end {
+            // A turn that an edge of the window cuts goes alone. So does the last, which leads elsewhere.
             let edge = if turns.number < self.window.start { self.window.start } else { self.window.end };
-            let alike = if is_plain { (edge - turns.number) / pass.run.instructions } else { 1 };
+            let alike = if can_merge_turns { (edge - turns.number) / pass.run.instructions } else { 1 };
             turns.times = alike.min(left - 1).max(1);
             left -= turns.times;
             turns.next = if left == 0 { pass.next } else { Some(pass.run.address) };
-            self.turns(plan, turns)?;
+            self.turns(prepared, turns)?;
             turns.number += turns.times * pass.run.instructions;
         }
         Ok(())
     }
 
-    /// Several turns at once must have one part, and lie on one side of the window's edges.
+    /// Walks a pass. If it has several turns, its run must have one part, and no edge of the window may cut it.
     #[inline(always)]
-    fn turns(&mut self, plan: &Plan, pass: Pass) -> Result<()> {
+    fn turns(&mut self, prepared: &PreparedChunk, pass: Pass) -> Result<()> {
         let mut number = pass.number;
-        for part in plan.parts(pass.run) {
+        for part in prepared.parts(pass.run) {
             if number >= self.window.end {
                 break;
             }
-            if let Some(stack) = &mut self.place.stack {
-                stack.arrive(&part.piece, &mut |change| self.listener.hear(change, number));
+            if let Some(stack) = &mut self.context.stack {
+                stack.arrive(&part.span, &mut |change| self.dispatcher.stack_changed(change, number));
             }
-            let (start, end) =
-                (number.max(self.window.start), (number + part.piece.length).min(self.window.end));
+            let start = number.max(self.window.start);
+            let end = (number + part.span.length).min(self.window.end);
             if self.selects(part) && start < end {
                 let stretch = Stretch {
-                    trace: self.listener.selection.trace(),
+                    trace: self.filter.trace,
                     number: start,
                     length: end - start,
                     times: pass.times,
-                    steps: &plan.chunk.steps(pass.run)[part.first_step as usize..],
+                    steps: &prepared.chunk.steps(pass.run)[part.first_step as usize..],
                     skip: u64::from(part.skip) + (start - number),
                     exit: pass.next,
-                    function: part.piece.function,
+                    function: part.span.function,
                 };
-                self.listener.analyzer.instructions(&stretch, &self.place)?;
+                self.dispatcher.analyzer.instructions(&stretch, &self.context)?;
             }
-            number += part.piece.length * pass.times;
+            number += part.span.length * pass.times;
         }
         self.reached = number.min(self.window.end);
         Ok(())
     }
 
     #[inline(always)]
-    fn selects(&mut self, part: &Part) -> bool {
-        let callees = self.listener.selection.callees;
-        self.follows_named_code = if callees { self.listener.named_frames > 0 } else { part.is_named };
-        let is_named = self.follows_named_code || (self.needs == Needs::Stack && !callees);
-        is_named && self.is_in_context && part.is_in_space && self.needs != Needs::Markers
+    fn selects(&mut self, part: &RunPart) -> bool {
+        let callees = self.filter.code.callees;
+        self.code_is_named = if callees { self.dispatcher.named_frames > 0 } else { part.is_named };
+        // A call's cost includes its callees, so an analyzer of stacks gets all code, and chooses for itself.
+        let is_named = self.code_is_named || (self.needs == Needs::Stack && !callees);
+        is_named && self.context_is_selected && part.is_in_space && self.needs != Needs::Markers
     }
 
     fn marker(&mut self, marker: &Marker, following: &[Marker]) -> Result<()> {
-        self.place.reach(marker, following);
-        let is_nested = self.place.segments().nth(1).is_some();
+        self.context.before_marker(marker, following);
+        let is_nested = self.context.segments().nth(1).is_some();
         if self.selects_marker(marker) {
-            self.listener.analyzer.marker(marker, &self.place)?;
-        } else if !self.place.is_crossing() {
-            self.listener.analyzer.unselected_marker(marker);
+            self.dispatcher.analyzer.marker(marker, &self.context)?;
+        } else if !self.context.is_crossing() {
+            self.dispatcher.analyzer.unselected_marker(marker);
         }
-        self.place.leave(marker);
-        self.is_in_context = self.listener.selection.context.accepts_instructions(&self.place);
+        self.context.after_marker(marker);
+        self.context_is_selected = self.filter.context.accepts_instructions(&self.context);
         match marker.kind {
             MarkerKind::Machine(_) => self.follow_machine(marker.position),
             MarkerKind::Snapshot(_) => self.snapshot_end = Some(marker.position),
-            // The kernel reaches the recorder's code by ordinary calls.
-            MarkerKind::SegmentStart(Segment::Recorder) if is_nested => {
-                self.place.stack.iter_mut().for_each(Stack::enter_recorder)
+            // Kernel code reaches the recorder's by ordinary calls, so such a segment interrupts nothing.
+            MarkerKind::SegmentStart(KernelSegment::Recorder) if is_nested => {
+                if let Some(stack) = &mut self.context.stack {
+                    stack.enter_recorder();
+                }
             }
-            MarkerKind::SegmentEnd(Segment::Recorder) if is_nested => {
-                self.place.stack.iter_mut().for_each(Stack::leave_recorder)
+            MarkerKind::SegmentEnd(KernelSegment::Recorder) if is_nested => {
+                if let Some(stack) = &mut self.context.stack {
+                    stack.leave_recorder();
+                }
             }
-            _ if self.place.is_crossing() => {}
+            _ if self.context.is_crossing() => {}
             _ => self.change_stack(marker),
         }
         Ok(())
     }
 
     fn change_stack(&mut self, marker: &Marker) {
-        let changed = &mut |change| self.listener.hear(change, marker.position);
+        let changed = &mut |change| self.dispatcher.stack_changed(change, marker.position);
+        // Anything may have happened between two snapshots, unlike in a callee that `ptrec --only` left out.
         let ends_snapshot = marker.kind == MarkerKind::Filtered && self.snapshot_end == Some(marker.position);
-        if ends_snapshot && let Some(stack) = self.place.stack.as_mut().or(self.idle_stack.as_mut()) {
+        if ends_snapshot && let Some(stack) = self.context.stack.as_mut().or(self.idle_stack.as_mut()) {
             return stack.clear(changed);
         }
-        let Some(stack) = &mut self.place.stack else { return };
+        let Some(stack) = &mut self.context.stack else { return };
         match marker.kind {
             MarkerKind::SegmentStart(_) => stack.enter_kernel(),
             MarkerKind::SegmentEnd(_) => stack.leave_kernel(changed),
             MarkerKind::Signal { .. } => stack.enter_signal_handler(changed),
             MarkerKind::Syscall { call, .. } if is_sigreturn(call) => stack.leave_signal_handler(changed),
-            MarkerKind::Filtered => stack.skip(changed),
+            MarkerKind::Filtered => stack.enter_unrecorded(changed),
             MarkerKind::Gap(_) | MarkerKind::GuestSwitch => stack.lose_track(changed),
             MarkerKind::Exec { .. } => stack.clear(changed),
             _ => {}
@@ -272,96 +314,106 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
 
     /// Under `--machine`, that machine's calls stay under way while another runs.
     fn follow_machine(&mut self, number: u64) {
-        let Some(mut stack) = self.place.stack.take().or(self.idle_stack.take()) else { return };
-        if self.listener.selection.context.accepts_machine(self.place.machine) {
-            stack.enter_machine(self.place.machine, &mut |change| self.listener.hear(change, number));
-            self.place.stack = Some(stack);
+        let Some(mut stack) = self.context.stack.take().or(self.idle_stack.take()) else { return };
+        if self.filter.context.accepts_machine(self.context.machine) {
+            stack.enter_machine(self.context.machine, &mut |change| {
+                self.dispatcher.stack_changed(change, number)
+            });
+            self.context.stack = Some(stack);
         } else {
             self.idle_stack = Some(stack);
         }
     }
 
     fn selects_marker(&mut self, marker: &Marker) -> bool {
-        let (selection, place) = (self.listener.selection, &self.place);
+        let filter = self.filter;
+        let context = &self.context;
         let is_in_window = match marker.position.checked_sub(1) {
             Some(before) => self.window.contains(&before),
             None => self.window.start == 0,
         };
         let call_was_chosen = |call| {
-            let unseen = || selection.code.is_none() && selection.context.accepts_syscall(place, call);
-            self.chosen_syscalls.get(&place.machine).copied().unwrap_or_else(unseen)
+            // The call may have begun before the walk did.
+            let unseen = || filter.code.named.is_none() && filter.context.accepts_syscall(context, call);
+            self.chosen_syscalls.get(&context.machine).copied().unwrap_or_else(unseen)
         };
         let is_chosen = match marker.kind {
             MarkerKind::Gap(_) => true,
-            MarkerKind::SegmentStart(Segment::Recorder) | MarkerKind::SegmentEnd(Segment::Recorder)
-                if selection.context.omits_recorder =>
+            MarkerKind::SegmentStart(KernelSegment::Recorder)
+            | MarkerKind::SegmentEnd(KernelSegment::Recorder)
+                if filter.context.omits_recorder =>
             {
                 false
             }
             MarkerKind::Syscall { call, .. } => {
-                let is_chosen = self.follows_named_code && selection.context.accepts_syscall(place, call);
-                self.chosen_syscalls.insert(place.machine, is_chosen);
+                let is_chosen = self.code_is_named && filter.context.accepts_syscall(context, call);
+                self.chosen_syscalls.insert(context.machine, is_chosen);
                 is_chosen
             }
-            MarkerKind::SyscallResult { call, .. } | MarkerKind::SegmentEnd(Segment::Syscall(call)) => {
+            MarkerKind::SyscallResult { call, .. } | MarkerKind::SegmentEnd(KernelSegment::Syscall(call)) => {
                 call_was_chosen(call)
             }
-            _ => self.follows_named_code && selection.context.accepts(place),
+            _ => self.code_is_named && filter.context.accepts_marker(context),
         };
         is_in_window && is_chosen
     }
 }
 
-/// The counts of the group that was asked about last.
+/// The stored counts of the group that was asked about last.
 #[derive(Default)]
-struct GroupCounts(usize, OnceCell<Vec<BlockCount>>);
+struct GroupCounts {
+    /// An index into the trace's groups.
+    group: usize,
+    counts: OnceCell<Vec<BlockCount>>,
+}
 
 impl GroupCounts {
-    fn of(&mut self, selection: &Selection, chunk: &ChunkInfo) -> &[BlockCount] {
-        let trace = selection.trace();
+    fn of(&mut self, trace: &Trace, chunk: &ChunkInfo) -> &[BlockCount] {
         let key = |chunk: &ChunkInfo| (chunk.thread, chunk.first_instruction);
-        let group =
-            trace.groups().partition_point(|group| key(&trace.chunks()[group.chunks.start]) <= key(chunk))
-                - 1;
-        if self.0 != group {
-            *self = Self(group, OnceCell::new());
+        let begins_no_later = |group: &Group| key(&trace.chunks()[group.chunks.start]) <= key(chunk);
+        let group = trace.groups().partition_point(begins_no_later) - 1;
+        if self.group != group {
+            *self = Self { group, counts: OnceCell::new() };
         }
-        // Without its counts, any block may have run in the group.
-        let all = |_| {
-            (0..trace.block_count() as u32)
-                .map(|id| BlockCount { block: ptrec_trace::BlockId(id), executed: 1, taken: 0 })
-                .collect()
+        // If the counts are damaged, any block may have run in the group.
+        let every_block = |_| {
+            let blocks = (0..trace.block_count() as u32).map(BlockId);
+            blocks.map(|block| BlockCount { block, executed: 1, taken: 0 }).collect()
         };
-        self.1.get_or_init(|| trace.counts(&trace.groups()[group]).unwrap_or_else(all))
+        self.counts.get_or_init(|| trace.counts(&trace.groups()[group]).unwrap_or_else(every_block))
     }
 }
 
-/// A trace that begins or resumes in mid-stack shows those callers only when it returns to them. This finds them first.
-fn foresee_callers<'t>(selection: &Selection<'t>, thread: &'t Thread) -> Result<Foresight> {
-    let chunks = selection.trace().chunks_of(thread.id);
-    if begins_a_program(selection, chunks)? && is_unbroken(selection, chunks)? {
-        return Ok(Foresight::default());
+/// A thread that begins or resumes in mid-stack shows its callers only when it returns to them, too late for an
+/// analyzer to charge them. So a first walk through the whole thread collects them. A thread that begins at a program's
+/// entry point and lacks nothing has no such callers, and is spared that walk.
+fn infer_callers<'t>(filter: &TraceFilter<'t>, thread: &'t Thread) -> Result<InferredCallers> {
+    let chunks = filter.trace.chunks_of(thread.id);
+    if begins_a_program(filter, chunks)? && is_unbroken(filter, chunks)? {
+        return Ok(InferredCallers::default());
     }
-    let (mut nobody, stack) = (Nobody, Stack::new(Foresight::default()));
-    let mut walker = Walker::with_stack(selection, thread, Needs::Markers, &mut nobody, Some(stack))?;
+    let mut analyzer = NoOpAnalyzer;
+    let stack = Stack::new(InferredCallers::default());
+    let mut walker = Walker::with_stack(filter, thread, Needs::Markers, &mut analyzer, Some(stack))?;
     walker.window = 0..thread.instructions;
-    walker.walk(chunks, || {})?;
-    Ok(walker.place.stack.or(walker.idle_stack).map(Stack::into_discovered).unwrap_or_default())
+    walker.walk(chunks, &Progress::HIDDEN)?;
+    Ok(walker.context.stack.or(walker.idle_stack).map(Stack::into_inferred).unwrap_or_default())
 }
 
-fn is_unbroken(selection: &Selection, chunks: &[ChunkInfo]) -> Result<bool> {
+/// Whether the trace has all of a thread's instructions, and they are of one machine.
+fn is_unbroken(filter: &TraceFilter, chunks: &[ChunkInfo]) -> Result<bool> {
     let is_break = |it: &Marker| matches!(it.kind, MarkerKind::Filtered | MarkerKind::Machine(_));
     for chunk in chunks {
-        if chunk.gaps > 0 || selection.trace().markers(chunk)?.iter().any(is_break) {
+        if chunk.gaps > 0 || filter.trace.markers(chunk)?.iter().any(is_break) {
             return Ok(false);
         }
     }
     Ok(true)
 }
 
-fn begins_a_program<'t>(selection: &Selection<'t>, chunks: &'t [ChunkInfo]) -> Result<bool> {
+fn begins_a_program<'t>(filter: &TraceFilter<'t>, chunks: &'t [ChunkInfo]) -> Result<bool> {
     let Some(info) = chunks.iter().find(|chunk| chunk.instructions > 0) else { return Ok(true) };
-    let functions = selection.functions()?;
+    let functions = filter.functions()?;
     let is_entry_point = |entry| match entry {
         Entry::Instruction(first) => {
             let (image, address) = functions.image_at(first.instruction);
@@ -369,5 +421,5 @@ fn begins_a_program<'t>(selection: &Selection<'t>, chunks: &'t [ChunkInfo]) -> R
         }
         Entry::Marker(_) => None,
     };
-    Ok(selection.trace().read(info)?.entries().find_map(is_entry_point) == Some(true))
+    Ok(filter.trace.read(info)?.entries().find_map(is_entry_point) == Some(true))
 }

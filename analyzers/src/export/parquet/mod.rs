@@ -11,35 +11,22 @@ use anyhow::{Context, Result, ensure};
 use ptrec_cli::shell_word;
 use ptrec_trace::Trace;
 
+use super::Options;
 use crate::code::{category, form};
+use crate::facts::{self, gap_count, machine_name};
+use crate::linux::lossy_text;
 use crate::output::replace_folder;
-use crate::reports::{facts, gaps, text};
-use crate::select::machine_name;
 use crate::time::origin;
 use crate::{Counts, Selection, opcode};
-use table::{Cell, Kind, Table};
+use table::{Cell, ColumnType, ParquetTable};
 
 const TABLES: [&str; 6] = ["traces", "threads", "instructions", "counts", "syscalls", "runs"];
 
-/// Readers of partitions unescape or mistake other characters.
-pub(super) fn parse_trace_id(text: &str) -> Result<String, String> {
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-    let is_valid = text.starts_with(|c: char| c.is_ascii_alphabetic()) && text.chars().all(is_plain);
-    is_valid
-        .then(|| text.to_owned())
-        .ok_or("expected a letter, and then letters, digits, -, _ or .".to_owned())
-}
-
 /// Says where the tables are, unless the user chose that.
-pub(super) fn write(
-    selection: &Selection,
-    data_set: &Path,
-    id: Option<&str>,
-    with_runs: bool,
-) -> Result<Option<String>> {
+pub(super) fn write(selection: &Selection, options: &Options) -> Result<Option<String>> {
+    let data_set = options.output.as_path();
     ensure!(data_set != Path::new("-"), "--to parquet writes a folder, so -o must name one");
-    let is_named = id.is_some();
-    let id = id.map_or_else(|| id_from_content(selection.trace()), |id| Ok(id.to_owned()))?;
+    let id = options.trace_id.clone().map_or_else(|| id_from_content(selection.trace()), Ok)?;
     let counts = selection.counts()?;
     let is_missing = |folder: &&Path| !folder.as_os_str().is_empty() && !folder.exists();
     let new_folders: Vec<&Path> = data_set.ancestors().take_while(is_missing).collect();
@@ -53,7 +40,7 @@ pub(super) fn write(
         write_instructions(selection, &counts, folder)?;
         write_counts(&counts, folder)?;
         ordered::write_syscalls(selection, folder)?;
-        if with_runs { ordered::write_runs(selection, folder) } else { Ok(()) }
+        if options.runs { ordered::write_runs(selection, folder) } else { Ok(()) }
     });
     if written.is_err() {
         for folder in new_folders {
@@ -62,7 +49,7 @@ pub(super) fn write(
         }
     }
     written?;
-    Ok((!is_named).then(|| format!("the tables are in {}", partition.display())))
+    Ok(options.trace_id.is_none().then(|| format!("the tables are in {}", partition.display())))
 }
 
 /// Exporting a trace twice then replaces it, and never counts it twice.
@@ -73,65 +60,75 @@ fn id_from_content(trace: &Trace) -> Result<String> {
 
 fn write_trace(trace: &Trace, counts: &Counts, folder: &Path) -> Result<()> {
     let columns = [
-        ("command", Kind::Text),
-        ("status", Kind::Number),
-        ("engine", Kind::Text),
-        ("start_time", Kind::Number),
-        ("instructions", Kind::Number),
-        ("gaps", Kind::Number),
-        ("facts", Kind::Text),
+        ("command", ColumnType::Text),
+        ("status", ColumnType::Number),
+        ("engine", ColumnType::Text),
+        ("start_time", ColumnType::Number),
+        ("instructions", ColumnType::Number),
+        ("gaps", ColumnType::Number),
+        ("facts", ColumnType::Text),
     ];
-    let (mut table, info) = (Table::create(folder, "traces", columns)?, trace.info());
-    let words: Vec<String> = info.command.iter().map(|word| shell_word(&text(word)).into_owned()).collect();
+    let mut table = ParquetTable::create(folder, "traces", columns)?;
+    let info = trace.info();
+    let words: Vec<String> =
+        info.command.iter().map(|word| shell_word(&lossy_text(word)).into_owned()).collect();
     table.add([
         Cell::Text(&words.join(" ")),
         info.status.into(),
         Cell::Text(&info.engine),
         Some(origin(trace)?.0).filter(|&time| time > 0).into(),
         counts.total().into(),
-        gaps::count(trace).into(),
-        Cell::Text(&facts(trace).to_string()),
+        gap_count(trace).into(),
+        Cell::Text(&facts::to_json(trace).to_string()),
     ])?;
     table.finish()
 }
 
 fn write_threads(selection: &Selection, counts: &Counts, folder: &Path) -> Result<()> {
     let columns = [
-        ("thread", Kind::Number),
-        ("pid", Kind::Number),
-        ("tid", Kind::Number),
-        ("comm", Kind::Text),
-        ("user_instructions", Kind::Number),
-        ("kernel_instructions", Kind::Number),
+        ("thread", ColumnType::Number),
+        ("pid", ColumnType::Number),
+        ("tid", ColumnType::Number),
+        ("comm", ColumnType::Text),
+        ("user_instructions", ColumnType::Number),
+        ("kernel_instructions", ColumnType::Number),
     ];
-    let mut table = Table::create(folder, "threads", columns)?;
+    let mut table = ParquetTable::create(folder, "threads", columns)?;
     for thread in selection.threads() {
-        let ([user, kernel], name) = (counts.of_thread(thread.id), text(&thread.name));
-        let (id, pid, tid) = (thread.id.0.into(), thread.pid.0.into(), thread.tid.0.into());
-        table.add([id, pid, tid, Cell::Text(&name), user.into(), kernel.into()])?;
+        let count = counts.of_thread(thread.id);
+        table.add([
+            thread.id.0.into(),
+            thread.pid.0.into(),
+            thread.tid.0.into(),
+            Cell::Text(&lossy_text(&thread.name)),
+            count.user.into(),
+            count.kernel.into(),
+        ])?;
     }
     table.finish()
 }
 
 fn write_instructions(selection: &Selection, counts: &Counts, folder: &Path) -> Result<()> {
     let columns = [
-        ("instruction", Kind::Number),
-        ("address", Kind::Address),
-        ("bytes", Kind::Text),
-        ("opcode", Kind::Text),
-        ("form", Kind::Text),
-        ("category", Kind::Text),
-        ("function", Kind::Text),
-        ("module", Kind::Text),
-        ("machine", Kind::Text),
-        ("is_kernel", Kind::Flag),
+        ("instruction", ColumnType::Number),
+        ("address", ColumnType::Address),
+        ("bytes", ColumnType::Text),
+        ("opcode", ColumnType::Text),
+        ("form", ColumnType::Text),
+        ("category", ColumnType::Text),
+        ("function", ColumnType::Text),
+        ("module", ColumnType::Text),
+        ("machine", ColumnType::Text),
+        ("is_kernel", ColumnType::Flag),
     ];
-    let mut table = Table::create(folder, "instructions", columns)?;
-    let (trace, functions) = (selection.trace(), selection.functions()?);
+    let mut table = ParquetTable::create(folder, "instructions", columns)?;
+    let trace = selection.trace();
+    let functions = selection.functions()?;
     let describe = |it| [opcode(it), form(it), category(it)];
     let descriptions: Vec<[String; 3]> = trace.encodings().iter().map(describe).collect();
     for (id, _) in counts.executed() {
-        let (instruction, function) = (trace.instruction(id), functions.get(functions.of(id)));
+        let instruction = trace.instruction(id);
+        let function = functions.containing(id);
         let [opcode, form, category] = &descriptions[instruction.encoding.index()];
         table.add([
             id.0.into(),
@@ -150,8 +147,12 @@ fn write_instructions(selection: &Selection, counts: &Counts, folder: &Path) -> 
 }
 
 fn write_counts(counts: &Counts, folder: &Path) -> Result<()> {
-    let columns = [("instruction", Kind::Number), ("executed", Kind::Number), ("taken", Kind::Number)];
-    let mut table = Table::create(folder, "counts", columns)?;
+    let columns = [
+        ("instruction", ColumnType::Number),
+        ("executed", ColumnType::Number),
+        ("taken", ColumnType::Number),
+    ];
+    let mut table = ParquetTable::create(folder, "counts", columns)?;
     for (id, executed) in counts.executed() {
         table.add([id.0.into(), executed.into(), counts.taken(id).into()])?;
     }

@@ -18,7 +18,7 @@ const ROWS_IN_A_GROUP: usize = 1 << 18;
 
 /// A column's type.
 #[derive(Clone, Copy)]
-pub enum Kind {
+pub enum ColumnType {
     Number,
     Address,
     Flag,
@@ -66,19 +66,19 @@ struct Values {
     texts: Vec<ByteArray>,
 }
 
-pub struct Table<const COLUMNS: usize> {
+pub struct ParquetTable<const COLUMNS: usize> {
     file: SerializedFileWriter<File>,
     columns: [Values; COLUMNS],
     waiting: usize,
 }
 
-impl<const COLUMNS: usize> Table<COLUMNS> {
-    pub fn create(folder: &Path, name: &str, columns: [(&str, Kind); COLUMNS]) -> Result<Self> {
+impl<const COLUMNS: usize> ParquetTable<COLUMNS> {
+    pub fn create(folder: &Path, name: &str, columns: [(&str, ColumnType); COLUMNS]) -> Result<Self> {
         let fields = columns.map(|(name, kind)| match kind {
-            Kind::Number => format!("optional int64 {name};"),
-            Kind::Address => format!("optional int64 {name} (INTEGER(64, false));"),
-            Kind::Flag => format!("optional boolean {name};"),
-            Kind::Text => format!("optional binary {name} (STRING);"),
+            ColumnType::Number => format!("optional int64 {name};"),
+            ColumnType::Address => format!("optional int64 {name} (INTEGER(64, false));"),
+            ColumnType::Flag => format!("optional boolean {name};"),
+            ColumnType::Text => format!("optional binary {name} (STRING);"),
         });
         let schema = parse_message_type(&format!("message {name} {{ {} }}", fields.join(" ")))?;
         let properties =

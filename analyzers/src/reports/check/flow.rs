@@ -1,38 +1,39 @@
 //! Checks that each instruction is one that the instruction before could lead to.
 
 use ptrec_trace::{
-    Address, Flow as Branch, Instruction, Marker, MarkerKind, Pass, Segment, Step, Trace, Transaction,
+    Address, Flow, Instruction, KernelSegment, Marker, MarkerKind, Pass, Step, Trace, Transaction,
 };
 
 use super::Problems;
 use crate::linux::is_sigreturn;
 
-/// How a block ends.
+/// How a run's last block ends.
 #[derive(Clone, Copy)]
-pub(super) struct Ending {
+pub(super) struct RunEnd {
     last: Instruction,
     /// Where control must go, if the code says.
     target: Option<Address>,
 }
 
-pub(super) fn ending(trace: &Trace, steps: &[Step]) -> Ending {
+pub(super) fn run_end(trace: &Trace, steps: &[Step]) -> RunEnd {
     let step = steps[steps.len() - 1];
     let last = trace.block(step.block)[trace.block(step.block).len() - 1];
-    let falls_through = last.flow == Branch::Next || (last.flow == Branch::Conditional && !step.taken);
-    Ending { last, target: if falls_through { Some(last.end()) } else { last.direct_target() } }
+    let falls_through = last.flow == Flow::Next || (last.flow == Flow::Conditional && !step.taken);
+    RunEnd { last, target: if falls_through { Some(last.end()) } else { last.direct_target() } }
 }
 
+/// Checks the blocks inside a run. That is the same for every pass, so once is enough.
 pub(super) fn check_run(trace: &Trace, steps: &[Step], mut number: u64, problems: &mut Problems) {
     let mut expected = None;
     for (index, step) in steps.iter().enumerate() {
         let block = trace.block(step.block);
         require_arrival(expected, block[0].address, number, problems);
         let is_straight =
-            block.windows(2).all(|pair| pair[0].flow == Branch::Next && pair[0].end() == pair[1].address);
+            block.windows(2).all(|pair| pair[0].flow == Flow::Next && pair[0].end() == pair[1].address);
         problems.require(is_straight, number, || {
             format!("the block at {} is not straight code", block[0].address)
         });
-        expected = ending(trace, &steps[index..=index]).target;
+        expected = run_end(trace, &steps[index..=index]).target;
         number += block.len() as u64;
     }
 }
@@ -62,19 +63,21 @@ impl Expected {
 }
 
 #[derive(Default)]
-pub(super) struct Flow {
-    /// Of the latest instruction's own space.
+pub(super) struct FlowChecker {
+    /// Where the next instruction must be.
     next: Expected,
     /// Where user code goes on after the open kernel segments.
     user: Expected,
+    /// How many kernel segments are open.
     depth: usize,
     last: Option<Instruction>,
 }
 
-impl Flow {
+impl FlowChecker {
     #[inline]
-    pub fn pass(&mut self, pass: &Pass, ending: Ending, problems: &mut Problems) {
-        let (Ending { last, target }, end) = (ending, pass.number + pass.times * pass.run.instructions);
+    pub fn pass(&mut self, pass: &Pass, run_end: RunEnd, problems: &mut Problems) {
+        let RunEnd { last, target } = run_end;
+        let end = pass.number + pass.times * pass.run.instructions;
         self.next.require(pass.run.address, pass.number, problems);
         if pass.times > 1 {
             require_arrival(target, pass.run.address, pass.number, problems);
@@ -82,13 +85,15 @@ impl Flow {
         if let Some(next) = pass.next {
             require_arrival(target, next, end, problems);
         }
-        let enters_kernel = matches!(last.flow, Branch::Syscall | Branch::FarCall)
+        // After a syscall, user code goes on behind the instruction, or at it if the call is restarted.
+        let enters_kernel = matches!(last.flow, Flow::Syscall | Flow::FarCall)
             && pass.next.is_none_or(|next| {
                 next.is_kernel() && self.depth == 0 || next == last.end() || next == last.address
             });
-        self.next = match enters_kernel {
-            true => Expected { address: Some(last.end()), restart: Some(last.address) },
-            false => Expected { address: pass.next.or(target), restart: None },
+        self.next = if enters_kernel {
+            Expected { address: Some(last.end()), restart: Some(last.address) }
+        } else {
+            Expected { address: pass.next.or(target), restart: None }
         };
         self.last = Some(last);
     }
@@ -97,7 +102,7 @@ impl Flow {
         match &marker.kind {
             MarkerKind::Syscall { call, .. } => {
                 let follows_one =
-                    self.last.is_none_or(|last| last.flow == Branch::Syscall || last.address.is_kernel());
+                    self.last.is_none_or(|last| last.flow == Flow::Syscall || last.address.is_kernel());
                 problems.require(follows_one, marker.position, || {
                     "a syscall marker follows no syscall".to_owned()
                 });
@@ -108,11 +113,12 @@ impl Flow {
             }
             MarkerKind::SegmentStart(segment) => {
                 if self.depth == 0 {
-                    self.user = if *segment == Segment::Unknown { Expected::default() } else { self.next };
+                    self.user =
+                        if *segment == KernelSegment::Unknown { Expected::default() } else { self.next };
                 }
                 self.depth += 1;
                 // The recorder's code is cut out of the kernel's by address, so control stays continuous there.
-                if *segment != Segment::Recorder || self.depth == 1 {
+                if *segment != KernelSegment::Recorder || self.depth == 1 {
                     self.next = Expected::default();
                 }
             }

@@ -4,19 +4,36 @@ mod flow;
 mod pairing;
 
 use anyhow::Result;
-use ptrec_cli::progress_bar;
+use clap::Args;
 use ptrec_trace::{BlockId, Chunk, Group, Item, MarkerKind, Thread, Trace, UnmarkedLoss};
 use rustc_hash::FxHashMap;
 use serde_json::json;
 
+use super::interface::{CommonOptions, Reads, ReportKind, Reporter, Writes};
 use crate::Selection;
 use crate::output::{Column, Report, Table, counted};
-use crate::walk::in_batches;
-use flow::Flow;
+use crate::parallel::Progress;
+use crate::parallel::in_batches;
+use crate::walk::BranchCount;
+use flow::FlowChecker;
 use pairing::Pairing;
 
 /// One fault tends to repeat, so a thread's list ends here.
 const MOST_PROBLEMS: usize = 20;
+
+#[derive(Args)]
+#[group(skip)]
+pub struct Options {}
+
+impl Reporter for Options {
+    fn kind(&self) -> ReportKind {
+        ReportKind::new(Reads::WholeThreads, Writes::Tables)
+    }
+
+    fn run(&self, selection: &Selection, _: &CommonOptions) -> Result<Report> {
+        report(selection)
+    }
+}
 
 /// What is wrong in one thread, each with the number of the instruction at which it shows.
 #[derive(Default)]
@@ -31,37 +48,20 @@ impl Problems {
     }
 }
 
-pub fn report(selection: &Selection) -> Result<Report> {
+fn report(selection: &Selection) -> Result<Report> {
     let trace = selection.trace();
     let mut problems: Vec<String> = trace.verify_checksums().err().iter().map(ToString::to_string).collect();
     let threads: Vec<&Thread> = selection.threads().collect();
-    let progress =
-        progress_bar("Checking", threads.iter().map(|it| trace.chunks_of(it.id).len() as u64).sum());
-    let check = |thread: &&Thread| {
-        let mut checker = Checker {
-            trace,
-            flow: Flow::default(),
-            pairing: Pairing::new(trace.info().guests.len()),
-            problems: Problems::default(),
-        };
-        let groups = &trace.groups()[trace.groups().partition_point(|group| group.thread < thread.id)..];
-        let mut own = groups.iter().take_while(|group| group.thread == thread.id);
-        let read =
-            own.try_for_each(|group| checker.group(group).map(|()| progress.inc(group.chunks.len() as u64)));
-        if read.is_ok() {
-            checker.pairing.finish(thread.instructions, &mut checker.problems);
-        }
-        let found = checker
-            .problems
-            .0
-            .iter()
-            .map(|(n, what)| format!("thread {}, instruction {n}: {what}", thread.tid));
-        Ok(found.chain(read.err().map(|error| error.to_string())).collect::<Vec<_>>())
-    };
-    in_batches(&threads, check, |found| {
-        problems.extend(found);
-        Ok(())
-    })?;
+    let chunks = threads.iter().map(|thread| trace.chunks_of(thread.id).len() as u64).sum();
+    let progress = selection.filter.progress("Checking", chunks);
+    in_batches(
+        &threads,
+        |thread| Ok(check_thread(trace, thread, &progress)),
+        |found| {
+            problems.extend(found);
+            Ok(())
+        },
+    )?;
     match unmarked_loss(trace, &threads) {
         Ok(found) => problems.extend(found),
         // The damage shows in the walk through the same markers too.
@@ -82,6 +82,20 @@ pub fn report(selection: &Selection) -> Result<Report> {
     Ok(report.with(Table::new([Column::name("problem")], problems.iter().map(|problem| json!([problem])))))
 }
 
+/// A thread's problems. Damage that stops the reading is the last of them.
+fn check_thread(trace: &Trace, thread: &Thread, progress: &Progress) -> Vec<String> {
+    let mut checker = Checker {
+        trace,
+        flow: FlowChecker::default(),
+        pairing: Pairing::new(trace.info().guests.len()),
+        problems: Problems::default(),
+    };
+    let read = checker.thread(thread, progress);
+    let found = checker.problems.0.iter();
+    let found = found.map(|(number, what)| format!("thread {}, instruction {number}: {what}", thread.tid));
+    found.chain(read.err().map(|error| error.to_string())).collect()
+}
+
 /// The loss that no gap marks, as far as it concerns these threads, which are in order.
 fn unmarked_loss(trace: &Trace, threads: &[&Thread]) -> ptrec_trace::Result<Vec<String>> {
     const REMEDY: &str = "and no gap says so; run raw2trace again to mark it";
@@ -95,12 +109,23 @@ fn unmarked_loss(trace: &Trace, threads: &[&Thread]) -> ptrec_trace::Result<Vec<
 
 struct Checker<'t> {
     trace: &'t Trace,
-    flow: Flow,
+    flow: FlowChecker,
     pairing: Pairing,
     problems: Problems,
 }
 
 impl Checker<'_> {
+    fn thread(&mut self, thread: &Thread, progress: &Progress) -> Result<()> {
+        let groups = self.trace.groups();
+        let first = groups.partition_point(|group| group.thread < thread.id);
+        for group in groups[first..].iter().take_while(|group| group.thread == thread.id) {
+            self.group(group)?;
+            progress.advance(group.chunks.len() as u64);
+        }
+        self.pairing.finish(thread.instructions, &mut self.problems);
+        Ok(())
+    }
+
     fn group(&mut self, group: &Group) -> Result<()> {
         let chunks = &self.trace.chunks()[group.chunks.clone()];
         let mut counts = FxHashMap::default();
@@ -109,19 +134,24 @@ impl Checker<'_> {
         }
         let stored = self.trace.counts(group)?;
         let agree = stored.len() == counts.len()
-            && stored.iter().all(|it| counts.get(&it.block) == Some(&[it.executed, it.taken]));
+            && stored.iter().all(|it| {
+                counts.get(&it.block) == Some(&BranchCount { executed: it.executed, taken: it.taken })
+            });
         self.problems.require(agree, chunks[0].first_instruction, || {
             "the stored counts differ from the stream".to_owned()
         });
         Ok(())
     }
 
-    fn chunk(&mut self, chunk: &Chunk, counts: &mut FxHashMap<BlockId, [u64; 2]>) {
-        let (info, problems) = (chunk.info(), &mut self.problems);
+    fn chunk(&mut self, chunk: &Chunk, counts: &mut FxHashMap<BlockId, BranchCount>) {
+        let info = chunk.info();
+        let problems = &mut self.problems;
         self.pairing.begin_chunk(info, problems);
-        let endings: Vec<_> =
-            chunk.runs().iter().map(|run| flow::ending(self.trace, chunk.steps(run))).collect();
-        let (mut passes, mut kernel) = (vec![0; chunk.runs().len()], 0);
+        let run_ends: Vec<_> =
+            chunk.runs().iter().map(|run| flow::run_end(self.trace, chunk.steps(run))).collect();
+        // How often each run was passed through.
+        let mut passes = vec![0; chunk.runs().len()];
+        let mut kernel = 0;
         for item in chunk.items() {
             match item {
                 Item::Pass(pass) => {
@@ -131,7 +161,7 @@ impl Checker<'_> {
                     passes[pass.run.id.index()] += pass.times;
                     kernel +=
                         if pass.run.address.is_kernel() { pass.times * pass.run.instructions } else { 0 };
-                    self.flow.pass(&pass, endings[pass.run.id.index()], problems);
+                    self.flow.pass(&pass, run_ends[pass.run.id.index()], problems);
                     self.pairing.pass(&pass, problems);
                 }
                 Item::Marker(marker) => {
@@ -142,22 +172,21 @@ impl Checker<'_> {
         }
         for (run, passes) in chunk.runs().iter().zip(passes).filter(|(_, passes)| *passes > 0) {
             for step in chunk.steps(run) {
-                let [executed, taken] = counts.entry(step.block).or_default();
-                *executed += passes;
-                *taken += if step.taken { passes } else { 0 };
+                let count = counts.entry(step.block).or_default();
+                count.executed += passes;
+                count.taken += if step.taken { passes } else { 0 };
             }
         }
         let count = |is_it: fn(&MarkerKind) -> bool| {
             chunk.markers().iter().filter(|it| is_it(&it.kind)).count() as u64
         };
-        for (what, found, stored) in [
-            ("kernel instructions", kernel, info.kernel_instructions),
-            ("syscalls", count(|kind| matches!(kind, MarkerKind::Syscall { .. })), info.syscalls),
-            ("gaps", count(|kind| matches!(kind, MarkerKind::Gap(_))), info.gaps),
-        ] {
+        let mut compare = |what: &str, found: u64, stored: u64| {
             problems.require(found == stored, info.first_instruction, || {
                 format!("a chunk has {found} {what}, and the index says {stored}")
             });
-        }
+        };
+        compare("kernel instructions", kernel, info.kernel_instructions);
+        compare("syscalls", count(|kind| matches!(kind, MarkerKind::Syscall { .. })), info.syscalls);
+        compare("gaps", count(|kind| matches!(kind, MarkerKind::Gap(_))), info.gaps);
     }
 }

@@ -1,20 +1,35 @@
 //! Checks that markers pair up.
 
-use ptrec_trace::{ChunkInfo, MachineId, Marker, MarkerKind, Pass, Segment, Syscall};
+use ptrec_trace::{ChunkInfo, KernelSegment, MachineId, Marker, MarkerKind, Pass, Syscall};
 use rustc_hash::FxHashMap;
 
 use super::Problems;
+
+/// The syscall that has no result yet.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum OpenSyscall {
+    /// As at a thread's start, which may be inside one, and after a gap.
+    #[default]
+    Unknown,
+    None,
+    Known(Syscall),
+}
+
+impl OpenSyscall {
+    fn may_be(self, call: Syscall) -> bool {
+        self == Self::Unknown || self == Self::Known(call)
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Pairing {
     has_started: bool,
     has_ended: bool,
-    segments: Vec<Segment>,
-    /// The syscall without a result yet. Unknown at a thread's start, which may be inside one, and after a gap.
-    awaited: Option<Option<Syscall>>,
+    segments: Vec<KernelSegment>,
+    open_call: OpenSyscall,
     machine: MachineId,
-    /// The same for the machines that are not running.
-    awaited_elsewhere: FxHashMap<MachineId, Option<Option<Syscall>>>,
+    /// The open calls of the machines that are not running.
+    paused_calls: FxHashMap<MachineId, OpenSyscall>,
     guests: usize,
 }
 
@@ -35,13 +50,17 @@ impl Pairing {
 
     #[inline]
     pub fn pass(&self, pass: &Pass, problems: &mut Problems) {
-        let (number, is_kernel) = (pass.number, pass.run.address.is_kernel());
+        let number = pass.number;
+        let is_kernel = pass.run.address.is_kernel();
         problems.require(self.has_started && !self.has_ended, number, || {
             "it is outside the thread's life".to_owned()
         });
-        problems.require(is_kernel != self.segments.is_empty(), number, || match is_kernel {
-            true => "kernel code runs outside every kernel segment".to_owned(),
-            false => "user code runs inside a kernel segment".to_owned(),
+        let is_in_segment = !self.segments.is_empty();
+        problems.require(!is_kernel || is_in_segment, number, || {
+            "kernel code runs outside every kernel segment".to_owned()
+        });
+        problems.require(is_kernel || !is_in_segment, number, || {
+            "user code runs inside a kernel segment".to_owned()
         });
     }
 
@@ -55,19 +74,14 @@ impl Pairing {
         require(!self.has_ended, "a marker follows the thread's end");
         match marker.kind {
             MarkerKind::ThreadEnd { .. } => self.has_ended = true,
-            MarkerKind::Syscall { call, .. } => self.awaited = Some(Some(call)),
+            MarkerKind::Syscall { call, .. } => self.open_call = OpenSyscall::Known(call),
             MarkerKind::SyscallResult { call, .. } => {
-                require(
-                    self.awaited.replace(None).is_none_or(|it| it == Some(call)),
-                    "a result has no syscall",
-                );
+                require(self.open_call.may_be(call), "a result has no syscall");
+                self.open_call = OpenSyscall::None;
             }
             MarkerKind::SegmentStart(segment) => {
-                if let Segment::Syscall(call) = segment {
-                    require(
-                        self.awaited.is_none_or(|it| it == Some(call)),
-                        "a segment's number is not its syscall's",
-                    );
+                if let KernelSegment::Syscall(call) = segment {
+                    require(self.open_call.may_be(call), "a segment's number is not its syscall's");
                 }
                 self.segments.push(segment);
             }
@@ -80,13 +94,14 @@ impl Pairing {
             MarkerKind::Machine(machine) => {
                 require(machine.index() <= self.guests, "a machine runs that the trace does not list");
                 require(self.segments.is_empty(), "a kernel segment is open when another machine takes over");
-                self.awaited_elsewhere.insert(std::mem::replace(&mut self.machine, machine), self.awaited);
-                self.awaited = self.awaited_elsewhere.remove(&machine).flatten();
+                self.paused_calls.insert(self.machine, self.open_call);
+                self.machine = machine;
+                self.open_call = self.paused_calls.remove(&machine).unwrap_or_default();
             }
             MarkerKind::Snapshot(number) => require(number > 0, "a snapshot has the number 0"),
             MarkerKind::Gap(_) | MarkerKind::Filtered => {
-                self.awaited = None;
-                self.awaited_elsewhere.clear();
+                self.open_call = OpenSyscall::Unknown;
+                self.paused_calls.clear();
             }
             _ => {}
         }

@@ -14,9 +14,9 @@ use crate::{Analyzer, Function, FunctionId, Functions, StackChange};
 
 const LAST_CALLS: usize = 10;
 
-/// How the names of functions begin that only end the program. They show the way in where no module does: in a
-/// statically linked program, and in the runtimes of C++ and Rust.
-const ENDINGS: [&str; 14] = [
+/// The beginnings of the names of functions whose only job is to end the program. Elsewhere the call into the C library
+/// shows where a program gave up, but not in a statically linked one, nor in the runtimes of C++ and Rust.
+const ABORTING_FUNCTIONS: [&str; 14] = [
     "__assert_fail",
     "__assert_perror_fail",
     "__stack_chk_fail",
@@ -35,11 +35,12 @@ const ENDINGS: [&str; 14] = [
 
 fn ends_the_program(function: &Function) -> bool {
     let name = function.name.as_str();
-    matches!(name, "abort" | "raise" | "gsignal") || ENDINGS.iter().any(|start| name.starts_with(start))
+    matches!(name, "abort" | "raise" | "gsignal")
+        || ABORTING_FUNCTIONS.iter().any(|start| name.starts_with(start))
 }
 
 #[derive(Clone, Copy)]
-struct Call {
+struct ListedCall {
     number: u64,
     depth: usize,
     function: FunctionId,
@@ -47,48 +48,51 @@ struct Call {
 
 /// The call by which a program gave up.
 #[derive(Clone, Copy)]
-pub struct Surrender {
+pub struct AbortingCall {
     /// The number of its first instruction.
     pub number: u64,
     depth: usize,
-    /// The image that made it.
+    /// The index of the image whose code made it.
     caller: usize,
 }
 
 pub struct LastCalls<'a> {
     functions: &'a Functions<'a>,
-    /// If it is known, calls inside libraries and far below it are left out. They are mostly a message being printed.
-    surrender: Option<Surrender>,
-    stack: Vec<Call>,
-    calls: VecDeque<Call>,
+    /// If it is known, calls inside libraries are left out, and so are those more than one level below it. They are
+    /// mostly a message being printed.
+    aborting_call: Option<AbortingCall>,
+    stack: Vec<ListedCall>,
+    calls: VecDeque<ListedCall>,
 }
 
 impl<'a> LastCalls<'a> {
-    pub fn new(functions: &'a Functions<'a>, surrender: Option<Surrender>) -> Self {
-        Self { functions, surrender, stack: Vec::new(), calls: VecDeque::new() }
+    pub fn new(functions: &'a Functions<'a>, aborting_call: Option<AbortingCall>) -> Self {
+        Self { functions, aborting_call, stack: Vec::new(), calls: VecDeque::new() }
     }
 
     /// The outermost call under way that is in the innermost one's library, or known to end the program.
-    pub fn surrender(&self) -> Option<Surrender> {
+    pub fn aborting_call(&self) -> Option<AbortingCall> {
         let frames = self.stack.iter().map(|call| (call, self.functions.get(call.function)));
-        let frames: Vec<(&Call, &Function)> = frames.filter(|(_, function)| !function.is_kernel).collect();
-        let library = frames.last()?.1.image;
+        let frames: Vec<(&ListedCall, &Function)> =
+            frames.filter(|(_, function)| !function.is_kernel).collect();
+        let library = frames.last().map(|(_, innermost)| innermost.image)?;
         let into_library =
             frames.iter().rposition(|(_, function)| function.image != library).map(|it| it + 1);
         let into_ending = frames.iter().position(|(_, function)| ends_the_program(function));
         let index = into_library.into_iter().chain(into_ending).min()?;
-        let (call, caller) = (frames[index].0, frames[index.checked_sub(1)?].1);
-        Some(Surrender { number: call.number, depth: call.depth, caller: caller.image })
+        let (call, _) = frames[index];
+        let (_, caller) = frames[index.checked_sub(1)?];
+        Some(AbortingCall { number: call.number, depth: call.depth, caller: caller.image })
     }
 
-    fn is_of_interest(&self, call: Call) -> bool {
+    fn is_of_interest(&self, call: ListedCall) -> bool {
         let function = self.functions.get(call.function);
         let caller = self.stack.last().map(|caller| self.functions.get(caller.function).image);
-        let is_near = |surrender: Surrender| {
-            let is_programs = function.image == surrender.caller || caller == Some(surrender.caller);
-            is_programs && call.depth <= surrender.depth + 1
+        let is_near = |aborting_call: AbortingCall| {
+            let is_programs = function.image == aborting_call.caller || caller == Some(aborting_call.caller);
+            is_programs && call.depth <= aborting_call.depth + 1
         };
-        !function.is_kernel && !function.is_trampoline && self.surrender.is_none_or(is_near)
+        !function.is_kernel && !function.is_trampoline && self.aborting_call.is_none_or(is_near)
     }
 
     pub fn table(&self) -> Table {
@@ -100,11 +104,11 @@ impl<'a> LastCalls<'a> {
         });
         let columns = [
             Column::id("n"),
-            Column::id("depth").in_text_if(false),
-            Column::text("function").in_text_if(false),
+            Column::id("depth").data_only(),
+            Column::text("function").data_only(),
             Column::name("call").text_only(),
         ];
-        let title = if self.surrender.is_some() {
+        let title = if self.aborting_call.is_some() {
             "Last calls, up to the one that raised the signal"
         } else {
             "Last calls"
@@ -119,7 +123,7 @@ impl Analyzer for LastCalls<'_> {
             self.stack.pop();
             return Ok(());
         };
-        let call = Call { number, depth: self.stack.len(), function };
+        let call = ListedCall { number, depth: self.stack.len(), function };
         if matches!(change, StackChange::Call(_)) && self.is_of_interest(call) {
             if self.calls.len() == LAST_CALLS {
                 self.calls.pop_front();

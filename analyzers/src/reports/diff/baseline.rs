@@ -13,24 +13,26 @@ use ptrec_trace::write::MAGIC;
 use serde::Deserialize;
 use serde_json::json;
 
+use super::Options;
 use super::conditions::{Conditions, Platform};
-use super::run::Run;
+use super::row_filter::RowFilter;
+use super::run::RunProfile;
 use crate::output::Report;
 use crate::reports::gate::Losses;
 use crate::reports::outdated;
-use crate::select::{GivenSelector, RowFilter};
+use crate::selectors::{GivenSelector, SelectorFlag, given};
 use crate::{Selection, Selectors};
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 const HOW_TO_SAVE: &str = "`ptreport profile --format json`";
 
 /// Adds to a profile what a later `diff` must know of how it was made.
-pub fn remember(profile: &mut Report, trace: &Trace, selectors: &Selectors) -> Result<()> {
+pub fn add_baseline_fields(profile: &mut Report, trace: &Trace, selectors: &Selectors) -> Result<()> {
     let setup = trace.setup()?;
     let fields = [
         ("environment", json!(Platform::of(trace, &setup))),
         ("run", json!(Conditions::of(trace, &setup)?)),
-        ("selectors", json!(selectors.given())),
+        ("selectors", json!(given::list(selectors))),
         ("outdated", json!(outdated::explain(trace).is_some())),
     ];
     profile.fields.extend(fields.map(|(key, value)| (key.to_owned(), value)));
@@ -39,7 +41,7 @@ pub fn remember(profile: &mut Report, trace: &Trace, selectors: &Selectors) -> R
 
 #[derive(Deserialize)]
 pub struct Baseline {
-    rows: Vec<Row>,
+    rows: Vec<SavedRow>,
     instructions: Option<u64>,
     #[serde(default)]
     gaps: u64,
@@ -54,7 +56,7 @@ pub struct Baseline {
 }
 
 #[derive(Deserialize)]
-struct Row {
+struct SavedRow {
     function: String,
     #[serde(default)]
     module: String,
@@ -86,6 +88,7 @@ impl Baseline {
         let baseline: Self = serde_json::from_reader(json)
             .with_context(|| format!("{name} is neither a trace nor the whole output of {HOW_TO_SAVE}"))?;
 
+        // The sum must fit an `i64`, because changes are signed.
         let sum = baseline.rows.iter().try_fold(0i64, |sum, row| sum.checked_add_unsigned(row.count));
         let is_whole = sum.is_some_and(|sum| baseline.instructions.is_none_or(|total| total == sum as u64));
         ensure!(is_whole, "the rows of {name} do not add up to its total; save it without --top");
@@ -105,21 +108,22 @@ impl Baseline {
         self,
         selectors: &Selectors,
         selection: &Selection,
-        assumes_same_selectors: bool,
-    ) -> Result<Run> {
-        let given = selectors.given();
+        options: &Options,
+    ) -> Result<RunProfile> {
+        let given = given::list(selectors);
         let saved = match &self.selectors {
-            None if assumes_same_selectors => given.clone(),
+            None if options.assume_same_selectors => given.clone(),
             _ => self.selectors(),
         };
-        let has_saved = |option: &str| saved.iter().any(|selector| selector.option == option);
+        let has_saved = |flag| saved.iter().any(|selector| selector.flag() == Some(flag));
         let has_kernel_code = self.rows.iter().any(|row| row.kernel);
-        let can_be_added = |selector: &&GivenSelector| match &*selector.option {
-            "no-recorder" => !has_kernel_code,
-            // A second value widens a choice, and the rows of callees cannot be told from the others.
-            option if has_saved(option) => false,
-            "module" | "function" if has_saved("callees") => false,
-            option => RowFilter::OPTIONS.contains(&option),
+        let can_be_added = |selector: &&GivenSelector| match selector.flag() {
+            Some(SelectorFlag::NoRecorder) => !has_kernel_code,
+            // A second value widens a choice, and the profile lacks those rows.
+            Some(flag) if has_saved(flag) => false,
+            // The rows of a function's callees cannot be told from the others.
+            Some(SelectorFlag::Module | SelectorFlag::Function) if has_saved(SelectorFlag::Callees) => false,
+            flag => flag.is_some_and(|flag| RowFilter::FLAGS.contains(&flag)),
         };
         let added: Vec<&GivenSelector> = given.difference(&saved).collect();
         if !saved.is_subset(&given) || !added.iter().all(can_be_added) {
@@ -136,14 +140,14 @@ impl Baseline {
                 ),
             }
         }
-        let filter = RowFilter::new(&selectors.replaced_by(added)?, selection)?;
+        let filter = RowFilter::new(&given::parse(added, selectors)?, selection)?;
         let outdated =
             self.outdated.then(|| "the baseline was saved from an outdated trace; save it again".to_owned());
-        let mut run = Run {
+        let mut run = RunProfile {
             losses: Losses { gaps: self.gaps, unmarked: self.unmarked_losses, outdated },
             platform: self.environment,
             conditions: self.run,
-            ..Run::default()
+            ..RunProfile::default()
         };
         for row in self.rows.iter().filter(|row| filter.accepts(&row.function, &row.module, row.kernel)) {
             run.add(&row.function, row.kernel, row.count);

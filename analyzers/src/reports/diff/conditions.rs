@@ -6,8 +6,12 @@ use anyhow::Result;
 use ptrec_trace::{Part, Setup, Trace};
 use serde::{Deserialize, Serialize};
 
-use crate::reports::ending::Ending;
-use crate::reports::{fact, text};
+use crate::facts::{Facts, is_software_engine};
+use crate::linux::lossy_text;
+use crate::reports::ending::RunEnding;
+
+/// Sixteen bits tell most commands apart, and are too few to confirm a guess at a secret in one.
+const COMMAND_HASH_DIGITS: usize = 4;
 
 /// What decides which code the same work runs. A saved profile has it as `environment`.
 #[derive(Serialize, Deserialize)]
@@ -17,7 +21,7 @@ pub struct Platform {
     cpu_features: Option<String>,
     cpuid: Option<String>,
     pub repeatable: bool,
-    /// Its build-id.
+    /// The build-id of the C library.
     libc: Option<String>,
 }
 
@@ -31,7 +35,7 @@ impl Platform {
         let symbols = libc.and_then(|module| trace.symbols(module.symbols?).ok());
         Self {
             engine: trace.info().engine.clone(),
-            cpu_features: fact(trace, "cpu-features").map(str::to_owned),
+            cpu_features: Facts::of(trace).cpu_features.map(str::to_owned),
             cpuid: setup.cpuid.clone(),
             repeatable: setup.repeatable,
             libc: symbols.map(|symbols| hex::encode(symbols.build_id)),
@@ -40,7 +44,7 @@ impl Platform {
 
     /// Whether one run is of `soft` and the other of `step`. These count the same, unless the program depends on time.
     pub fn has_equivalent_engine(&self, other: &Self) -> bool {
-        matches!((&*self.engine, &*other.engine), ("soft", "step") | ("step", "soft"))
+        self.engine != other.engine && is_software_engine(&self.engine) && is_software_engine(&other.engine)
     }
 
     /// The differences that can change the counts by themselves, each as a clause.
@@ -64,7 +68,7 @@ impl Platform {
 pub struct Conditions {
     /// A short hash of the command and its arguments, which may hold secrets: baselines get committed.
     pub command: String,
-    pub ending: Ending,
+    pub ending: RunEnding,
     /// Why the trace holds only a part of the run.
     pub parts: Vec<String>,
     /// Those of the parts that end or begin at no particular point of the program's work.
@@ -85,11 +89,11 @@ impl Conditions {
         };
         let variables = setup.environment.as_ref();
         Ok(Self {
-            command: blake3::hash(&trace.info().command.join(&0)).to_hex()[..4].to_owned(),
-            ending: Ending::of(trace)?,
+            command: blake3::hash(&trace.info().command.join(&0)).to_hex()[..COMMAND_HASH_DIGITS].to_owned(),
+            ending: RunEnding::of(trace)?,
             parts: setup.parts.iter().map(Part::to_string).collect(),
             arbitrary_parts: setup.parts.iter().filter(is_arbitrary).map(Part::to_string).collect(),
-            variables: variables.map(|all| all.iter().map(|it| (text(&it.name), it.digest)).collect()),
+            variables: variables.map(|all| all.iter().map(|it| (lossy_text(&it.name), it.digest)).collect()),
         })
     }
 

@@ -1,7 +1,14 @@
-//! Instructions per function, between two runs.
+//! Instructions per function, between two runs, and the gate on their growth.
+//!
+//! Each side becomes a `RunProfile`: from a trace, or for the earlier run from a saved `baseline`. Functions are
+//! matched by name, since addresses change with every build. `verdict` has the gate's rules, and `conditions` what they
+//! compare besides the counts.
+//!
+//! Selectors must hold for both runs, or the difference would be theirs. A baseline brings its own along.
 
 mod baseline;
 mod conditions;
+mod row_filter;
 mod run;
 mod verdict;
 
@@ -16,12 +23,14 @@ use ptrec_trace::Trace;
 use serde_json::json;
 
 use super::gate::{Allowances, GATE};
+use super::interface::{CommonOptions, ReportKind, Reporter};
+use crate::analysis::RecorderShare;
 use crate::output::{Column, Format, Report, Table, counted};
-use crate::select::GivenSelector;
+use crate::selectors::{GivenSelector, given};
 use crate::{Selection, Selectors};
 use baseline::Baseline;
-pub use baseline::remember;
-use run::{FunctionKey, Run};
+pub(super) use baseline::add_baseline_fields;
+use run::{FunctionKey, RunProfile};
 use verdict::MaxIncrease;
 
 /// A warning names no more environment variables than this. JSON has all.
@@ -52,20 +61,30 @@ pub struct Options {
     assume_same_selectors: bool,
 }
 
+impl Reporter for Options {
+    fn kind(&self) -> ReportKind {
+        ReportKind { is_gate: self.is_gate(), ..ReportKind::TABLES }
+    }
+
+    fn run(&self, selection: &Selection, common: &CommonOptions) -> Result<Report> {
+        report(selection, self, &common.selectors.clone().progress_bar(), common.format)
+    }
+}
+
 impl Options {
-    pub fn is_gate(&self) -> bool {
+    fn is_gate(&self) -> bool {
         self.max_increase.is_some()
     }
 }
 
 /// Instructions in the two runs.
 #[derive(Clone, Copy, Default)]
-struct Counts {
+struct BeforeAfter {
     before: u64,
     after: u64,
 }
 
-impl Counts {
+impl BeforeAfter {
     fn increase(self) -> u64 {
         self.after.saturating_sub(self.before)
     }
@@ -79,33 +98,33 @@ impl Counts {
     }
 }
 
-impl fmt::Display for Counts {
+impl fmt::Display for BeforeAfter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "from {} to {} ({})", grouped(self.before), grouped(self.after), self.relative_change())
     }
 }
 
 struct Comparison<'a> {
-    before: &'a Run,
-    after: &'a Run,
+    before: &'a RunProfile,
+    after: &'a RunProfile,
     /// Those that hold for both runs.
     selectors: BTreeSet<GivenSelector>,
-    rows: BTreeMap<&'a FunctionKey, Counts>,
+    rows: BTreeMap<&'a FunctionKey, BeforeAfter>,
     /// Of user instructions.
-    totals: Counts,
+    totals: BeforeAfter,
 }
 
 impl<'a> Comparison<'a> {
-    fn new(before: &'a Run, after: &'a Run, selectors: &Selectors) -> Self {
-        let mut rows = BTreeMap::<&FunctionKey, Counts>::new();
+    fn new(before: &'a RunProfile, after: &'a RunProfile, selectors: &Selectors) -> Self {
+        let mut rows = BTreeMap::<&FunctionKey, BeforeAfter>::new();
         for (key, &count) in &before.functions {
             rows.entry(key).or_default().before = count;
         }
         for (key, &count) in &after.functions {
             rows.entry(key).or_default().after = count;
         }
-        let totals = Counts { before: before.user_instructions(), after: after.user_instructions() };
-        Self { before, after, selectors: selectors.given(), rows, totals }
+        let totals = BeforeAfter { before: before.user_instructions(), after: after.user_instructions() };
+        Self { before, after, selectors: given::list(selectors), rows, totals }
     }
 
     fn table(&self, format: Format) -> Table {
@@ -121,35 +140,30 @@ impl<'a> Comparison<'a> {
             Column::count("after"),
             Column::change("change"),
             Column::count("relative").text_only(),
-            Column::text("kernel").in_text_if(false),
+            Column::text("kernel").data_only(),
         ];
         Table::new(columns, rows).largest_first("change")
     }
 }
 
-pub fn report(
-    selection: &Selection,
-    options: &Options,
-    selectors: &Selectors,
-    format: Format,
-) -> Result<Report> {
+fn report(selection: &Selection, options: &Options, selectors: &Selectors, format: Format) -> Result<Report> {
     let in_earlier_run = || format!("in {}", options.before.display());
     let Some(baseline) = Baseline::read(&options.before)? else {
         let trace = Trace::open(&options.before)?;
-        let before = Run::of(&Selection::new(&trace, selectors).with_context(in_earlier_run)?)?;
+        let before = RunProfile::of(&Selection::new(&trace, selectors).with_context(in_earlier_run)?)?;
         return compare(&before, selection, selectors, options, format);
     };
     let compare_with_baseline = |baseline: Baseline, selection: &Selection, selectors: &Selectors| {
-        let before = baseline.into_run(selectors, selection, options.assume_same_selectors);
+        let before = baseline.into_run(selectors, selection, options);
         compare(&before.with_context(in_earlier_run)?, selection, selectors, options, format)
     };
     let saved = baseline.selectors();
-    if saved.is_empty() || !selectors.given().is_empty() {
+    if saved.is_empty() || !given::list(selectors).is_empty() {
         return compare_with_baseline(baseline, selection, selectors);
     }
     // With no selectors given, the baseline's hold for the later run too.
     let context = || format!("the baseline was saved with {}", baseline::listed(&saved));
-    let selectors = selectors.replaced_by(&saved).with_context(context)?;
+    let selectors = given::parse(&saved, selectors).with_context(context)?;
     let selection = Selection::new(selection.trace(), &selectors).with_context(context)?;
     let mut report = compare_with_baseline(baseline, &selection, &selectors)?;
     report.heading.push(format!("Both runs are narrowed to the baseline's {}", baseline::listed(&saved)));
@@ -157,13 +171,13 @@ pub fn report(
 }
 
 fn compare(
-    before: &Run,
+    before: &RunProfile,
     selection: &Selection,
     selectors: &Selectors,
     options: &Options,
     format: Format,
 ) -> Result<Report> {
-    let after = &Run::of(selection)?;
+    let after = &RunProfile::of(selection)?;
     let comparison = Comparison::new(before, after, selectors);
     let conditions = before.conditions.as_ref().zip(after.conditions.as_ref());
     let variables = conditions.and_then(|(earlier, later)| earlier.differing_variables(later));
@@ -176,17 +190,11 @@ fn compare(
         "differing_variables": variables,
     }));
     report.heading.push(format!("User instructions went {}", comparison.totals));
-    report.recorder = Some(selection.recorder_share()?);
+    report.recorder = Some(RecorderShare::of(selection)?);
     report.notes = warnings(&comparison, options);
 
-    let mut influences = Vec::from_iter(variables.filter(|names| !names.is_empty()).map(describe_variables));
-    influences.extend(
-        verdict::commands_differ(before, after).then(|| "the runs had different commands".to_owned()),
-    );
-    let platforms = before.platform.as_ref().zip(after.platform.as_ref());
-    if platforms.is_some_and(|(earlier, later)| earlier.has_equivalent_engine(later)) {
-        influences.push("the runs had different engines".to_owned());
-    }
+    // These matter only if there is a change for them to explain.
+    let influences = influences(&comparison, variables);
     if comparison.rows.values().all(|counts| counts.before == counts.after) {
         report.remarks = influences;
     } else {
@@ -197,7 +205,7 @@ fn compare(
 
     if let Some(most) = options.max_increase {
         report.failures = verdict::growth(&comparison, most, options);
-        let may_vary = |run: &Run| run.platform.as_ref().is_some_and(|platform| !platform.repeatable);
+        let may_vary = |run: &RunProfile| run.platform.as_ref().is_some_and(|platform| !platform.repeatable);
         if !report.failures.is_empty() && (may_vary(before) || may_vary(after)) {
             let advice = "counts can vary from run to run unless both are recorded with `ptrec --repeatable`";
             report.notes.push(advice.to_owned());
@@ -205,6 +213,24 @@ fn compare(
         report.failures.extend(verdict::lack_of_evidence(&comparison, options));
     }
     Ok(report.with(comparison.table(format)))
+}
+
+/// Differences between the runs that never fail a gate, but may explain a change.
+fn influences(comparison: &Comparison, variables: Option<BTreeSet<&str>>) -> Vec<String> {
+    let Comparison { before, after, .. } = comparison;
+    let mut influences = Vec::new();
+    if let Some(names) = variables.filter(|names| !names.is_empty()) {
+        influences.push(describe_variables(names));
+    }
+    if verdict::commands_differ(before, after) {
+        influences.push("the runs had different commands".to_owned());
+    }
+    if let (Some(earlier), Some(later)) = (&before.platform, &after.platform)
+        && earlier.has_equivalent_engine(later)
+    {
+        influences.push("the runs had different engines".to_owned());
+    }
+    influences
 }
 
 fn describe_variables(names: BTreeSet<&str>) -> String {

@@ -6,8 +6,8 @@ use anyhow::Result;
 
 use super::conditions::{Conditions, Platform};
 use crate::Selection;
+use crate::filter::without_clone_suffix;
 use crate::reports::gate::Losses;
-use crate::select::without_clone_suffix;
 
 /// What functions are matched by.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -17,19 +17,20 @@ pub struct FunctionKey {
 }
 
 #[derive(Default)]
-pub struct Run {
+pub struct RunProfile {
     /// The selected instructions.
     pub functions: BTreeMap<FunctionKey, u64>,
     pub losses: Losses,
     /// `None` for a profile that another tool wrote.
     pub platform: Option<Platform>,
-    /// `None` for a profile that the first release saved, too.
+    /// `None` for such a profile, and for one that the first release saved.
     pub conditions: Option<Conditions>,
 }
 
-impl Run {
+impl RunProfile {
     pub fn of(selection: &Selection) -> Result<Self> {
-        let (trace, functions) = (selection.trace(), selection.functions()?);
+        let trace = selection.trace();
+        let functions = selection.functions()?;
         let setup = trace.setup()?;
         let mut run = Self {
             functions: BTreeMap::new(),
@@ -37,10 +38,7 @@ impl Run {
             platform: Some(Platform::of(trace, &setup)),
             conditions: Some(Conditions::of(trace, &setup)?),
         };
-        let mut counts = vec![0; functions.all().len()];
-        for (id, count) in selection.counts()?.executed() {
-            counts[functions.of(id).index()] += count;
-        }
+        let counts = selection.counts()?.sums(functions.all().len(), |id| functions.of(id).index());
         for (function, count) in functions.all().iter().zip(counts) {
             run.add(&function.name, function.is_kernel, count);
         }

@@ -1,17 +1,29 @@
 //! Whether the later run passes the gate.
+//!
+//! The gate judges user instructions only. Those repeat from run to run, while the kernel's depend on interrupts and on
+//! the state of its caches.
+//!
+//! It fails for two kinds of reason. `growth` is what the user asked about. `lack_of_evidence` covers the ways in which
+//! the counts could look good while the program got worse: the later run crashed early, lost instructions, was recorded
+//! in another way, or was cut at a fixed length. Each of those has a flag that allows it, and the message names it.
+//!
+//! Baselines outlive releases. What an old one does not say is assumed to be the common case, a whole run that
+//! succeeded, so that it keeps passing where it did.
 
 use std::cmp::Reverse;
 
 use ptrec_cli::parse_count;
 
-use super::run::Run;
-use super::{Comparison, Counts, Options};
+use super::run::RunProfile;
+use super::{BeforeAfter, Comparison, Options};
 use crate::output::counted;
+use crate::selectors::SelectorFlag;
 
 /// A failed gate names no more functions than this.
 const MOST_FAILURES: usize = 20;
 /// Selectors that cut a run at a fixed length, beyond which growth cannot show.
-const CUTTING_SELECTORS: [&str; 4] = ["limit", "last", "time", "snapshot"];
+const CUTTING_SELECTORS: [SelectorFlag; 4] =
+    [SelectorFlag::Limit, SelectorFlag::Last, SelectorFlag::Time, SelectorFlag::Snapshot];
 
 #[derive(Clone, Copy)]
 pub enum MaxIncrease {
@@ -30,7 +42,7 @@ impl MaxIncrease {
         parsed.ok_or_else(|| "expected a share or a count, such as 2%, 0.5% or 10k".to_owned())
     }
 
-    fn is_exceeded(self, counts: Counts) -> bool {
+    fn is_exceeded(self, counts: BeforeAfter) -> bool {
         match self {
             Self::Percent(percent) => 100.0 * counts.increase() as f64 > percent * counts.before as f64,
             Self::Instructions(count) => counts.increase() > count,
@@ -40,7 +52,7 @@ impl MaxIncrease {
 
 /// The failures for what grew too much.
 pub fn growth(comparison: &Comparison, most: MaxIncrease, options: &Options) -> Vec<String> {
-    let mut judged: Vec<(&str, Counts)> = if options.per_function {
+    let mut judged: Vec<(&str, BeforeAfter)> = if options.per_function {
         let user_rows = comparison.rows.iter().filter(|(key, _)| !key.is_kernel);
         user_rows.map(|(key, counts)| (key.name.as_str(), *counts)).collect()
     } else {
@@ -61,7 +73,7 @@ pub fn growth(comparison: &Comparison, most: MaxIncrease, options: &Options) -> 
     failures
 }
 
-/// The failures for which even counts that did not grow are no evidence.
+/// The failures that stand even if nothing grew, because the counts prove nothing.
 pub fn lack_of_evidence(comparison: &Comparison, options: &Options) -> Vec<String> {
     let Comparison { before, after, totals, .. } = comparison;
     let allowances = &options.allowances;
@@ -105,7 +117,7 @@ pub fn different_endings(comparison: &Comparison) -> Option<String> {
 
 /// How the runs were recorded differently, each as a clause.
 /// A baseline that does not say how much of its run was recorded is taken to be of a whole one.
-pub fn different_setups(before: &Run, after: &Run) -> Vec<String> {
+pub fn different_setups(before: &RunProfile, after: &RunProfile) -> Vec<String> {
     let parts_differ = match (&before.conditions, &after.conditions) {
         (Some(earlier), Some(later)) if earlier.parts != later.parts => {
             Some(format!("the earlier run is {} and the later one is {}", earlier.extent(), later.extent()))
@@ -123,7 +135,7 @@ pub fn different_setups(before: &Run, after: &Run) -> Vec<String> {
     }
 }
 
-pub fn commands_differ(before: &Run, after: &Run) -> bool {
+pub fn commands_differ(before: &RunProfile, after: &RunProfile) -> bool {
     before.conditions.as_ref().zip(after.conditions.as_ref()).is_some_and(|(a, b)| a.command != b.command)
 }
 
@@ -137,7 +149,10 @@ fn hidden_growth(comparison: &Comparison) -> Vec<String> {
         cuts.extend(later.arbitrary_parts.iter().cloned());
     }
     cuts.extend(
-        selectors.iter().filter(|it| CUTTING_SELECTORS.contains(&&*it.option)).map(ToString::to_string),
+        selectors
+            .iter()
+            .filter(|it| it.flag().is_some_and(|flag| CUTTING_SELECTORS.contains(&flag)))
+            .map(ToString::to_string),
     );
     let mut reasons = Vec::new();
     if !cuts.is_empty() {

@@ -1,6 +1,9 @@
 //! Syscalls, signals and tracepoints, in order.
+//!
+//! A syscall's line has its result and its time, yet stands where the call began. So it waits for its end, and the
+//! events that come meanwhile wait behind it.
 
-mod choice;
+mod filter;
 
 use std::borrow::Cow;
 use std::io::Write;
@@ -8,16 +11,19 @@ use std::io::Write;
 use anyhow::Result;
 use clap::Args;
 use ptrec_events::line;
-use ptrec_trace::{MachineId, Marker, MarkerKind, Segment, Thread, Time};
+use ptrec_trace::{KernelSegment, MachineId, Marker, MarkerKind, Thread, Time};
 use serde_json::{Value, json};
 
-use super::view::markers::{call_text, describe};
+use super::interface::{CommonOptions, Reads, ReportKind, Reporter, Writes};
+use crate::analysis::marker_text::{call_text, describe};
+use crate::analysis::stopwatch;
+use crate::code::Tracepoints;
 use crate::linux::{call_name, error_name, result_text, signal_name};
+use crate::output::listing::{self, LineSink, Order};
 use crate::output::{Format, Report, begin_records, duration, write_record};
 use crate::time::{Clock, Cost, Stopwatch, origin};
-use crate::walk::{Order, Sink};
-use crate::{Analyzer, FunctionId, Functions, Needs, Place, Selection};
-use choice::Choice;
+use crate::{Analyzer, FunctionId, Functions, Needs, Selection, ThreadContext};
+use filter::EventFilter;
 
 const COLUMNS: [&str; 15] = [
     "time", "pid", "tid", "n", "kind", "name", "number", "args", "ret", "errno", "text", "stack", "comm",
@@ -42,10 +48,20 @@ pub struct Options {
     order: Order,
 }
 
+impl Reporter for Options {
+    fn kind(&self) -> ReportKind {
+        ReportKind::new(Reads::Events, Writes::Listing)
+    }
+
+    fn run(&self, selection: &Selection, common: &CommonOptions) -> Result<Report> {
+        print(selection, self, common.format)
+    }
+}
+
 /// What the threads share.
-struct Settings<'a, 't> {
+struct Listing<'a, 't> {
     selection: &'a Selection<'t>,
-    choice: Choice<'a>,
+    filter: EventFilter<'a>,
     /// Present if stacks are wanted.
     functions: Option<&'a Functions<'t>>,
     format: Format,
@@ -54,23 +70,23 @@ struct Settings<'a, 't> {
     origin: Time,
 }
 
-pub fn print(selection: &Selection, options: &Options, format: Format) -> Result<Report> {
-    let settings = Settings {
+fn print(selection: &Selection, options: &Options, format: Format) -> Result<Report> {
+    let listing = Listing {
         selection,
-        choice: Choice::new(selection.tracepoints(), &options.event, options.filter.as_deref())?,
+        filter: EventFilter::new(selection.tracepoints(), &options.event, options.filter.as_deref())?,
         functions: options.stacks.then(|| selection.functions()).transpose()?,
         format,
         columns: [&COLUMNS[..], &Clock::KEYS].concat(),
         clock: Clock::of(selection.trace())?,
         origin: origin(selection.trace())?,
     };
-    let mut out = begin_records(format, &settings.columns)?;
-    selection.list(options.order, &mut out, |thread, sink| {
-        let mut lister = Lister {
-            settings: &settings,
+    let mut out = begin_records(format, &listing.columns)?;
+    listing::write(selection, options.order, &mut out, |thread, sink| {
+        let mut lister = EventPrinter {
+            listing: &listing,
             thread,
             sink,
-            stopwatch: Stopwatch::new(selection),
+            stopwatch: stopwatch(selection),
             waiting: Vec::new(),
         };
         selection.walk(thread, if options.stacks { Needs::Stack } else { Needs::Markers }, &mut lister)?;
@@ -79,10 +95,10 @@ pub fn print(selection: &Selection, options: &Options, format: Format) -> Result
     out.flush()?;
     // Only a filter on durations lets the engine's distortion decide which events are listed.
     let chooses_by_time = options.filter.as_ref().is_some_and(|filter| filter.contains("duration"));
-    Ok(Report::printed(settings.clock.syscall_note().filter(|_| chooses_by_time)))
+    Ok(Report::printed(Vec::from_iter(listing.clock.syscall_note().filter(|_| chooses_by_time))))
 }
 
-struct Event {
+struct ListedEvent {
     marker: Marker,
     comm: String,
     machine: MachineId,
@@ -90,12 +106,20 @@ struct Event {
     /// What a signal or a gap says.
     text: String,
     stack: Vec<FunctionId>,
+    /// The stopwatch at its marker.
     start: Cost,
     result: Option<i64>,
     time: Option<Cost>,
 }
 
-impl Event {
+/// How JSON and CSV identify an event.
+struct EventName<'a> {
+    kind: &'static str,
+    name: Cow<'a, str>,
+    number: Option<u32>,
+}
+
+impl ListedEvent {
     fn signal(&self) -> Option<u8> {
         match &self.marker.kind {
             MarkerKind::Signal { number, .. } => Some(*number),
@@ -104,7 +128,25 @@ impl Event {
         }
     }
 
-    /// Functions and modules, innermost first. The trace supplies the side that was not sampled.
+    fn name<'a>(&self, tracepoints: &'a Tracepoints) -> EventName<'a> {
+        let signal =
+            |kind, number| EventName { kind, name: signal_name(number), number: Some(number.into()) };
+        match &self.marker.kind {
+            MarkerKind::Syscall { call, .. } => {
+                EventName { kind: "syscall", name: call_name(*call), number: call.number }
+            }
+            MarkerKind::Tracepoint(hit) => {
+                EventName { kind: "tracepoint", name: tracepoints.name(hit).into(), number: None }
+            }
+            MarkerKind::FatalSignal(fatal) => signal("fatal-signal", fatal.number),
+            MarkerKind::Signal { number, .. } => signal("signal", *number),
+            _ => EventName { kind: "gap", name: "gap".into(), number: None },
+        }
+    }
+
+    /// Functions and modules, innermost first.
+    ///
+    /// A tracepoint's hit may bring its own kernel or user stack. The stack rebuilt from the trace fills in the other.
     fn calls<'a>(&'a self, functions: &'a Functions) -> Vec<(Cow<'a, str>, &'a str)> {
         let traced = |is_kernel| {
             let calls =
@@ -121,42 +163,47 @@ impl Event {
     }
 }
 
-struct Lister<'a, 't, 'o> {
-    settings: &'a Settings<'a, 't>,
+struct EventPrinter<'a, 't, 'o> {
+    listing: &'a Listing<'a, 't>,
     thread: &'t Thread,
-    sink: &'a mut Sink<'o>,
+    sink: &'a mut LineSink<'o>,
     stopwatch: Stopwatch,
     /// A syscall that has no result yet, and the events since.
-    waiting: Vec<Event>,
+    waiting: Vec<ListedEvent>,
 }
 
-impl Analyzer for Lister<'_, '_, '_> {
-    fn marker(&mut self, marker: &Marker, place: &Place) -> Result<()> {
+impl Analyzer for EventPrinter<'_, '_, '_> {
+    fn marker(&mut self, marker: &Marker, context: &ThreadContext) -> Result<()> {
         self.stopwatch.advance(marker);
-        let text = match (&marker.kind, self.waiting.first_mut().filter(|call| call.machine == place.machine))
-        {
-            (MarkerKind::SegmentEnd(Segment::Syscall(_)), Some(call)) => {
+        let open_call = self.waiting.first_mut().filter(|call| call.machine == context.machine);
+        let text = match (&marker.kind, open_call) {
+            (MarkerKind::SegmentEnd(KernelSegment::Syscall(_)), Some(call)) => {
                 call.time = Some(self.stopwatch.reading - call.start);
                 return Ok(());
             }
             (MarkerKind::SyscallResult { value, .. }, Some(call)) => {
-                (call.result, call.time) = (Some(*value), Some(self.stopwatch.reading - call.start));
+                call.result = Some(*value);
+                call.time = Some(self.stopwatch.reading - call.start);
                 return self.flush();
             }
-            (MarkerKind::Syscall { .. }, _) => self.flush().map(|()| String::new())?,
+            (MarkerKind::Syscall { .. }, _) => {
+                // The call before it has no result in the trace.
+                self.flush()?;
+                String::new()
+            }
             (MarkerKind::Tracepoint(_), _) => String::new(),
             (MarkerKind::Signal { .. } | MarkerKind::FatalSignal(_) | MarkerKind::Gap(_), _) => {
-                describe(self.settings.selection, marker, place, |_| None).0
+                describe(self.listing.selection, marker, context, |_| None).text
             }
             _ => return Ok(()),
         };
-        self.waiting.push(Event {
+        self.waiting.push(ListedEvent {
             marker: marker.clone(),
-            comm: place.name.clone(),
-            machine: place.machine,
-            cpu: if let MarkerKind::Tracepoint(hit) = &marker.kind { Some(hit.cpu) } else { place.cpu },
+            comm: context.name.clone(),
+            machine: context.machine,
+            cpu: if let MarkerKind::Tracepoint(hit) = &marker.kind { Some(hit.cpu) } else { context.cpu },
             text,
-            stack: place.stack(),
+            stack: context.stack(),
             start: self.stopwatch.reading,
             result: None,
             time: None,
@@ -169,17 +216,18 @@ impl Analyzer for Lister<'_, '_, '_> {
     }
 }
 
-impl Lister<'_, '_, '_> {
+impl EventPrinter<'_, '_, '_> {
     fn flush(&mut self) -> Result<()> {
         std::mem::take(&mut self.waiting).iter().try_for_each(|event| self.write(event))
     }
 
-    fn write(&mut self, event: &Event) -> Result<()> {
-        let Settings { selection, choice, functions, format, columns, clock, origin } = self.settings;
-        if !choice.wants(self.thread, event) {
+    fn write(&mut self, event: &ListedEvent) -> Result<()> {
+        let Listing { selection, filter, functions, format, columns, clock, origin } = self.listing;
+        if !filter.wants(self.thread, event) {
             return Ok(());
         }
-        let (tracepoints, marker) = (selection.tracepoints(), &event.marker);
+        let tracepoints = selection.tracepoints();
+        let marker = &event.marker;
         let (text, arguments) = match &marker.kind {
             &MarkerKind::Syscall { call, arguments, .. } => {
                 let result = event.result.map_or("?".to_owned(), result_text);
@@ -188,7 +236,8 @@ impl Lister<'_, '_, '_> {
             MarkerKind::Tracepoint(hit) => (tracepoints.text(hit), None),
             _ => (event.text.clone(), None),
         };
-        let (time, tid) = (marker.time.0.saturating_sub(origin.0), self.thread.tid);
+        let time = marker.time.0.saturating_sub(origin.0);
+        let tid = self.thread.tid;
         let stack = functions.map(|functions| event.calls(functions));
         let out = self.sink.at(marker.time)?;
         if *format == Format::Text {
@@ -202,13 +251,7 @@ impl Lister<'_, '_, '_> {
             }
             return Ok(());
         }
-        let (kind, name, number) = match (&marker.kind, event.signal()) {
-            (MarkerKind::Syscall { call, .. }, _) => ("syscall", call_name(*call), call.number),
-            (MarkerKind::Tracepoint(hit), _) => ("tracepoint", tracepoints.name(hit).into(), None),
-            (MarkerKind::FatalSignal(_), Some(it)) => ("fatal-signal", signal_name(it), Some(it.into())),
-            (_, Some(it)) => ("signal", signal_name(it), Some(it.into())),
-            (_, None) => ("gap", "gap".into(), None),
-        };
+        let EventName { kind, name, number } = event.name(tracepoints);
         let mut record = json!({
             "time": time, "pid": self.thread.pid.0, "tid": tid.0, "n": marker.position, "kind": kind, "name": name,
             "number": number, "args": arguments.map(|all| all.map(u64::cast_signed)), "ret": event.result,
@@ -218,7 +261,9 @@ impl Lister<'_, '_, '_> {
             (record["fields"], record["values"]) = tracepoints.fields(hit);
         }
         let times = event.time.map(|time| clock.cells(time)).unwrap_or_default();
-        Clock::KEYS.into_iter().zip(times).for_each(|(key, value)| record[key] = value);
+        for (key, value) in Clock::KEYS.into_iter().zip(times) {
+            record[key] = value;
+        }
         if let Some(stack) = stack {
             record["stack"] = stack.into_iter().map(|(function, _)| Value::from(function)).collect();
         }

@@ -4,20 +4,20 @@ use anyhow::{Result, bail, ensure};
 use iced_x86::Mnemonic;
 
 use crate::code::UNKNOWN;
-use crate::select::Pattern;
+use crate::filter::Pattern;
 
 const LONGEST_TEXT: usize = 4096;
 
 /// One bit for each step.
 pub(super) type StepSet = u64;
 
-struct Step {
+struct PatternStep {
     alternatives: Vec<Pattern>,
     /// How many instructions may come between the step before and this one.
     slack: u64,
 }
 
-pub(super) struct Sequence(Vec<Step>);
+pub(super) struct Sequence(Vec<PatternStep>);
 
 impl Sequence {
     pub fn parse(text: &str, within: u64) -> Result<Self> {
@@ -26,7 +26,8 @@ impl Sequence {
             .map(|it| format!("{it:?}").to_lowercase())
             .chain([UNKNOWN.to_owned()])
             .collect();
-        let (mut steps, mut slack) = (Vec::new(), 0u64);
+        let mut steps = Vec::new();
+        let mut slack = 0u64;
         for step in text.split([';', '\n']).map(str::trim).filter(|step| !step.is_empty()) {
             if step == "..." || step == "…" {
                 slack = slack.saturating_add(within);
@@ -44,7 +45,7 @@ impl Sequence {
                 }
                 alternatives.push(pattern);
             }
-            steps.push(Step { alternatives, slack: std::mem::take(&mut slack) });
+            steps.push(PatternStep { alternatives, slack: std::mem::take(&mut slack) });
             ensure!(
                 steps.len() <= StepSet::BITS as usize,
                 "a pattern can have at most {} mnemonics",
@@ -98,10 +99,20 @@ fn canonical(word: &str) -> String {
     renamed.unwrap_or(word)
 }
 
-/// A search under way. `T` is what the caller wants to know of a match's first instruction.
-pub(super) struct Progress<T>(Vec<Option<(u64, T)>>);
+/// A match of the pattern's first steps.
+#[derive(Clone, Copy)]
+struct PartialMatch<T> {
+    start: T,
+    /// The position of the instruction that matched the last of those steps.
+    end: u64,
+}
 
-impl<T: Copy> Progress<T> {
+/// A search under way. `T` is what the caller wants to know of a match's first instruction.
+///
+/// For each step it is enough to keep the latest partial match that ends in it, since that leaves the most slack.
+pub(super) struct Matcher<T>(Vec<Option<PartialMatch<T>>>);
+
+impl<T: Copy> Matcher<T> {
     pub fn new(sequence: &Sequence) -> Self {
         Self(vec![None; sequence.0.len()])
     }
@@ -110,25 +121,28 @@ impl<T: Copy> Progress<T> {
         self.0.fill(None);
     }
 
-    /// Takes the instruction at `position`, and returns the start of the shortest match that ends there.
-    ///
-    /// For each step it is enough to keep the latest instruction that completed it, since that leaves the most slack.
+    /// Takes the instruction at `position`, which can stand for `steps`. Returns the start of the shortest match that
+    /// ends there.
     #[inline]
     pub fn advance(&mut self, sequence: &Sequence, mut steps: StepSet, position: u64, own: T) -> Option<T> {
+        // The last step goes first, so that one instruction never stands for two steps of a match.
         while steps != 0 {
             let index = steps.ilog2() as usize;
             steps ^= 1 << index;
-            let is_near = |(end, _): &(u64, T)| position - end - 1 <= sequence.0[index].slack;
             let start = if index == 0 {
-                Some(own)
+                own
+            } else if let Some(before) = self.0[index - 1]
+                && position - before.end - 1 <= sequence.0[index].slack
+            {
+                before.start
             } else {
-                self.0[index - 1].filter(is_near).map(|(_, start)| start)
+                continue;
             };
-            if start.is_some() && index + 1 == self.0.len() {
+            if index + 1 == self.0.len() {
                 self.reset();
-                return start;
+                return Some(start);
             }
-            self.0[index] = start.map(|start| (position, start)).or(self.0[index]);
+            self.0[index] = Some(PartialMatch { start, end: position });
         }
         None
     }
@@ -140,9 +154,9 @@ mod tests {
 
     fn search(pattern: &str, within: u64, opcodes: &str) -> Vec<(u64, u64)> {
         let sequence = Sequence::parse(pattern, within).unwrap();
-        let mut progress = Progress::new(&sequence);
+        let mut matcher = Matcher::new(&sequence);
         let advance =
-            |(opcode, at)| Some((progress.advance(&sequence, sequence.steps_of(opcode), at, at)?, at));
+            |(opcode, at)| Some((matcher.advance(&sequence, sequence.steps_of(opcode), at, at)?, at));
         opcodes.split(' ').zip(0..).filter_map(advance).collect()
     }
 

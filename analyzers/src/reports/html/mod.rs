@@ -8,9 +8,10 @@ use anyhow::Result;
 use clap::Args;
 use serde_json::json;
 
+use super::interface::{CommonOptions, Reads, ReportKind, Reporter, Writes};
 use super::{isa, opcode_mix, profile, summary, syscall_mix};
 use crate::Selection;
-use crate::output::{Report, inert_json, protect, write_file};
+use crate::output::{Report, ensure_not_the_trace, escape_controls, write_file};
 
 /// Without `--top`, each table ends here.
 const MOST_ROWS: usize = 500;
@@ -23,15 +24,25 @@ pub struct Options {
     output: PathBuf,
 }
 
-pub fn write(selection: &Selection, options: &Options, top: Option<usize>) -> Result<Report> {
-    protect(selection.trace(), &options.output)?;
+impl Reporter for Options {
+    fn kind(&self) -> ReportKind {
+        ReportKind::new(Reads::Instructions, Writes::Page)
+    }
+
+    fn run(&self, selection: &Selection, common: &CommonOptions) -> Result<Report> {
+        write(selection, self, common.top)
+    }
+}
+
+fn write(selection: &Selection, options: &Options, top: Option<u64>) -> Result<Report> {
+    ensure_not_the_trace(selection.trace(), &options.output)?;
     let rows = match top {
         None => MOST_ROWS,
         Some(0) => usize::MAX,
-        Some(rows) => rows,
+        Some(rows) => rows as usize,
     };
     let embed = |mut report: Report| {
-        report.tables.iter_mut().for_each(|table| table.shorten(rows));
+        report.shorten(rows);
         let mut data = report.to_json();
         data["notes"] = json!([report.notes, report.remarks].concat());
         data
@@ -49,7 +60,7 @@ pub fn write(selection: &Selection, options: &Options, top: Option<usize>) -> Re
         "hottest": pictures::hottest_code(selection)?,
     });
     // Only a `<` could end the script element early, and in JSON it can stand only inside a string.
-    let data = inert_json(data.to_string()).replace('<', "\\u003c");
+    let data = escape_controls(data.to_string()).replace('<', "\\u003c");
     let page = format!(
         include_str!("page.html"),
         style = include_str!("page.css"),
@@ -57,5 +68,5 @@ pub fn write(selection: &Selection, options: &Options, top: Option<usize>) -> Re
         data = data
     );
     write_file(&options.output, |out| Ok(out.write_all(page.as_bytes())?))?;
-    Ok(Report::printed(None))
+    Ok(Report::printed(Vec::new()))
 }

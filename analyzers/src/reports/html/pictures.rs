@@ -2,24 +2,30 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use anyhow::Result;
-use ptrec_trace::{InstructionId, MarkerKind, Thread, Time};
+use ptrec_trace::{InstructionId, MarkerKind, Thread, Time, Trace};
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
+use crate::analysis::CallTree;
 use crate::code::{Disassembler, Syntax};
-use crate::reports::{text, view};
-use crate::stack::CallTree;
+use crate::linux::{lossy_text, signal_name};
+use crate::reports::view;
 use crate::time::{Timeline, origin};
-use crate::{Analyzer, Needs, Place, Selection, Stretch};
+use crate::{Analyzer, Counts, Function, Functions, Needs, Selection, Stretch, ThreadContext};
 
+/// The flame graph's frames, and the functions that they name.
 const MOST_FRAMES: usize = 20_000;
 const MOST_NAMES: usize = 5_000;
+/// In characters.
 const LONGEST_NAME: usize = 240;
+/// The timeline's rows, its columns, and the gaps and signals in one row.
 const MOST_THREADS: usize = 64;
 const TIME_SLICES: u64 = 400;
 const MOST_MARKS: usize = 200;
+/// The listings of hot code, and the lines in one.
 const HOTTEST_FUNCTIONS: usize = 8;
 const MOST_INSTRUCTIONS: usize = 300;
 
@@ -31,21 +37,26 @@ fn shortened(name: &str) -> String {
 
 /// The widest frames, each as its parent, its function and its instructions. A parent comes before its children.
 pub fn flame_graph(selection: &Selection) -> Result<Value> {
-    let (functions, tree) = (selection.functions()?, CallTree::of(selection)?);
+    let functions = selection.functions()?;
+    let tree = CallTree::of(selection)?;
     let totals = tree.totals();
     let mut widest: Vec<usize> = (1..totals.len()).filter(|&node| totals[node] > 0).collect();
+    // A parent is at least as wide as its children, and the sort is stable, so it still comes before them.
     widest.sort_by_key(|&node| Reverse(totals[node]));
-    let (mut names, mut name_places) = (vec![json!(["all", "", false])], FxHashMap::default());
-    let (mut frames, mut places) = (vec![json!([-1, 0, totals[0]])], FxHashMap::from_iter([(0, 0)]));
+    // Both lists begin with the root. The maps give a function's index in one, and a node's in the other.
+    let mut names = vec![json!(["all", "", false])];
+    let mut frames = vec![json!([-1, 0, totals[0]])];
+    let mut name_indices = FxHashMap::default();
+    let mut frame_indices = FxHashMap::from_iter([(0, 0)]);
     for index in widest.into_iter().take(MOST_FRAMES) {
         let node = &tree.nodes[index];
-        let name = *name_places.entry(node.function).or_insert_with(|| {
+        let name = *name_indices.entry(node.function).or_insert_with(|| {
             let function = functions.get(node.function);
             names.push(json!([shortened(&function.name), function.module, function.is_kernel]));
             names.len() - 1
         });
-        places.insert(index, frames.len());
-        frames.push(json!([places[&node.parent], name, totals[index]]));
+        frame_indices.insert(index, frames.len());
+        frames.push(json!([frame_indices[&node.parent], name, totals[index]]));
         if names.len() == MOST_NAMES {
             break;
         }
@@ -77,31 +88,37 @@ pub fn timeline(selection: &Selection) -> Result<Value> {
             |slice| timeline.number_at(edge(slice), thread.instructions).clamp(window.start, window.end);
         let edges: Vec<u64> =
             [window.start].into_iter().chain((1..TIME_SLICES).map(number_at)).chain([window.end]).collect();
-        let (mut marks, life) = (Vec::new(), life.map(|time| time.saturating_sub(start)));
-        for chunk in trace.chunks_of(thread.id) {
-            for marker in trace.markers(chunk)? {
-                let time = marker.time.0.saturating_sub(start);
-                let label = match marker.kind {
-                    _ if !(window.start..=window.end).contains(&marker.position) => continue,
-                    MarkerKind::Gap(gap) => ("gap", gap.cause.to_string()),
-                    MarkerKind::Signal { number, .. } => {
-                        ("signal", crate::linux::signal_name(number).into_owned())
-                    }
-                    MarkerKind::FatalSignal(fatal) => {
-                        ("signal", crate::linux::signal_name(fatal.number).into_owned())
-                    }
-                    _ => continue,
-                };
-                marks.push((time, label.0, label.1));
+        let life = life.map(|time| time.saturating_sub(start));
+        let marks = marks(trace, thread, window, start)?;
+        let slices = instructions_between(selection, thread, &edges)?;
+        rows.push(json!({"tid": thread.tid.0, "comm": lossy_text(&thread.name), "life": life, "slices": slices, "marks": marks}));
+    }
+    let start = start.saturating_sub(origin(trace)?.0);
+    let all_threads = selection.threads().count();
+    Ok(json!({"start": start, "nanoseconds": length, "threads": rows, "all_threads": all_threads}))
+}
+
+/// A thread's gaps and then its signals, each as its time since `start`, its kind and a label.
+fn marks(trace: &Trace, thread: &Thread, window: Range<u64>, start: u64) -> Result<Vec<Value>> {
+    let mut gaps = Vec::new();
+    let mut signals = Vec::new();
+    for chunk in trace.chunks_of(thread.id) {
+        for marker in trace.markers(chunk)? {
+            let time = marker.time.0.saturating_sub(start);
+            match marker.kind {
+                _ if !(window.start..=window.end).contains(&marker.position) => {}
+                MarkerKind::Gap(gap) => gaps.push(json!([time, "gap", gap.cause.to_string()])),
+                MarkerKind::Signal { number, .. } => {
+                    signals.push(json!([time, "signal", signal_name(number)]))
+                }
+                MarkerKind::FatalSignal(fatal) => {
+                    signals.push(json!([time, "signal", signal_name(fatal.number)]))
+                }
+                _ => {}
             }
         }
-        marks.sort_by_key(|mark| mark.1);
-        marks.truncate(MOST_MARKS);
-        let slices = instructions_between(selection, thread, &edges)?;
-        rows.push(json!({"tid": thread.tid.0, "comm": text(&thread.name), "life": life, "slices": slices, "marks": marks}));
     }
-    let (start, all_threads) = (start.saturating_sub(origin(trace)?.0), selection.threads().count());
-    Ok(json!({"start": start, "nanoseconds": length, "threads": rows, "all_threads": all_threads}))
+    Ok(gaps.into_iter().chain(signals).take(MOST_MARKS).collect())
 }
 
 /// How many selected instructions lie between each two of these numbers.
@@ -110,7 +127,7 @@ fn instructions_between<'t>(
     thread: &'t Thread,
     edges: &[u64],
 ) -> Result<Vec<u64>> {
-    if selection.has_whole_window(thread.id) {
+    if selection.filter.accepts_whole_window(thread.id) {
         return Ok(edges.windows(2).map(|pair| pair[1].saturating_sub(pair[0])).collect());
     }
     let mut slicer = Slicer { edges, counts: vec![0; edges.len() - 1], current: 0 };
@@ -125,11 +142,12 @@ struct Slicer<'a> {
 }
 
 impl Analyzer for Slicer<'_> {
-    fn instructions(&mut self, stretch: &Stretch, _: &Place) -> Result<()> {
+    fn instructions(&mut self, stretch: &Stretch, _: &ThreadContext) -> Result<()> {
         let mut numbers = stretch.numbers();
         while let Some(&edge) = self.edges.get(self.current + 1) {
             let end = edge.clamp(numbers.start, numbers.end);
-            self.counts[self.current] += end - std::mem::replace(&mut numbers.start, end);
+            self.counts[self.current] += end - numbers.start;
+            numbers.start = end;
             if numbers.is_empty() {
                 break;
             }
@@ -141,31 +159,47 @@ impl Analyzer for Slicer<'_> {
 
 /// The busiest instructions of the busiest functions, in order of address.
 pub fn hottest_code(selection: &Selection) -> Result<Value> {
-    let (trace, functions, counts) = (selection.trace(), selection.functions()?, selection.counts()?);
-    let mut totals = vec![0; functions.all().len()];
-    counts.executed().for_each(|(id, count)| totals[functions.of(id).index()] += count);
+    let functions = selection.functions()?;
+    let counts = selection.counts()?;
+    let totals = counts.sums(functions.all().len(), |id| functions.of(id).index());
     let mut hottest: Vec<_> = functions.all().iter().zip(totals).filter(|(_, total)| *total > 0).collect();
     hottest.sort_by_key(|(_, total)| Reverse(*total));
-    let mut disassembler = Disassembler::new(Syntax::Intel);
-    let listing = |&(function, total): &(&crate::Function, u64)| {
-        let mut sites = BTreeMap::<_, (InstructionId, u64)>::new();
-        for (id, count) in counts.executed().filter(|(id, _)| functions.of(*id) == function.id) {
-            let instruction = trace.instruction(id);
-            sites.entry((functions.image_at(instruction).1, instruction.encoding)).or_insert((id, 0)).1 +=
-                count;
-        }
-        let mut sites: Vec<_> = sites.into_iter().collect();
-        sites.sort_by_key(|(_, (_, count))| Reverse(*count));
-        sites.truncate(MOST_INSTRUCTIONS);
-        sites.sort_unstable();
-        let rows = sites.into_iter().map(|((address, encoding), (id, count))| {
-            let instruction = trace.instruction(id);
-            let assembly = view::assembly(&mut disassembler, functions, trace.encoding(encoding), instruction);
-            let (symbol, source) = (functions.symbol(instruction), functions.source_line(instruction));
-            let offset = symbol.strip_prefix(&function.name).map_or_else(|| format!("{:#x}", address.0), str::to_owned);
-            json!({"count": count, "offset": offset, "asm": shortened(&assembly), "source": source.as_deref().map(shortened)})
-        });
-        json!({"function": shortened(&function.name), "module": function.module, "self": total, "rows": rows.collect::<Vec<_>>()})
+    let listing = |(function, total): (&Function, u64)| {
+        let rows = busiest_instructions(selection.trace(), functions, &counts, function);
+        json!({"function": shortened(&function.name), "module": function.module, "self": total, "rows": rows})
     };
-    Ok(hottest.iter().take(HOTTEST_FUNCTIONS).map(listing).collect())
+    Ok(hottest.into_iter().take(HOTTEST_FUNCTIONS).map(listing).collect())
+}
+
+fn busiest_instructions(
+    trace: &Trace,
+    functions: &Functions,
+    counts: &Counts,
+    function: &Function,
+) -> Vec<Value> {
+    // By link address, so that all processes that ran the function add up.
+    let mut sites = BTreeMap::<_, (InstructionId, u64)>::new();
+    for (id, count) in counts.executed().filter(|(id, _)| functions.of(*id) == function.id) {
+        let instruction = trace.instruction(id);
+        let (_, address) = functions.image_at(instruction);
+        let (_, sum) = sites.entry((address, instruction.encoding)).or_insert((id, 0));
+        *sum += count;
+    }
+    let mut sites: Vec<_> = sites.into_iter().collect();
+    sites.sort_by_key(|(_, (_, count))| Reverse(*count));
+    sites.truncate(MOST_INSTRUCTIONS);
+    sites.sort_unstable();
+
+    let mut disassembler = Disassembler::new(Syntax::Intel);
+    let mut rows = Vec::new();
+    for ((address, encoding), (id, count)) in sites {
+        let instruction = trace.instruction(id);
+        let assembly = view::assembly(&mut disassembler, functions, trace.encoding(encoding), instruction);
+        let source = functions.source_line(instruction).as_deref().map(shortened);
+        let symbol = functions.symbol(instruction);
+        let offset =
+            symbol.strip_prefix(&function.name).map_or_else(|| format!("{:#x}", address.0), str::to_owned);
+        rows.push(json!({"count": count, "offset": offset, "asm": shortened(&assembly), "source": source}));
+    }
+    rows
 }

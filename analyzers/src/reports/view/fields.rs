@@ -5,8 +5,9 @@ use ptrec_cli::printable;
 use ptrec_trace::{Address, Trace};
 use serde_json::Value;
 
-use crate::output::{Format, csv_field, inert_json, write_csv_line};
-use crate::select::Pattern;
+use super::Options;
+use crate::filter::Pattern;
+use crate::output::{Format, csv_field, escape_controls, write_csv_line};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(super) enum Field {
@@ -27,6 +28,7 @@ pub(super) enum Field {
     Marker,
 }
 
+/// In the order of [`Field`].
 const KEYS: [&str; 15] = [
     "n", "machine", "cpu", "comm", "pid", "tid", "time", "ip", "bytes", "module", "symbol", "asm", "branch",
     "source", "marker",
@@ -48,7 +50,7 @@ impl Field {
         KEYS[self as usize]
     }
 
-    pub fn is_of_place(self) -> bool {
+    pub fn is_of_context(self) -> bool {
         matches!(self, Self::Machine | Self::Cpu | Self::Comm | Self::Pid | Self::Tid | Self::Time)
     }
 
@@ -61,8 +63,10 @@ impl Field {
 #[derive(Clone, Copy)]
 enum Slot {
     Number,
-    Place(usize),
+    /// An index into the texts of the context, or into those of the instruction.
+    Context(usize),
     Instruction(usize),
+    /// Where a branch went, or whether it was taken.
     Outcome,
     Fixed(&'static str),
 }
@@ -79,14 +83,10 @@ pub(super) struct Layout {
 }
 
 impl Layout {
-    pub fn new(
-        trace: &Trace,
-        chosen: &[Field],
-        only_branches: bool,
-        format: Format,
-        last_number: u64,
-    ) -> Self {
+    pub fn new(trace: &Trace, options: &Options, format: Format, last_number: u64) -> Self {
         use Field::{Asm, Branch, Bytes, Ip, Marker, Module, N, Pid, Symbol, Tid, Time};
+        let chosen = options.fields.as_slice();
+        let only_branches = options.branches;
         let wanted: &[Field] = match (chosen, only_branches, format) {
             ([], true, Format::Text) => &[Ip, Symbol],
             ([], true, _) => &[N, Pid, Tid, Ip, Symbol],
@@ -95,33 +95,34 @@ impl Layout {
             _ => chosen,
         };
         let mut fields: Vec<Field> = Vec::new();
-        for &field in wanted
-            .iter()
-            .filter(|&&field| !only_branches || field != Branch)
-            .chain(only_branches.then_some(&Branch))
-        {
-            fields.extend((!fields.contains(&field)).then_some(field));
+        // With `--branches`, the target is always shown, and comes last.
+        let others = wanted.iter().filter(|&&field| !only_branches || field != Branch);
+        for &field in others.chain(only_branches.then_some(&Branch)) {
+            if !fields.contains(&field) {
+                fields.push(field);
+            }
         }
-        let (mut places, mut instructions) = (0.., 0..);
+        let mut contexts = 0..;
+        let mut instructions = 0..;
         let slot = |run: &[Field]| match run[0] {
             N => Slot::Number,
             Branch => Slot::Outcome,
             Marker => Slot::Fixed(if format == Format::Csv { "," } else { "" }),
-            field if field.is_of_place() => Slot::Place(places.next().unwrap_or_default()),
+            field if field.is_of_context() => Slot::Context(contexts.next().unwrap_or_default()),
             _ => Slot::Instruction(instructions.next().unwrap_or_default()),
         };
         let slots = runs(&fields).map(slot).collect();
         let highest = trace.instructions().iter().map(|instruction| instruction.address.0).max().unwrap_or(0);
+        // A single field is for scripts, and gets no padding.
         let is_alone = fields.len() == 1 + usize::from(only_branches);
         let width = |text: String| if is_alone { 0 } else { text.len() };
-        let (number_width, address_width) = (width(last_number.to_string()), width(format!("{highest:x}")));
         let mut layout = Self {
             format,
             fields,
             slots,
             only_branches,
-            number_width,
-            address_width,
+            number_width: width(last_number.to_string()),
+            address_width: width(format!("{highest:x}")),
             outcomes: Default::default(),
         };
         layout.outcomes =
@@ -194,6 +195,7 @@ impl Layout {
             Value::Null => "-".to_owned(),
             other => other.to_string(),
         };
+        // A longer value shifts the rest of its line.
         let width = match field {
             Field::Ip => return format!("{text:>0$}  ", self.address_width),
             Field::Comm => 15,
@@ -205,10 +207,12 @@ impl Layout {
         format!("{text:width$}  ")
     }
 
+    /// One member of a JSON object or one field of CSV, with the comma after it.
     fn member(&self, key: &str, value: &Value) -> String {
         if self.format == Format::Json {
-            return inert_json(format!("\"{key}\":{value},"));
+            return escape_controls(format!("\"{key}\":{value},"));
         }
+        // The empty second field leaves the separator after the first.
         let mut line = Vec::new();
         write_csv_line(&mut line, [&*csv_field(value), ""]).expect("writing to memory cannot fail");
         String::from_utf8_lossy(&line).trim_end_matches('\n').to_owned()
@@ -261,7 +265,7 @@ impl Layout {
         &self,
         out: &mut Vec<u8>,
         number: u64,
-        place: &[Box<str>],
+        context: &[Box<str>],
         own: &[Box<str>],
         outcome: &str,
     ) {
@@ -275,27 +279,29 @@ impl Layout {
         for &slot in &self.slots {
             match slot {
                 Slot::Number => self.write_number(out, number),
-                Slot::Place(index) => out.extend_from_slice(place[index].as_bytes()),
+                Slot::Context(index) => out.extend_from_slice(context[index].as_bytes()),
                 Slot::Instruction(index) => out.extend_from_slice(own[index].as_bytes()),
                 Slot::Fixed(text) => out.extend_from_slice(text.as_bytes()),
                 Slot::Outcome if self.only_branches && self.is_text() && self.address_width == 0 => {
+                    // Unpadded, `from => to` has single spaces.
                     out.pop();
                     out.extend_from_slice(outcome.as_bytes());
                 }
                 Slot::Outcome => out.extend_from_slice(outcome.as_bytes()),
             }
         }
+        // The last piece's separator goes: padding in text, and a comma otherwise.
         let kept = if self.is_text() { out[start..].trim_ascii_end().len() } else { out.len() - start - 1 };
         out.truncate(start + kept);
         out.extend_from_slice(if self.format == Format::Json { b"}\n" } else { b"\n" });
     }
 
     /// A marker's line of text. It keeps the fields that say whose it is.
-    pub fn write_marker(&self, out: &mut Vec<u8>, place: &[Box<str>], text: &str) {
+    pub fn write_marker(&self, out: &mut Vec<u8>, context: &[Box<str>], text: &str) {
         for &slot in &self.slots {
             match slot {
                 Slot::Number => out.resize(out.len() + self.number_width + 2, b' '),
-                Slot::Place(index) => out.extend_from_slice(place[index].as_bytes()),
+                Slot::Context(index) => out.extend_from_slice(context[index].as_bytes()),
                 _ => {}
             }
         }
@@ -319,6 +325,6 @@ impl Layout {
 /// Neighbouring fields that depend on the same thing share one piece of text.
 fn runs(fields: &[Field]) -> impl Iterator<Item = &[Field]> {
     fields.chunk_by(|a, b| {
-        (a.is_of_place() && b.is_of_place()) || (a.is_of_instruction() && b.is_of_instruction())
+        (a.is_of_context() && b.is_of_context()) || (a.is_of_instruction() && b.is_of_instruction())
     })
 }

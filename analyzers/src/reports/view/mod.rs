@@ -1,23 +1,31 @@
 //! The listing.
+//!
+//! A listing can have billions of lines, so almost nothing is formatted for a single one. Most fields depend only on
+//! the instruction, and their text is made once for the trace. Others depend only on the thread's context, and are made
+//! again after a marker. A line is then the instruction's number and a few copies of such pieces. `fields` lays them
+//! out.
 
 mod fields;
-pub mod markers;
 
 use std::io::Write;
+use std::ops::Range;
 use std::sync::OnceLock;
 
 use anyhow::Result;
 use clap::Args;
 use ptrec_cli::printable;
-use ptrec_trace::{Address, Flow, Marker, MarkerKind, ModuleId, ThreadId, Time};
+use ptrec_trace::{Address, Encoding, Flow, Instruction, Marker, MarkerKind, ModuleId, ThreadId, Time};
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
+use super::interface::{CommonOptions, Reads, ReportKind, Reporter, Writes};
+use crate::analysis::marker_text::{Description, describe};
 use crate::code::{Disassembler, Syntax};
+use crate::facts::machine_name;
+use crate::output::listing::{self, LineSink, Order};
 use crate::output::{Format, Report, begin_records, write_record};
 use crate::time::origin;
-use crate::walk::{Order, Sink};
-use crate::{Analyzer, Functions, Needs, Place, Retired, Selection, Stretch};
+use crate::{Analyzer, Functions, Needs, Retired, Selection, Stretch, ThreadContext};
 use fields::{Field, Layout};
 
 #[derive(Args)]
@@ -37,23 +45,30 @@ pub struct Options {
     syntax: Syntax,
 }
 
-pub fn print(selection: &Selection, options: &Options, format: Format) -> Result<Report> {
+impl Reporter for Options {
+    fn kind(&self) -> ReportKind {
+        ReportKind::new(Reads::Instructions, Writes::Listing)
+    }
+
+    fn run(&self, selection: &Selection, common: &CommonOptions) -> Result<Report> {
+        print(selection, self, common.format)
+    }
+}
+
+fn print(selection: &Selection, options: &Options, format: Format) -> Result<Report> {
     let listing = Listing::new(selection, options, format)?;
     let mut out = begin_records(format, &listing.layout.keys())?;
     listing.write(selection, &mut out)?;
     out.flush()?;
-    Ok(Report::printed(None))
+    Ok(Report::printed(Vec::new()))
 }
 
 /// The default listing of some instructions of one thread, for other reports to show.
-pub(super) fn excerpts(
-    selection: &Selection,
-    ranges: &[(ThreadId, std::ops::Range<u64>)],
-) -> Result<Vec<Vec<String>>> {
+pub(super) fn excerpts(selection: &Selection, ranges: &[(ThreadId, Range<u64>)]) -> Result<Vec<Vec<String>>> {
     let fields = vec![Field::N, Field::Ip, Field::Symbol, Field::Asm, Field::Branch, Field::Marker];
     let options = Options { branches: false, fields, order: Order::Thread, syntax: Syntax::Intel };
     let listing = Listing::new(selection, &options, Format::Text)?;
-    let excerpt = |(thread, numbers): &(ThreadId, std::ops::Range<u64>)| {
+    let excerpt = |(thread, numbers): &(ThreadId, Range<u64>)| {
         let mut text = Vec::new();
         listing.write(&selection.excerpt(*thread, numbers.clone()), &mut text)?;
         Ok(String::from_utf8_lossy(&text).lines().map(str::to_owned).collect())
@@ -76,20 +91,21 @@ impl<'a, 't> Listing<'a, 't> {
         let trace = selection.trace();
         let last_number =
             selection.threads().map(|thread| selection.window(thread.id).end).max().unwrap_or(0);
-        let layout = Layout::new(trace, &options.fields, options.branches, format, last_number);
+        let layout = Layout::new(trace, options, format, last_number);
         let functions = layout.needs_names().then(|| selection.functions()).transpose()?;
         let texts = vec![OnceLock::new(); trace.instructions().len()];
         Ok(Self { options, layout, functions, origin: origin(trace)?, texts })
     }
 
     fn write(&self, selection: &Selection<'t>, out: &mut dyn Write) -> Result<()> {
-        selection.list(self.options.order, out, |thread, sink| {
+        listing::write(selection, self.options.order, out, |thread, sink| {
             let mut printer = Printer {
                 listing: self,
                 selection,
                 sink,
                 disassembler: None,
-                place_texts: (u64::MAX, Vec::new()),
+                context_texts: Vec::new(),
+                context_version: None,
                 targets: FxHashMap::default(),
                 last_module: None,
             };
@@ -102,24 +118,26 @@ impl<'a, 't> Listing<'a, 't> {
 struct Printer<'a, 't, 'o> {
     listing: &'a Listing<'a, 't>,
     selection: &'a Selection<'t>,
-    sink: &'a mut Sink<'o>,
+    sink: &'a mut LineSink<'o>,
     disassembler: Option<Disassembler>,
-    /// The text of each run of fields that depend on the place alone, and the version of the place.
-    place_texts: (u64, Vec<Box<str>>),
-    /// The text for where a branch went.
-    targets: FxHashMap<(ModuleId, Address, bool), Box<str>>,
+    /// The text of each run of fields that depend on the context alone, and the version that it was made from.
+    context_texts: Vec<Box<str>>,
+    context_version: Option<u64>,
+    /// The text for where a branch went, by the branch's module and its target.
+    targets: FxHashMap<(ModuleId, Address), Box<str>>,
+    /// The module of the latest instruction, in which a marker's address is looked up first.
     last_module: Option<ModuleId>,
 }
 
 impl Printer<'_, '_, '_> {
     fn instruction_texts(&mut self, retired: &Retired) -> Box<[Box<str>]> {
         let Listing { layout, functions, options, .. } = self.listing;
-        let (trace, instruction) = (self.selection.trace(), retired.instruction);
-        let encoding = trace.encoding(instruction.encoding);
+        let instruction = retired.instruction;
+        let encoding = self.selection.trace().encoding(instruction.encoding);
         let value = |field| match (field, functions) {
             (Field::Ip, _) => layout.address(instruction.address),
             (Field::Bytes, _) => hex::encode(encoding.bytes()).into(),
-            (Field::Module, Some(all)) => all.get(all.of(retired.id)).module.clone().into(),
+            (Field::Module, Some(all)) => all.containing(retired.id).module.clone().into(),
             (Field::Symbol, Some(all)) => all.symbol(instruction).into(),
             (Field::Source, Some(all)) => all.source_line(instruction).into(),
             (Field::Asm, Some(all)) => {
@@ -131,37 +149,40 @@ impl Printer<'_, '_, '_> {
         layout.texts(Field::is_of_instruction, value).into()
     }
 
-    fn place_value(&self, field: Field, place: &Place) -> Value {
-        let time = place.time.0.checked_sub(self.listing.origin.0).filter(|_| place.time.0 > 0);
+    fn context_value(&self, field: Field, context: &ThreadContext) -> Value {
+        let time = context.time.0.checked_sub(self.listing.origin.0).filter(|_| context.time.0 > 0);
         match field {
-            Field::Machine => crate::select::machine_name(self.selection.trace(), place.machine).into(),
-            Field::Cpu => place.cpu.into(),
-            Field::Comm => place.name.clone().into(),
-            Field::Pid => place.thread.pid.0.into(),
-            Field::Tid => place.thread.tid.0.into(),
+            Field::Machine => machine_name(self.selection.trace(), context.machine).into(),
+            Field::Cpu => context.cpu.into(),
+            Field::Comm => context.name.clone().into(),
+            Field::Pid => context.thread.pid.0.into(),
+            Field::Tid => context.thread.tid.0.into(),
             Field::Time => time.map_or(Value::Null, |time| self.listing.layout.time(time)),
             _ => Value::Null,
         }
     }
 
-    fn refresh(&mut self, place: &Place) {
-        if self.place_texts.0 != place.version {
-            let texts = self.listing.layout.texts(Field::is_of_place, |field| self.place_value(field, place));
-            self.place_texts = (place.version, texts);
+    fn refresh(&mut self, context: &ThreadContext) {
+        if self.context_version != Some(context.version) {
+            self.context_texts =
+                self.listing.layout.texts(Field::is_of_context, |field| self.context_value(field, context));
+            self.context_version = Some(context.version);
         }
     }
 
     fn line(&mut self, retired: &Retired, time: Time) -> Result<()> {
-        let (listing, instruction) = (self.listing, retired.instruction);
+        let listing = self.listing;
+        let instruction = retired.instruction;
         let own = listing.texts[retired.id.index()].get_or_init(|| self.instruction_texts(retired));
         let layout = &listing.layout;
         let outcome = match retired.next.filter(|_| retired.taken && layout.shows_outcomes()) {
             Some(target) => {
+                // A direct branch's own text names its target already.
                 let is_implied = instruction.flow.is_direct() && !listing.options.branches;
                 match (is_implied, instruction.flow) {
                     (true, Flow::Conditional) if layout.is_text() => layout.taken(),
                     (true, _) if layout.is_text() => "",
-                    _ => self.targets.entry((instruction.module, target, is_implied)).or_insert_with(|| {
+                    _ => self.targets.entry((instruction.module, target)).or_insert_with(|| {
                         let symbol = listing
                             .functions
                             .and_then(|all| all.target_symbol(Some(instruction.module), target));
@@ -173,40 +194,42 @@ impl Printer<'_, '_, '_> {
             None if retired.taken => layout.taken(),
             None => layout.not_taken(),
         };
-        layout.write_line(self.sink.at(time)?, retired.number, &self.place_texts.1, own, outcome);
+        layout.write_line(self.sink.at(time)?, retired.number, &self.context_texts, own, outcome);
         self.last_module = Some(instruction.module);
         Ok(())
     }
 }
 
 impl Analyzer for Printer<'_, '_, '_> {
-    fn instructions(&mut self, stretch: &Stretch, place: &Place) -> Result<()> {
-        self.refresh(place);
+    fn instructions(&mut self, stretch: &Stretch, context: &ThreadContext) -> Result<()> {
+        self.refresh(context);
         let only_branches = self.listing.options.branches;
         let mut shown = stretch.instructions().filter(|it| !only_branches || (it.taken && it.next.is_some()));
-        shown.try_for_each(|retired| self.line(&retired, place.time))
+        shown.try_for_each(|retired| self.line(&retired, context.time))
     }
 
-    fn marker(&mut self, marker: &Marker, place: &Place) -> Result<()> {
+    fn marker(&mut self, marker: &Marker, context: &ThreadContext) -> Result<()> {
         let Listing { layout, functions, .. } = self.listing;
         if !layout.has(Field::Marker) || marker.kind == MarkerKind::Time {
             return Ok(());
         }
         let symbol = |address| functions.and_then(|all| all.target_symbol(self.last_module, address));
-        let (text, details) = markers::describe(self.selection, marker, place, symbol);
+        let Description { text, json: details } = describe(self.selection, marker, context, symbol);
         if layout.is_text() {
-            self.refresh(place);
-            layout.write_marker(self.sink.at(place.time)?, &self.place_texts.1, &printable(&text));
+            self.refresh(context);
+            layout.write_marker(self.sink.at(context.time)?, &self.context_texts, &printable(&text));
             return Ok(());
         }
         let mut record = json!({});
-        for field in layout.fields().filter(|&field| field.is_of_place() || field == Field::N) {
+        for field in layout.fields().filter(|&field| field.is_of_context() || field == Field::N) {
             record[field.key()] =
-                if field == Field::N { marker.position.into() } else { self.place_value(field, place) };
+                if field == Field::N { marker.position.into() } else { self.context_value(field, context) };
         }
-        details.as_object().into_iter().flatten().for_each(|(key, value)| record[key] = value.clone());
+        for (key, value) in details.as_object().into_iter().flatten() {
+            record[key] = value.clone();
+        }
         record[if layout.format == Format::Csv { "marker" } else { "text" }] = text.into();
-        Ok(write_record(self.sink.at(place.time)?, layout.format, &layout.keys(), &record)?)
+        Ok(write_record(self.sink.at(context.time)?, layout.format, &layout.keys(), &record)?)
     }
 }
 
@@ -214,8 +237,8 @@ impl Analyzer for Printer<'_, '_, '_> {
 pub(super) fn assembly(
     disassembler: &mut Disassembler,
     functions: &Functions,
-    encoding: &ptrec_trace::Encoding,
-    instruction: &ptrec_trace::Instruction,
+    encoding: &Encoding,
+    instruction: &Instruction,
 ) -> String {
     let text = disassembler.text(encoding.bytes(), encoding.mode, instruction.address);
     match instruction

@@ -1,28 +1,33 @@
 //! Markers, for people and for programs.
 
-use ptrec_trace::{Address, FatalSignal, Marker, MarkerKind, Mode, Segment, Syscall};
+use ptrec_trace::{Address, FatalSignal, KernelSegment, Marker, MarkerKind, Mode, Syscall};
 use serde_json::{Value, json};
 
 use crate::code::{Disassembler, Syntax};
-use crate::linux::{argument_count, call_name, result_text, signal_name, value_text};
-use crate::reports::text;
-use crate::select::machine_name;
-use crate::{Place, Selection};
+use crate::facts::machine_name;
+use crate::linux::{argument_count, call_name, lossy_text, result_text, signal_name, value_text};
+use crate::{Selection, ThreadContext};
 
-/// A phrase, and a JSON object whose `marker` is the kind.
+pub struct Description {
+    pub text: String,
+    /// A JSON object whose `marker` is the kind.
+    pub json: Value,
+}
+
+/// `symbol` names an address, where it can.
 pub fn describe(
     selection: &Selection,
     marker: &Marker,
-    place: &Place,
+    context: &ThreadContext,
     symbol: impl Fn(Address) -> Option<String>,
-) -> (String, Value) {
+) -> Description {
     let named = |address| {
         symbol(address).map_or_else(|| address.to_string(), |symbol| format!("{address} <{symbol}>"))
     };
     let plain = |kind: &str| (kind.replace('-', " "), json!({"marker": kind}));
-    match &marker.kind {
+    let (text, json) = match &marker.kind {
         MarkerKind::ThreadStart => (
-            format!("thread starts in process {}: {}", place.thread.pid, place.name),
+            format!("thread starts in process {}: {}", context.thread.pid, context.name),
             json!({"marker": "thread-start"}),
         ),
         MarkerKind::ThreadEnd { exited } => {
@@ -30,11 +35,12 @@ pub fn describe(
             (phrase.to_owned(), json!({"marker": "thread-end", "exited": exited}))
         }
         MarkerKind::Exec { path } => {
-            (format!("exec {}", text(path)), json!({"marker": "exec", "path": text(path)}))
+            (format!("exec {}", lossy_text(path)), json!({"marker": "exec", "path": lossy_text(path)}))
         }
-        MarkerKind::Name(name) => {
-            (format!("thread is named {}", text(name)), json!({"marker": "name", "name": text(name)}))
-        }
+        MarkerKind::Name(name) => (
+            format!("thread is named {}", lossy_text(name)),
+            json!({"marker": "name", "name": lossy_text(name)}),
+        ),
         MarkerKind::Syscall { call, arguments, inferred } => (
             format!(
                 "syscall {}{}",
@@ -57,8 +63,9 @@ pub fn describe(
             json!({"marker": "signal", "name": signal_name(*number), "signal": (*number > 0).then_some(number), "address": interrupted.to_string()}),
         ),
         MarkerKind::FatalSignal(fatal) => {
-            let (name, address, assembly) =
-                (signal_name(fatal.number), unretired_address(fatal), unretired_text(fatal));
+            let name = signal_name(fatal.number);
+            let address = unretired_address(fatal);
+            let assembly = unretired_text(fatal);
             let instruction = assembly.as_ref().map_or(String::new(), |assembly| format!(" {assembly}"));
             (
                 match address {
@@ -80,7 +87,8 @@ pub fn describe(
         }
         MarkerKind::SwitchIn => ("runs again".to_owned(), json!({"marker": "switch-in"})),
         MarkerKind::Tracepoint(hit) => {
-            let (all, (fields, values)) = (selection.tracepoints(), selection.tracepoints().fields(hit));
+            let all = selection.tracepoints();
+            let (fields, values) = all.fields(hit);
             (
                 all.text(hit),
                 json!({"marker": "tracepoint", "name": all.name(hit), "fields": fields, "values": values}),
@@ -111,11 +119,12 @@ pub fn describe(
         MarkerKind::GuestSwitch => plain("guest-switch"),
         MarkerKind::Time => plain("time"),
         _ => plain("unknown-marker"),
-    }
+    };
+    Description { text, json }
 }
 
-fn describe_segment(segment: Segment, kind: &str, verb: &str) -> (String, Value) {
-    if let Segment::Syscall(call) = segment {
+fn describe_segment(segment: KernelSegment, kind: &str, verb: &str) -> (String, Value) {
+    if let KernelSegment::Syscall(call) = segment {
         let number = call.number.map_or(String::new(), |number| format!(" ({number})"));
         let details =
             json!({"marker": kind, "segment": "syscall", "name": call_name(call), "number": call.number});
@@ -134,7 +143,7 @@ pub fn call_text(call: Syscall, arguments: Option<[u64; 6]>) -> String {
     format!("{name}({})", shown.join(", "))
 }
 
-/// Where a thread died, if its registers are known.
+/// Where a thread died, if its registers are known. Bit 1 of real flags is always set.
 pub fn unretired_address(fatal: &FatalSignal) -> Option<Address> {
     (fatal.registers.rflags != 0).then_some(fatal.registers.rip)
 }

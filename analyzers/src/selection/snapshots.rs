@@ -1,4 +1,7 @@
 //! Which instructions belong to which snapshot.
+//!
+//! A `Snapshot` marker ends each thread's part of a snapshot, so that part reaches back to the marker before. A
+//! snapshot of whole CPUs marks only the threads that ran last, and then the markers' times divide the others.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -6,7 +9,7 @@ use std::ops::Range;
 use anyhow::Result;
 use ptrec_trace::{MarkerKind, ThreadId, Time, Trace};
 
-use crate::walk::in_batches;
+use crate::parallel::in_batches;
 
 #[derive(Default)]
 pub(crate) struct Snapshot {
@@ -15,9 +18,19 @@ pub(crate) struct Snapshot {
     pub threads: BTreeMap<ThreadId, Range<u64>>,
 }
 
+impl Snapshot {
+    fn add(&mut self, thread: ThreadId, numbers: Range<u64>) {
+        if !numbers.is_empty() {
+            self.threads.insert(thread, numbers);
+        }
+    }
+}
+
 /// The snapshots, by number.
 pub(crate) fn snapshots(trace: &Trace) -> Result<BTreeMap<u32, Snapshot>> {
-    let (mut snapshots, mut reached) = (BTreeMap::<u32, Snapshot>::new(), vec![0; trace.threads().len()]);
+    let mut snapshots = BTreeMap::<u32, Snapshot>::new();
+    // For each thread, where its latest snapshot ended.
+    let mut reached = vec![0; trace.threads().len()];
     let ends_in = |chunk: &ptrec_trace::ChunkInfo| {
         let mut markers = trace.markers(chunk)?;
         markers.retain(|marker| matches!(marker.kind, MarkerKind::Snapshot(_)));
@@ -41,29 +54,33 @@ pub(crate) fn snapshots(trace: &Trace) -> Result<BTreeMap<u32, Snapshot>> {
     Ok(snapshots)
 }
 
-/// A snapshot of a whole CPU marks only the thread that ran last. Time places the others.
+/// Cuts each thread at its first marker after each snapshot's end. There must be a snapshot.
 fn divide_by_time(trace: &Trace, snapshots: &mut BTreeMap<u32, Snapshot>) -> Result<()> {
     let mut ordered: Vec<(&u32, &mut Snapshot)> = snapshots.iter_mut().collect();
-    ordered.iter_mut().for_each(|(_, snapshot)| snapshot.threads.clear());
+    for (_, snapshot) in &mut ordered {
+        snapshot.threads.clear();
+    }
     for thread in trace.threads() {
-        let (mut current, mut start, mut marked) = (0, 0, 0);
+        // The index of the snapshot that is being filled, and the thread's first instruction in it.
+        let mut current = 0;
+        let mut start = 0;
+        let mut last_marked = 0;
         for chunk in trace.chunks_of(thread.id) {
             for marker in trace.markers(chunk)? {
                 if let MarkerKind::Snapshot(number) = marker.kind {
-                    marked = number;
+                    last_marked = number;
                 }
                 let is_over = |(number, snapshot): &(&u32, &mut Snapshot)| {
-                    marker.time > snapshot.end || (marker.time == snapshot.end && marked == **number)
+                    marker.time > snapshot.end || (marker.time == snapshot.end && last_marked == **number)
                 };
                 while current + 1 < ordered.len() && is_over(&ordered[current]) {
-                    let numbers = std::mem::replace(&mut start, marker.position)..marker.position;
-                    ordered[current].1.threads.extend((!numbers.is_empty()).then_some((thread.id, numbers)));
+                    ordered[current].1.add(thread.id, start..marker.position);
+                    start = marker.position;
                     current += 1;
                 }
             }
         }
-        let rest = start..thread.instructions;
-        ordered[current].1.threads.extend((!rest.is_empty()).then_some((thread.id, rest)));
+        ordered[current].1.add(thread.id, start..thread.instructions);
     }
     Ok(())
 }

@@ -4,12 +4,12 @@ use std::mem::swap;
 
 use ptrec_trace::MachineId;
 
-use super::{DEEPEST_STACK, Frame, Kind, Landing, Piece, Stack, StackChange, Transfer};
-use crate::FunctionId;
+use super::{CodeSpan, DEEPEST_STACK, Frame, FrameKind, Stack, StackChange, Transfer};
+use crate::code::{FunctionId, FunctionPosition};
 
 impl Stack {
     /// Control goes on in code that was left out. It may return, or call what is recorded.
-    pub fn skip(&mut self, changed: &mut impl FnMut(StackChange)) {
+    pub fn enter_unrecorded(&mut self, changed: &mut impl FnMut(StackChange)) {
         // A thread's stream stops and resumes inside the recorder's kernel code at every context switch. The calls
         // that led there go on afterwards.
         if let Some(caller) = self.recorder_caller().filter(|_| self.kernel_depth > 0) {
@@ -17,38 +17,42 @@ impl Stack {
             self.transfer = Transfer::Start;
             return;
         }
-        let (transfer, top) = (std::mem::replace(&mut self.transfer, Transfer::Skipped), self.frames.last());
-        let returns_to = match (transfer, top.copied()) {
+        let transfer = std::mem::replace(&mut self.transfer, Transfer::Skipped);
+        let returns_to = match (transfer, self.frames.last().copied()) {
             (Transfer::Start | Transfer::Skipped, _) | (_, None) => None,
             (Transfer::Call { returns_to }, _) => Some(returns_to),
             (Transfer::Return, _) => {
-                while self.pop(changed) == Some(Kind::Tail) {}
+                self.pop_tail_chain(changed);
                 None
             }
             // A tail call, or the end of a window. Either way the trace lacks the end of the call.
-            (Transfer::Onward | Transfer::IndirectJump, Some(top)) => {
-                let first = self.frames.iter().rposition(|frame| frame.kind != Kind::Tail).unwrap_or(0);
-                match top.is_trampoline {
-                    true => self.unwind_to(first, changed),
-                    false => drop(self.suspend_from(first, changed)),
+            (Transfer::Direct | Transfer::IndirectJump, Some(top)) => {
+                let first = self.start_of_tail_chain();
+                if top.is_trampoline {
+                    self.unwind_to(first, changed);
+                } else {
+                    self.suspend_from(first, changed);
                 }
                 top.returns_to
             }
         };
+        // A hidden frame stands for the code that was left out, so that its return is recognised.
         if returns_to.is_some() && self.frames.len() < DEEPEST_STACK {
-            self.frames.push(Frame::new(FunctionId::NONE, Kind::Unrecorded, returns_to));
+            self.frames.push(Frame::new(FunctionId::NONE, FrameKind::Unrecorded, returns_to));
         }
     }
 
+    /// Recorded code runs again: by a return from the code that was left out, or by a call from it. If it is neither,
+    /// nothing is known of the stack.
     #[cold]
-    pub(super) fn reappear(&mut self, piece: &Piece, changed: &mut impl FnMut(StackChange)) {
-        if self.unwind_to_return(piece, changed) {
+    pub(super) fn leave_unrecorded(&mut self, span: &CodeSpan, changed: &mut impl FnMut(StackChange)) {
+        if self.unwind_to_return(span, changed) {
             return;
         }
-        if piece.landing != Landing::Entry {
+        if span.position != FunctionPosition::Entry {
             self.suspend_from(self.floor(), changed);
         }
-        self.start(piece, changed);
+        self.start(span, changed);
     }
 
     /// A VM entry or exit. Each machine has a stack of its own, as each coroutine has.
@@ -60,12 +64,11 @@ impl Stack {
         let mut other = self.parked.remove(&machine).unwrap_or_default();
         swap(&mut self.frames, &mut other.frames);
         swap(&mut self.transfer, &mut other.transfer);
-        swap(&mut self.suspended, &mut other.suspended);
+        swap(&mut self.coroutines, &mut other.coroutines);
         swap(&mut self.kernel_depth, &mut other.kernel_depth);
         swap(&mut self.deferred, &mut other.deferred);
         swap(&mut self.start, &mut other.start);
         self.parked.insert(std::mem::replace(&mut self.machine, machine), other);
-        let shown = self.frames.iter().filter(|frame| frame.is_shown());
-        shown.for_each(|frame| changed(StackChange::Resume(frame.function)));
+        self.report_resumed(changed);
     }
 }

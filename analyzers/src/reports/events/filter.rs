@@ -5,12 +5,12 @@ use ptrec_events::{Condition, Field, Filter, Meaning, Value, names_tracepoint, u
 use ptrec_trace::{Abi, MarkerKind, Thread};
 use rustc_hash::FxHashMap;
 
-use super::Event;
+use super::ListedEvent;
 use crate::code::Tracepoints;
+use crate::filter::Pattern;
 use crate::linux::{self, call_name, is_error, signal_name};
-use crate::select::Pattern;
 
-pub(super) struct Choice<'a> {
+pub(super) struct EventFilter<'a> {
     tracepoints: &'a Tracepoints,
     names: Vec<Pattern>,
     of_syscalls: Condition,
@@ -19,42 +19,48 @@ pub(super) struct Choice<'a> {
     of_tracepoints: FxHashMap<u16, Condition>,
 }
 
-impl<'a> Choice<'a> {
+impl<'a> EventFilter<'a> {
     pub fn new(tracepoints: &'a Tracepoints, typed: &[String], filter: Option<&str>) -> Result<Self> {
-        let signals: Vec<_> = linux::signals().map(|it| it.0).collect();
-        let plain = || linux::syscalls().map(|it| -> &str { it.2 }).chain(signals.iter().map(|name| &**name));
+        let signals: Vec<_> = linux::signals().map(|(name, _)| name).collect();
+        let built_in = || {
+            linux::syscalls().map(|(_, _, name)| -> &str { name }).chain(signals.iter().map(|name| &**name))
+        };
         let recorded = || tracepoints.all().iter().map(|it| it.name.as_str());
         let names: Vec<_> = typed.iter().map(|name| Pattern::in_any_case(name)).collect();
         for (typed, pattern) in typed.iter().zip(&names) {
-            if !plain().any(|name| pattern.matches(name))
+            if !built_in().any(|name| pattern.matches(name))
                 && !recorded().any(|name| names_tracepoint(typed, name))
             {
-                let known = plain().filter(|_| !typed.contains(':')).chain(recorded());
+                let known = built_in().filter(|_| !typed.contains(':')).chain(recorded());
                 return Err(unknown_tracepoint("syscall, signal or recorded tracepoint", typed, known));
             }
         }
         let is_named =
             |name: &str| typed.is_empty() || typed.iter().any(|typed| names_tracepoint(typed, name));
         let named: Vec<_> = tracepoints.all().iter().filter(|it| is_named(&it.name)).collect();
-        let wants_plain = names.is_empty() || plain().any(|name| names.iter().any(|it| it.matches(name)));
+        let wants_built_in =
+            names.is_empty() || built_in().any(|name| names.iter().any(|it| it.matches(name)));
 
+        // The filter is bound to each kind of event, with that kind's fields: syscalls, signals, and then each named
+        // tracepoint. It gives a condition for each, in the same order.
         let of_thread = ["pid", "tid", "cpu"].map(|name| Field::new(name, Meaning::Number));
         let of_thread = [&of_thread[..], &[Field::new("comm", Meaning::Text)]].concat();
-        let plain_kinds =
-            [syscall_fields(), signal_fields()].map(|own| if wants_plain { own } else { Vec::new() });
-        let kinds = plain_kinds.into_iter().chain(named.iter().map(|it| it.filter_fields()));
+        let built_in_kinds =
+            [syscall_fields(), signal_fields()].map(|own| if wants_built_in { own } else { Vec::new() });
+        let kinds = built_in_kinds.into_iter().chain(named.iter().map(|it| it.filter_fields()));
         let kinds: Vec<_> = kinds.map(|own| [own, of_thread.clone()].concat()).collect();
         let mut conditions = match filter {
             Some(text) => Filter::parse(text).and_then(|it| it.bind(&kinds)).context("--filter")?,
             None => vec![Condition::ALWAYS; kinds.len()],
         };
         let of_tracepoints = named.iter().map(|it| it.id).zip(conditions.split_off(2)).collect();
-        let (of_syscalls, of_signals) = (conditions.remove(0), conditions.remove(0));
+        let of_syscalls = conditions.remove(0);
+        let of_signals = conditions.remove(0);
         Ok(Self { tracepoints, names, of_syscalls, of_signals, of_tracepoints })
     }
 
     /// A gap is always shown, because wanted events may be missing there.
-    pub fn wants(&self, thread: &Thread, event: &Event) -> bool {
+    pub fn wants(&self, thread: &Thread, event: &ListedEvent) -> bool {
         let is_named = |name: &str| self.names.is_empty() || self.names.iter().any(|it| it.matches(name));
         let value_of = |name: &str| value_of(thread, event, name);
         match &event.marker.kind {
@@ -93,7 +99,7 @@ fn signal_fields() -> Vec<Field> {
     ["signal", "sig"].map(|name| Field::new(name, Meaning::Signal)).into()
 }
 
-fn value_of(thread: &Thread, event: &Event, field: &str) -> Option<Value> {
+fn value_of(thread: &Thread, event: &ListedEvent, field: &str) -> Option<Value> {
     Some(Value::Number(match (field, &event.marker.kind) {
         ("comm", _) => return Some(Value::Text(event.comm.clone())),
         ("pid", _) => thread.pid.0.into(),

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use rustc_hash::FxHashMap;
 
-use crate::{Analyzer, FunctionId, Needs, Place, Selection, StackChange, Stretch};
+use crate::{Analyzer, FunctionId, Needs, Selection, StackChange, Stretch, ThreadContext};
 
 /// Recursion can make ever new stacks. Past either limit, instructions count for the nearest caller in the tree.
 const MOST_NODES: usize = 1 << 21;
@@ -15,8 +15,9 @@ pub(crate) struct Node {
     pub function: FunctionId,
     /// The instructions that ran with exactly this stack.
     pub own: u64,
-    /// The child entered last, which tends to be entered next.
-    recent: (FunctionId, usize),
+    /// The child entered last, which tends to be entered next, and its function.
+    recent_child: usize,
+    recent_function: FunctionId,
 }
 
 /// Node 0 is the root, and a parent comes before its children.
@@ -30,11 +31,12 @@ impl CallTree {
         let mut whole = Self::new();
         let begin = |_| Ok(Builder { selection, tree: Self::new(), path: vec![0] });
         selection.analyze(Needs::Stack, begin, |Builder { tree, .. }| {
-            let mut places = vec![0];
+            // For each node of the thread's tree, the index of the same stack in the whole tree.
+            let mut in_whole = vec![0];
             for node in &tree.nodes[1..] {
-                let place = whole.child(places[node.parent], node.function);
-                whole.nodes[place].own += node.own;
-                places.push(place);
+                let index = whole.child(in_whole[node.parent], node.function);
+                whole.nodes[index].own += node.own;
+                in_whole.push(index);
             }
             Ok(())
         })?;
@@ -44,7 +46,9 @@ impl CallTree {
     /// Each node's instructions with its descendants'.
     pub fn totals(&self) -> Vec<u64> {
         let mut totals: Vec<u64> = self.nodes.iter().map(|node| node.own).collect();
-        (1..totals.len()).rev().for_each(|index| totals[self.nodes[index].parent] += totals[index]);
+        for index in (1..totals.len()).rev() {
+            totals[self.nodes[index].parent] += totals[index];
+        }
         totals
     }
 
@@ -52,9 +56,10 @@ impl CallTree {
         Self { nodes: vec![Node::new(0, FunctionId::NONE)], children: FxHashMap::default() }
     }
 
+    /// The node for a call from `parent`. It is added if it is new.
     #[inline]
     fn child(&mut self, parent: usize, function: FunctionId) -> usize {
-        if self.nodes[parent].recent.0 != function {
+        if self.nodes[parent].recent_function != function {
             let child = match self.children.get(&(parent, function)) {
                 Some(&child) => child,
                 None if self.nodes.len() == MOST_NODES => parent,
@@ -64,15 +69,16 @@ impl CallTree {
                     self.nodes.len() - 1
                 }
             };
-            self.nodes[parent].recent = (function, child);
+            self.nodes[parent].recent_child = child;
+            self.nodes[parent].recent_function = function;
         }
-        self.nodes[parent].recent.1
+        self.nodes[parent].recent_child
     }
 }
 
 impl Node {
     fn new(parent: usize, function: FunctionId) -> Self {
-        Self { parent, function, own: 0, recent: (FunctionId::NONE, 0) }
+        Self { parent, function, own: 0, recent_child: 0, recent_function: FunctionId::NONE }
     }
 }
 
@@ -85,10 +91,9 @@ struct Builder<'a, 't> {
 
 impl Analyzer for Builder<'_, '_> {
     #[inline]
-    fn instructions(&mut self, stretch: &Stretch, _: &Place) -> Result<()> {
-        if self.selection.counts_function(stretch.function()) {
-            let numbers = stretch.numbers();
-            self.tree.nodes[self.path[self.path.len() - 1]].own += numbers.end - numbers.start;
+    fn instructions(&mut self, stretch: &Stretch, _: &ThreadContext) -> Result<()> {
+        if self.selection.filter.code.counts_function(stretch.known_function()) {
+            self.tree.nodes[self.path[self.path.len() - 1]].own += stretch.instruction_count();
         }
         Ok(())
     }
@@ -103,7 +108,9 @@ impl Analyzer for Builder<'_, '_> {
             StackChange::Call(function) | StackChange::Resume(function) => {
                 self.path.push(self.tree.child(top, function))
             }
-            StackChange::Return(_) | StackChange::Suspend(_) => drop(self.path.pop()),
+            StackChange::Return(_) | StackChange::Suspend(_) => {
+                self.path.pop();
+            }
         }
         Ok(())
     }

@@ -1,0 +1,14 @@
+//! What more than one report or export works out from a selection. Nothing here prints.
+
+mod call_tree;
+pub(crate) mod calls;
+pub(crate) mod coverage;
+pub(crate) mod marker_text;
+mod meter;
+pub(crate) mod profile;
+mod recorder_share;
+pub(crate) mod syscalls;
+
+pub(crate) use call_tree::CallTree;
+pub(crate) use meter::{Meter, stopwatch};
+pub(crate) use recorder_share::{RecorderShare, recorder_instructions};

@@ -1,0 +1,125 @@
+//! Matches the names that users type against those in a trace.
+
+use anyhow::{Error, Result, anyhow};
+use ptrec_cli::{nearest_names, printable};
+use ptrec_trace::{Syscall, demangle};
+use wildmatch::WildMatch;
+
+use crate::code::Image;
+use crate::linux;
+
+/// A name as typed: exact, or else with `*` and `?` as wildcards.
+pub(crate) struct Pattern {
+    text: String,
+    wildcards: WildMatch,
+}
+
+impl Pattern {
+    pub fn new(text: &str) -> Self {
+        Self { text: text.trim().to_owned(), wildcards: WildMatch::new(text.trim()) }
+    }
+
+    /// For names in which letter case means nothing.
+    pub fn in_any_case(text: &str) -> Self {
+        Self { text: text.trim().to_owned(), wildcards: WildMatch::new_case_insensitive(text.trim()) }
+    }
+
+    pub fn matches(&self, name: &str) -> bool {
+        self.text == name || self.wildcards.matches(name)
+    }
+
+    /// The error for a pattern that matches none of the `known` names.
+    pub fn unknown<'a>(&self, what: &str, known: impl IntoIterator<Item = &'a str>) -> Error {
+        match nearest_names(&self.text, known.into_iter().filter(|name| !name.is_empty())).join(", ") {
+            nearest if nearest.is_empty() => anyhow!("no {what} is named '{}'", self.text),
+            nearest => {
+                anyhow!("no {what} is named '{}'; the nearest names are: {}", self.text, printable(&nearest))
+            }
+        }
+    }
+
+    /// By path, by file name, or by that without its version: `libc` is `libc.so.6`, and `vdso` is `[vdso]`.
+    pub fn matches_module(&self, image: &Image) -> bool {
+        self.matches(&image.path) || self.matches_file_name(&image.name)
+    }
+
+    pub fn matches_file_name(&self, name: &str) -> bool {
+        let stem = name.split(".so").next().unwrap_or_default();
+        [name, stem, &format!("{stem}.so"), name.trim_matches(['[', ']'])]
+            .iter()
+            .any(|name| self.matches(name))
+    }
+
+    /// For each of an image's functions, whether any of its names matches.
+    pub fn matching_symbols(&self, image: &Image) -> Vec<bool> {
+        let symbols = &image.symbols;
+        let by_symbol = |name: &str| self.matches(name) || self.matches_function(&demangle(name));
+        let mut matching: Vec<bool> = (symbols.functions.iter().enumerate())
+            .map(|(index, function)| {
+                // `puts` must not match `puts@plt`, so such functions have only the name that reports show.
+                if function.is_stub || function.name.is_empty() {
+                    self.matches(&image.function_name(index))
+                } else {
+                    by_symbol(&function.name)
+                }
+            })
+            .collect();
+        let aliases = symbols.aliases.iter().filter(|(_, name)| by_symbol(name));
+        for index in aliases.filter_map(|(address, _)| symbols.function_at(*address)) {
+            matching[index] |= !symbols.functions[index].is_stub;
+        }
+        matching
+    }
+
+    /// With or without its C++ parameters, and the suffix of a copy that the compiler specialised.
+    pub fn matches_function(&self, name: &str) -> bool {
+        let plain = without_clone_suffix(name);
+        let without_parameters =
+            plain.rfind(')').and_then(|_| parameters_start(plain)).map(|end| &plain[..end]);
+        self.matches(name) || self.matches(plain) || without_parameters.is_some_and(|name| self.matches(name))
+    }
+}
+
+/// `f` for `f.isra.0`, `f.llvm.123` and `f() [clone .part.1]`. Such suffixes change from build to build.
+pub(crate) fn without_clone_suffix(name: &str) -> &str {
+    const SUFFIXES: [&str; 7] =
+        [" [clone ", ".isra.", ".constprop.", ".part.", ".llvm.", ".lto_priv.", ".cold"];
+    &name[..SUFFIXES.iter().filter_map(|suffix| name.find(suffix)).min().unwrap_or(name.len())]
+}
+
+/// The position of the `(` that matches the last `)`.
+fn parameters_start(name: &str) -> Option<usize> {
+    let mut depth = 0;
+    name.rmatch_indices(['(', ')']).find_map(|(index, parenthesis)| {
+        depth += if parenthesis == ")" { 1 } else { -1 };
+        (depth == 0).then_some(index)
+    })
+}
+
+/// The syscalls that a name, a pattern or a number stands for.
+pub(crate) fn find_syscalls(text: &str) -> Result<Vec<Syscall>> {
+    if let Ok(number) = text.trim().trim_start_matches("syscall_").parse() {
+        return Ok(vec![Syscall { abi: ptrec_trace::Abi::X86_64, number: Some(number) }]);
+    }
+    let pattern = Pattern::in_any_case(text);
+    let matching = linux::syscalls().filter(|(_, _, name)| pattern.matches(name));
+    let found: Vec<_> = matching.map(|(abi, number, _)| Syscall { abi, number: Some(number) }).collect();
+    if found.is_empty() {
+        Err(pattern.unknown("syscall", linux::syscalls().map(|(_, _, name)| name)))
+    } else {
+        Ok(found)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_function_needs_neither_its_parameters_nor_its_clone_suffix() {
+        for name in ["ns::f", "ns::f(int, void (*)(int)) const", "ns::f() [clone .isra.0]", "ns::f.part.0"] {
+            assert!(Pattern::new("ns::f").matches_function(name), "{name}");
+        }
+        assert!(!Pattern::new("ns::f").matches_function("ns::f2(int)"));
+    }
+}
