@@ -35,10 +35,8 @@ pub(crate) struct Facts<'t> {
 impl<'t> Facts<'t> {
     pub fn of(trace: &'t Trace) -> Self {
         let info = trace.info();
-        let values = |name: &'static str| {
-            info.facts.iter().filter(move |(key, _)| key == name).map(|(_, value)| value.as_str())
-        };
-        let value = |name| values(name).next();
+        let facts = || info.facts.iter().map(|(key, value)| (key.as_str(), value.as_str()));
+        let value = |name: &str| facts().find(|(key, _)| *key == name).map(|(_, value)| value);
         Self {
             is_software: is_software_engine(&info.engine),
             is_emulated: info.engine == "vm" || value("emulated").is_some(),
@@ -46,7 +44,10 @@ impl<'t> Facts<'t> {
             cpu_features: value(CPU_FEATURES),
             kernel: value("kernel"),
             disk: value("disk"),
-            guest_cpus: values("guest-cpu").collect(),
+            guest_cpus: facts()
+                .filter(|(key, _)| key.starts_with("guest-cpu-"))
+                .map(|(_, spaces)| spaces)
+                .collect(),
             no_kernel_code: value("no-kernel-code"),
         }
     }

@@ -1,8 +1,21 @@
 //! The reports behind the `ptreport` command, and the interface that they are built on.
 //!
 //! [`Selectors`] say which part of a trace is wanted, as `ptreport`'s flags do. A [`Selection`] is that part of one
-//! trace. Questions that need no order read its [`Counts`]. Others implement [`Analyzer`], and say by their [`Needs`]
-//! how much of the work can run in parallel.
+//! trace. Questions that need no order read its [`Counts`]:
+//!
+//! ```no_run
+//! use ptrec_analyzers::{Selection, Selectors};
+//!
+//! let trace = ptrec_trace::Trace::open("out")?;
+//! let selection = Selection::new(&trace, &Selectors::default().module("libc").limit(1_000_000))?;
+//! let functions = selection.functions()?;
+//! for (instruction, count) in selection.counts()?.executed() {
+//!     println!("{count:>12}  {}", functions.containing(instruction).name);
+//! }
+//! # Ok::<(), anyhow::Error>(())
+//! ```
+//!
+//! Others implement [`Analyzer`], and say by their [`Needs`] how much of the work can run in parallel:
 //!
 //! ```no_run
 //! use ptrec_analyzers::{Analyzer, Needs, Selection, Selectors, Space, Stretch, ThreadContext};
@@ -21,11 +34,6 @@
 //! let trace = Trace::open("out")?;
 //! let selectors = Selectors::default().function("parse").callees().space(Space::User);
 //! let selection = Selection::new(&trace, &selectors)?;
-//!
-//! let functions = selection.functions()?;
-//! for (instruction, count) in selection.counts()?.executed() {
-//!     println!("{count:>12}  {}", functions.containing(instruction).name);
-//! }
 //!
 //! let mut taken = 0;
 //! selection.analyze(Needs::Chunks, |_| Ok(TakenBranches::default()), |chunk| {

@@ -39,7 +39,11 @@ pub fn includes(now: &Value, then: &Value) -> bool {
 
 #[track_caller]
 fn assert_same_reports(scratch: &Scratch, file: &str, trace: &str) {
-    let reports: Value = serde_json::from_str(&text_of(file)).unwrap();
+    let mut reports: Value = serde_json::from_str(&text_of(file)).unwrap();
+    // The kept answers have an empty `guest_cpus` even beside the fact that it must list.
+    if let Some(spaces) = reports.pointer("/summary/facts/guest-cpu-1").cloned() {
+        reports["summary"]["guest_cpus"] = Value::Array(vec![spaces]);
+    }
     for (report, then) in reports.as_object().unwrap() {
         let now = scratch.json(&[report, trace]);
         assert!(includes(&now, then), "in {file}, {report} was\n{then}\nand is\n{now}");

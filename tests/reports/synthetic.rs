@@ -189,7 +189,8 @@ impl Sketch {
                 "VMCS 0x1000; address spaces: 1 (CR3 0x5000)",
                 "VMCS 0x2000; address spaces: 1 (CR3 0x6000)",
             ];
-            info.facts.extend(spaces.map(|text| ("guest-cpu".into(), text.into())));
+            info.facts
+                .extend((1..).zip(spaces).map(|(number, text)| (format!("guest-cpu-{number}"), text.into())));
         }
         writer.finish(info, threads, modules[..if has_guest { 4 } else { 2 }].to_vec(), &code).unwrap()
     }

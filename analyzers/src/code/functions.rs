@@ -117,7 +117,7 @@ impl<'t> Functions<'t> {
     fn assign_instructions(&mut self) {
         // By image and symbol. The symbol of a `name.cold` has the id of `name`.
         let mut ids = FxHashMap::default();
-        let mut hot_parts = FxHashMap::default();
+        let mut cold_parts = FxHashMap::default();
         for instruction in self.trace.instructions() {
             let (index, address) = self.link(instruction.module, instruction.address);
             let symbol = self.images[index].symbols.function_at(address);
@@ -125,7 +125,9 @@ impl<'t> Functions<'t> {
                 let image = &mut self.images[index];
                 image.ran.extend(symbol.map(|symbol| image.symbols.functions[symbol].start));
                 let owner = symbol.map(|symbol| {
-                    hot_parts.entry(index).or_insert_with(|| HotParts::of(image)).owner(image, symbol)
+                    let owners =
+                        cold_parts.entry(index).or_insert_with(|| image.symbols.owners_of_cold_parts());
+                    owners.get(&symbol).copied().unwrap_or(symbol)
                 });
                 let is_kernel = instruction.address.is_kernel();
                 let id = *ids.entry((index, owner)).or_insert_with(|| self.add(index, owner, is_kernel));
@@ -273,29 +275,4 @@ impl<'t> Functions<'t> {
     pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
         self.images.iter().flat_map(Image::warnings)
     }
-}
-
-/// For each `name.cold` of an image, the function that it was split from.
-struct HotParts(FxHashMap<String, Option<usize>>);
-
-impl HotParts {
-    fn of(image: &Image) -> Self {
-        let names = || image.symbols.functions.iter().map(|function| function.name.as_str());
-        let mut parts: FxHashMap<_, _> =
-            names().filter_map(hot_name).map(|name| (name.to_owned(), None)).collect();
-        for (index, name) in names().enumerate() {
-            if let Some(part) = parts.get_mut(name) {
-                *part = Some(index);
-            }
-        }
-        Self(parts)
-    }
-
-    fn owner(&self, image: &Image, symbol: usize) -> usize {
-        hot_name(&image.symbols.functions[symbol].name).and_then(|name| *self.0.get(name)?).unwrap_or(symbol)
-    }
-}
-
-fn hot_name(name: &str) -> Option<&str> {
-    name.split_once(".cold").map(|(hot, _)| hot)
 }

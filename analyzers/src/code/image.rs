@@ -94,11 +94,7 @@ impl Image {
 
     /// What people call the function at this index of its symbols.
     pub fn function_name(&self, index: usize) -> String {
-        match &self.symbols.functions[index] {
-            function if function.name.is_empty() => format!("{}@{:#x}", self.name, function.start.0),
-            function if function.is_stub => format!("{}@plt", demangle(&function.name)),
-            function => demangle(&function.name).into_owned(),
-        }
+        self.symbols.functions[index].display_name(&self.name)
     }
 
     /// `function+0x12`, if a function holds the address.
