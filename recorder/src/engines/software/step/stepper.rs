@@ -343,7 +343,7 @@ fn choose_method(
     let guard = TrapGuard::new(context.recorded, context.space, context.trap_action)?;
     let takes_many_steps = (decoded.is_repeated_string() && registers.rcx > MAX_STEPPED_TURNS)
         || decoded.probe == Some(Probe::Call);
-    // Some virtual machines have no hardware breakpoints.
+    // If no hardware breakpoint can be had, single steps do the same more slowly.
     if takes_many_steps && tracee.break_at(Some(decoded.end())).is_ok() {
         return Ok(StepMethod::ToBreakpoint(guard));
     }

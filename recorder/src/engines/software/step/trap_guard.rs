@@ -24,7 +24,7 @@ struct TrapAction {
     sigaction: Option<Sigaction>,
 }
 
-/// A thread's action for SIGTRAP as it was last read. Reading it before each step would cost more than the step.
+/// A thread's action for SIGTRAP as it was last read. Reading it takes several syscalls.
 #[derive(Default)]
 pub struct KnownTrapAction(Option<(SigtrapEpoch, TrapAction)>);
 

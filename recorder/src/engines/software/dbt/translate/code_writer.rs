@@ -1,7 +1,6 @@
 //! Encodes the few instructions that translated code adds to the program's own.
 //!
-//! None of them changes the flags. They are encoded by hand, because a general assembler would take much of the time
-//! that a thread waits for its fragment.
+//! None of them changes the flags. They are encoded by hand, since a thread waits while its fragment is written.
 
 use ptrec_raw::Address;
 
