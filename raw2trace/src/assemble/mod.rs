@@ -1,9 +1,9 @@
 //! The one stage that sees every decoded path, in order.
 //!
-//! Workers decode batches without knowing what came before them. All that does depend on the past is done here: threads,
-//! modules and blocks get their ids, instructions get their numbers, events are paired with instructions, and kernel
-//! code is cut into segments. Ids are given in order of first appearance, so the trace does not depend on which worker
-//! decoded what. Since this stage cannot run in parallel, it works on passes and notes, and not on instructions.
+//! Workers decode batches without knowing what came before them. All that does depend on the past is done here:
+//! threads, modules and blocks get their ids, instructions get their numbers, events are paired with instructions, and
+//! kernel code is cut into segments. Ids are given in order of first appearance, so the trace does not depend on which
+//! worker decoded what. Since this stage cannot run in parallel, it works on passes and notes, and not on instructions.
 //!
 //! | File | Job |
 //! |---|---|

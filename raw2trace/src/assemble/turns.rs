@@ -1,8 +1,8 @@
 //! Cuts CPUs' paths where one thread gives way to the next, and joins each thread's parts in order of time.
 //!
 //! A CPU's stream is decoded whole and split only here, because return compression reaches across context switches. The
-//! kernel's switch records give each CPU a list of [turns](Turn), with times. The packets' times are too coarse to cut at
-//! any instruction, so the path moves on to a later turn only where a switch can have happened:
+//! kernel's switch records give each CPU a list of [turns](Turn), with times. The packets' times are too coarse to cut
+//! at any instruction, so the path moves on to a later turn only where a switch can have happened:
 //!
 //! - at `__switch_to`, if the kernel's code is traced and named. This is exact, and moves on even if the time lags;
 //! - while tracing is off, as it is in the kernel when only user code is traced;

@@ -1,8 +1,8 @@
 //! Turns a source into a trace.
 //!
-//! Each batch of packets goes through four stages: it is decoded, assembled into chunks, encoded and written. Decoding and
-//! encoding take most of the time, and run on any number of threads. Assembling and writing see the batches in order.
-//! The tables of code, modules and threads are written last, when all that ran is known.
+//! Each batch of packets goes through four stages: it is decoded, assembled into chunks, encoded and written. Decoding
+//! and encoding take most of the time, and run on any number of threads. Assembling and writing see the batches in
+//! order. The tables of code, modules and threads are written last, when all that ran is known.
 
 mod modules;
 mod pipeline;

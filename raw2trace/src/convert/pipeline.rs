@@ -1,8 +1,9 @@
 //! Runs jobs through four stages: two that any worker may do, each followed by one that sees the jobs in order.
 //!
 //! All workers are alike, and there is no thread for any one stage. Each takes whatever work is ready, from the latest
-//! stage that has any, since finishing a job frees its memory. So one thread can do everything, and no thread is idle while
-//! there is work. A worker begins a new job only if few enough are under way, which bounds memory when one job is slow.
+//! stage that has any, since finishing a job frees its memory. So one thread can do everything, and no thread is idle
+//! while there is work. A worker begins a new job only if few enough are under way, which bounds memory when one job is
+//! slow.
 //!
 //! One lock guards all queues. It is never held during a stage.
 

@@ -10,7 +10,7 @@ use ptrec_x86::{MAX_INSTRUCTION_LENGTH, decode};
 
 use crate::memory::{Generations, Memory, NoCode, OriginId};
 
-/// Keeps the work that one jump into padding can cause small.
+/// Longer straight-line code is cut into several blocks. This bounds the work that one jump into padding can cause.
 const LONGEST_BLOCK: usize = 256;
 
 /// Instructions at consecutive addresses, of which only the last may branch.
@@ -54,6 +54,7 @@ impl Block {
     /// Where its last instruction goes if that is a direct branch.
     pub fn target(&self) -> Option<Address> {
         let address = self.end.plus((self.last().bytes().len() as u64).wrapping_neg());
+        // The ids that an instruction has in a trace play no part in its target.
         self.last().at(address, Default::default(), Default::default()).direct_target()
     }
 

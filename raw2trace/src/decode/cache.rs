@@ -20,7 +20,8 @@ use super::block::Block;
 use super::ips::{IpId, IpTable};
 use crate::memory::{Generations, KernelSymbols, Memory};
 
-/// A worker drops all its tables when one has this many entries. That bounds its memory, and costs reading the code again.
+/// A worker drops all its tables when one has this many entries. That bounds its memory, and costs reading the code
+/// again.
 pub const TABLE_LIMIT: usize = 1 << 19;
 
 /// An index into [`BlockCache::blocks`].

@@ -1,7 +1,8 @@
 //! What both decoders do besides finding the path.
 //!
 //! A decoder tells the [`Follower`] which block ran and how it was left, and where tracing began, ended or was
-//! interrupted. The follower builds the [path](super::path) from that, and adds all that does not depend on the decoder:
+//! interrupted. The follower builds the [path](super::path) from that, and adds all that does not depend on the
+//! decoder:
 //!
 //! - the stream's anchored events and the packets' annotations, each between the right two instructions;
 //! - the version of the code that each block is read from: see [`scope`](super::scope);

@@ -2,8 +2,8 @@
 //!
 //! From a given address, the next few TNT bits decide every block up to the next indirect branch. A program spends
 //! nearly all its time in code that it has run before, with the same bits. So whenever the walker completes a run, it
-//! stores the run's [effect](RunEffect) under the run's address and a *window* of the next 8 bits. [`Memo::replay`] then
-//! needs one look-up for each run, and never touches the code.
+//! stores the run's [effect](RunEffect) under the run's address and a *window* of the next 8 bits. [`Memo::replay`]
+//! then needs one look-up for each run, and never touches the code.
 //!
 //! The table is only a cache. It is direct-mapped, a collision overwrites, and a miss sends the walker through the same
 //! blocks one by one. Runs are cut by a rule that looks only at the path, so the result does not depend on what the
@@ -166,7 +166,8 @@ impl Memo {
                 Ending::DeferredTip if tip.ip == IpId::NONE => break,
                 Ending::DeferredTip => (tip.ip, Cursor { tnt, tip: cursor.tip + 1 }),
             };
-            // This also catches an `Ending::Tip` that met a flow event's placeholder, since no event is before the limit.
+            // This also catches an `Ending::Tip` that met a flow event's placeholder, since no event is before the
+            // limit.
             if after.progress() >= limit {
                 break;
             }

@@ -1,10 +1,10 @@
 //! Turns a batch of packets into the path that the thread took.
 //!
-//! Intel PT records only what the code does not show. A TNT packet holds a bit for each conditional branch: taken or not
-//! taken. A TIP gives the target of an indirect branch. A return to where its call was made may be *compressed* to a
-//! taken bit. A FUP gives the address at which something asynchronous, such as an interrupt, came. TIP.PGE and TIP.PGD
-//! say that tracing began and ended. So decoding means following the code, and taking the next bit or TIP at each
-//! branch that needs one.
+//! Intel PT records only what the code does not show. A TNT packet holds a bit for each conditional branch: taken or
+//! not taken. A TIP gives the target of an indirect branch. A return to where its call was made may be *compressed* to
+//! a taken bit. A FUP gives the address at which something asynchronous, such as an interrupt, came. TIP.PGE and
+//! TIP.PGD say that tracing began and ended. So decoding means following the code, and taking the next bit or TIP at
+//! each branch that needs one.
 //!
 //! The unit of work is a *PSB period*: the packets from one PSB to the next.
 //!

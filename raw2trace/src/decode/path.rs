@@ -1,8 +1,8 @@
 //! What a decoder makes of a batch.
 //!
-//! A path is stored as the trace stores it. A *block* is straight-line code up to a branch. A *run* is a few blocks that
-//! ran one after another, and each distinct run is kept once. A *pass* is one execution of a run, so the path itself is
-//! just a list of run ids. *Notes* lie between passes, and hold all that is not an instruction.
+//! A path is stored as the trace stores it. A *block* is straight-line code up to a branch. A *run* is a few blocks
+//! that ran one after another, and each distinct run is kept once. A *pass* is one execution of a run, so the path
+//! itself is just a list of run ids. *Notes* lie between passes, and hold all that is not an instruction.
 
 use std::mem::take;
 use std::sync::Arc;

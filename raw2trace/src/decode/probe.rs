@@ -84,7 +84,8 @@ impl<'s> Prober<'s> {
         arrivals
     }
 
-    /// Follows a space's code from an arrival in the period that is being visited. `None` if it contradicts the packets.
+    /// Follows a space's code from an arrival in the period that is being visited. `None` if it contradicts the
+    /// packets.
     ///
     /// Otherwise gives the evidence: the blocks for which a TIP comes just where one is needed. TNT bits prove little,
     /// because any conditional branch accepts either value.

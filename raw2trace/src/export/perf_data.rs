@@ -1,9 +1,9 @@
 //! Writes a recording as a `perf.data` that `perf script` decodes.
 //!
-//! Without time stamps, perf decodes a thread's packets when the thread exits, against the mappings that it has then. So
-//! it cannot follow code that changes. Each part of a stream that ran in one generation of the code is therefore written
-//! as a whole *life* of its thread: a `PERF_RECORD_COMM`, that generation's mappings, the packets in a buffer of their own,
-//! and a `PERF_RECORD_EXIT`.
+//! Without time stamps, perf decodes a thread's packets when the thread exits, against the mappings that it has then.
+//! So it cannot follow code that changes. Each part of a stream that ran in one generation of the code is therefore
+//! written as a whole *life* of its thread: a `PERF_RECORD_COMM`, that generation's mappings, the packets in a buffer
+//! of their own, and a `PERF_RECORD_EXIT`.
 
 use std::fs::File;
 use std::io::{BufWriter, Seek, Write};
@@ -61,7 +61,7 @@ pub fn export_perf(
         code,
         code_path,
         stored: FxHashMap::default(),
-        current: Default::default(),
+        current: (Pid(0), Tid(0)),
         life: None,
         lives: 0,
         mappings: 0,
@@ -121,7 +121,8 @@ fn async_disable_at_psb(packets: &[u8]) -> Vec<u8> {
 }
 
 impl<'a> PerfDataWriter<'a> {
-    /// Writes a record of these words and this text. The kernel's kinds of record end with the thread and the event's id.
+    /// Writes a record of these words and this text. The kernel's kinds of record end with the thread and the event's
+    /// id.
     fn record(&mut self, kind: u32, misc: u16, words: &[u64], text: Option<&[u8]>) -> Result<()> {
         let mut content: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
         if let Some(text) = text {
@@ -137,7 +138,10 @@ impl<'a> PerfDataWriter<'a> {
     }
 
     fn words(&mut self, words: &[u64]) -> Result<()> {
-        Ok(words.iter().try_for_each(|word| self.output.write_all(&word.to_le_bytes()))?)
+        for word in words {
+            self.output.write_all(&word.to_le_bytes())?;
+        }
+        Ok(())
     }
 
     /// Writes the file's header and its one event. The records that follow take `data_size` bytes.
@@ -255,8 +259,8 @@ impl<'a> PerfDataWriter<'a> {
         }
     }
 
-    /// Writes packets of the current life. They must be whole, because perf does not join a packet from two records. The
-    /// padding to 8 bytes is PAD packets.
+    /// Writes packets of the current life. They must be whole, because perf does not join a packet from two records.
+    /// The padding to 8 bytes is PAD packets.
     fn packets(&mut self, packets: &[u8]) -> Result<()> {
         let Some(life) = self.life.as_mut().filter(|_| !packets.is_empty()) else { return Ok(()) };
         let length = packets.len().next_multiple_of(8);

@@ -39,9 +39,11 @@ pub struct Bindings {
 }
 
 impl Bindings {
-    /// Takes in one arrival. `explains` gives the blocks that speak for a candidate, or `None` if its code does not fit.
+    /// Takes in one arrival. `explains` gives the blocks that speak for a candidate, or `None` if its code does not
+    /// fit.
     ///
-    /// If no candidate fits, the key's binding ends and `None` is given: code that fits only now and then is other code.
+    /// If no candidate fits, the key's binding ends and `None` is given: code that fits only now and then is other
+    /// code.
     pub fn observe(
         &mut self,
         key: Key,

@@ -5,9 +5,9 @@
 //!
 //! The packets name a guest only by its virtual CPU's VMCS, and a process in it only by its CR3. Nothing that the user
 //! can supply says which guest or process those values belong to. So before anything is decoded, the [`survey`] tries
-//! each candidate's code against the packets. Its result is a list of [machine changes](crate::source::MachineChange) for
-//! each stream, which the decoder only looks up. Packets that no candidate explains, or more than one, become a gap:
-//! decoding against a guess could put instructions in the trace that never ran.
+//! each candidate's code against the packets. Its result is a list of [machine changes](crate::source::MachineChange)
+//! for each stream, which the decoder only looks up. Packets that no candidate explains, or more than one, become a
+//! gap: decoding against a guess could put instructions in the trace that never ran.
 
 mod bindings;
 mod dump;

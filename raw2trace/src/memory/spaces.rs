@@ -221,8 +221,8 @@ impl Memory {
     }
 
     fn intern_origin(&mut self, space: SpaceId, layer: &Layer) -> OriginId {
-        // As in perf, a path in brackets names no file. For kernel code it is the kernel or one of its modules, copied from
-        // `/proc/kcore`, whose symbols are kallsyms'.
+        // As in perf, a path in brackets names no file. For kernel code it is the kernel or one of its modules, copied
+        // from `/proc/kcore`, whose symbols are kallsyms'.
         let (path, kind, bias, image): (&[u8], _, _, _) = match (&layer.bytes, space) {
             (LayerBytes::File { path, image, .. }, SpaceId::KERNEL)
                 if path.starts_with(b"[") && image.content().is_ok() =>

@@ -2,7 +2,8 @@
 //!
 //! A TSC packet gives the time-stamp counter, and the TMA after it says where the crystal clock stood then. Each MTC
 //! gives 8 bits of the crystal clock, which runs at a fixed ratio to the counter, and so is an exact time too. A CYC
-//! counts core cycles, whose rate the latest CBR gives. Those make only an estimate, which the next exact time replaces.
+//! counts core cycles, whose rate the latest CBR gives. Those make only an estimate, which the next exact time
+//! replaces.
 
 use ptrec_raw::packet::{Packet, PacketReader, find_psb};
 use ptrec_raw::{Hardware, Ticks};

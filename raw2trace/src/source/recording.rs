@@ -21,7 +21,8 @@ use super::wall_clock::WallClock;
 use crate::memory::{CodeImage, KernelSymbols, Layer, LayerBytes, SpaceDraft, TimedLayer};
 use crate::messages::warn;
 
-/// The engine that records no instructions, and so has no supervisor and no streams.
+/// The name under which a header stores the engine that records no instructions, and so has no supervisor and no
+/// streams.
 const NO_ENGINE: &str = "none";
 
 pub fn open(folder: &Path) -> anyhow::Result<PacketSource> {
@@ -83,7 +84,7 @@ fn read_log(
     let mut readings = Vec::new();
     for (index, record) in records.into_iter().enumerate() {
         if files.recording.damage == Some(index) {
-            spaces.values_mut().for_each(invalidate_later_generations);
+            invalidate_later_generations(&mut spaces);
         }
         match record {
             Record::Clock { ticks, unix_nanos } => readings.push((ticks, Time(unix_nanos))),
@@ -117,7 +118,7 @@ fn read_log(
     }
     // A stream may have reached the disk with a generation whose records did not.
     if !files.is_whole && source.capabilities.has_generation_events {
-        spaces.values_mut().for_each(invalidate_later_generations);
+        invalidate_later_generations(&mut spaces);
     }
     source.clock = WallClock::new(readings);
     for (id, space) in spaces {
@@ -174,14 +175,12 @@ fn give_to_threads(
 }
 
 /// A lost record may have replaced any code, so what is known so far says nothing about the generations to come.
-fn invalidate_later_generations(space: &mut SpaceDraft) {
-    let latest = space.layers.iter().map(|layer| layer.generation).max().unwrap_or_default();
-    space.layers.push(Layer::new(
-        Address(0),
-        u64::MAX,
-        Generation(latest.0.saturating_add(1)),
-        LayerBytes::Uncertain,
-    ));
+fn invalidate_later_generations(spaces: &mut BTreeMap<SpaceId, SpaceDraft>) {
+    for space in spaces.values_mut() {
+        let latest = space.layers.iter().map(|layer| layer.generation).max().unwrap_or_default();
+        let next = Generation(latest.0.saturating_add(1));
+        space.layers.push(Layer::new(Address(0), u64::MAX, next, LayerBytes::Uncertain));
+    }
 }
 
 /// The recording's streams and code images, which are read only when they are needed.

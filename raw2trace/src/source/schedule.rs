@@ -4,8 +4,8 @@
 //! side-band records: `PERF_RECORD_FORK`, `COMM`, `MMAP2`, `SWITCH`, `EXIT` and `LOST`. They are replayed here in order
 //! of time. A fork copies its parent's address space, an exec begins an empty one, and each switch begins a [`Turn`].
 //!
-//! Where records were lost, any thread may have run. That time becomes a turn of a stand-in thread without code, so that
-//! its packets become a gap and are never charged to the wrong thread.
+//! Where records were lost, any thread may have run. That time becomes a turn of a stand-in thread without code, so
+//! that its packets become a gap and are never charged to the wrong thread.
 
 use std::collections::BTreeMap;
 use std::ops::Range;

@@ -65,8 +65,8 @@ impl ThreadState<'_> {
     }
 
     /// Applies an unanchored event that no instruction was found for, unless it is a syscall in code that was left out
-    /// on request. That is known in the state `Skipped`. It must be assumed if the code was filtered, and in a source with
-    /// turns, where the thread may have been on a CPU that was not traced. In a gap the syscall is always kept.
+    /// on request. That is known in the state `Skipped`. It must be assumed if the code was filtered, and in a source
+    /// with turns, where the thread may have been on a CPU that was not traced. In a gap the syscall is always kept.
     fn stale_event(&mut self, event: Event) {
         let capabilities = self.environment.capabilities;
         let is_wanted = match self.tracing {

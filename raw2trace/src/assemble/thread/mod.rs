@@ -1,8 +1,8 @@
 //! The state machine that turns what happened in one thread into the trace's markers.
 //!
-//! A [`ThreadState`] is given one [`ThreadInput`] after another, in the order of the path, and appends markers. It needs no
-//! recording and no packets: what differs between sources reaches it as [capabilities](crate::source::Capabilities).
-//! `tests.rs` is a table of inputs and the markers that they give.
+//! A [`ThreadState`] is given one [`ThreadInput`] after another, in the order of the path, and appends markers. It
+//! needs no recording and no packets: what differs between sources reaches it as
+//! [capabilities](crate::source::Capabilities). `tests.rs` is a table of inputs and the markers that they give.
 //!
 //! Its state has two parts that change independently:
 //!

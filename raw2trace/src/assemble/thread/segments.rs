@@ -18,8 +18,8 @@
 //! - at an `iret` to kernel code. That ends the innermost handler, with any `recorder` segment inside it. It never ends
 //!   the outermost segment, so that no kernel instruction is left outside all segments: [`ThreadState::far_branch`];
 //! - at a return to user code, which ends them all: [`ThreadState::return_to_user`];
-//! - at a gap, at a `Filtered` event and at the thread's end. These end them all too, since their true ends may never be
-//!   seen, and every segment in a trace must end.
+//! - at a gap, at a `Filtered` event and at the thread's end. These end them all too, since their true ends may never
+//!   be seen, and every segment in a trace must end.
 //!
 //! **A segment pauses** when the thread enters or leaves a guest: [`ThreadState::enter_machine`].
 //!

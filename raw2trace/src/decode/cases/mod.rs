@@ -5,8 +5,8 @@
 //!
 //! - `code` has a line for each instruction: its address, its bytes and its assembly, separated by two or more spaces.
 //!   The line `bits 32` says how the following ones are meant. The mnemonic and any direct target are checked.
-//! - `packets | path` has two columns. The left one is the stream: see [`packets`]. The right one is all that the decoder
-//!   must make of it, in order. Each is read from top to bottom, and they are aligned only to help the reader.
+//! - `packets | path` has two columns. The left one is the stream: see [`packets`]. The right one is all that the
+//!   decoder must make of it, in order. Each is read from top to bottom, and they are aligned only to help the reader.
 //!
 //! Both columns separate their items by commas or lines. All numbers are hexadecimal. A path's items are:
 //!

@@ -1,4 +1,5 @@
-//! Packets from their names, with the layouts in Intel's manual. This shares nothing with ptrec's own reader and writer.
+//! Packets from their names, with the layouts in Intel's manual. This shares nothing with ptrec's own reader and
+//! writer.
 //!
 //! | Item | Packet |
 //! |---|---|

@@ -66,7 +66,7 @@ pub enum LibiptItem {
     Unreadable(Address),
     Enabled(Address),
     Disabled(Option<Address>),
-    Interrupt {
+    Async {
         from: Address,
         to: Option<Address>,
     },
@@ -131,7 +131,7 @@ impl<'a> BlockDecoder<'a> {
 
     pub fn next(&mut self) -> Result<LibiptItem, LibiptError> {
         if self.status < 0 {
-            return Err(halt(self.status));
+            return Err(error_of(self.status));
         }
         if self.status as u32 & sys::pt_status_flag_pts_event_pending != 0 {
             // SAFETY: all zeros is a valid event, and libipt writes no more than the size that it is given.
@@ -151,7 +151,7 @@ impl<'a> BlockDecoder<'a> {
         // A block that comes with an error holds the instructions before that.
         Ok(match block.ninsn {
             0 if self.status < 0
-                && matches!(halt(self.status), LibiptError::NoCode | LibiptError::BadInstruction) =>
+                && matches!(error_of(self.status), LibiptError::NoCode | LibiptError::BadInstruction) =>
             {
                 LibiptItem::Unreadable(Address(block.ip))
             }
@@ -236,7 +236,7 @@ fn mode(mode: sys::pt_exec_mode) -> Mode {
     }
 }
 
-fn halt(status: c_int) -> LibiptError {
+fn error_of(status: c_int) -> LibiptError {
     match status.unsigned_abs() {
         sys::pt_error_code_pte_eos => LibiptError::End,
         sys::pt_error_code_pte_nomap => LibiptError::NoCode,
@@ -258,9 +258,9 @@ fn translate(event: &sys::pt_event) -> LibiptItem {
                 LibiptItem::Disabled(known(variant.disabled.ip))
             }
             sys::pt_event_type_ptev_async_disabled => {
-                LibiptItem::Interrupt { from: Address(variant.async_disabled.at), to: None }
+                LibiptItem::Async { from: Address(variant.async_disabled.at), to: None }
             }
-            sys::pt_event_type_ptev_async_branch => LibiptItem::Interrupt {
+            sys::pt_event_type_ptev_async_branch => LibiptItem::Async {
                 from: Address(variant.async_branch.from),
                 to: known(variant.async_branch.to),
             },

@@ -1,8 +1,9 @@
 //! Lets libipt find the path through one PSB period.
 //!
 //! libipt gives blocks and events, and they are passed to the same [`Follower`] that our own walker uses. The follower
-//! puts times and anchored events along the path by the cursor into our scan of the packets. libipt knows nothing of that
-//! cursor, so it is moved here, by one TNT bit or TIP for each block that needs one, and set anew at each flow event.
+//! puts times and anchored events along the path by the cursor into our scan of the packets. libipt knows nothing of
+//! that cursor, so it is moved here, by one TNT bit or TIP for each block that needs one, and set anew at each flow
+//! event.
 //!
 //! libipt cuts blocks elsewhere than we do, and says where a block went only with the next. So its instructions are
 //! matched against our own blocks, and each of those stays *pending* until the next address is known.
@@ -61,7 +62,8 @@ impl Libipt {
         if is_on && let FlowEventKind::NextPsb(Some(address)) = last.kind {
             packets.extend(async_disable_at(address));
         }
-        // Mapped files are faster, but libipt caches what it reads from them, so they serve only while the code stays put.
+        // Mapped files are faster, but libipt caches what it reads from them, so they serve only while the code stays
+        // put.
         let is_steady = period.len() >= SHORTEST_MAPPED_PERIOD
             && !follower.is_changing
             && !follower.generation_changes_before(offset + period.len());
@@ -113,6 +115,7 @@ impl Libipt {
             let Some((at, ip)) = walker.recover(cause) else { return };
             // libipt begins only at a PSB, so one is made up and written over the packets that are done with.
             let mut reader = PacketReader::new(period, at - offset);
+            // The scan has read this packet before, so it cannot fail.
             reader.read().ok();
             start = reader.offset;
             let (address, mode) = walker.follower.cache.ips.get(ip);
@@ -244,7 +247,7 @@ impl LibiptWalker<'_, '_, '_> {
         Some((event.offset, ip))
     }
 
-    /// Gives whether the period goes on.
+    /// Passes on what libipt found, and gives whether the period goes on.
     fn take(&mut self, item: LibiptItem) -> Result<bool, GapCause> {
         match item {
             LibiptItem::Block { address, instructions, mode } => {
@@ -253,14 +256,15 @@ impl LibiptWalker<'_, '_, '_> {
             }
             LibiptItem::Unreadable(address) => self.arrive(address)?,
             LibiptItem::Mode(mode) => self.mode = mode,
-            LibiptItem::Enabled(_) | LibiptItem::Overflow(_) | LibiptItem::Other => self.resume(item)?,
+            LibiptItem::Enabled(at) => self.enable(at),
+            LibiptItem::Overflow(resumes_at) => self.overflow(resumes_at)?,
             LibiptItem::Disabled(to) => {
                 let (node, length) = self.pending.take().ok_or(GapCause::Mismatch)?;
                 let node = self.part(node, length);
                 self.follower.disable(&node, to);
                 self.reach_event(|kind| matches!(kind, FlowEventKind::Disable(_)));
             }
-            LibiptItem::Interrupt { from, to } => {
+            LibiptItem::Async { from, to } => {
                 self.arrive(from)?;
                 let Some(event) = self.find_event(|kind| matches!(kind, FlowEventKind::Async { .. })) else {
                     return Ok(false);
@@ -280,24 +284,21 @@ impl LibiptWalker<'_, '_, '_> {
                 }));
                 self.reach_event(|kind| matches!(kind, FlowEventKind::Transaction(..)));
             }
-            LibiptItem::Transaction { .. } => {}
+            LibiptItem::Transaction { .. } | LibiptItem::Other => {}
         }
         Ok(true)
     }
 
-    fn resume(&mut self, item: LibiptItem) -> Result<(), GapCause> {
-        let at = match item {
-            LibiptItem::Enabled(at) => Some(at),
-            LibiptItem::Overflow(at) => {
-                self.settle_unknown()?;
-                self.follower.lose(GapCause::Overflow);
-                self.reach_event(|kind| kind == FlowEventKind::Overflow);
-                let next = self.follower.scanned.flow_events.get(self.next_event);
-                at.filter(|_| next.is_none_or(|event| event.kind != FlowEventKind::NextPsb(None)))
-            }
-            _ => None,
-        };
-        if let Some(at) = at {
+    /// Packets were lost. `resumes_at` is where the path goes on, if tracing was on then.
+    fn overflow(&mut self, resumes_at: Option<Address>) -> Result<(), GapCause> {
+        self.settle_unknown()?;
+        self.follower.lose(GapCause::Overflow);
+        self.reach_event(|kind| kind == FlowEventKind::Overflow);
+        // The scanner has dropped the address if the next PSB+ shows that tracing was off (erratum APL12).
+        let next = self.follower.scanned.flow_events.get(self.next_event);
+        if let Some(at) = resumes_at
+            && next.is_none_or(|event| event.kind != FlowEventKind::NextPsb(None))
+        {
             self.enable(at);
         }
         Ok(())
@@ -316,11 +317,13 @@ impl LibiptWalker<'_, '_, '_> {
         self.follower.enable(ip, self.follower.cursor.progress());
     }
 
+    /// The index of the next flow event of a kind.
     fn find_event(&self, wanted: impl Fn(FlowEventKind) -> bool) -> Option<usize> {
         (self.next_event..self.follower.scanned.flow_events.len())
             .find(|event| wanted(self.follower.scanned.flow_events[*event].kind))
     }
 
+    /// Moves our cursor past the next flow event of a kind, which libipt has just reported.
     fn reach_event(&mut self, wanted: impl Fn(FlowEventKind) -> bool) {
         if let Some(event) = self.find_event(wanted) {
             self.pass_event(event);
@@ -430,6 +433,9 @@ impl LibiptWalker<'_, '_, '_> {
 
     /// libipt gives a block without saying where it went if the packets end or overflow next.
     /// It counts if its own packet came, and what libipt supposes beyond the last packet does not.
+    ///
+    /// Unlike our own walker, this leaves the times before that packet to be noted after the gap. So a gap for an
+    /// overflow may have an earlier time under libipt, although the instructions are the same.
     fn settle_unknown(&mut self) -> Result<(), GapCause> {
         let Some((node, length)) = self.pending.take() else { return Ok(()) };
         if length < self.length(&node) {

@@ -24,7 +24,8 @@ const FILTER_STR_LEN: usize = 16;
 const SWITCH_RECORDS: u64 = 2;
 const CPU_WIDE_SWITCH_RECORDS: u64 = 3;
 
-/// How far apart the two readings are that stand for perf's clock, in nanoseconds. Far enough that rounding is negligible.
+/// How far apart the two readings are that stand for perf's clock, in nanoseconds. Far enough that rounding is
+/// negligible.
 const CLOCK_SPAN: u64 = 1 << 40;
 
 #[derive(Default)]

@@ -1,7 +1,7 @@
 //! The container: a `perf.data` file's attributes, features and records.
 //!
-//! A file has a header that says where these three are. perf cannot go back in a pipe, so there the attributes and features
-//! come as records too. Both forms are read here. Every length is checked, since the file may be anybody's.
+//! A file has a header that says where these three are. perf cannot go back in a pipe, so there the attributes and
+//! features come as records too. Both forms are read here. Every length is checked, since the file may be anybody's.
 
 use std::collections::BTreeMap;
 use std::mem::offset_of;

@@ -1,8 +1,8 @@
 //! What `perf record -e intel_pt//` wrote.
 //!
-//! A `perf.data` holds the packets of each AUX area, which is a CPU's or a thread's, among the kernel's side-band records.
-//! Those records are not in order of time, and the build-ids come last. So the whole file is read first, and only then
-//! turned into a source. The packets stay where they are in the mapped file.
+//! A `perf.data` holds the packets of each AUX area, which is a CPU's or a thread's, among the kernel's side-band
+//! records. Those records are not in order of time, and the build-ids come last. So the whole file is read first, and
+//! only then turned into a source. The packets stay where they are in the mapped file.
 //!
 //! Unlike a recording of ptrec's, the file holds no code. Binaries are looked for when the decoder first needs them,
 //! and refused unless they are the ones that ran. A file whose packets cannot be attributed to threads is refused too,

@@ -85,7 +85,8 @@ impl AuxQueue {
         })
     }
 
-    /// Counts offsets from the first buffer, and cuts off each buffer's padding by the offset of the next. Gives the gaps.
+    /// Counts offsets from the first buffer, and cuts off each buffer's padding by the offset of the next. Gives the
+    /// gaps.
     fn join_continuous(&mut self) -> Vec<Event> {
         let first = self.buffers.first().map_or(0, |buffer| buffer.offset);
         let mut next = u64::MAX;
