@@ -1,6 +1,6 @@
-//! Places at which the tests can make the supervisor panic. Release builds have none.
+//! Points at which the tests can make the supervisor panic. Release builds have none.
 
-/// Panics if `PTREC_TEST_PANIC` is `NAME:N`, from the Nth time on that the place with this name is reached.
+/// Panics if `PTREC_TEST_PANIC` is `NAME:N`, from the Nth time on that the point with this name is reached.
 #[cfg(debug_assertions)]
 pub fn panic_point(name: &str) {
     use std::sync::LazyLock;

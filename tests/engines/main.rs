@@ -9,6 +9,7 @@ mod no_harm;
 mod parts;
 mod real_programs;
 mod signals;
+mod statistics;
 #[path = "../support/mod.rs"]
 mod support;
 mod threads;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use ptrec_raw::{Event, Header, Record, Settings, StreamId};
+use ptrec_raw::{Event, Header, Record, RecordedSettings, StreamId};
 
 use super::calendar::CalendarClock;
 use super::folder::Folder;
@@ -21,7 +21,7 @@ pub struct Log {
 }
 
 impl Log {
-    pub fn new(folder: Arc<Folder>, header: &Header, settings: &Settings) -> Self {
+    pub fn new(folder: Arc<Folder>, header: &Header, settings: &RecordedSettings) -> Self {
         let clock = CalendarClock::start();
         let unwritten = Mutex::new(vec![clock.reading()]);
         Self { folder, clock, unwritten, losses: Mutex::new(Losses::new(header, settings)) }

@@ -4,7 +4,7 @@
 //! "nothing lost" cannot be said of a recording whose trace will have a gap for a missing thread or end.
 
 use ptrec_raw::loss::{self, Evidence, Life};
-use ptrec_raw::{Event, EventKind, Header, Record, Settings, StreamId};
+use ptrec_raw::{Event, EventKind, Header, Record, RecordedSettings, StreamId};
 use rustc_hash::FxHashMap;
 
 pub struct Losses {
@@ -17,7 +17,7 @@ pub struct Losses {
 }
 
 impl Losses {
-    pub fn new(header: &Header, settings: &Settings) -> Self {
+    pub fn new(header: &Header, settings: &RecordedSettings) -> Self {
         let has_instructions = settings.has_user_code || settings.has_kernel_code;
         let evidence = match &header.hardware {
             _ if settings.is_whole_machine || !has_instructions => Evidence::Unsupervised,
@@ -68,8 +68,10 @@ mod tests {
     fn count(set: &str) -> u64 {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/kept").join(set).join("recording");
         let recording = Recording::open(&folder).unwrap();
-        let mut losses =
-            Losses::new(&recording.header, &Settings { has_user_code: true, ..Settings::default() });
+        let mut losses = Losses::new(
+            &recording.header,
+            &RecordedSettings { has_user_code: true, ..RecordedSettings::default() },
+        );
         for record in &recording.records {
             losses.add_record(record);
             let Record::Stream { id, .. } = *record else { continue };

@@ -24,7 +24,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use ptrec_raw::{Event, EventKind, GapCause, Header, Record, Settings, SpaceId, StreamOffset};
+use ptrec_raw::{Event, EventKind, GapCause, Header, Record, RecordedSettings, SpaceId, StreamOffset};
 
 use crate::linux::{Thread, procfs, tsc};
 use folder::Folder;
@@ -40,7 +40,7 @@ pub struct Output {
     images: Images,
     streams: Arc<Streams>,
     /// As the header has them.
-    settings: Settings,
+    settings: RecordedSettings,
     next_space: AtomicU32,
 }
 
@@ -72,7 +72,7 @@ impl Output {
 
     /// Notes that the program's own marks choose what is recorded, so that nobody takes it for a whole run.
     pub fn note_marks(&self) {
-        let settings = Settings { obeys_marks: true, ..self.settings.clone() };
+        let settings = RecordedSettings { obeys_marks: true, ..self.settings.clone() };
         self.folder.write(|writer| writer.replace_settings(&settings));
     }
 

@@ -121,16 +121,24 @@ impl SnapshotRing {
     }
 }
 
-/// The offset of the first PSB among the last `size` bytes. If they have none, it is that of the last PSB before them,
-/// since a snapshot that is too large is better than one that cannot be decoded.
+/// The offset of the PSB from which to keep the packets.
+///
+/// That is the first one among the last `size` bytes. But PSBs may be further apart than that, and one may lie just
+/// before the end. A snapshot that is too large is better than one with next to nothing in it. So unless at least half
+/// of `size` is left, the PSB before is taken.
 fn droppable_length(packets: &[u8], size: usize) -> usize {
     let excess = packets.len().saturating_sub(size);
     if excess == 0 {
         return 0;
     }
     let psb_from = |offset: usize| Some(offset + find_psb(&packets[offset..])?);
-    let last_psb = || std::iter::successors(psb_from(0), |psb| psb_from(psb + PSB.len())).last();
-    psb_from(excess).or_else(last_psb).unwrap_or(0)
+    if let Some(within) = psb_from(excess)
+        && packets.len() - within >= size / 2
+    {
+        return within;
+    }
+    let psbs = std::iter::successors(psb_from(0), |psb| psb_from(psb + PSB.len()));
+    psbs.take_while(|&psb| psb < excess).last().unwrap_or(0)
 }
 
 #[cfg(test)]
@@ -154,6 +162,13 @@ mod tests {
         assert_eq!(droppable_length(&periods(3), 250), 100);
         assert_eq!(droppable_length(&periods(3), 50), 200, "it is larger than was asked for");
         assert_eq!(droppable_length(&[0; 300], 50), 0);
+    }
+
+    #[test]
+    fn a_psb_just_before_the_end_does_not_empty_a_snapshot() {
+        assert_eq!(droppable_length(&periods(3)[..240], 80), 200);
+        assert_eq!(droppable_length(&periods(3)[..239], 80), 100);
+        assert_eq!(droppable_length(&periods(2)[50..120], 60), 0);
     }
 
     #[test]

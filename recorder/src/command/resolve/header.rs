@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 
-use ptrec_raw::{Hardware, Header, Settings, digest_of_variable};
+use ptrec_raw::{Hardware, Header, RecordedSettings, digest_of_variable};
 
 use crate::command::flags::{EngineName, Flags};
 use crate::engines::vm::MOUNT_POINT;
@@ -16,7 +16,7 @@ pub fn describe(engine: EngineName, flags: &Flags) -> Header {
         command: flags.command.iter().map(|word| word.as_bytes().to_vec()).collect(),
         facts: machine_facts(),
         is_filtered: flags.only.is_some(),
-        settings: Some(stored_settings(engine, flags)),
+        settings: Some(recorded_settings(engine, flags)),
         ..Header::default()
     }
 }
@@ -43,9 +43,12 @@ pub fn set_hardware(header: &mut Header, hardware: Hardware) {
     header.hardware = Some(hardware);
 }
 
+/// The fact that tells people why a recording has no kernel code.
+pub const NO_KERNEL_CODE: &str = "no-kernel-code";
+
 /// Reports show the reason to a user who asks for kernel code.
 pub fn explain_missing_kernel_code(header: &mut Header, reason: String) {
-    header.facts.push(("no-kernel-code".to_owned(), reason));
+    header.facts.push((NO_KERNEL_CODE.to_owned(), reason));
 }
 
 /// These are only for people to read, so one that cannot be found is left out.
@@ -62,8 +65,8 @@ fn machine_facts() -> Vec<(String, String)> {
     facts.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?.trim().to_owned()))).collect()
 }
 
-fn stored_settings(engine: EngineName, flags: &Flags) -> Settings {
-    Settings {
+fn recorded_settings(engine: EngineName, flags: &Flags) -> RecordedSettings {
+    RecordedSettings {
         is_attached: flags.pid.is_some(),
         is_whole_machine: flags.observer.is_whole_machine(),
         start_at: flags.start_at.clone(),

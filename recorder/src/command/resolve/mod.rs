@@ -23,6 +23,7 @@ use crate::session::{
 };
 use crate::supervisor::{LocationSpec, TriggerSettings, WindowSettings};
 pub use guest::{GuestRun, guest_settings};
+pub use header::NO_KERNEL_CODE;
 
 pub enum WayToRecord {
     /// A session on this machine, which may itself be a guest.

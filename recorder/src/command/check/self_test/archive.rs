@@ -13,8 +13,9 @@ use serde::Serialize;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipWriter};
 
-use super::workspace::Run;
-use super::{Verdict, packets};
+use super::finding::Verdict;
+use super::packets;
+use super::workspace::{Run, fact, has_kernel_code};
 use crate::command::flags::EngineName;
 use crate::messages::say;
 
@@ -57,6 +58,7 @@ impl Producer {
 /// Inside the vm engine's guest, only the CPU's own word tells the `pt` engine that its unit is not real.
 #[allow(unused_unsafe, reason = "older compilers call CPUID unsafe")]
 fn runs_under_qemus_emulation() -> bool {
+    /// This leaf spells the hypervisor's name. QEMU gives that of its translator, TCG, when it emulates the CPU.
     const HYPERVISOR_LEAF: u32 = 0x4000_0000;
     // SAFETY: every x86-64 CPU has CPUID.
     let name = unsafe { __cpuid(HYPERVISOR_LEAF) };
@@ -127,12 +129,13 @@ impl Archive {
     }
 
     fn try_add_run(&mut self, run: &Run, verdict: Verdict, expected: Option<&[Address]>) -> Result<()> {
-        let (name, recording) = (run.program.name, run.recording()?);
-        let hardware = recording.header.hardware.as_ref();
-        ensure!(hardware.is_none_or(|hardware| !hardware.kernel), "they describe kernel code");
+        let name = run.program.name;
+        let recording = run.recording()?;
+        ensure!(!has_kernel_code(&recording.header), "they describe kernel code");
         let parts = packets::between_losses(&recording)?;
         let limit = if verdict == Verdict::Failed { BYTES_IF_FAILED } else { BYTES_IF_PASSED };
-        let (mut kept, mut files) = (0, Vec::new());
+        let mut kept = 0;
+        let mut files = Vec::new();
         for part in &parts {
             for stretch in packets::without_kernel_addresses(&part[..part.len().min(limit - kept)]) {
                 kept += stretch.len();
@@ -145,7 +148,7 @@ impl Archive {
             let lines: String = addresses.iter().map(|address| format!("{:x}\n", address.0)).collect();
             self.add_file(format!("{name}/expected.txt"), lines.into_bytes())
         });
-        let config = hardware.map(|hardware| hardware.config);
+        let config = recording.header.hardware.as_ref().map(|hardware| hardware.config);
         self.runs.push(KeptRun { name, config, program, packets: files, whole, expected });
         Ok(())
     }
@@ -157,16 +160,14 @@ impl Archive {
 
     /// Writes it, and gives its size. `header` is that of any of the recordings.
     pub fn write(&self, path: &Path, header: &Header, producer: Producer) -> Result<u64> {
-        let fact =
-            |name: &str| header.facts.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str());
         let manifest = Manifest {
             format: FORMAT_VERSION,
             ptrec: env!("CARGO_PKG_VERSION"),
             engine: &header.engine,
             producer,
-            cpu: fact("cpu"),
+            cpu: fact(header, "cpu"),
             cpu_model: header.cpu.map(|cpu| format!("{}/{}/{}", cpu.family, cpu.model, cpu.stepping)),
-            kernel: fact("kernel"),
+            kernel: fact(header, "kernel"),
             tests: &self.tests,
             runs: &self.runs,
         };

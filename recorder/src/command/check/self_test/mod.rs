@@ -1,9 +1,12 @@
 //! `--self-test`: records built-in programs, checks the traces, and leaves an archive that others can replay.
 //!
-//! It runs the installed commands, so it tests all that lies between the CPU and a report.
+//! It runs the installed commands, so it tests all that lies between the CPU and a report. It has two parts. First, short
+//! programs must give the same addresses as under the `step` engine (`agreement`). Then, if the engine has a PT unit,
+//! longer ones try what a real unit does and the emulator only imitates (`points`).
 
 mod agreement;
 mod archive;
+mod finding;
 mod packets;
 mod points;
 mod programs;
@@ -16,11 +19,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow};
 use ptrec_cli::printable;
 use ptrec_raw::Header;
-use serde::Serialize;
 
 use self::archive::{Archive, Producer};
+use self::finding::Finding;
 use self::points::Unit;
-use self::workspace::Workspace;
+use self::workspace::{Workspace, has_kernel_code};
 use crate::command::flags::{EngineName, Flags};
 use crate::command::resolve::guest_settings;
 use crate::messages::say;
@@ -28,45 +31,10 @@ use crate::perf::access;
 
 const DEFAULT_ARCHIVE: &str = "ptrec-self-test.zip";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "kebab-case")]
-enum Verdict {
-    Passed,
-    Failed,
-    NotTried,
-}
+/// The width of the column of the programs' names.
+const NAME_WIDTH: usize = 10;
 
-/// A verdict, with what was seen or what stood in the way.
-struct Finding {
-    verdict: Verdict,
-    detail: String,
-}
-
-impl Finding {
-    fn passed(detail: String) -> Self {
-        Self { verdict: Verdict::Passed, detail }
-    }
-
-    fn not_tried(reason: impl Into<String>) -> Self {
-        Self { verdict: Verdict::NotTried, detail: reason.into() }
-    }
-
-    fn failed(error: anyhow::Error) -> Self {
-        Self { verdict: Verdict::Failed, detail: format!("{error:#}") }
-    }
-
-    /// Prints it at once, since the next may take a while. `width` is that of the column of names.
-    fn print(&self, name: &str, width: usize) {
-        let verdict = match self.verdict {
-            Verdict::Passed => "ok",
-            Verdict::Failed => "FAILED",
-            Verdict::NotTried => "not tried",
-        };
-        let lines: Vec<_> = self.detail.lines().map(printable).collect();
-        writeln!(io::stdout(), "{name:<width$}{verdict}: {}", lines.join(&format!("\n{:width$}", ""))).ok();
-    }
-}
-
+/// Tests the engine that the flags choose, prints the results, and writes the archive. Fails if any test does.
 pub fn self_test(flags: &Flags) -> Result<u8> {
     let engine = match flags.engine {
         EngineName::Auto if access::unit().is_ok() => EngineName::Pt,
@@ -76,7 +44,8 @@ pub fn self_test(flags: &Flags) -> Result<u8> {
     let failure = || format!("the {engine} engine failed");
     let mut engine_arguments = vec![format!("--engine={engine}").into(), "--vm-trust-qemu".into()];
     engine_arguments.extend(flags.vm.arguments()?);
-    let (workspace, mut archive) = (Workspace::new()?, Archive::default());
+    let workspace = Workspace::new()?;
+    let mut archive = Archive::default();
 
     let header = test_programs(&workspace, &engine_arguments, flags, &mut archive).with_context(failure)?;
     if archive.failures().is_empty() {
@@ -123,13 +92,13 @@ fn test_programs(
         let mut result = agreement::compare(&run, &expected);
         let header = header.insert(run.recording()?.header);
         // Packets of kernel code give away the kernel's addresses, so the archive needs a run without them.
-        if header.hardware.as_ref().is_some_and(|hardware| hardware.kernel) {
+        if has_kernel_code(header) {
             run = program.record("user", &user_only)?;
             let again = agreement::compare(&run, &expected).context("without kernel code");
             result = result.and_then(|agreement| again.map(|_| agreement));
         }
         let finding = result.map_or_else(Finding::failed, Finding::passed);
-        finding.print(name, 10);
+        finding.print(name, NAME_WIDTH);
         archive.add_verdict(name, finding.verdict);
         archive.add_run(&run, finding.verdict, Some(&expected));
     }
@@ -154,7 +123,8 @@ fn save(archive: &Archive, header: &Header, producer: Producer, flags: &Flags) -
 }
 
 fn announce(path: &Path, size: u64) {
-    let (path, size) = (path.to_string_lossy(), ptrec_cli::file_size(size));
+    let path = path.to_string_lossy();
+    let size = ptrec_cli::file_size(size);
     let content = "the verdicts, the test programs, their user-code packets, and the CPU and kernel versions";
     writeln!(io::stdout(), "Wrote {} ({size}), which you can send. It has only {content}.", printable(&path))
         .ok();

@@ -8,7 +8,8 @@ const PAD: u8 = 0;
 
 /// The packets of the only thread, cut wherever the recorder lost some.
 pub fn between_losses(recording: &Recording) -> Result<Vec<Vec<u8>>> {
-    let (mut bytes, mut losses) = (Vec::new(), Vec::new());
+    let mut bytes = Vec::new();
+    let mut losses = Vec::new();
     for item in recording.stream(StreamId(0))? {
         let StreamItem::Slice(stored) = item? else { bail!("the recording is damaged") };
         let slice = stored.unpack().context("the recording is damaged")?;
@@ -43,7 +44,9 @@ pub fn longest_without_psb(mut bytes: &[u8]) -> usize {
 pub fn without_kernel_addresses(mut bytes: &[u8]) -> Vec<Vec<u8>> {
     let mut stretches = Vec::new();
     while let Some(start) = find_psb(bytes) {
-        let (mut reader, mut kept, mut last_ip) = (PacketReader::new(bytes, start), Vec::new(), 0);
+        let mut reader = PacketReader::new(bytes, start);
+        let mut kept = Vec::new();
+        let mut last_ip = 0;
         while let Ok(packet) = reader.read() {
             match packet {
                 Packet::Tip(ip) | Packet::TipPge(ip) | Packet::TipPgd(ip) | Packet::Fup(ip)
@@ -69,9 +72,12 @@ mod tests {
 
     #[test]
     fn no_address_of_the_kernels_is_kept() {
-        let (vmcs, pip) = (b"\x02\xc8\x11\x22\x33\x44\x55", b"\x02\x43\x10\x22\x33\x44\0\0");
-        let (kernel_fup, near_it, malformed) =
-            (b"\x7d\x00\x00\x00\x81\xff\xff", b"\x2d\x34\x12", b"\x02\xff\x81");
+        let vmcs = b"\x02\xc8\x11\x22\x33\x44\x55";
+        let pip = b"\x02\x43\x10\x22\x33\x44\0\0";
+        let kernel_fup = b"\x7d\x00\x00\x00\x81\xff\xff";
+        // A TIP that gives only the low 16 bits of an address near the FUP's.
+        let near_it = b"\x2d\x34\x12";
+        let malformed = b"\x02\xff\x81";
         let bytes =
             [b"\x81\xff".as_slice(), PSB, vmcs, pip, USER_TIP, kernel_fup, near_it, PSB, USER_TIP, malformed]
                 .concat();

@@ -8,13 +8,18 @@ use ptrec_raw::Header;
 use ptrec_trace::{GapCause, Marker, MarkerKind, Trace};
 
 use super::archive::{Archive, Producer};
+use super::finding::{Finding, Verdict};
 use super::programs::{self, Rounds};
-use super::workspace::{Run, Workspace};
-use super::{Finding, Verdict, agreement, packets};
+use super::workspace::{Run, Workspace, fact, has_kernel_code};
+use super::{agreement, packets};
+use crate::command::resolve::NO_KERNEL_CODE;
 
 /// Four times the longest distance that ptrec asks for. Each CPU counts its own bytes, so two may double it.
 const LONGEST_PSB_DISTANCE: usize = 64 << 10;
+/// In nanoseconds.
 const MILLISECOND: u32 = 1_000_000;
+/// The width of the column of the points' names.
+const NAME_WIDTH: usize = 27;
 
 /// The unit under test.
 pub struct Unit<'a> {
@@ -48,7 +53,7 @@ pub fn try_all(unit: &Unit, archive: &mut Archive) {
                 trial(unit, name, archive).unwrap_or_else(Finding::failed)
             }
         };
-        finding.print(name, 27);
+        finding.print(name, NAME_WIDTH);
         archive.add_verdict(name, finding.verdict);
     }
 }
@@ -100,12 +105,15 @@ fn resumes_on_another_cpu(unit: &Unit, name: &'static str, archive: &mut Archive
     }
 }
 
+/// Whether tracing goes on after the ring was full.
+///
 /// Each round writes fifty times what the ring holds, and each pause lets the recorder start the unit again.
 fn resumes_after_loss(unit: &Unit, name: &'static str, archive: &mut Archive, cpu: u32) -> Result<Finding> {
     let rounds = Rounds { count: 6, turns: 100_000, pause_nanos: 50 * MILLISECOND, cpus: [cpu; 2] };
     unit.try_rounds(name, rounds, &["--buffer-size=8K"], archive, |run| {
         let trace = run.convert(&[])?;
-        let (instructions, markers) = (checked_count(&trace, rounds)?, markers(&trace)?);
+        let instructions = checked_count(&trace, rounds)?;
+        let markers = markers(&trace)?;
         let is_loss = |marker: &&Marker| matches!(&marker.kind, MarkerKind::Gap(gap) if gap.cause == GapCause::BufferFull);
         let Some(first_loss) = markers.iter().find(is_loss) else {
             return Ok(Finding::not_tried("the recorder kept up with a ring of 8 KiB, so nothing was lost"));
@@ -119,10 +127,12 @@ fn resumes_after_loss(unit: &Unit, name: &'static str, archive: &mut Archive, cp
     })
 }
 
+/// Whether kernel code decodes with and without return compression.
+///
 /// These recordings stay out of the archive, since their packets hold the kernel's addresses.
 fn kernel_code_decodes(unit: &Unit, name: &'static str, _: &mut Archive) -> Result<Finding> {
-    if let Some((_, reason)) = unit.header.facts.iter().find(|(key, _)| key == "no-kernel-code") {
-        return Ok(Finding::not_tried(reason));
+    if !has_kernel_code(unit.header) {
+        return Ok(Finding::not_tried(fact(unit.header, NO_KERNEL_CODE).unwrap_or_default()));
     }
     let program = unit.workspace.install(name, programs::syscalls())?;
     let expected = agreement::under_step(&program)?;
@@ -141,10 +151,13 @@ fn kernel_code_decodes(unit: &Unit, name: &'static str, _: &mut Archive) -> Resu
         };
         decoded().with_context(|| format!("with {option}"))
     };
-    let (without, with) = (decode(false)?, decode(true)?);
+    let without = decode(false)?;
+    let with = decode(true)?;
     Ok(Finding::passed(format!("{with} kernel instructions decode with it, and {without} without")))
 }
 
+/// Whether PSBs keep coming when a thread moves between CPUs, which decoding in parallel and snapshots need.
+///
 /// A round writes far less than lies between two PSBs, so a unit that counts anew after each move writes none.
 fn psbs_stay_frequent(unit: &Unit, name: &'static str, archive: &mut Archive) -> Result<Finding> {
     let Some(&cpus) = unit.cpus.first_chunk() else {
@@ -167,10 +180,12 @@ fn psbs_stay_frequent(unit: &Unit, name: &'static str, archive: &mut Archive) ->
     })
 }
 
+/// Whether our decoder and libipt agree on a long run with cycle packets.
 fn long_run_verifies(unit: &Unit, name: &'static str, archive: &mut Archive) -> Result<Finding> {
     if !cfg!(feature = "libipt") {
         return Ok(Finding::not_tried("ptrec was built without libipt"));
     }
+    // The emulator is far slower than hardware.
     let count = if unit.producer == Producer::Hardware { 1000 } else { 50 };
     let cpu = *unit.cpus.last().context("there is no CPU to run on")?;
     let rounds = Rounds { count, turns: 10_000, pause_nanos: MILLISECOND, cpus: [cpu; 2] };
@@ -192,8 +207,8 @@ fn long_run_verifies(unit: &Unit, name: &'static str, archive: &mut Archive) -> 
 
 /// The trace's instructions. They must be as many as the program runs, or fewer where packets were lost.
 fn checked_count(trace: &Trace, rounds: Rounds) -> Result<u64> {
-    let (found, expected) =
-        (trace.chunks().iter().map(|chunk| chunk.instructions).sum(), rounds.instructions());
+    let found: u64 = trace.chunks().iter().map(|chunk| chunk.instructions).sum();
+    let expected = rounds.instructions();
     let markers = markers(trace)?;
     if let Some(cause) =
         gap_causes(&markers).find(|it| !matches!(it, GapCause::BufferFull | GapCause::Overflow))

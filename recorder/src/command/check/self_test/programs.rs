@@ -1,9 +1,14 @@
 //! The self-test's programs. Each runs the same instructions every time.
+//!
+//! They are assembled into ptrec itself, so the self-test needs no compiler. They use no library, whose path through
+//! its code would depend on the machine. Pseudo-random bits come from a linear congruential generator in EBX.
 
 use object::elf;
+use ptrec_x86::PAGE_SIZE;
 
 const LOAD_ADDRESS: u64 = 0x40_0000;
-const HEADERS_LENGTH: u64 = 64 + 56;
+const FILE_HEADER_LENGTH: u16 = 64;
+const PROGRAM_HEADER_LENGTH: u16 = 56;
 
 /// Assembles position-independent code, and gives its bytes.
 macro_rules! assembled {
@@ -112,6 +117,7 @@ impl Rounds {
         executable(&[code, settings.map(u32::to_le_bytes).as_flattened()].concat())
     }
 
+    /// How many instructions it runs, by the listing above.
     pub fn instructions(self) -> u64 {
         const AT_START_AND_END: u64 = 8;
         const IN_ROUND: u64 = 21;
@@ -120,18 +126,36 @@ impl Rounds {
     }
 }
 
-/// An ELF file with one segment, which is the whole file.
+/// An ELF file with one segment, which is the whole file. The code follows the headers, and is where it starts.
 fn executable(code: &[u8]) -> Vec<u8> {
-    let size = HEADERS_LENGTH + code.len() as u64;
-    // Each field is a value and its length.
-    let file_header = [(2, 2), (62, 2), (1, 4), (LOAD_ADDRESS + HEADERS_LENGTH, 8), (64, 8), (0, 8), (0, 4)];
-    let table_sizes = [(64, 2), (56, 2), (1, 2), (0, 6)];
-    let segment =
-        [(1, 4), (5, 4), (0, 8), (LOAD_ADDRESS, 8), (LOAD_ADDRESS, 8), (size, 8), (size, 8), (4096, 8)];
-    // 64 bits, little-endian, version 1. Then: an executable for x86-64, whose segment is loaded to read and run.
-    let mut file = [elf::ELFMAG.as_slice(), &[2, 1, 1], &[0; 9]].concat();
-    for (value, length) in [file_header.as_slice(), &table_sizes, &segment].concat() {
-        file.extend(&value.to_le_bytes()[..length]);
-    }
-    [file.as_slice(), code].concat()
+    let code_offset = u64::from(FILE_HEADER_LENGTH + PROGRAM_HEADER_LENGTH);
+    let file_length = code_offset + code.len() as u64;
+    let parts: &[&[u8]] = &[
+        // The file header.
+        &elf::ELFMAG,
+        &[2, 1, 1],                                   // 64 bits, little-endian, version 1
+        &[0; 9],                                      // the rest of e_ident
+        &2_u16.to_le_bytes(),                         // e_type: ET_EXEC
+        &62_u16.to_le_bytes(),                        // e_machine: EM_X86_64
+        &1_u32.to_le_bytes(),                         // e_version
+        &(LOAD_ADDRESS + code_offset).to_le_bytes(),  // e_entry
+        &u64::from(FILE_HEADER_LENGTH).to_le_bytes(), // e_phoff
+        &0_u64.to_le_bytes(),                         // e_shoff
+        &0_u32.to_le_bytes(),                         // e_flags
+        &FILE_HEADER_LENGTH.to_le_bytes(),            // e_ehsize
+        &PROGRAM_HEADER_LENGTH.to_le_bytes(),         // e_phentsize
+        &1_u16.to_le_bytes(),                         // e_phnum
+        &[0; 6],                                      // e_shentsize, e_shnum and e_shstrndx
+        // The program header.
+        &1_u32.to_le_bytes(),        // p_type: PT_LOAD
+        &5_u32.to_le_bytes(),        // p_flags: PF_R and PF_X
+        &0_u64.to_le_bytes(),        // p_offset
+        &LOAD_ADDRESS.to_le_bytes(), // p_vaddr
+        &LOAD_ADDRESS.to_le_bytes(), // p_paddr
+        &file_length.to_le_bytes(),  // p_filesz
+        &file_length.to_le_bytes(),  // p_memsz
+        &PAGE_SIZE.to_le_bytes(),    // p_align
+        code,
+    ];
+    parts.concat()
 }

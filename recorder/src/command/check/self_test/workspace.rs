@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use ptrec_raw::Recording;
+use ptrec_raw::{Header, Recording};
 use ptrec_trace::Trace;
 use tempfile::TempDir;
 
@@ -41,7 +41,7 @@ impl Workspace {
         let path = self.0.path().join(name);
         let created = File::options().write(true).create_new(true).mode(0o700).open(&path);
         created
-            .and_then(|mut it| it.write_all(&file))
+            .and_then(|mut created| created.write_all(&file))
             .with_context(|| format!("cannot write {}", path.display()))?;
         Ok(Program { workspace: self, name, file })
     }
@@ -51,7 +51,7 @@ impl Workspace {
         let ptrec = std::env::current_exe()?;
         let path = if tool == "ptrec" { ptrec } else { ptrec.with_file_name(tool) };
         let mut command = Command::new(&path);
-        // The programs are in a folder that only we can enter.
+        // The programs are in a folder that only we can enter, so under sudo they must run as root too.
         command.args(arguments).current_dir(self.0.path()).env_remove("SUDO_UID");
         let output = command.stdin(Stdio::null()).output();
         let output = output.with_context(|| format!("cannot run {}", path.display()))?;
@@ -102,4 +102,13 @@ impl Run<'_> {
     pub fn trace(&self) -> Result<Trace> {
         Ok(Trace::open(self.path())?)
     }
+}
+
+pub fn has_kernel_code(header: &Header) -> bool {
+    header.hardware.as_ref().is_some_and(|hardware| hardware.kernel)
+}
+
+/// One of the things that a header tells people about the recording.
+pub fn fact<'h>(header: &'h Header, name: &str) -> Option<&'h str> {
+    header.facts.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str())
 }
