@@ -46,13 +46,11 @@ pub trait Engine {
     ///
     /// Unless the engine [stops them itself](Engine::stops_at_breakpoints), the supervisor is about to write `int3`
     /// there, and the engine must not take those bytes for the program's.
-    fn set_breakpoints(&mut self, thread: Thread, addresses: &[Address]) {
-        self.watch(thread, addresses); // TEMPORARY
-    }
+    fn set_breakpoints(&mut self, thread: Thread, addresses: &[Address]);
 
     /// Whether the engine stops threads at the addresses of [`Engine::set_breakpoints`] with no `int3` in their code.
     fn stops_at_breakpoints(&self) -> bool {
-        std::any::type_name::<Self>().contains("software") // TEMPORARY: false
+        false
     }
 
     /// Answers the requests of running threads, which wait meanwhile. Called when the doorbell rings, after each stop,
@@ -65,26 +63,7 @@ pub trait Engine {
     }
 
     /// Writes what is left, after every thread has ended.
-    fn shut_down(self: Box<Self>) -> EngineReport {
-        // TEMPORARY: no default.
-        let errors = self.missed_code().into_iter().collect();
-        EngineReport { errors, warnings: self.finish(), statistics: Statistics::default() }
-    }
-
-    // TEMPORARY
-    fn watch(&mut self, _thread: Thread, _addresses: &[Address]) -> bool {
-        false
-    }
-
-    // TEMPORARY
-    fn missed_code(&self) -> Option<String> {
-        None
-    }
-
-    // TEMPORARY
-    fn finish(self: Box<Self>) -> Vec<String> {
-        Vec::new()
-    }
+    fn shut_down(self: Box<Self>) -> EngineReport;
 }
 
 /// Where a thread comes from.

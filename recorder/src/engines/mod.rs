@@ -16,8 +16,3 @@ pub mod software;
 pub mod vm;
 
 pub use settings::EngineSettings;
-
-#[allow(unused_imports)] // TEMPORARY
-pub use crate::linux::Thread;
-#[allow(unused_imports)] // TEMPORARY
-pub use interface::{Ending, Engine, Origin, StopOutcome as Verdict, Unsupported};

@@ -37,8 +37,6 @@ pub use privilege::{program_of_exec, withheld_privilege};
 pub use process::{
     become_supervisor, ended_childrens_cpu_time, fork, our_cpu_time, send_signal, start_worker,
 };
-#[allow(unused_imports)] // TEMPORARY
-pub use ptrec_events::linux::ERESTART_RESTARTBLOCK;
 pub use registers::{Registers, TRAP_FLAG};
 pub use shared_memory::{MadeOfAtomics, SharedMemory};
 pub use signal::{SignalInfo, SignalSet, signal_bit};

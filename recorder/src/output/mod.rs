@@ -148,9 +148,3 @@ impl Output {
         self.log.gaps()
     }
 }
-
-// TEMPORARY
-#[allow(dead_code)]
-pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
