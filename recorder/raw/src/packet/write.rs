@@ -233,36 +233,6 @@ impl Burst<'_> {
     }
 }
 
-// TEMPORARY
-#[allow(missing_docs)]
-impl PacketWriter {
-    pub const MAX_OUTCOMES: u32 = LONG_TNT_BITS;
-}
-
-// TEMPORARY
-#[allow(missing_docs)]
-impl Burst<'_> {
-    #[inline(always)]
-    pub fn outcomes(&mut self, bits: u64, count: u32) {
-        self.tnt(bits, count)
-    }
-    pub fn enable(&mut self, address: Address) {
-        self.tip_pge(address)
-    }
-    pub fn disable(&mut self) {
-        self.tip_pgd()
-    }
-    pub fn interrupt(&mut self, address: Address) {
-        self.fup_tip_pgd(address)
-    }
-    pub fn overflow(&mut self) {
-        self.ovf()
-    }
-    pub fn synchronize(&mut self, next: Option<Address>) {
-        self.psb_plus(next)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
