@@ -38,5 +38,4 @@ pub use settings::{RecordedSettings, digest_of_variable};
 pub use task::{TaskEvent, TaskEventKind};
 pub use write::{RecordingWriter, StreamWriter};
 
-pub use ptrec_files::{PrivateFolder, sudo_user}; // TEMPORARY
-pub use {code::CodeRecord as Code, read::StreamSlice as Slice, settings::RecordedSettings as Settings}; // TEMPORARY
+pub use settings::RecordedSettings as Settings; // TEMPORARY

@@ -13,7 +13,8 @@
 //!
 //! The reader knows every packet. The writer makes only those that the software engines need.
 
-mod opcode;
+#[allow(missing_docs, reason = "Intel's manual documents the opcodes under these names")]
+pub mod opcode;
 mod read;
 mod write;
 
