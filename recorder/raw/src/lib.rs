@@ -38,4 +38,3 @@ pub use settings::{RecordedSettings, digest_of_variable};
 pub use task::{TaskEvent, TaskEventKind};
 pub use write::{RecordingWriter, StreamWriter};
 
-pub use settings::RecordedSettings as Settings; // TEMPORARY
