@@ -37,4 +37,3 @@ pub use record::{CpuModel, Hardware, Header, Record};
 pub use settings::{RecordedSettings, digest_of_variable};
 pub use task::{TaskEvent, TaskEventKind};
 pub use write::{RecordingWriter, StreamWriter};
-
