@@ -58,9 +58,9 @@ def invent_text(lines: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where the inputs go")
-    parser.add_argument("--small", action="store_true", help="a tenth of the work, for tests")
+    parser.add_argument("--small", action="store_true", help="about a twentieth of the work, for tests")
     arguments = parser.parse_args()
-    lines, rows, depth = (LINES // 10, "25000", "24") if arguments.small else (LINES, "250000", "29")
+    lines, rows, depth = (LINES // 20, "6000", "20") if arguments.small else (LINES, "250000", "29")
     files = {
         "load.sql": SQLITE_LOAD.replace("ROWS", rows),
         "load.py": PYTHON_LOAD.replace("DEPTH", depth),

@@ -29,6 +29,7 @@ OTHERS = {
 TOO_LONG_FOR_PEERS = ("JIT (node)", "JIT (java)")
 RECORD = "ptrec --engine soft"
 DRMEMTRACE = os.environ.get("DRRUN") and f"{shlex.quote(os.environ['DRRUN'])} -t drmemtrace"
+EARLIER_BUILD = os.environ.get("EARLIER") and Path(os.environ["EARLIER"]).resolve()
 PREFIX_BYTES = 3 << 20
 SAMPLE_BYTES = 150_000
 SYMBOLS_SECTION = 0x8000_0001
@@ -53,7 +54,6 @@ def extracted(folder: str) -> Path:
 
 
 def recording() -> None:
-    run(shlex.join(["javac", "-d", ".", str(PROGRAMS / "Churn.java")]))
     rows = {}
     for name, command in (WORKLOADS | OTHERS).items():
         tools = {"native": "", "ptrec": f"{RECORD} -o scratch/out --"}
@@ -102,7 +102,7 @@ def walking() -> None:
 
 
 def bytes_without_symbols(trace: Path) -> int:
-    """Walks the sections as docs/format.md describes them."""
+    """Walks the sections as docs/trace-format.md describes them."""
     content, offset, symbols = trace.read_bytes(), 12, 0
     while offset < len(content) - 16:
         _, kind, stored, _ = struct.unpack_from("<4I", content, offset)
@@ -189,8 +189,36 @@ def memory() -> None:
     print_table("Peak memory, in MiB", rows)
 
 
+def earlier() -> None:
+    """Both builds convert and report on the earlier build's recording, which any later one can read."""
+    if not EARLIER_BUILD:
+        print("\nThe comparison with an earlier build is left out: set EARLIER to the folder of its commands.")
+        return
+    prefix = shlex.quote(f"{EARLIER_BUILD}/")
+    rows = {}
+    for name, command in (WORKLOADS | OTHERS).items():
+        jobs = {"ptrec": f"{RECORD} -o scratch/out -- {command}"}
+        if name in WORKLOADS:
+            folder = f"traces/earlier-{name}"
+            run(f"{prefix}{RECORD} -o {folder} -- {command}")
+            run(f"{prefix}raw2trace {folder}")
+            jobs |= {
+                "raw2trace -j1": f"raw2trace -j1 {folder} -o scratch/trace",
+                "opcode-mix": f"ptreport opcode-mix {folder}",
+                "profile": f"ptreport profile {folder}",
+                "view": f"ptreport view --limit 5M {folder}",
+            }
+        row = {}
+        for job, line in jobs.items():
+            times = median_seconds({"earlier": prefix + line, "this": line})
+            row[job] = times["earlier"] / times["this"]
+        rows[name] = row
+    print_table("Speed, in times that of the earlier build", rows, WORKLOADS)
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (recording, decoding, walking, sizes, sample, scaling, memory)}
+    all_parts = (recording, decoding, walking, sizes, sample, scaling, memory, earlier)
+    parts = {part.__name__: part for part in all_parts}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where prepare.py wrote the inputs")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts, help="default: all")
@@ -198,6 +226,7 @@ def main() -> None:
     os.chdir(arguments.folder)
     shutil.rmtree("traces", ignore_errors=True)
     Path("traces").mkdir()
+    run(shlex.join(["javac", "-d", ".", str(PROGRAMS / "Churn.java")]))
     if not DRMEMTRACE:
         print("drmemtrace is left out: set DRRUN to a DynamoRIO build's drrun.")
     for name in arguments.parts:
