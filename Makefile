@@ -6,11 +6,16 @@ VENV := $(TARGET)/venv
 ECOSYSTEM := $(TARGET)/ecosystem
 export PATH := $(TARGET)/release:$(PATH)
 
+# libipt's build script watches a header that it has just written itself, so Cargo would build it and all that uses
+# it a second time. An old date on that header prevents this.
+SETTLE := @touch -c -d 2000-01-01 "$(TARGET)"/*/build/libipt-sys-*/out/include/intel-pt.h
+
 .PHONY: build dist test test-install test-ecosystem test-platforms demo demo-kernel bench lint
 
 build:
 	@scripts/install-packages build
 	cargo build --workspace --release --locked
+	$(SETTLE)
 
 # A tarball and a .deb, in target/dist.
 dist: build
@@ -21,6 +26,8 @@ dist: build
 test:
 	@scripts/install-packages build test
 	@scripts/install-packages guest && scripts/fetch-guest-kernel || echo "The guest's tests cannot run." >&2
+	cargo test --workspace --locked --no-run
+	$(SETTLE)
 	cargo test --workspace --locked
 
 # All builds share one folder, so that the libraries are compiled for release only once.
@@ -29,11 +36,16 @@ test-install: dist
 	cargo package --workspace --locked --allow-dirty --no-verify
 	packaging/test-install "$(TARGET)"
 
-# Checks the exports with the tools that read them. DRRUN and CHAMPSIM may name builds of those two.
+# Runs the tests that are marked as ignored, since they need other projects' tools or files. It installs those that a
+# registry has. DRRUN and CHAMPSIM may name builds of those two, and PTREC_CAPTURES a folder of hardware recordings.
 test-ecosystem: $(ECOSYSTEM)/installed
 	@scripts/install-packages build test
+	$(if $(DRRUN),,@echo "SKIPPED DynamoRIO's tools: DRRUN is not set" >&2)
+	$(if $(CHAMPSIM),,@echo "SKIPPED ChampSim: CHAMPSIM is not set" >&2)
+	$(if $(PTREC_CAPTURES),,@echo "SKIPPED the recordings from hardware: PTREC_CAPTURES is not set" >&2)
 	ECOSYSTEM_PYTHON=$(ECOSYSTEM)/bin/python INFERNO_FLAMEGRAPH=$(ECOSYSTEM)/bin/inferno-flamegraph \
-		cargo test --workspace --locked --test reports -- exports:: _export:: names::
+		cargo test --workspace --locked --test reports --test converter -- --ignored \
+		$(if $(DRRUN),,--skip dynamorio) $(if $(CHAMPSIM),,--skip champsim) $(if $(PTREC_CAPTURES),,--skip captures::)
 
 # Tests on other kernels, QEMUs, perfs and libraries. PAIRINGS picks from those that docs/platforms.md lists.
 test-platforms:
@@ -55,16 +67,21 @@ demo-kernel: build
 	ptreport opcode-mix --space kernel --top 15 out/
 	ptreport syscall-mix out/
 
-# DRRUN may name a build of DynamoRIO. PARTS picks from those that `bench/run.py --help` lists.
+# DRRUN may name a build of DynamoRIO, and EARLIER the folder of an earlier build of ours.
+# PARTS picks from those that `bench/run.py --help` lists.
 bench: $(WORKLOADS)/text
 	@scripts/install-packages build bench
 	cargo build --workspace --release --locked --bins --example libipt_count --example walk
+	$(SETTLE)
 	PATH="$(TARGET)/release/examples:$$PATH" python3 -B bench/run.py $(WORKLOADS) $(if $(PARTS),--parts $(PARTS))
 
 lint: $(VENV)/installed
 	@scripts/install-packages build
 	cargo fmt --all --check
+	$(VENV)/bin/python scripts/check_layers.py $(wildcard */src/lib.rs */*/src/lib.rs) recorder/emulator/lib.rs
 	cargo clippy --workspace --all-targets --locked -- -D warnings
+	$(SETTLE)
+	cargo clippy -p ptrec-analyzers --no-default-features --locked -- -D warnings
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy

@@ -4,6 +4,7 @@ mod support;
 
 use std::fs;
 use std::os::unix::fs::symlink;
+use std::path::Path;
 
 use support::guest::Guest;
 use support::{Outcome, Scratch, binary, project_file};
@@ -76,7 +77,11 @@ fn the_commands_that_need_intel_pt() {
     for block in blocks("README.md").iter().chain(&guide).filter(|block| needs_guest(block)) {
         for line in block.lines() {
             if line.starts_with("perf record") {
-                let [recorded] = guest.shell([&format!("HOME=$PWD {line}")]);
+                let [recorded] = {
+                    // Linux 7.3 cannot write perf's rings to the shared folder directly.
+                    let in_memory = line.replace("perf record", "perf record -o /dev/shm/perf.data");
+                    guest.shell([&format!("HOME=$PWD {in_memory} && cp /dev/shm/perf.data .")])
+                };
                 recorded.success();
             } else {
                 run(&guest, line);
@@ -85,14 +90,30 @@ fn the_commands_that_need_intel_pt() {
     }
 }
 
+/// The anchors that GitHub makes of a page's headings.
+fn anchors(page: &Path) -> Vec<String> {
+    let anchor = |heading: &str| {
+        let kept = heading.trim().chars().filter(|c| c.is_alphanumeric() || " -_".contains(*c));
+        kept.collect::<String>().to_lowercase().replace(' ', "-")
+    };
+    let text = fs::read_to_string(page).unwrap();
+    text.lines().filter(|line| line.starts_with('#')).map(|it| anchor(it.trim_start_matches('#'))).collect()
+}
+
 #[test]
-fn links_lead_to_files() {
+fn links_lead_to_files_and_their_headings() {
     let pages = fs::read_dir(project_file("docs")).unwrap().map(|entry| entry.unwrap().path());
     for page in pages.chain([project_file("README.md")]).filter(|it| it.extension() == Some("md".as_ref())) {
-        for link in fs::read_to_string(&page).unwrap().split("](").skip(1) {
-            let file = link.split([')', '#']).next().unwrap();
-            let is_here = file.is_empty() || file.contains("://") || page.with_file_name(file).exists();
-            assert!(is_here, "{} links to {file}", page.display());
+        for rest in fs::read_to_string(&page).unwrap().split("](").skip(1) {
+            let link = rest.split(')').next().unwrap();
+            if link.contains("://") {
+                continue;
+            }
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let is_there =
+                target.exists() && (anchor.is_empty() || anchors(&target).contains(&anchor.into()));
+            assert!(is_there, "{} links to {link}", page.display());
         }
     }
 }

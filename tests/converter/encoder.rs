@@ -25,13 +25,12 @@ impl Encoder {
         let mut random = Rng::with_seed(seed);
         let (most_outcomes, defers, has_timing) =
             ([6, 47, 20][random.usize(..3)], random.bool(), random.bool());
-        let (bytes, outcomes, deferred) = Default::default();
         Self {
-            bytes,
+            bytes: Vec::new(),
             random,
             last_ip: 0,
-            outcomes,
-            deferred,
+            outcomes: Vec::new(),
+            deferred: Vec::new(),
             most_outcomes,
             defers,
             has_timing,

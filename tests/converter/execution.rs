@@ -29,8 +29,17 @@ impl Execution {
         let mut random = Rng::with_seed(seed);
         let (graph, encoder) = (Graph::new(&mut random, region_length), Encoder::new(random.u64(..)));
         let rarity = [30, 300, 3000][random.usize(..3)];
-        let (path, overflows, at, proven, returns, resumes) = Default::default();
-        let mut this = Self { graph, encoder, path, overflows, random, at, proven, returns, resumes };
+        let mut this = Self {
+            graph,
+            encoder,
+            path: Vec::new(),
+            overflows: 0,
+            random,
+            at: 0,
+            proven: 0,
+            returns: Vec::new(),
+            resumes: 0,
+        };
         this.encoder.synchronize(None);
         this.go(TIP_PGE, 0);
         for _ in 0..steps {

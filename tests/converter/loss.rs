@@ -102,7 +102,7 @@ fn children_in_a_pid_namespace_are_found_and_a_missing_one_is_a_gap() {
     let scratch = Scratch::new();
     let unshare = ["unshare", "--user", "--map-root-user", "--pid", "--fork"];
     if scratch.run(unshare[0], &[&unshare[1..], &["true"]].concat()).status != 0 {
-        return skip("pid namespaces cannot be made here");
+        return skip::machine_lacks("the right to make pid namespaces");
     }
     let command = [&unshare[..], &["sh", "-c", "/bin/true; /bin/true; :"]].concat();
     scratch.trace("out", SOFT, &command).success().says("4 threads").says("nothing lost");

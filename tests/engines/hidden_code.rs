@@ -29,7 +29,7 @@ fn a_process_that_becomes_another_user_is_followed_in_a_container() {
     let program = scratch.compile("linux/not_dumpable.c", &["-O1"]);
     let in_container = |line: &[&str]| scratch.run("setpriv", &[&WITHOUT_PTRACE_CAPABILITY, line].concat());
     if in_container(&[&program, "setuid"]).status != 0 {
-        return support::skip("changing users takes root");
+        return support::skip::machine_lacks("the right to change users");
     }
     has_all_work(&scratch, in_container(&["./ptrec", "--engine", "soft", "--", &program, "setuid"]));
 }
@@ -56,7 +56,7 @@ fn probed_code_is_recorded_as_if_it_had_no_probe() {
     let program = scratch.compile("linux/probed.c", &STATIC);
     let native = scratch.run(&program, &["entry"]);
     if native.status == 77 {
-        return support::skip("setting uprobes takes root, and a kernel that has them");
+        return support::skip::machine_lacks("uprobes, or the right to set them");
     }
     assert_eq!(native.success().text(), "10 hits\n");
     let listing = |engine: &str, probes: &str| {

@@ -58,7 +58,7 @@ fn a_32_bit_syscall_from_64_bit_code() {
     let scratch = Scratch::new();
     let program = scratch.compile("linux/exits_in_32_bit_code.S", &[]);
     if scratch.run(&program, &[]).status != 0 {
-        return support::skip("this kernel has no 32-bit syscalls");
+        return support::skip::machine_lacks("32-bit syscalls");
     }
     assert_eq!(engines_agree(&scratch, &[&program]).len(), 3);
     assert_eq!(calls_of(&scratch, "soft", "exit"), 1);
@@ -95,7 +95,7 @@ fn a_32_bit_program_is_let_go() {
     let scratch = Scratch::new();
     let program = scratch.compile("linux/exits_in_32_bit_code.S", &["-m32"]);
     if !scratch.command(&program, &[]).status().is_ok_and(|status| status.success()) {
-        return support::skip("this kernel runs no 32-bit programs");
+        return support::skip::machine_lacks("support for 32-bit programs");
     }
     is_named_and_let_go(&scratch, &program, "32-bit code");
 }
@@ -122,7 +122,7 @@ fn a_setuid_program_keeps_its_privilege_or_is_refused() {
     let (scratch, launcher) = for_ordinary_user();
     scratch.run("sh", &["-c", "cp $(command -v id) . && chmod u+s id"]).success();
     if scratch.run(&launcher, &["./id", "-u"]).text() != "0\n" {
-        return support::skip("making a setuid program needs root, and a folder that allows it");
+        return support::skip::machine_lacks("root, or a folder that allows setuid programs");
     }
     let as_child =
         scratch.run(&launcher, &["./ptrec", "--", "sh", "-c", "./id -u"]).exits_with(125).says("setuid");

@@ -52,9 +52,9 @@ fn record_with(scratch: &Scratch, engine: &str, command: &[&str]) -> Outcome {
     )
 }
 
-/// Asserts that a command succeeds under an engine with the output that it has alone, and leaves a whole trace.
+/// Asserts that a command succeeds under an engine, with the output that it has alone.
 #[track_caller]
-fn runs_unchanged(scratch: &Scratch, engine: &str, command: &[&str]) -> Value {
+fn record_unchanged(scratch: &Scratch, engine: &str, command: &[&str]) {
     let native = scratch.run(command[0], &command[1..]).success();
     let recorded = record_with(scratch, engine, command).success();
     assert!(
@@ -63,6 +63,12 @@ fn runs_unchanged(scratch: &Scratch, engine: &str, command: &[&str]) -> Value {
         recorded.text(),
         native.text()
     );
+}
+
+/// As [`record_unchanged`], and the trace must be whole. Returns its summary.
+#[track_caller]
+fn runs_unchanged(scratch: &Scratch, engine: &str, command: &[&str]) -> Value {
+    record_unchanged(scratch, engine, command);
     convert_whole(scratch, engine)
 }
 
@@ -91,6 +97,7 @@ macro_rules! compared_with_step {
 use compared_with_step;
 
 /// Tests for which [`runs_unchanged`] on a program of the same name says it all. Its path depends on timing.
+/// Under `step` it is built with `STEPPED`, so that it can do less.
 macro_rules! run_under_both {
     ($folder:literal: $($name:ident),+ $(,)?) => {$(
         #[test]
@@ -98,7 +105,7 @@ macro_rules! run_under_both {
             let scratch = Scratch::new();
             let source = concat!($folder, "/", stringify!($name), ".c");
             runs_unchanged(&scratch, "soft", &[&scratch.compile(source, &["-O1"])]);
-            runs_unchanged(&scratch, "step", &[&scratch.compile(source, &STATIC)]);
+            runs_unchanged(&scratch, "step", &[&scratch.compile(source, &[&STATIC[..], &["-DSTEPPED"]].concat())]);
         }
     )+};
 }

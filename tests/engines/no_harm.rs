@@ -10,7 +10,7 @@ fn code_runs_whatever_its_protection_key_forbids() {
     let scratch = Scratch::new();
     let program = scratch.compile("generated/protection_keys.c", &STATIC);
     if scratch.run(&program, &[]).status == UNAVAILABLE {
-        return support::skip("this CPU has no protection keys");
+        return support::skip::machine_lacks("protection keys");
     }
     engines_agree(&scratch, &[&program]);
 }
@@ -23,7 +23,7 @@ fn code_that_is_taken_away_does_not_run_on() {
         if scratch.run(&program, &[way]).status == 0 {
             engines_agree(&scratch, &[&program, way]);
         } else {
-            support::skip(&format!("this kernel cannot take code away by {way}"));
+            support::skip::machine_lacks(&format!("a kernel that takes code away by {way}"));
         }
     }
 }
@@ -34,7 +34,7 @@ fn mlockall_locks_what_it_would_natively() {
     let program = scratch.compile("linux/locks_its_memory.c", &STATIC);
     let as_user = |line: &[&str]| scratch.run("prlimit", &[&["--memlock=8388608", &launcher], line].concat());
     if as_user(&["true"]).status != 0 {
-        return support::skip("`ulimit -l` is below 8 MiB, and cannot be raised");
+        return support::skip::machine_lacks("a `ulimit -l` that can be raised to 8 MiB");
     }
     for (command, printed) in
         [(&[&*program][..], "4 more\n"), (&[&program, "too large"], "refused with 12\n")]
@@ -74,7 +74,7 @@ fn a_program_with_file_capabilities_keeps_them_or_is_refused() {
         libc::setxattr(path.as_ptr(), c"security.capability".as_ptr(), attribute.as_ptr().cast(), 20, 0)
     };
     if set != 0 || scratch.run(&launcher, &["./cat", "private"]).status != 0 {
-        return support::skip("giving a file a capability takes root, and a folder that allows it");
+        return support::skip::machine_lacks("root, or a folder that allows file capabilities");
     }
     let by_descriptor = "import os; os.execve(os.open('cat', os.O_RDONLY), ['cat', 'private'], {})";
     scratch.run("sh", &["-c", "echo '#! ./cat' >script && chmod 755 script"]).success();
@@ -102,7 +102,7 @@ fn a_proc_that_is_missing_or_of_another_namespace_is_refused() {
         scratch.run("unshare", &line)
     };
     if isolated("unshare -pf true").status != 0 {
-        return support::skip("this takes pid and mount namespaces");
+        return support::skip::machine_lacks("the right to make pid and mount namespaces");
     }
     for (surroundings, message) in [
         ("unshare -pf", "another pid namespace"),
@@ -117,7 +117,7 @@ fn a_proc_that_is_missing_or_of_another_namespace_is_refused() {
 #[test]
 fn repeatable_is_refused_where_addresses_cannot_be_fixed() {
     if std::fs::read_to_string("/proc/sys/kernel/randomize_va_space").unwrap().trim() == "0" {
-        return support::skip("addresses are never random on this machine");
+        return support::skip::machine_lacks("address randomisation");
     }
     let (scratch, ptrec) = (Scratch::new(), binary("ptrec"));
     let denying = scratch.compile("linux/denying.c", &[]);
@@ -187,7 +187,7 @@ fn a_leak_checker_is_let_go_and_the_way_round_it_is_named() {
     // Older sanitizers fail at random under today's address randomisation.
     let native = scratch.run("setarch", &["-R", &program]);
     if native.status != 0 {
-        return support::skip("LeakSanitizer cannot run here");
+        return support::skip::machine_lacks("what LeakSanitizer needs to run");
     }
     record_with(&scratch, "soft", &[&program]).exits_with(125).says("ASAN_OPTIONS=detect_leaks=0");
     record_with(&scratch, "soft", &["env", "ASAN_OPTIONS=detect_leaks=0", &program]).success();

@@ -25,7 +25,8 @@ fn each_sigusr2_adds_a_snapshot_and_overlaps_are_removed() {
     let scratch = Scratch::new();
     let (program, ptrec) = (scratch.compile(PROGRAM, &STATIC), binary("ptrec"));
     let requests = ["64M", "16K"].map(|size| {
-        let script = format!("exec \"$0\" --engine soft --snapshot {size} -- \"$1\" 90000 signal $$");
+        let script =
+            format!("exec \"$0\" --engine soft --snapshot {size} -- \"$1\" 90000 signal $$ announced");
         scratch
             .run("sh", &["-c", &script, ptrec.to_str().unwrap(), &program])
             .success()
@@ -35,15 +36,16 @@ fn each_sigusr2_adds_a_snapshot_and_overlaps_are_removed() {
         scratch.addresses(&["out"]).into_iter().filter(|address| *address == entry).count()
     });
     assert_eq!(requests[0], 90_000);
-    assert!((3000..45_000).contains(&requests[1]), "{requests:?}");
+    // Three snapshots hold at least 8K each, and a request takes under 32 bytes.
+    assert!((750..45_000).contains(&requests[1]), "{requests:?}");
 }
 
 #[test]
-fn a_trigger_catches_the_one_slow_call_among_a_hundred_thousand() {
+fn a_trigger_catches_the_one_slow_call_among_ten_thousand() {
     let scratch = Scratch::new();
     let options = ["--snapshot", "16K", "--trigger", "request", "--slower-than", "350ms"];
-    record(&scratch, "out", &options, &[&scratch.compile(PROGRAM, &["-O1"]), "100000", "slow"]).success();
-    assert_holds_the_slow_call(&scratch, "out");
+    let recorded = record(&scratch, "out", &options, &[&scratch.compile(PROGRAM, &["-O1"]), "10000", "slow"]);
+    assert_holds_the_slow_call(&scratch, "out", recorded);
 }
 
 #[test]

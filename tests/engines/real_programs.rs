@@ -9,6 +9,18 @@ fn threads_of(scratch: &Scratch, command: &[&str]) -> usize {
     runs_unchanged(scratch, "soft", command)["threads"].as_array().unwrap().len()
 }
 
+/// As [`runs_unchanged`], without libipt, which takes half a minute over a JIT compiler's thousands of versions of
+/// code. It does check the small programs in `generated_code.rs`.
+#[track_caller]
+fn jit_runs_unchanged(scratch: &Scratch, command: &[&str]) -> Value {
+    record_unchanged(scratch, "soft", command);
+    scratch.raw2trace(&["soft"]).success();
+    scratch.ptreport(&["check", "soft"]).success();
+    let summary = scratch.json(&["summary", "soft"]);
+    assert_eq!(summary["gaps"], 0);
+    summary
+}
+
 #[test]
 fn the_benchmark_workloads() {
     let scratch = Scratch::new();
@@ -63,14 +75,15 @@ fn python_with_threads_and_subprocesses() {
 
 #[test]
 fn node_with_hot_code_and_workers() {
-    assert!(threads_of(&Scratch::new(), &["node", &source("linux/workers.js"), "30000"]) >= 3);
+    let summary = jit_runs_unchanged(&Scratch::new(), &["node", &source("linux/workers.js"), "30000"]);
+    assert!(summary["threads"].as_array().unwrap().len() >= 3);
 }
 
 #[test]
 fn java_with_its_compilers_and_collector() {
     let scratch = Scratch::new();
     scratch.run("javac", &["-d", ".", &source("linux/Churn.java")]).success();
-    let summary = runs_unchanged(&scratch, "soft", &["java", "-XX:+UseG1GC", "-cp", ".", "Churn", "1500"]);
+    let summary = jit_runs_unchanged(&scratch, &["java", "-XX:+UseG1GC", "-cp", ".", "Churn", "1500"]);
     for name in ["C1 Compiler", "GC Thread"] {
         let threads = summary["threads"].as_array().unwrap().iter();
         let named = threads.filter(|thread| thread["comm"].as_str().unwrap().starts_with(name));

@@ -159,7 +159,7 @@ fn an_attached_process_survives_any_signal_to_ptrec() {
         assert_eq!(ptrec.wait_with_output().unwrap().status.success(), signal != libc::SIGKILL);
         assert!(server.is_native());
         server.request(1);
-        assert_eq!(convert(&scratch, "out")["gaps"] != 0, signal == libc::SIGKILL);
+        assert_eq!(convert(&scratch, "out")["gaps"].as_u64().unwrap() > 0, signal == libc::SIGKILL);
     }
 }
 

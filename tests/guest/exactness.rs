@@ -53,10 +53,12 @@ fn every_way_into_the_kernel_equals_the_log(options: &[&str]) {
         assert!(markers.contains(&MarkerKind::SegmentStart(segment)), "no {segment:?} segment");
     }
     assert!(markers.contains(&MarkerKind::SwitchOut { preempted: false }));
-    assert_eq!(markers.iter().filter(|kind| matches!(kind, MarkerKind::Signal { .. })).count(), 4);
+    let handlers = crate::handlers_of_kernel_entries(&guest);
+    let signals = markers.iter().filter(|kind| matches!(kind, MarkerKind::Signal { .. }));
+    assert_eq!(signals.count() as u64, handlers);
     // The read is restarted, and so runs twice.
     for (name, calls) in
-        [("read", 2), ("rt_sigreturn", 4), ("clock_nanosleep", 1), ("execve", 1), ("exit_group", 1)]
+        [("read", 2), ("rt_sigreturn", handlers), ("clock_nanosleep", 1), ("execve", 1), ("exit_group", 1)]
     {
         let row = syscall_row(&guest, "out", name);
         assert_eq!([&row["calls"], &row["traced"]], [calls, calls], "{name}");

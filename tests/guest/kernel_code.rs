@@ -131,7 +131,9 @@ fn a_hole_costs_one_segment_and_options_leave_out_what_they_say() {
         "ptrec -o inferred --kernel --no-syscall-events -- ./three_syscalls",
         "ptrec -o only --no-user --syscall Close -- ./three_syscalls",
     ]);
-    recorded.into_iter().for_each(|outcome| drop(outcome.success()));
+    for outcome in recorded {
+        outcome.success();
+    }
 
     let numbers = markers(&convert_whole(&guest, "inferred")).into_iter().filter_map(|kind| match kind {
         MarkerKind::Syscall { call, inferred, .. } => Some((call.number, inferred)),

@@ -28,7 +28,8 @@ const GUEST: &str = r#"
     read <&5; read <&5; read <&5
     ptrec -o code --engine none -a --kernel -- ptrec -o guest --cpu 1 --kernel --no-syscall-events -- \
         dash -c 'echo >&3; echo >&4; read x <&5; read x <&5' || exit
-    perf record -q -N -B --no-bpf-event --synth no --kcore -e dummy:u -o kcore -- true || exit
+    perf record -q -N -B --no-bpf-event --synth no --kcore -e dummy:u -o /dev/shm/kcore -- true || exit
+    cp -r /dev/shm/kcore . && rm -r /dev/shm/kcore
     : >ready; until [ -e dumped ]; do sleep 0.2; done"#;
 
 /// Has QEMU dump the guest's memory once the guest is ready for that.

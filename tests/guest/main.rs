@@ -76,3 +76,8 @@ fn address_of(guest: &Guest, program: &str, symbol: &str) -> u64 {
         table.lines().find(|line| line.ends_with(&format!(" {symbol}"))).expect("the program has the symbol");
     u64::from_str_radix(&line[..16], 16).unwrap()
 }
+
+/// How many signal handlers `kernel_entries.c` has run in this guest.
+fn handlers_of_kernel_entries(guest: &Guest) -> u64 {
+    4 + guest.path("early-alarms").metadata().map_or(0, |file| file.len())
+}

@@ -106,8 +106,10 @@ fn record_and_compare(guest: &Guest, options: &[&str]) -> (Vec<Vec<u64>>, Seen) 
     assert_equal_apart_from_overflows(&convert(guest, "out"), &logged);
     guest.raw2trace(&["--verify", "out"]).success();
 
+    let handlers = crate::handlers_of_kernel_entries(guest);
     // The kernel's events say which syscalls ran, whether or not their instructions were lost.
-    for (name, calls) in [("getppid", 62), ("read", 2), ("rt_sigreturn", 4), ("execve", 2), ("exit_group", 1)]
+    for (name, calls) in
+        [("getppid", 62), ("read", 2), ("rt_sigreturn", handlers), ("execve", 2), ("exit_group", 1)]
     {
         assert_eq!(syscall_row(guest, "out", name)["calls"], calls, "{name}");
     }

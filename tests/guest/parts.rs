@@ -17,10 +17,14 @@ fn snapshots_triggers_and_address_filters() {
         "setarch -R ptrec -o function --only request -- ./dynamic 5000",
         "setarch -R ptrec -o module --only libc -- ./dynamic 5000",
     ]);
-    crashed.into_iter().for_each(|outcome| drop(outcome.exits_with(139).says("pt engine")));
-    [triggered, whole, function, module].into_iter().for_each(|outcome| drop(outcome.success()));
+    for outcome in crashed {
+        outcome.exits_with(139).says("pt engine");
+    }
+    for outcome in [whole, function, module] {
+        outcome.success();
+    }
     assert_snapshot_is_the_tail(&guest, "last", "crashed");
-    assert_holds_the_slow_call(&guest, "triggered");
+    assert_holds_the_slow_call(&guest, "triggered", triggered);
     assert_only_equals_filtering(&guest, "function", "whole", ["--function", "request"]);
     assert_only_equals_filtering(&guest, "module", "whole", ["--module", "libc"]);
 }

@@ -99,13 +99,11 @@ fn agrees_with_perf(guest: &Guest, file: &str, options: &[&str]) -> Addresses {
 
 /// As [`agrees_with_perf`], for a recording with kernel code.
 ///
-/// perf 7.3 charges the code between enabling PT and a switch's record to the thread that last had the CPU, even
-/// while that thread runs on another. With it, kernel code can only be compared without regard to threads.
+/// No packet says where one thread's kernel code ends and the next one's begins, so each decoder chooses. perf 7.3
+/// even charges code to a thread that is running on another CPU, and 6.1 has differed from us under load. So kernel
+/// code is compared without regard to threads. `exactness.rs` checks our choice against the emulator's log.
 #[track_caller]
 fn agrees_with_perf_on_kernel_code(guest: &Guest, file: &str, options: &[&str]) -> Addresses {
-    if major_version_of_perf(guest) < 7 {
-        return agrees_with_perf(guest, file, options);
-    }
     convert(guest, file, options).success();
     let ((addresses, gaps), expected) = (ours(guest), perfs(guest, file));
     assert_eq!(gaps, [], "{file}");
@@ -144,7 +142,9 @@ fn every_mode_of_recording_user_code() {
         "-e cpu-clock -o $M/samples.data ./long_run 3",
     ];
     let commands = commands.map(record_user_code);
-    guest.shell(commands.each_ref().map(String::as_str)).into_iter().for_each(|it| drop(it.success()));
+    for it in guest.shell(commands.each_ref().map(String::as_str)) {
+        it.success();
+    }
 
     assert_eq!(agrees_with_perf(&guest, "default.data", &["--verify"]).len(), 5);
     for file in ["compressed.data", "filtered.data", "snapshots.data", "overlapping.data", "sampled.data"] {
@@ -206,7 +206,9 @@ fn the_default_recording_of_date_equals_perf_script() {
             "HOME=$PWD perf script -i date.data {EVERY_INSTRUCTION} >/dev/shm/script && cat /dev/shm/script"
         ),
     ]);
-    [date, no_branches, converted].into_iter().for_each(|it| drop(it.success()));
+    for it in [date, no_branches, converted] {
+        it.success();
+    }
 
     let ((addresses, gaps), expected) = (ours(&guest), parse_script(&script.success().text()));
     assert_eq!(gaps, []);
@@ -228,7 +230,9 @@ fn whole_machines_and_kernel_code() {
         record("-e intel_pt// --kcore -m 8M,4M -o $M/kernel.data ./family"),
         record(&format!("-e intel_pt// --kcore -a {with_table} -m 8M,16M -o $M/machine.data ./family")),
     ];
-    guest.shell(commands.each_ref().map(String::as_str)).into_iter().for_each(|it| drop(it.success()));
+    for it in guest.shell(commands.each_ref().map(String::as_str)) {
+        it.success();
+    }
     assert!(agrees_with_perf(&guest, "all.data", &[]).len() > 5);
     assert_eq!(agrees_with_perf_on_kernel_code(&guest, "kernel.data", &["--verify"]).len(), 5);
     assert!(agrees_with_perf_on_kernel_code(&guest, "machine.data", &[]).contains_key(&0));

@@ -19,7 +19,7 @@ fn breakpoints_and_code_are_reached_after_the_first_thread_has_ended() {
             ],
         );
         if own_code.status == 0 {
-            return skip("the guest's kernel does not know proc_mem.force_override");
+            return skip::machine_lacks("a guest kernel that knows proc_mem.force_override");
         }
         own_code.says("error writing").says("Input/output error");
         assert_eq!(recorded.success().text(), "finished\n");

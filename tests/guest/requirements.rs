@@ -47,7 +47,7 @@ fn a_kernel_is_found_in_each_layout_of_its_packages() {
     ];
     let has_installed_kernel = check(&guest, &[]).status == 0;
     if has_installed_kernel {
-        skip("the search of the cache is not tested, since an installed kernel comes first");
+        skip::machine_lacks("a /boot without a usable kernel, so the search of the cache is not tested");
     }
     let root = guest.path("cache/ptrec/kernel");
     for (release, image, modules) in layouts {

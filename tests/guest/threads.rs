@@ -36,9 +36,10 @@ fn threads_a_fork_and_an_exec_are_traced_whole() {
 fn a_small_ring_leaves_gaps_and_tracing_resumes_on_both_cpus() {
     let Some(guest) = Guest::new() else { return };
     let program = guest.compile("guest/flood.c", &STATIC);
+    guest.compile("guest/ticks.c", &STATIC);
     let [small, limited] = guest.shell([
         "ptrec --no-kernel --buffer-size 8K -- ./flood",
-        "ptrec -o limited --no-kernel --max-size 1K -- bash -c 'sleep 0.5; echo done'",
+        "ptrec -o limited --no-kernel --max-size 1K -- ./ticks traced",
     ]);
     small.success().says("raise --buffer-size");
     let trace = convert(&guest, "out");
@@ -59,7 +60,7 @@ fn a_small_ring_leaves_gaps_and_tracing_resumes_on_both_cpus() {
     });
     assert_eq!(resumed_on, [0, 1].into());
 
-    assert_eq!(limited.success().says("--max-size").text(), "done\n");
+    assert!(limited.success().says("--max-size").text().ends_with("untraced\n"));
     assert!(gaps(&convert(&guest, "limited")).contains(&GapCause::SizeLimit));
 }
 

@@ -20,6 +20,12 @@
     ((condition) ? (void)0 : (dprintf(2, "%s:%d: %s\n", __FILE__, __LINE__, #condition), _exit(1)))
 #define RWX (PROT_READ | PROT_WRITE | PROT_EXEC)
 #define REGISTER(context, name) (((ucontext_t *)(context))->uc_mcontext.gregs[REG_##name])
+// A thread that spins takes most of the `step` engine's time, so such programs do fewer rounds there.
+#ifdef STEPPED
+#define ROUNDS_OR_FEWER(count) ((count) / 5)
+#else
+#define ROUNDS_OR_FEWER(count) (count)
+#endif
 #define NOINLINE __attribute__((noipa))
 
 static inline void handle(int signal, void (*handler)(int, siginfo_t *, void *), int flags) {

@@ -6,9 +6,9 @@ use std::process::Stdio;
 
 use crate::support::{Scratch, binary, project_file};
 use crate::synthetic::{KERNEL, USER, with_kernel};
-use crate::{consumer, items, number, row, traced};
+use crate::{items, number, outside_tool, row, traced};
 
-fn export(scratch: &Scratch, format: &str, path: &str, more: &[&str]) -> String {
+pub fn export(scratch: &Scratch, format: &str, path: &str, more: &[&str]) -> String {
     scratch.ptreport(&[&["export", "--to", format, "-o", path], more].concat()).success().stderr
 }
 
@@ -21,7 +21,7 @@ fn count_before(listing: &str, text: &str) -> u64 {
 }
 
 /// User and kernel code, with interrupts, a fault, a gap and an unknown instruction: 30 known instructions.
-fn write_odd_trace(scratch: &Scratch) {
+pub fn write_odd_trace(scratch: &Scratch) {
     let fault = |it: crate::synthetic::Sketch| it.code(KERNEL + 0x180, "cld iretq", Some(USER + 12));
     let sketch = with_kernel().segment(ptrec_trace::Segment::Fault, fault).gap().code(
         USER + 0x40,
@@ -95,8 +95,15 @@ fn folded_stacks_add_up_to_the_profile() {
         (std::fs::read_to_string(scratch.path("stacks")).unwrap(), scratch.json(&["profile", "out"]));
     let leaf = number(&row(&profile["rows"], "function", "leaf")["self"]);
     assert!(stacks.contains(&format!(";main;repeat;leaf {leaf}\n")), "{stacks}");
+}
 
-    let Some(inferno) = consumer("INFERNO_FLAMEGRAPH", "inferno-flamegraph") else { return };
+#[test]
+#[ignore = "needs inferno-flamegraph; `make test-ecosystem` runs it"]
+fn inferno_draws_the_profiles_counts() {
+    let inferno = outside_tool("INFERNO_FLAMEGRAPH");
+    let (scratch, _) = traced("calls.c", &[]);
+    export(&scratch, "folded", "stacks", &["out"]);
+    let profile = scratch.json(&["profile", "out"]);
     let picture = scratch.run(inferno, &["--minwidth", "0", "stacks"]).success().text().replace(',', "");
     let repeat = &row(&profile["rows"], "function", "repeat")["total"];
     for title in [format!("all ({} samples", profile["instructions"]), format!("repeat ({repeat} samples")] {
@@ -105,8 +112,9 @@ fn folded_stacks_add_up_to_the_profile() {
 }
 
 #[test]
+#[ignore = "needs Python's perfetto package; `make test-ecosystem` runs it"]
 fn perfettos_schema_reads_every_call() {
-    let Some(python) = consumer("ECOSYSTEM_PYTHON", "a Python with the perfetto package") else { return };
+    let python = outside_tool("ECOSYSTEM_PYTHON");
     let (scratch, _) = traced("threads.c", &["-pthread"]);
     let read = |options: &[&str]| {
         export(&scratch, "perfetto", "timeline", options);
@@ -123,15 +131,17 @@ fn perfettos_schema_reads_every_call() {
     assert_eq!([&timeline["calls"]["play"], &timeline["calls"]["sem_post"]], [2, 40]);
     assert_eq!(timeline["instructions"], summary["instructions"]);
     assert_eq!(summary["syscalls"], items(&timeline["instants"]).len());
-    assert!(read(&["--min", "1k", "out"])["calls"]["sem_post"].is_null());
+    let long_calls = read(&["--min", "1k", "out"])["calls"].take();
+    assert!(long_calls["main"] == 1 && long_calls.get("sem_post").is_none(), "{long_calls}");
     write_odd_trace(&scratch);
     let odd = read(&["odd"]);
     assert!(odd["instants"].to_string().contains("gap: overflow") && odd["calls"]["handler"] == 3, "{odd}");
 }
 
 #[test]
+#[ignore = "needs DynamoRIO's drrun; `make test-ecosystem` runs it if DRRUN is set"]
 fn dynamorios_tools_have_our_totals() {
-    let Some(drrun) = consumer("DRRUN", "DynamoRIO's drrun") else { return };
+    let drrun = outside_tool("DRRUN");
     let (scratch, _) = traced("probe.s", &[]);
     let launcher = std::path::Path::new(&drrun).with_file_name("../clients/bin64/drmemtrace_launcher");
     let tool = |name: &str, more: &[&str]| {
@@ -179,8 +189,9 @@ fn dynamorios_tools_have_our_totals() {
 }
 
 #[test]
+#[ignore = "needs a build of ChampSim; `make test-ecosystem` runs it if CHAMPSIM is set"]
 fn champsim_has_our_totals() {
-    let Some(champsim) = consumer("CHAMPSIM", "a build of ChampSim") else { return };
+    let champsim = outside_tool("CHAMPSIM");
     let (scratch, _) = traced("calls.c", &["-static"]);
     let window = ["--from", "main", "--limit", "5000", "out"];
     let simulate = |file: &str| {

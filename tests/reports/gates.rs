@@ -6,7 +6,7 @@ use crate::{items, number, row, traced};
 #[test]
 fn only_features_that_ran_count() {
     if !std::is_x86_feature_detected!("avx2") {
-        return skip("this CPU lacks AVX2");
+        return skip::machine_lacks("AVX2");
     }
     let (scratch, _) = traced("features.s", &[]);
     let isa = scratch.json(&["isa", "out"]);
@@ -47,7 +47,7 @@ fn stock_ls_passes_the_level_that_its_cpuid_shows() {
     scratch.trace("old", &["--engine", "soft", "--cpuid", "x86-64-v2"], &["ls", "-l", "/"]).success();
     scratch.ptreport(&["isa", "--max", "x86-64-v2", "old"]).success();
     if !std::is_x86_feature_detected!("avx2") {
-        return skip("this CPU lacks AVX2, so glibc never chooses it");
+        return skip::machine_lacks("AVX2, so glibc never chooses it");
     }
     scratch.trace("native", &["--engine", "soft"], &["ls", "-l", "/"]).success();
     scratch.ptreport(&["isa", "--max", "x86-64-v2", "native"]).exits_with(3).says("ptrec --cpuid x86-64-v2");

@@ -197,5 +197,6 @@ fn a_signal_without_a_number_is_called_unknown() {
         let text = scratch.ptreport(&[report, "trace"]).success().text();
         assert!(text.contains("unknown signal") && !text.contains("SIG0"), "{text}");
     }
-    assert!(row(&scratch.json_lines(&["view", "trace"]).into(), "marker", "signal")["signal"].is_null());
+    let listing = scratch.json_lines(&["view", "trace"]).into();
+    assert_eq!(row(&listing, "marker", "signal").get("signal"), Some(&serde_json::Value::Null));
 }

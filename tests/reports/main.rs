@@ -4,6 +4,7 @@
 mod support;
 
 mod attribution;
+mod drmemtrace_export;
 mod evidence;
 mod exports;
 mod gates;
@@ -45,9 +46,10 @@ fn columns<'a>(rows: impl IntoIterator<Item = &'a Value>, keys: &str) -> Value {
     rows.into_iter().map(cells).collect()
 }
 
-/// The tool that an environment variable names.
-fn consumer(variable: &str, what: &str) -> Option<String> {
-    std::env::var(variable).inspect_err(|_| support::skip(&format!("{variable} does not name {what}"))).ok()
+/// The path of another project's tool, for a test that `make test-ecosystem` runs.
+#[track_caller]
+fn outside_tool(variable: &str) -> String {
+    std::env::var(variable).unwrap_or_else(|_| panic!("{variable} is not set; see `make test-ecosystem`"))
 }
 
 fn items(array: &Value) -> &[Value] {

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::parquet_export::read_table;
 use crate::support::{Scratch, binary, project_file, run};
-use crate::{consumer, items, row, words};
+use crate::{items, outside_tool, row, words};
 
 /// It just fits a thread's name.
 const NAME: &[u8] = b"=<b>,\";\n\x1b[2J\xc2\x9b\xff";
@@ -146,7 +146,14 @@ fn in_the_page_and_every_export() {
     assert_eq!(items(&table("threads"))[0]["comm"], AS_DATA);
 
     assert!(holds(&export("perfetto"), AS_DATA.as_bytes()));
-    let Some(python) = consumer("ECOSYSTEM_PYTHON", "a Python with the perfetto package") else { return };
+}
+
+#[test]
+#[ignore = "needs Python's perfetto package; `make test-ecosystem` runs it"]
+fn in_the_timeline_that_perfetto_reads() {
+    let python = outside_tool("ECOSYSTEM_PYTHON");
+    let scratch = traced();
+    scratch.ptreport(&words("export --to perfetto -o perfetto out")).success();
     let reader = project_file("tests/reports/read_perfetto.py");
     assert_eq!(
         scratch.run(python, &[reader.to_str().unwrap(), "perfetto"]).success().json()["calls"][AS_DATA],

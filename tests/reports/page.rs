@@ -27,7 +27,7 @@ fn the_page_zooms_searches_and_sorts() {
         |name: &&str| scratch.command(name, &["--version"]).output().is_ok_and(|it| it.status.success());
     let Some(browser) = ["chromium", "chromium-browser", "google-chrome"].into_iter().find(is_installed)
     else {
-        return skip("Chromium is not installed");
+        return skip::not_installed("Chromium");
     };
     scratch.ptreport(&["html", "-o", "page.html", "out"]).success();
     let page = fs::read_to_string(scratch.path("page.html")).unwrap();

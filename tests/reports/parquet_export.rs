@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::machines::with_guest;
 use crate::support::{Scratch, project_file, run};
 use crate::synthetic::with_kernel;
-use crate::{columns, consumer, items, number, traced, words};
+use crate::{columns, items, number, outside_tool, traced, words};
 
 /// Each row as a JSON object.
 pub fn read_table(path: &Path) -> Vec<Value> {
@@ -109,15 +109,17 @@ fn totals(results: &Value) -> Value {
 }
 
 #[test]
+#[ignore = "needs Python's duckdb package; `make test-ecosystem` runs it"]
 fn duckdb_has_our_totals() {
-    let Some(python) = consumer("ECOSYSTEM_PYTHON", "a Python with the duckdb package") else { return };
+    let python = outside_tool("ECOSYSTEM_PYTHON");
     let ((scratch, ours), example) = (fleet(), project_file("examples/fleet/mix_duckdb.py"));
     assert_eq!(totals(&scratch.run(python, &[example.to_str().unwrap(), "set"]).success().json()), ours);
 }
 
 #[test]
+#[ignore = "needs Python's pyspark package; `make test-ecosystem` runs it"]
 fn spark_has_our_totals_with_separate_workers() {
-    let Some(python) = consumer("ECOSYSTEM_PYTHON", "a Python with the pyspark package") else { return };
+    let python = outside_tool("ECOSYSTEM_PYTHON");
     let ((scratch, ours), example) = (fleet(), project_file("examples/fleet/mix_spark.py"));
     // Workers keep their files under Spark's home, so it gets one in the scratch folder.
     let installed =

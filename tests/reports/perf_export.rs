@@ -5,14 +5,18 @@ use std::collections::BTreeMap;
 use crate::support::{Scratch, assert_same_addresses, skip};
 use crate::{items, number, traced};
 
+fn has_perf() -> bool {
+    let runs = Scratch::new().command("perf", &["--version"]).output().is_ok_and(|it| it.status.success());
+    if !runs {
+        skip::not_installed("perf");
+    }
+    runs
+}
+
 /// Asserts that perf prints each thread's instructions as `view` does. Returns the number of threads.
 fn assert_perf_agrees(scratch: &Scratch, selectors: &[&str]) -> usize {
     scratch.ptreport(&[&["export", "--to", "perf", "-o", "perf.data", "out"], selectors].concat()).success();
     let threads = scratch.json(&[&["summary", "out"], selectors].concat())["threads"].clone();
-    if !scratch.command("perf", &["--version"]).output().is_ok_and(|it| it.status.success()) {
-        skip("perf does not run here");
-        return items(&threads).len();
-    }
     let script =
         scratch.run("perf", &["script", "-i", "perf.data", "--itrace=i1ie", "-F", "tid,ip"]).success();
     let mut theirs = BTreeMap::<u64, Vec<u64>>::new();
@@ -30,6 +34,9 @@ fn assert_perf_agrees(scratch: &Scratch, selectors: &[&str]) -> usize {
 
 #[test]
 fn perf_follows_threads_and_an_exec() {
+    if !has_perf() {
+        return;
+    }
     let scratch = Scratch::new();
     let program = scratch.compile("reports/threads.c", &["-pthread", "-static"]);
     scratch.trace("out", &["--engine", "soft"], &["sh", "-c", &format!("{program}; exec true")]).success();
@@ -40,6 +47,9 @@ fn perf_follows_threads_and_an_exec() {
 
 #[test]
 fn perf_follows_generated_code() {
+    if !has_perf() {
+        return;
+    }
     for source in [
         "generated/protection_flips.c",
         "generated/writable_and_executable.c",

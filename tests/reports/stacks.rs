@@ -130,7 +130,8 @@ fn latency_names_the_sleep_and_the_long_path() {
     );
     assert_eq!(sleep["syscall"], "clock_nanosleep");
     assert!(number(&sleep["nanoseconds"]) >= 400_000_000);
-    assert!(long_path["syscall"].is_null() && number(&long_path["instructions"]) > 300_000_000);
+    assert_eq!(long_path.get("syscall"), Some(&serde_json::Value::Null));
+    assert!(number(&long_path["instructions"]) > 300_000_000);
     assert!(number(&latency["percentiles"]["p50"]) < number(&long_path["nanoseconds"]) / 100);
 
     let slowest_only = scratch.json(&["latency", "handle", "--slowest", "1", "out"]);

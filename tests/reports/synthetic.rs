@@ -157,7 +157,9 @@ impl Sketch {
         let Self { code, drafts, threads, has_guest, has_lines, .. } =
             self.marker(MarkerKind::ThreadEnd { exited: true }).next_chunk();
         let mut writer = Writer::new(Vec::new()).unwrap();
-        drafts.into_iter().for_each(|draft| writer.append(draft.encode().unwrap()).unwrap());
+        for draft in drafts {
+            writer.append(draft.encode().unwrap()).unwrap();
+        }
         let mut module = |machine: u32, path: &str, start: u64, names: &[&str]| {
             let names =
                 names.iter().zip(0..).map(|(name, index)| (start + 0x100 * index, 0x100, name.as_bytes()));

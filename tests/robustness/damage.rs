@@ -107,7 +107,9 @@ fn damage_to_the_log_never_shows_code_that_had_been_replaced() {
             scratch.write("out/recording", file);
             scratch.raw2trace(&["out", FLAG]).success();
             counts.push(versions());
-            assert!(counts.last() == Some(&all) || scratch.json(&["check", "out"])["gaps"] != 0);
+            assert!(
+                counts.last() == Some(&all) || scratch.json(&["check", "out"])["gaps"].as_u64() > Some(0)
+            );
         }
     }
     assert!(counts.iter().any(|count| (1..all).contains(count)), "{counts:?} of {all}");

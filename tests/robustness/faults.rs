@@ -94,7 +94,7 @@ fn a_full_disk_leaves_a_true_prefix_and_the_earlier_trace() {
             .args(["ptrec", "raw2trace"].map(binary)))
     };
     if on_small_disk("true").status != 0 {
-        return skip("it takes a mount namespace to make a small disk");
+        return skip::machine_lacks("the right to make a mount namespace, for a small disk");
     }
     let recorded = on_small_disk("$0 --engine soft -o disk/out -- ./wanderer; echo $?; cp -r disk/out .");
     assert_eq!(recorded.says("No space left").text(), "half\ndone\n125\n");

@@ -126,10 +126,8 @@ fn operations_of_the_step_engine_fail_once() {
 }
 
 #[test]
+#[cfg_attr(not(debug_assertions), ignore = "only a debug build can be told to panic")]
 fn a_panic_lets_the_program_go() {
-    if !cfg!(debug_assertions) {
-        return crate::support::skip("only a debug build can be told to panic");
-    }
     for (engine, place, visits) in
         [("soft", "translate", 12), ("soft", "pack", 12), ("soft", "spawn", 2), ("step", "step", 40)]
     {

@@ -36,7 +36,7 @@ fn results_are_private_whatever_the_umask() {
 fn may_pose_as_sudo(scratch: &Scratch) -> bool {
     let is_root = own_user(scratch) == 0;
     if !is_root {
-        skip("only root can run a command as sudo does");
+        skip::machine_lacks("root, which alone can run a command as sudo does");
     }
     fs::set_permissions(scratch.path(""), fs::Permissions::from_mode(0o755)).unwrap();
     is_root

@@ -66,7 +66,7 @@ pub fn replace(bytes: &[u8], old: &[u8], new: &[u8]) -> Vec<u8> {
     [&result, &bytes[start..]].concat()
 }
 
-/// A recording's frame, as `docs/recording.md` gives it.
+/// A recording's frame, as `docs/recording-format.md` gives it.
 pub fn frame(body: &[u8], content_length: usize) -> Vec<u8> {
     let words = [body.len() as u32, content_length as u32, crc32fast::hash(body)].map(u32::to_le_bytes);
     let header = [b"\xf7FRM", words.as_flattened()].concat();

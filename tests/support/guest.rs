@@ -43,10 +43,7 @@ impl Guest {
         if check.status != 0 {
             let report = check.text();
             let reason = report.split_once("\nvm ").map_or(report.as_str(), |(_, rest)| rest.trim());
-            assert!(std::env::var_os("CI").is_none(), "CI may not skip the guest's tests: {reason}");
-            skip(&format!(
-                "the vm engine is not usable, and `make test` would install what it needs: {reason}"
-            ));
+            skip::not_installed(&format!("QEMU and a kernel for the vm engine ({reason})"));
             return None;
         }
         // An unprivileged user of the guest may not be able to reach the build folder.

@@ -10,9 +10,10 @@
 
 pub mod guest;
 pub mod parts;
+pub mod skip;
 
 use std::fs;
-use std::io::{Read, Seek, Write};
+use std::io::{Read, Seek};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -26,6 +27,13 @@ use tempfile::TempDir;
 /// How long a command may take before it counts as hung.
 pub const TIME_LIMIT: Duration = Duration::from_secs(360);
 
+/// The variables that commands inherit, besides those that begin with `PTREC_`.
+///
+/// A small environment keeps results the same on every machine, and `SUDO_UID` would make ptrec run programs as a
+/// user who cannot enter the scratch folder. It also saves minutes: glibc's start-up takes hundreds of instructions
+/// for each variable, and the `step` engine stops at each one.
+const INHERITED_VARIABLES: [&str; 4] = ["PATH", "HOME", "TMPDIR", "XDG_CACHE_HOME"];
+
 /// The built `ptrec`, `raw2trace` or `ptreport`.
 pub fn binary(name: &str) -> PathBuf {
     Path::new(env!("CARGO_BIN_EXE_ptrec")).with_file_name(name)
@@ -34,13 +42,6 @@ pub fn binary(name: &str) -> PathBuf {
 /// A file of the project, by its path from the root.
 pub fn project_file(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
-}
-
-/// Says that the running test is skipped, and why. The message shows although the test passes.
-pub fn skip(reason: &str) {
-    let line = format!("SKIPPED {}: {reason}\n", thread::current().name().unwrap_or("a test"));
-    // The test runner captures `eprintln!`, but not this.
-    std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 /// Whether tests of generated files are to write them anew.
@@ -162,16 +163,19 @@ impl Scratch {
         self.0.path().join(name)
     }
 
-    /// A command that runs in the folder, with no input.
+    /// A command that runs in the folder, with no input and a small environment.
     pub fn command(&self, program: impl AsRef<Path>, arguments: &[&str]) -> Command {
         let mut command = Command::new(program.as_ref());
-        // Under `sudo make test`, ptrec would run programs as a user who cannot enter the folder.
-        command.args(arguments).current_dir(self.0.path()).stdin(Stdio::null()).env_remove("SUDO_UID");
+        command.args(arguments).current_dir(self.0.path()).stdin(Stdio::null());
+        let is_inherited = |name: &str| INHERITED_VARIABLES.contains(&name) || name.starts_with("PTREC_");
+        command.env_clear().envs(std::env::vars_os().filter(|it| it.0.to_str().is_some_and(is_inherited)));
         // A background job or `nohup` hands down ignored signals, and a shell cannot trap those.
         // SAFETY: `signal` may be called between fork and exec.
         unsafe {
             command.pre_exec(|| {
-                (libc::SIGHUP..=libc::SIGSYS).for_each(|signal| _ = libc::signal(signal, libc::SIG_DFL));
+                for signal in libc::SIGHUP..=libc::SIGSYS {
+                    libc::signal(signal, libc::SIG_DFL);
+                }
                 Ok(())
             });
         }
@@ -205,7 +209,7 @@ impl Scratch {
         program
     }
 
-    /// Writes a tenth of the workloads' inputs into the folder, and returns their commands as shell lines.
+    /// Writes small inputs for the workloads into the folder, and returns their commands as shell lines.
     #[track_caller]
     pub fn prepare_workloads(&self) -> Vec<String> {
         let commands =

@@ -1,6 +1,6 @@
 //! Checks of `--snapshot`, `--trigger` and `--only` that hold for every engine.
 
-use super::{Scratch, assert_same_addresses};
+use super::{Outcome, Scratch, assert_same_addresses};
 
 pub const PROGRAM: &str = "windows/long_run.c";
 
@@ -25,19 +25,20 @@ pub fn assert_snapshot_is_the_tail(scratch: &Scratch, snapshot: &str, whole: &st
     assert_eq!([&crash["fault_address"], &crash["stack"][0]], ["0x8", "main"]);
 }
 
+/// `recorded` is a run of [`PROGRAM`] in its mode `slow`, which prints how many of its calls were slow.
 #[track_caller]
-pub fn assert_holds_the_slow_call(scratch: &Scratch, folder: &str) {
+pub fn assert_holds_the_slow_call(scratch: &Scratch, folder: &str, recorded: Outcome) {
+    let slow_calls: usize = recorded.success().text().trim().parse().unwrap();
     convert(scratch, folder);
     let listing = scratch.ptreport(&["view", "--fields", "symbol,marker", folder]).success().text();
-    let (first, _) = listing.split_once("snapshot 1 ends").unwrap();
-    let last_call = &first[first.rfind("request\n").or(first.rfind("request ")).unwrap()..];
+    let snapshots: Vec<&str> = listing.split("[snapshot ").collect();
+    // One more snapshot is taken at the end, and the listing goes on after its marker.
+    assert!((1..=slow_calls).contains(&(snapshots.len() - 2)), "{} parts", snapshots.len());
+
+    let caught = snapshots.iter().find(|snapshot| snapshot.contains("slow_path")).unwrap();
+    let last_call = &caught[caught.rfind("request\n").or(caught.rfind("request ")).unwrap()..];
     let last_instruction = last_call.lines().rfind(|line| !line.contains('[')).unwrap();
     assert!(last_call.contains("slow_path") && last_instruction.contains("request+"), "{last_call}");
-    assert_eq!(
-        listing.matches(" ends]").count() - listing.matches("recording ends]").count(),
-        2,
-        "one for the call and one at the end"
-    );
 }
 
 #[track_caller]

@@ -1,4 +1,4 @@
-//! The sections "Code", "A chunk's runs" and "Symbols" of `docs/format.md`.
+//! The sections "Code", "A chunk's runs" and "Symbols" of `docs/trace-format.md`.
 
 use std::collections::HashMap;
 use std::ops::Range;

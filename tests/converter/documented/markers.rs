@@ -1,4 +1,4 @@
-//! The section "A chunk's markers" of `docs/format.md`. Markers become the objects that `view` prints.
+//! The section "A chunk's markers" of `docs/trace-format.md`. Markers become the objects that `view` prints.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,4 @@
-//! A reader that follows `docs/format.md` and uses none of our crates. It shows that the page is enough, and true.
+//! A reader that follows `docs/trace-format.md` and uses none of our crates. It shows that the page is enough, and true.
 
 mod code;
 mod markers;

@@ -1,4 +1,4 @@
-//! The sections "The file" and "Values" of `docs/format.md`.
+//! The sections "The file" and "Values" of `docs/trace-format.md`.
 
 /// The content of a section, read from its front.
 pub struct Values {

@@ -4,6 +4,7 @@
 static volatile int seen;
 
 static void *follow(void *code) {
+    seen = -1;
     run(code);
     while (seen < 20) seen = run(code + 64 + 3);
     return NULL;
@@ -13,7 +14,8 @@ int main(void) {
     unsigned char *code = memcpy(anonymous(RWX), "\xeb\xfe\xc3", 3);
     generate(code + 64 + 3, 0);
     pthread_t follower = start(follow, code);
-    usleep(20000);
+    do usleep(20000);
+    while (!seen);
     *(volatile short *)code = 0x9090;
     for (int value = 1; value <= 20; value++) {
         *(volatile int *)(code + 64 + 4) = value;

@@ -1,12 +1,20 @@
-// Calls getppid every 20 ms, as often as its argument says. With a second argument, it lets anybody trace it.
-#include <stdio.h>
-#include <stdlib.h>
-#include <sys/prctl.h>
-#include <unistd.h>
+// Calls getppid every 20 ms, and prints a line each time. With the argument "traced" it ends once it is no longer
+// traced. With "consent" it lets anybody trace it.
+#include "../common.h"
+
+static int is_traced(void) {
+    char status[1024] = "";
+    int file = open("/proc/self/status", O_RDONLY);
+    CHECK(read(file, status, sizeof status - 1) > 0 && close(file) == 0);
+    return !strstr(status, "TracerPid:\t0\n");
+}
 
 int main(int count, char **arguments) {
-    if (count > 2) prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
-    int ticks = 0;
-    for (; ticks < atoi(arguments[1]) && usleep(20000) == 0; ticks++) getppid();
-    printf("%d ticks\n", ticks);
+    const char *mode = count > 1 ? arguments[1] : "";
+    if (!strcmp(mode, "consent")) prctl(PR_SET_PTRACER, PR_SET_PTRACER_ANY);
+    do {
+        getppid();
+        CHECK(write(1, "tick\n", 5) == 5 && usleep(20000) == 0);
+    } while (strcmp(mode, "traced") || is_traced());
+    puts("untraced");
 }

@@ -9,19 +9,30 @@ static int ends[2], listener;
 
 static void feed(int signal, siginfo_t *info, void *context) { CHECK(write(ends[1], "x", 1) == 1); }
 
+static int file_holds(pid_t process, const char *name, const char *text) {
+    char path[64], content[4096] = "";
+    sprintf(path, "/proc/%d/%s", process, name);
+    int file = open(path, O_RDONLY);
+    int holds = read(file, content, sizeof content - 1) > 0 && strstr(content, text);
+    close(file);
+    return holds;
+}
+
+// A thread that waits for the translator sleeps too, but on a futex. The two files are not read at one moment, so
+// they have to agree several times.
+static void wait_until_blocked(pid_t process) {
+    for (int times = 0; times < 3; usleep(5000))
+        times = file_holds(process, "stat", ") S ") && !file_holds(process, "wchan", "futex") ? times + 1 : 0;
+}
+
 // Sends the signal once this process sleeps in its syscall.
 static pid_t send_later(int signal) {
-    char path[32], state[128] = "";
     pid_t parent = getpid(), child = fork();
     if (child) return child;
-    for (int sleeps = 0; sleeps < 3; usleep(20000)) {
-        sprintf(path, "/proc/%d/stat", parent);
-        int file = open(path, O_RDONLY);
-        sleeps = read(file, state, 127) > 0 && strstr(state, ") S ") ? sleeps + 1 : 0;
-        close(file);
-    }
+    wait_until_blocked(parent);
     kill(parent, signal);
-    usleep(50000);
+    // The parent ignores these two, and must be back in its syscall before that may end.
+    if (signal == SIGWINCH || signal == SIGURG) wait_until_blocked(parent);
     if (signal == SIGWINCH) feed(0, NULL, NULL);
     if (signal == SIGURG) accept(listener, NULL, NULL);
     _exit(0);

@@ -10,7 +10,7 @@ static void *count(void *unused) {
 
 int main(void) {
     pthread_t counter = start(count, NULL);
-    for (int i = 0; i < 10; i++) {
+    for (int i = 0; i < ROUNDS_OR_FEWER(10); i++) {
         pid_t child = fork();
         if (!child) _exit(i);
         CHECK(status_of(child) == i);
