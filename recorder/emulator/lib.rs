@@ -18,7 +18,7 @@
 //! | `qemu` | every call into QEMU |
 //!
 //! The recorder's build script compiles it with plain rustc, so it has no dependencies. It also shares no code with
-//! ptrec's own packet writer or decoder, so it cannot share their mistakes. `docs/vm.md` says what is not emulated.
+//! ptrec's own packet writer or decoder, so it cannot share their mistakes. `docs/vm-engine.md` says what is not emulated.
 //! Its options are `address-log=FOLDER` and `packets=NAME+NAME...`.
 
 mod address_log;

@@ -10,7 +10,7 @@ use ptrec_raw::{Record, Recording};
 use ptrec_trace::{TRACE_FILE, Trace};
 use rustc_hash::FxHashSet;
 
-/// The name of a recording's log, as `docs/recording.md` fixes it.
+/// The name of a recording's log, as `docs/recording-format.md` fixes it.
 const LOG_FILE: &str = "recording";
 
 /// A larger log is read only by gates, or if it is newer than the trace.

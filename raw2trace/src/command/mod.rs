@@ -20,7 +20,7 @@ use crate::assemble::{Failures, OnFailure, Totals};
 use crate::convert::{ConvertSettings, convert};
 use crate::decode::{DecoderKind, DecoderSettings};
 use crate::export::{extract, packets};
-use crate::guest::{self, GuestOption, GuestSettings};
+use crate::guest::{self, GuestCodeSettings, GuestOption};
 use crate::messages::{COMMAND, warn};
 use crate::source::{PacketSource, bare, perf, recording};
 
@@ -99,7 +99,7 @@ fn write_trace(mut source: PacketSource, input: Input, options: &Options) -> Res
         (None, Input::Recording(folder)) => (TraceFile::in_recording(folder)?, folder),
         (None, _) => bail!("give -o FILE to say where the trace goes"),
     };
-    let guests = GuestSettings {
+    let guests = GuestCodeSettings {
         supplied: options.guest.iter().map(|text| GuestOption::parse(text)).collect(),
         has_code_in_vmm: options.guest_code,
     };

@@ -51,20 +51,20 @@ impl GuestOption {
 }
 
 /// Where guests' code comes from.
-pub struct GuestSettings {
+pub struct GuestCodeSettings {
     pub supplied: Vec<GuestOption>,
     /// Whether a guest that no supplied code explains runs code in the VMM's own memory.
     pub has_code_in_vmm: bool,
 }
 
-impl GuestSettings {
+impl GuestCodeSettings {
     pub fn is_empty(&self) -> bool {
         self.supplied.is_empty() && !self.has_code_in_vmm
     }
 }
 
 /// Adds guests' code, and works out where in the streams which of it ran.
-pub fn add(source: &mut PacketSource, settings: &GuestSettings) -> Result<()> {
+pub fn add(source: &mut PacketSource, settings: &GuestCodeSettings) -> Result<()> {
     let mut guests = Vec::new();
     for GuestOption { name, path } in &settings.supplied {
         let is_free =

@@ -46,7 +46,7 @@
 //! # Ok::<(), ptrec_trace::Error>(())
 //! ```
 //!
-//! A damaged file gives an [`Error`], and never a panic. `docs/format.md` describes the file.
+//! A damaged file gives an [`Error`], and never a panic. `docs/trace-format.md` describes the file.
 #![deny(unsafe_code)]
 #![warn(clippy::missing_errors_doc, clippy::missing_panics_doc)]
 

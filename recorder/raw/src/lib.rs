@@ -5,7 +5,7 @@
 //! [`loss`] has the rules by which a recording counts as whole, and [`stored`] keeps the format apart from these types.
 //!
 //! This crate is internal to ptrec and promises no stable interface. Outside tools use `ptrec-trace`.
-//! `docs/recording.md` describes the folder.
+//! `docs/recording-format.md` describes the folder.
 #![forbid(unsafe_code)]
 
 mod code;

@@ -19,7 +19,10 @@ pub enum EngineSettings {
 impl EngineSettings {
     /// Whether the engine changes threads' registers and memory, so that they cannot survive the supervisor's death.
     pub fn alters_program(&self) -> bool {
-        matches!(self, Self::Software { .. })
+        match self {
+            Self::Pt(_) => false,
+            Self::Software { .. } => true,
+        }
     }
 
     pub fn start(self, output: Arc<Output>, doorbell: Arc<Doorbell>) -> Result<Box<dyn Engine>> {

@@ -2,7 +2,8 @@
 //!
 //! A [`ThreadState`] is given one [`ThreadInput`] after another, in the order of the path, and appends markers. It
 //! needs no recording and no packets: what differs between sources reaches it as
-//! [capabilities](crate::source::Capabilities). `tests.rs` is a table of inputs and the markers that they give.
+//! [capabilities](crate::source::Capabilities). `tests.rs` is a table of inputs and the markers that they give. Only
+//! `recorder` segments need the instructions themselves, which `assemble/chunk.rs` shows to `recorder.rs` directly.
 //!
 //! Its state has two parts that change independently:
 //!

@@ -19,7 +19,8 @@
 //!   the outermost segment, so that no kernel instruction is left outside all segments: [`ThreadState::far_branch`];
 //! - at a return to user code, which ends them all: [`ThreadState::return_to_user`];
 //! - at a gap, at a `Filtered` event and at the thread's end. These end them all too, since their true ends may never
-//!   be seen, and every segment in a trace must end.
+//!   be seen, and every segment in a trace must end. Two kinds of gap leave them open, because the path is still
+//!   known: an uncounted loop, and lost events.
 //!
 //! **A segment pauses** when the thread enters or leaves a guest: [`ThreadState::enter_machine`].
 //!

@@ -32,7 +32,7 @@ const CLOCK_SPAN: u64 = 1 << 40;
 pub struct AuxtraceInfo {
     /// The `type` of the PT event.
     pub event_kind: u32,
-    /// Absent where the kernel did not say how its clock follows the time-id_fields counter.
+    /// Absent where the kernel did not say how its clock follows the time-stamp counter.
     pub conversion: Option<TscConversion>,
     pub has_switch_records: bool,
     /// Whether those are about all threads, and not only the traced ones.

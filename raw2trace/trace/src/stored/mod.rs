@@ -1,4 +1,4 @@
-//! The content of each kind of section, as `docs/format.md` gives it.
+//! The content of each kind of section, as `docs/trace-format.md` gives it.
 //!
 //! No public type is encoded directly: [`v1`] has the frozen form of each. The types that derive `Serialize` here
 //! exist only in files, and are as frozen.

@@ -1,4 +1,4 @@
-//! How a chunk's path through the code is encoded. `docs/format.md` gives the steps; this gives the reasons.
+//! How a chunk's path through the code is encoded. `docs/trace-format.md` gives the steps; this gives the reasons.
 //!
 //! Nearly all of a trace's bytes say which way branches went, so this encoding decides its size, and how fast it can be
 //! read. Programs repeat themselves. A chunk therefore lists each distinct *run* of blocks once, and then only which run

@@ -13,7 +13,7 @@
 //! much each kind of recording shows, and so which rules apply at all.
 //!
 //! The recorder, the converter and `ptreport check` each describe their threads as [`Life`]s and call [`derive()`], so
-//! that all three agree. `docs/format.md` gives the rules for users.
+//! that all three agree. `docs/trace-format.md` gives the rules for users.
 
 mod children;
 mod ends;

@@ -15,7 +15,8 @@ use crate::perf::access;
 pub fn resolve(flags: &Flags) -> Result<(EngineSettings, Header)> {
     match choose(flags) {
         name @ (EngineName::Soft | EngineName::Step) => in_software(flags, name),
-        _ => in_hardware(flags),
+        // `vm` gets here only in its guest, where it means `pt`. `auto` has been replaced, and `none` needs no supervisor.
+        EngineName::Pt | EngineName::Vm | EngineName::Auto | EngineName::None => in_hardware(flags),
     }
 }
 

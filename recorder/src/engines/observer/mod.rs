@@ -1,5 +1,5 @@
 //! Watches a whole machine, or a family of processes, through perf events on each CPU. It stops no thread.
-//! `docs/machine.md` describes what it records.
+//! `docs/whole-machines.md` describes what it records.
 //!
 //! Each CPU has a ring for the sideband, and as the settings ask one for tracepoints, one for the kernel's patches, and
 //! a PT event. Three threads form the pipeline that `perf` describes: the drainer empties the rings in rounds, the

@@ -1,4 +1,4 @@
-//! The `pt` engine: Intel PT hardware, through Linux's perf interface. `docs/hardware.md` describes it.
+//! The `pt` engine: Intel PT hardware, through Linux's perf interface. `docs/pt-engine.md` describes it.
 //!
 //! Each thread has a PT event of its own, so its packets need no cutting by context switches, and an ordinary user may
 //! have them. The supervisor calls `engine` at ptrace's stops. Three threads form the pipeline that `perf` describes:

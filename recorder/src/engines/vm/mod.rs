@@ -1,4 +1,4 @@
-//! The `vm` engine: the `pt` engine in a QEMU guest whose PT unit is emulated. `docs/vm.md` describes it.
+//! The `vm` engine: the `pt` engine in a QEMU guest whose PT unit is emulated. `docs/vm-engine.md` describes it.
 //!
 //! It records nothing itself. It starts a guest that sees the user's files, and runs ptrec there with our own command
 //! line, so all options of the `pt` engine and the observer apply without being passed on one by one. A run has these

@@ -1,4 +1,4 @@
-//! The archive that a user can send. `docs/hardware.md` describes it, and `tests/self_test/` replays it.
+//! The archive that a user can send. `docs/pt-engine.md` describes it, and `tests/self_test/` replays it.
 //!
 //! It is made only of the values below, and never of a recording's files or of messages: those name the user's paths,
 //! and hold the kernel's code and addresses.

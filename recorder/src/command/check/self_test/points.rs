@@ -1,4 +1,4 @@
-//! The behaviour of real PT units that the emulator only imitates. `docs/hardware.md` lists these points.
+//! The behaviour of real PT units that the emulator only imitates. `docs/pt-engine.md` lists these points.
 
 use std::ffi::OsString;
 

@@ -11,10 +11,12 @@
 //! 3. [`Recovered::record`] packs the log, and then adds what has retired since its last entry. That is the first part
 //!    of the fragment, or all up to an exit that was not logged yet, or a syscall.
 //!
-//! The rest is the supervisor's work. If it passes a signal on, the kernel builds the signal frame from the program's
-//! own registers, so a handler sees nothing of ours. The thread stops again before the handler's first instruction, and
-//! enters translated code there as at any other address. `rt_sigreturn` later restores an address of the program's,
-//! which is looked up like an indirect branch's target, and most often gets a fragment of its own.
+//! The supervisor then passes a signal on (`supervisor/signals.rs`). The kernel builds the signal frame from the
+//! program's own registers, so a handler sees nothing of ours. The thread stops again before the handler's first
+//! instruction, and enters translated code there as at any other address.
+//!
+//! The handler's return needs no stop. The syscall routine in `runtime/routines.s` redirects `rt_sigreturn`, and looks
+//! the program's address up like an indirect branch's target. Most often that gets a fragment of its own.
 //!
 //! An instruction that faults has not retired, so its recovery point names that very instruction as the next.
 

@@ -129,6 +129,7 @@ impl ThreadLog {
         // If the thread has just handed a chunk over, `position` is still in that one, and all has been packed.
         let current = self.next_chunk.swap(0, Relaxed);
         let mut entries = self.memory.entries_until(current, position).unwrap_or_default();
+        self.counters.log_entries_packed.add(entries.len());
         while !entries.is_empty() {
             entries = &entries[self.pack_batch(stream, entries)..];
         }
@@ -169,6 +170,8 @@ impl ThreadLog {
                 return true;
             }
         }
+        // Packers share the counter's cache line, so it is touched once for each chunk.
+        self.counters.log_entries_packed.add(entries.len());
         // A PSB+ carries the chunk's time into the stream.
         stream.advance_time(chunk.time);
         stream.request_psb();
@@ -194,7 +197,6 @@ impl ThreadLog {
             stream.event(Ticks(0), EventKind::Gap { cause, address: None });
             return entries.len();
         };
-        self.counters.log_entries_packed.add(packed);
         packed
     }
 
