@@ -16,6 +16,7 @@
 use std::mem::take;
 use std::ops::Range;
 
+use ptrec_raw::packet::opcode::{self, ip_bytes};
 use ptrec_raw::packet::{PSB, Packet, PacketError, PacketReader};
 use ptrec_raw::{Address, Ticks};
 use ptrec_trace::{Mode, Transaction};
@@ -24,13 +25,13 @@ use super::ips::{IpId, IpTable};
 use crate::source::PacketClock;
 
 /// The first two bytes of a long TNT, as a little-endian number. Six bytes of payload follow.
-const LONG_TNT: u16 = 0xa302;
+const LONG_TNT: u16 = u16::from_le_bytes([opcode::EXTENDED, opcode::extended::LONG_TNT]);
 /// An even header from here on is a short TNT. 0 is PAD, and 2 begins a longer header.
 const FIRST_SHORT_TNT: u8 = 4;
 // The headers of TIPs that replace the low 16 or 32 bits of the last IP, or give 48 bits to be sign-extended.
-const TIP_16: u8 = 0x2d;
-const TIP_32: u8 = 0x4d;
-const TIP_48: u8 = 0x6d;
+const TIP_16: u8 = opcode::TIP | ip_bytes::UPDATE_16 << opcode::IP_BYTES_SHIFT;
+const TIP_32: u8 = opcode::TIP | ip_bytes::UPDATE_32 << opcode::IP_BYTES_SHIFT;
+const TIP_48: u8 = opcode::TIP | ip_bytes::SIGN_EXTEND_48 << opcode::IP_BYTES_SHIFT;
 /// The packets hold fewer than 8 TNT bits a byte, so an array of their length has room for all. Bits are stored 8 bytes
 /// at a time, which takes some more.
 const SPARE_TNT_BYTES: usize = 32;
@@ -296,7 +297,7 @@ impl Scanner<'_> {
         while let Some(word) = bytes.get(offset..offset + 8).and_then(|word| word.first_chunk()) {
             let word = u64::from_le_bytes(*word);
             let header = word as u8;
-            if header & 1 == 0 {
+            if header & opcode::SHORT_TNT_MASK == opcode::SHORT_TNT {
                 let (payload, length) = match header {
                     FIRST_SHORT_TNT.. => (u64::from(header >> 1), 1),
                     _ if word as u16 == LONG_TNT && word >> 16 != 0 => {

@@ -15,6 +15,7 @@ mod ffi;
 
 use std::cell::Cell;
 
+use ptrec_raw::packet::opcode::{EXTENDED, MODE, TIP_PGD, extended};
 use ptrec_raw::packet::{PSB, Packet, PacketReader};
 use ptrec_raw::{Address, Generation, SpaceId};
 use ptrec_trace::{Encoding, Flow, GapCause, Mode, Transaction};
@@ -27,7 +28,7 @@ use super::ips::IpId;
 use super::path::{NoteKind, STALE_LIBIPT_RETURNS};
 use super::return_stack::ReturnStack;
 use super::scan::{AsyncCause, FlowEventKind, is_taken};
-use super::synthetic::{FULL_FUP, TIP_PGD, async_disable_at};
+use super::synthetic::{FULL_FUP, async_disable_at};
 use crate::memory::Generations;
 
 /// libipt's list of sections takes quadratic time to fill.
@@ -469,12 +470,11 @@ fn is_fred_return(encoding: &Encoding) -> bool {
 
 /// A PSB+ that says where the path is.
 fn psb_plus(address: Address, mode: Mode) -> Vec<u8> {
-    const PSBEND: [u8; 2] = [0x02, 0x23];
+    const PSBEND: [u8; 2] = [EXTENDED, extended::PSBEND];
     [PSB.as_slice(), &mode_packet(mode), &[FULL_FUP], &address.0.to_le_bytes(), &PSBEND].concat()
 }
 
 fn mode_packet(mode: Mode) -> [u8; 2] {
-    const MODE: u8 = 0x99;
     // The payload's bits are those of the code segment.
     const CS_L: u8 = 1;
     const CS_D: u8 = 2;
