@@ -190,27 +190,32 @@ def memory() -> None:
 
 
 def earlier() -> None:
-    """Both builds convert and report on the earlier build's recording, which any later one can read."""
+    """Both builds convert the earlier one's recording. Each reports on a trace of its own making."""
     if not EARLIER_BUILD:
         print("\nThe comparison with an earlier build is left out: set EARLIER to the folder of its commands.")
         return
     prefix = shlex.quote(f"{EARLIER_BUILD}/")
+    reports = {
+        "opcode-mix": "ptreport opcode-mix",
+        "profile": "ptreport profile",
+        "grep": "ptreport grep --limit 500M 'cmp; ...; call'",
+        "view": "ptreport view --limit 5M",
+    }
     rows = {}
     for name, command in (WORKLOADS | OTHERS).items():
-        jobs = {"ptrec": f"{RECORD} -o scratch/out -- {command}"}
+        record = f"{RECORD} -o scratch/out -- {command}"
+        # The earlier build's command line and this one's.
+        jobs = {"ptrec": (prefix + record, record)}
         if name in WORKLOADS:
-            folder = f"traces/earlier-{name}"
-            run(f"{prefix}{RECORD} -o {folder} -- {command}")
-            run(f"{prefix}raw2trace {folder}")
-            jobs |= {
-                "raw2trace -j1": f"raw2trace -j1 {folder} -o scratch/trace",
-                "opcode-mix": f"ptreport opcode-mix {folder}",
-                "profile": f"ptreport profile {folder}",
-                "view": f"ptreport view --limit 5M {folder}",
-            }
+            theirs, ours = f"traces/earlier-{name}", traced(name, command)
+            run(f"{prefix}{RECORD} -o {theirs} -- {command}")
+            run(f"{prefix}raw2trace {theirs}")
+            convert = f"raw2trace -j1 {theirs} -o scratch/trace"
+            jobs["raw2trace -j1"] = (prefix + convert, convert)
+            jobs |= {job: (f"{prefix}{line} {theirs}", f"{line} {ours}") for job, line in reports.items()}
         row = {}
-        for job, line in jobs.items():
-            times = median_seconds({"earlier": prefix + line, "this": line})
+        for job, (earlier_line, line) in jobs.items():
+            times = median_seconds({"earlier": earlier_line, "this": line})
             row[job] = times["earlier"] / times["this"]
         rows[name] = row
     print_table("Speed, in times that of the earlier build", rows, WORKLOADS)
