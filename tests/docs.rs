@@ -77,11 +77,12 @@ fn the_commands_that_need_intel_pt() {
     for block in blocks("README.md").iter().chain(&guide).filter(|block| needs_guest(block)) {
         for line in block.lines() {
             if line.starts_with("perf record") {
-                let [recorded] = {
-                    // Linux 7.3 cannot write perf's rings to the shared folder directly.
-                    let in_memory = line.replace("perf record", "perf record -o /dev/shm/perf.data");
-                    guest.shell([&format!("HOME=$PWD {in_memory} && cp /dev/shm/perf.data .")])
-                };
+                // Linux 7.3 cannot write perf's rings to the shared folder directly. Reading the kernel's symbols and
+                // BPF programs would take perf most of a minute under emulation, and user code needs neither.
+                let quicker = line.replace("perf record", "perf record --no-bpf-event -o /dev/shm/perf.data");
+                let [recorded] = guest.shell([&format!(
+                    "mount --bind /dev/null /proc/kallsyms && HOME=$PWD {quicker} && cp /dev/shm/perf.data ."
+                )]);
                 recorded.success();
             } else {
                 run(&guest, line);

@@ -97,7 +97,7 @@ macro_rules! compared_with_step {
 use compared_with_step;
 
 /// Tests for which [`runs_unchanged`] on a program of the same name says it all. Its path depends on timing.
-/// Under `step` it is built with `STEPPED`, so that it can do less.
+/// Under `step` it is built with `STEPPED`, for the sake of `LET_OTHERS_STEP` in `common.h`.
 macro_rules! run_under_both {
     ($folder:literal: $($name:ident),+ $(,)?) => {$(
         #[test]

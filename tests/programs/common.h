@@ -20,11 +20,11 @@
     ((condition) ? (void)0 : (dprintf(2, "%s:%d: %s\n", __FILE__, __LINE__, #condition), _exit(1)))
 #define RWX (PROT_READ | PROT_WRITE | PROT_EXEC)
 #define REGISTER(context, name) (((ucontext_t *)(context))->uc_mcontext.gregs[REG_##name])
-// A thread that spins takes most of the `step` engine's time, so such programs do fewer rounds there.
+// Under the `step` engine, a thread that spins leaves the others hardly any steps. So there it pauses at each turn.
 #ifdef STEPPED
-#define ROUNDS_OR_FEWER(count) ((count) / 5)
+#define LET_OTHERS_STEP() usleep(500)
 #else
-#define ROUNDS_OR_FEWER(count) (count)
+#define LET_OTHERS_STEP() (void)0
 #endif
 #define NOINLINE __attribute__((noipa))
 

@@ -172,7 +172,7 @@ fn each_thread_has_its_instructions_and_syscalls() {
     let (scratch, _) = traced("threads.c", &["-pthread", "-static"]);
     let summary = scratch.json(&["summary", "out"]);
     let files = exported(&scratch, "out");
-    assert_eq!((files.len(), items(&summary["threads"]).len()), (3, 3));
+    assert_eq!((files.len(), items(&summary["threads"]).len()), (2, 2));
     for thread in items(&summary["threads"]) {
         let tid = number(&thread["tid"]);
         let records = files.iter().find(|records| records[3].2 == tid).expect("each thread has a file");

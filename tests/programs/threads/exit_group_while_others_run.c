@@ -5,6 +5,7 @@ static void *nothing(void *unused) { return unused; }
 
 static void *work(void *kind) {
     for (volatile long n = 0;; n++) {
+        LET_OTHERS_STEP();
         if (kind == (void *)1) pause();
         if (kind == (void *)2) getppid();
         if (kind == (void *)3) pthread_join(start(nothing, NULL), NULL);

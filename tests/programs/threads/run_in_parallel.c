@@ -4,8 +4,8 @@
 static _Atomic long turn;
 
 static void *play(void *side) {
-    for (long round = 0; round < ROUNDS_OR_FEWER(100); round++) {
-        while (turn != 2 * round + (long)side) {}
+    for (long round = 0; round < 100; round++) {
+        while (turn != 2 * round + (long)side) LET_OTHERS_STEP();
         turn++;
     }
     return NULL;
