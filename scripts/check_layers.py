@@ -76,6 +76,15 @@ def use_tree(tokens: list[str], position: int, prefix: RustPath) -> tuple[list[t
 def parse(file: Path) -> Module:
     tokens = [match[0] for match in TOKEN.finditer(file.read_text()) if not match["ignored"]]
     module, position = Module(file), 0
+    # Where each inline module ends. Inside one, the first `super` only leads back to this file.
+    inline_ends: list[int] = []
+
+    def from_file(path: RustPath) -> RustPath:
+        for end in inline_ends:
+            if position <= end and path[0] == "super" and len(path) > 1:
+                path = path[1:]
+        return path
+
     while position < len(tokens):
         token, following = tokens[position], tokens[position + 1 : position + 3]
         if tokens[position : position + len(TEST_ONLY)] == TEST_ONLY:
@@ -83,9 +92,14 @@ def parse(file: Path) -> Module:
         elif token == "mod" and following[1:] == [";"]:
             module.children.add(following[0])
             position += 3
+        elif token == "mod" and following[1:] == ["{"]:
+            inline_ends.append(end_of_item(tokens, position))
+            position += 3
         elif token == "use" and following[:1] != ["<"]:
             names, position = use_tree(tokens, position + 1, ())
-            module.imports.update(names)
+            names = [(name, from_file(path)) for name, path in names]
+            # What an inline module imports from this file must not replace the file's own import of it.
+            module.imports = dict(names) | module.imports
             module.used += [path for _, path in names]
         elif following[:1] == ["::"]:
             path: RustPath = (token,)
@@ -93,7 +107,7 @@ def parse(file: Path) -> Module:
             while tokens[position] == "::" and tokens[position + 1].isidentifier():
                 path += (tokens[position + 1],)
                 position += 2
-            module.named.append(path)
+            module.named.append(from_file(path))
         else:
             position += 1
     return module

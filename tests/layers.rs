@@ -33,6 +33,7 @@ fn a_circle_is_found_however_it_is_written() {
         "use super::super::upper::*;",
         "fn f() { crate::upper::run() }",
         "use crate::Top;",
+        "mod inline { use super::super::super::Top; }",
         "use crate::helper;",
         "#[cfg(test)] mod tests { fn f() { '}'; } } use crate::Top;",
     ] {
@@ -45,6 +46,7 @@ fn a_circle_is_found_however_it_is_written() {
 fn comments_strings_and_unit_tests_make_no_circle() {
     for source in [
         "use super::Base; use std::upper::Top;",
+        "use log::log; fn f() { log::log!() } mod inline { use super::super::Base; }",
         "/// See [`crate::Top`].\nconst A: &str = \"crate::upper::Top\";",
         "#[cfg(test)] mod tests { use crate::upper::Top; }",
     ] {

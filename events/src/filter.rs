@@ -56,6 +56,11 @@ impl Filter {
         }
     }
 
+    /// Whether it compares this field, however its name was typed.
+    pub fn compares(&self, field: &str) -> bool {
+        self.comparisons.iter().any(|comparison| comparison.field.eq_ignore_ascii_case(field))
+    }
+
     /// The condition for each kind of event, given its fields. Of two fields with one name, the first counts.
     ///
     /// A comparison is false for a kind that lacks its field or value, and is an error if all kinds do.

@@ -271,7 +271,8 @@ fn a_signal_handler_is_entered_and_left_by_markers() {
 fn a_chunk_holds_ten_million_instructions_and_the_next_stands_alone() {
     let scratch = Sketch::new().endless_loop().saved();
     export(&scratch, "drmemtrace", "dr", &["--limit", "10,000,003", "trace"]);
-    let [first, second] = archives(&scratch).remove(0).try_into().ok().expect("two chunks");
+    let chunks = archives(&scratch).remove(0);
+    let [first, second] = &chunks[..] else { panic!("there are {} chunks", chunks.len()) };
 
     // All but the first few records and the last are the loop's one jump.
     let (records, _) = first.as_chunks::<RECORD_BYTES>();
@@ -282,7 +283,7 @@ fn a_chunk_holds_ten_million_instructions_and_the_next_stands_alone() {
     assert!(jumps[1..].as_flattened() == jumps[..jumps.len() - 1].as_flattened(), "the records differ");
 
     let markers = records[..start].iter().filter(|it| parse(it).0 == record::MARKER).count() as u64 + 1;
-    let second = parse_all(&second);
+    let second = parse_all(second);
     assert_eq!(second[0], (record::MARKER, marker::RECORD_ORDINAL, CHUNK_INSTRUCTIONS + markers));
     assert_eq!([second[1].1, second[2].1], [marker::TIMESTAMP, marker::CPU_ID]);
     assert_eq!(Vec::from_iter(fetches(&second).into_iter().map(|it| it.hex_bytes)), ["ebfe"; 3]);

@@ -210,3 +210,12 @@ fn crash_gives_the_true_stack() {
     scratch.trace("fine", &["--engine", "soft"], &[&program, "fine"]).success();
     scratch.ptreport(&["crash", "fine"]).exits_with(1).says("no selected thread was killed");
 }
+
+#[test]
+fn only_a_filter_on_durations_brings_the_note_on_distorted_times() {
+    let (scratch, _) = traced("calls.c", &["-static"]);
+    let said = |filter| scratch.ptreport(&["events", "--filter", filter, "out"]).success().stderr;
+    assert_ne!(said("duration > 1s"), "");
+    assert_eq!(said("DURATION > 1s"), said("duration > 1s"));
+    assert_eq!(said("comm == duration"), "");
+}

@@ -17,6 +17,7 @@ pub(super) struct EventFilter<'a> {
     of_signals: Condition,
     /// By id, for those that are named.
     of_tracepoints: FxHashMap<u16, Condition>,
+    pub compares_durations: bool,
 }
 
 impl<'a> EventFilter<'a> {
@@ -49,14 +50,16 @@ impl<'a> EventFilter<'a> {
             [syscall_fields(), signal_fields()].map(|own| if wants_built_in { own } else { Vec::new() });
         let kinds = built_in_kinds.into_iter().chain(named.iter().map(|it| it.filter_fields()));
         let kinds: Vec<_> = kinds.map(|own| [own, of_thread.clone()].concat()).collect();
-        let mut conditions = match filter {
-            Some(text) => Filter::parse(text).and_then(|it| it.bind(&kinds)).context("--filter")?,
+        let filter = filter.map(Filter::parse).transpose().context("--filter")?;
+        let mut conditions = match &filter {
+            Some(filter) => filter.bind(&kinds).context("--filter")?,
             None => vec![Condition::ALWAYS; kinds.len()],
         };
         let of_tracepoints = named.iter().map(|it| it.id).zip(conditions.split_off(2)).collect();
         let of_syscalls = conditions.remove(0);
         let of_signals = conditions.remove(0);
-        Ok(Self { tracepoints, names, of_syscalls, of_signals, of_tracepoints })
+        let compares_durations = filter.is_some_and(|filter| filter.compares("duration"));
+        Ok(Self { tracepoints, names, of_syscalls, of_signals, of_tracepoints, compares_durations })
     }
 
     /// A gap is always shown, because wanted events may be missing there.

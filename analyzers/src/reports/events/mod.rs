@@ -94,7 +94,7 @@ fn print(selection: &Selection, options: &Options, format: Format) -> Result<Rep
     })?;
     out.flush()?;
     // Only a filter on durations lets the engine's distortion decide which events are listed.
-    let chooses_by_time = options.filter.as_ref().is_some_and(|filter| filter.contains("duration"));
+    let chooses_by_time = listing.filter.compares_durations;
     Ok(Report::printed(Vec::from_iter(listing.clock.syscall_note().filter(|_| chooses_by_time))))
 }
 
