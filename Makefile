@@ -10,7 +10,7 @@ export PATH := $(TARGET)/release:$(PATH)
 # it a second time. An old date on that header prevents this.
 SETTLE := @touch -c -d 2000-01-01 "$(TARGET)"/*/build/libipt-sys-*/out/include/intel-pt.h
 
-.PHONY: build dist test test-install test-ecosystem test-platforms demo demo-kernel bench lint
+.PHONY: build dist test test-long test-install test-ecosystem test-platforms demo demo-kernel bench lint
 
 build:
 	@scripts/install-packages build
@@ -30,14 +30,20 @@ test:
 	$(SETTLE)
 	cargo test --workspace --locked
 
+# The few tests in the guest that take half a minute or more each.
+test-long:
+	@scripts/install-packages build test guest
+	@scripts/fetch-guest-kernel
+	cargo test --workspace --locked --test guest --test self_test -- --ignored
+
 # All builds share one folder, so that the libraries are compiled for release only once.
 test-install: dist
 	@scripts/install-packages guest && scripts/fetch-guest-kernel || echo "The vm engine cannot be tested." >&2
 	cargo package --workspace --locked --allow-dirty --no-verify
 	packaging/test-install "$(TARGET)"
 
-# Runs the tests that are marked as ignored, since they need other projects' tools or files. It installs those that a
-# registry has. DRRUN and CHAMPSIM may name builds of those two, and PTREC_CAPTURES a folder of hardware recordings.
+# The tests that need other projects' tools or files. It installs those that a registry has.
+# DRRUN and CHAMPSIM may name builds of those two, and PTREC_CAPTURES a folder of hardware recordings.
 test-ecosystem: $(ECOSYSTEM)/installed
 	@scripts/install-packages build test
 	$(if $(DRRUN),,@echo "SKIPPED DynamoRIO's tools: DRRUN is not set" >&2)

@@ -116,6 +116,7 @@ fn probes(guest: &Guest) -> Vec<Value> {
 }
 
 #[test]
+#[ignore = "it takes long under emulation; `make test-long` runs it"]
 fn host_and_guest_both_come_back_exactly() {
     let Some(guest) = Guest::new() else { return };
     let log = record_both(&guest);

@@ -124,6 +124,7 @@ fn agrees_with_perf_on_kernel_code(guest: &Guest, file: &str, options: &[&str]) 
 }
 
 #[test]
+#[ignore = "it takes long under emulation; `make test-long` runs it"]
 fn every_mode_of_recording_user_code() {
     let Some(guest) = Guest::new() else { return };
     guest.compile("guest/family.c", &STATIC);
@@ -220,6 +221,7 @@ fn the_default_recording_of_date_equals_perf_script() {
 }
 
 #[test]
+#[ignore = "it takes long under emulation; `make test-long` runs it"]
 fn whole_machines_and_kernel_code() {
     let Some(guest) = Guest::new() else { return };
     guest.compile("guest/family.c", &STATIC);

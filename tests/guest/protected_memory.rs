@@ -5,6 +5,7 @@ use crate::support::skip;
 use crate::{STATIC, convert, gaps};
 
 #[test]
+#[ignore = "it takes long under emulation; `make test-long` runs it"]
 fn breakpoints_and_code_are_reached_after_the_first_thread_has_ended() {
     let Some(guest) = Guest::new() else { return };
     guest.compile("windows/first_thread_leaves.c", &STATIC);

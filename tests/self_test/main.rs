@@ -59,7 +59,7 @@ fn a_replay_notices_packets_of_another_path() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "libipt"), ignore = "one of the points needs libipt")]
+#[ignore = "it needs libipt, and takes long under emulation; `make test-long` runs it"]
 fn every_point_passes_in_the_guest_and_the_archive_has_nothing_private() {
     const SECRET: &str = "a-private-name";
     let Some(guest) = Guest::new() else { return };
@@ -115,6 +115,7 @@ fn assert_only_the_programs_addresses(packets: &[u8]) {
 
 /// Overflows make the traces differ from step's, as a faulty unit would.
 #[test]
+#[ignore = "it takes long under emulation; `make test-long` runs it"]
 fn a_failure_and_what_cannot_be_tried_are_named_and_still_archived() {
     let Some(guest) = Guest::new() else { return };
     let options = ["--self-test", "--engine=vm", "--no-kernel", "--vm-packets=overflow", "-o", "mine.zip"];

@@ -1,7 +1,8 @@
 //! Tests that cannot run here.
 //!
 //! A skipped test passes, so a skip must never hide a broken setup. Under `CI` the only excuse is the machine itself.
-//! A test that needs something which `make test` does not install is marked `#[ignore]` instead.
+//! A test that needs something which `make test` does not install is marked `#[ignore]` instead, and says which
+//! target runs it.
 
 use std::io::Write;
 use std::thread;
