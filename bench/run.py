@@ -192,7 +192,9 @@ def memory() -> None:
 def earlier() -> None:
     """Both builds convert the earlier one's recording. Each reports on a trace of its own making."""
     if not EARLIER_BUILD:
-        print("\nThe comparison with an earlier build is left out: set EARLIER to the folder of its commands.")
+        print(
+            "\nThe comparison with an earlier build is left out: set EARLIER to the folder of its commands."
+        )
         return
     prefix = shlex.quote(f"{EARLIER_BUILD}/")
     reports = {

@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
 from pathlib import Path
 
 # A module or an item, by its segments from the crate's root.
@@ -127,7 +128,7 @@ class Crate:
     def home(self, origin: RustPath, path: RustPath, followed: tuple[RustPath, ...] = ()) -> RustPath | None:
         """The module that defines what `path` names in `origin`, or `None` if it is not in this crate.
 
-        `followed` holds the imports on the way here. One can seem to lead back to itself, as in `use log::log`.
+        `followed` holds the imports on the way here. One can lead back to itself, as in `use log::log`.
         """
         here = origin
         for index, segment in enumerate(path):
@@ -157,7 +158,8 @@ class Crate:
         # For each parent module: for each pair of its children, a file of the first that uses the second.
         edges: dict[RustPath, dict[tuple[RustPath, RustPath], str]] = defaultdict(dict)
         for origin, target in sorted(self.dependencies()):
-            depth = next((at for at, pair in enumerate(zip(origin, target)) if pair[0] != pair[1]), 0)
+            segments = enumerate(zip(origin, target, strict=False))
+            depth = next((at for at, (ours, theirs) in segments if ours != theirs), 0)
             user, used = origin[: depth + 1], target[: depth + 1]
             if user != used and (depth == 0 or (self.modules[user].children and self.modules[used].children)):
                 step = f"{self.modules[origin].file} uses {self.modules[target].file}"
@@ -170,7 +172,7 @@ class Crate:
                 sorter.prepare()
             except CycleError as error:
                 circle = error.args[1]
-                yield [steps[pair] for pair in zip(circle, circle[1:])]
+                yield [steps[pair] for pair in pairwise(circle)]
 
 
 def main() -> int:
