@@ -110,10 +110,20 @@ pub struct StreamWriter {
 impl StreamWriter {
     /// Appends the next packets with their events, and gives the bytes that they took.
     pub fn append(&mut self, packets: &[u8], events: &[Event]) -> Result<u64> {
-        let frame = encode(&(self.length, store_all::<v1::Event>(events)), events.len(), packets);
+        let frame = encode(&(self.length, StoredEvents(events)), events.len(), packets);
         let file = self.folder.append(&self.name)?;
         self.length.0 += packets.len() as u64;
         frame.and_then(|frame| write_frame(&file, &frame)).at(&self.folder.path(&self.name))
+    }
+}
+
+/// Serialises events in their stored form, one at a time. A program that makes many syscalls has so many events that
+/// a converted copy of them all would slow its recording.
+struct StoredEvents<'a>(&'a [Event]);
+
+impl Serialize for StoredEvents<'_> {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0.iter().map(v1::Event::store))
     }
 }
 
