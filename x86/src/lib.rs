@@ -6,10 +6,17 @@
 mod encoding;
 mod length;
 mod level;
+mod masking;
+mod operands;
 
 pub use encoding::{decode, flow_of};
 pub use length::measure;
 pub use level::Level;
+pub use masking::Mask;
+pub use operands::{
+    AddressForm, Detail, LINE_BYTES, MemoryUse, MemoryUses, SaveFormat, TILE_ROWS, memory_operands,
+    memory_uses, memory_uses_among, operands_of,
+};
 
 /// The CPU refuses a longer instruction, however many prefixes it has.
 pub const MAX_INSTRUCTION_LENGTH: usize = ptrec_trace::Encoding::MAX_LENGTH;

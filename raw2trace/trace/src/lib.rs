@@ -50,6 +50,7 @@
 #![deny(unsafe_code)]
 #![warn(clippy::missing_errors_doc, clippy::missing_panics_doc)]
 
+mod access;
 mod chunk;
 mod code;
 mod code_table;
@@ -61,6 +62,8 @@ mod ids;
 mod index;
 mod loss;
 mod marker;
+#[doc(hidden)]
+pub mod operand;
 mod section;
 mod setup;
 mod stored;
@@ -72,6 +75,7 @@ mod walk;
 #[allow(clippy::missing_errors_doc, reason = "the writer is internal, and fails only when its output does")]
 pub mod write;
 
+pub use access::{Access, AccessKind};
 pub use chunk::{Chunk, Run, Step};
 pub use code::{Encoding, Flow, Instruction, Mode, Module, ModuleKind};
 pub use demangle::demangle;

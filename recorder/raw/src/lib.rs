@@ -8,6 +8,7 @@
 //! `docs/recording-format.md` describes the folder.
 #![forbid(unsafe_code)]
 
+pub mod addresses;
 mod code;
 mod error;
 mod event;

@@ -150,6 +150,14 @@ impl Streams {
 }
 
 impl StreamOutput {
+    /// Takes the address words of the packets that are appended next.
+    pub fn append_addresses(&mut self, _piece: ptrec_raw::addresses::AddressPiece) {}
+
+    /// A piece of addresses should end once its body has this many bytes.
+    pub fn address_piece_bytes(&self) -> usize {
+        2 << 20
+    }
+
     /// Compresses and writes the stream's next packets, with their events, or keeps them for a snapshot.
     pub fn append(&mut self, packets: &[u8], events: &[Event]) {
         match &mut self.destination {

@@ -29,6 +29,8 @@ pub struct SoftwareSettings {
     pub repeatable: bool,
     /// Whether to time the work that `--stats` shows. It is off unless it is set here.
     pub measures_time: bool,
+    /// Whether to record the addresses of loads and stores. It is off unless it is set here.
+    pub memory: bool,
 }
 
 impl SoftwareSettings {
@@ -38,7 +40,7 @@ impl SoftwareSettings {
             linux::check_fixed_addresses().context("--repeatable cannot work here")?;
         }
         let cpuid = cpuid.map(if repeatable { Cpuid::repeatable } else { Cpuid::limited }).transpose()?;
-        Ok(Self { method, cpuid, repeatable, measures_time: false })
+        Ok(Self { method, cpuid, repeatable, measures_time: false, memory: false })
     }
 
     pub fn translates(&self) -> bool {

@@ -18,6 +18,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use ptrec_raw::addresses::PieceWriter;
 use ptrec_raw::packet::PacketWriter;
 use ptrec_raw::{Address, Event, EventKind, Generation, SpaceId, Ticks};
 use rustc_hash::FxHashMap;
@@ -33,6 +34,7 @@ use crate::output::StreamOutput;
 // of them is lost if the recorder is killed.
 const FLUSH_BYTES: usize = 256 << 10;
 const FLUSH_EVENTS: usize = 16 << 10;
+const FLUSH_ADDRESS_WORDS: u64 = 2 << 20;
 const FLUSH_AGE: Duration = Duration::from_secs(1);
 
 /// A PSB+ is due after this many events and singly added instructions. The packer asks for one after each log chunk.
@@ -59,6 +61,8 @@ struct OnlyFilter {
 
 pub struct ThreadStream {
     packets: PacketWriter,
+    /// Present under `--memory`.
+    addresses: Option<PieceWriter>,
     pending: Pending,
     returns: ReturnStack,
     /// How often each instruction has run since the last one that a packet shows.
@@ -84,6 +88,7 @@ impl ThreadStream {
     pub fn new(output: StreamOutput, space: &RecordedSpace) -> Self {
         let mut stream = Self {
             packets: PacketWriter::default(),
+            addresses: space.context.settings.memory.then(PieceWriter::default),
             pending: Pending::Enable,
             returns: ReturnStack::default(),
             packetless: FxHashMap::default(),
@@ -110,6 +115,9 @@ impl ThreadStream {
         let ranges = space.code.mappings().only_ranges();
         self.filter =
             ranges.map(|ranges| OnlyFilter { ranges: ranges.clone(), recent: Address(0)..Address(0) });
+        if let Some(addresses) = &mut self.addresses {
+            addresses.forget_keys();
+        }
         self.write_psb(None);
     }
 
@@ -252,6 +260,9 @@ impl ThreadStream {
 
     /// Writes out all that has been added.
     pub fn flush(&mut self) {
+        if let Some(piece) = self.addresses.as_mut().and_then(PieceWriter::take) {
+            self.output.append_addresses(piece);
+        }
         self.output.append(self.packets.take(), &self.events);
         self.events.clear();
         self.flushed_at = Instant::now();
@@ -328,8 +339,15 @@ impl ThreadStream {
     /// `next` is the next instruction, or `None` while tracing is off.
     fn write_psb(&mut self, next: Option<Address>) {
         let is_large = self.packets.buffered() >= FLUSH_BYTES || self.events.len() >= FLUSH_EVENTS;
-        if is_large || self.flushed_at.elapsed() >= FLUSH_AGE {
+        let has_many_addresses = self.addresses.as_ref().is_some_and(|addresses| {
+            addresses.word_count() >= FLUSH_ADDRESS_WORDS
+                || addresses.byte_count() >= self.output.address_piece_bytes()
+        });
+        if is_large || has_many_addresses || self.flushed_at.elapsed() >= FLUSH_AGE {
             self.flush();
+        }
+        if let Some(addresses) = &mut self.addresses {
+            addresses.begin_period(self.packets.offset());
         }
         self.push_event(EventKind::Generation { space: self.space, generation: self.generation });
         self.packets.burst(1).psb_plus(next);
