@@ -26,6 +26,10 @@ pub(crate) fn stream_name(id: StreamId) -> String {
     format!("{id}.raw")
 }
 
+pub(crate) fn addresses_name(id: StreamId) -> String {
+    format!("{id}.mem")
+}
+
 pub(crate) fn image_path(folder: &Path, id: ImageId) -> PathBuf {
     folder.join(IMAGES).join(id.to_string())
 }

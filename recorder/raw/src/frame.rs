@@ -30,22 +30,35 @@ thread_local! {
 /// Compresses `content` into a whole frame. Its first `table_length` bytes are a table, and the rest are packets.
 /// The table lists `entries` records or events.
 pub(crate) fn encode(content: &[u8], table_length: usize, entries: usize) -> io::Result<Vec<u8>> {
+    let mut body = compress(content, LEVEL)?;
+    pad_for_expansion(&mut body, table_length.max(LARGEST_EXPANSION * entries));
+    Ok([header(&[&body], content.len()), body].concat())
+}
+
+/// Makes a frame's body of its content.
+pub(crate) fn compress(content: &[u8], level: i32) -> io::Result<Vec<u8>> {
     if content.len() > MAX_CONTENT {
         return Err(io::Error::other("a frame is longer than the format allows"));
     }
-    let mut body = COMPRESSOR.with_borrow_mut(|compressor| {
-        compressor.set_compression_level(LEVEL)?;
+    COMPRESSOR.with_borrow_mut(|compressor| {
+        compressor.set_compression_level(level)?;
         compressor.compress(content)
-    })?;
-    pad_for_expansion(&mut body, table_length.max(LARGEST_EXPANSION * entries));
-    let mut frame = Vec::with_capacity(HEADER_LENGTH + body.len());
-    frame.extend(MAGIC);
-    frame.extend((body.len() as u32).to_le_bytes());
-    frame.extend((content.len() as u32).to_le_bytes());
-    frame.extend(crc32fast::hash(&body).to_le_bytes());
-    frame.extend(crc32fast::hash(&frame).to_le_bytes());
-    frame.extend(body);
-    Ok(frame)
+    })
+}
+
+/// The header of the frame whose body is these parts, one after another.
+pub(crate) fn header(body: &[&[u8]], content_length: usize) -> Vec<u8> {
+    let mut checksum = crc32fast::Hasher::new();
+    for part in body {
+        checksum.update(part);
+    }
+    let mut header = Vec::with_capacity(HEADER_LENGTH);
+    header.extend(MAGIC);
+    header.extend((body.iter().map(|part| part.len()).sum::<usize>() as u32).to_le_bytes());
+    header.extend((content_length as u32).to_le_bytes());
+    header.extend(checksum.finalize().to_le_bytes());
+    header.extend(crc32fast::hash(&header).to_le_bytes());
+    header
 }
 
 struct FrameHeader {

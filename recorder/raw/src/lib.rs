@@ -8,6 +8,7 @@
 //! `docs/recording-format.md` describes the folder.
 #![forbid(unsafe_code)]
 
+mod address_file;
 pub mod addresses;
 mod code;
 mod error;
@@ -27,6 +28,7 @@ pub mod stored;
 mod task;
 mod write;
 
+pub use address_file::{AddressFile, AddressWriter, FASTEST_LEVEL, StoredPiece};
 pub use code::{CodeRecord, CodeSource};
 pub use error::{Error, Result};
 pub use event::{Abi, Event, EventKind, FatalSignal, GapCause, Registers, StackFrame, TracepointHit};

@@ -11,7 +11,7 @@ use crate::folder::{self, FORMAT_VERSION, LOG, MAGIC, STREAMS};
 use crate::frame::{Frame, Frames, Next};
 use crate::stored::{Stored, v1};
 use crate::{
-    Error, Event, Header, ImageId, MOST_THREADS, Record, RecordedSettings, Result, StreamId, StreamOffset,
+    AddressFile, Error, Event, Header, ImageId, MOST_THREADS, Record, Result, StreamId, StreamOffset,
 };
 
 /// A copied file is read into memory whole.
@@ -66,7 +66,7 @@ impl Recording {
         let mut streams = 0;
         while let Some(next) = frames.next().at(&path)? {
             let table = table(next).at(&path)?;
-            let Some(more) = table.and_then(|table| parse_records(table, &mut header.settings)) else {
+            let Some(more) = table.and_then(|table| parse_records(table, &mut header)) else {
                 damage = damage.or(Some(records.len()));
                 continue;
             };
@@ -107,7 +107,16 @@ impl Recording {
 
     /// Opens a stream. One whose file was never written is empty.
     pub fn stream(&self, id: StreamId) -> Result<StreamFile> {
-        let name = OsString::from(folder::stream_name(id));
+        self.open_frames(folder::stream_name(id).into())
+    }
+
+    /// Opens the addresses of a stream's memory accesses. A file that was never written has none.
+    pub fn addresses(&self, id: StreamId) -> Result<AddressFile> {
+        let StreamFile { path, frames, .. } = self.open_frames(folder::addresses_name(id).into())?;
+        Ok(AddressFile { path, frames })
+    }
+
+    fn open_frames(&self, name: OsString) -> Result<StreamFile> {
         let path = self.folder.join(STREAMS).join(&name);
         let (frames, stored_length) = match open_inside(&path) {
             Ok(file) => {
@@ -148,26 +157,31 @@ fn table(next: Next) -> io::Result<Option<Table>> {
 fn parse_header(Table { content, .. }: Table) -> Option<Header> {
     let (header, extensions) = postcard::take_from_bytes::<v1::Header>(&content).ok()?;
     let mut header = header.load();
-    parse_extensions(extensions, &mut header.settings)?;
+    parse_extensions(extensions, &mut header)?;
     Some(header)
 }
 
-fn parse_records(table: Table, settings: &mut Option<RecordedSettings>) -> Option<Vec<Record>> {
+fn parse_records(table: Table, header: &mut Header) -> Option<Vec<Record>> {
     let Table { content, most_records } = table;
     // A list begins with its length, which is checked before anything is allocated for it.
     postcard::from_bytes::<usize>(&content).ok().filter(|&records| records <= most_records)?;
     let (records, extensions) = postcard::take_from_bytes::<Vec<v1::Record>>(&content).ok()?;
-    parse_extensions(extensions, settings)?;
+    parse_extensions(extensions, header)?;
     Some(records.load())
 }
 
 /// Takes in the extensions that we know. Gives `None` if the bytes are malformed.
-fn parse_extensions(mut bytes: &[u8], settings: &mut Option<RecordedSettings>) -> Option<()> {
+fn parse_extensions(mut bytes: &[u8], header: &mut Header) -> Option<()> {
     while !bytes.is_empty() {
         let extension: v1::Extension;
         (extension, bytes) = postcard::take_from_bytes(bytes).ok()?;
-        if extension.kind == v1::Extension::SETTINGS {
-            *settings = Some(postcard::from_bytes::<v1::RecordedSettings>(extension.content).ok()?.load());
+        match extension.kind {
+            v1::Extension::SETTINGS => {
+                let settings: v1::RecordedSettings = postcard::from_bytes(extension.content).ok()?;
+                header.settings = Some(settings.load());
+            }
+            v1::Extension::ADDRESSES => header.has_addresses = true,
+            _ => {}
         }
     }
     Some(())

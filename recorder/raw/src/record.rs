@@ -25,6 +25,8 @@ pub struct Header {
     pub is_filtered: bool,
     /// Whether streams may begin long after their threads. Task events from before then are not wanted.
     pub begins_late: bool,
+    /// Whether each thread has a file with the addresses of its memory accesses.
+    pub has_addresses: bool,
     /// The options that decide whether two runs can be compared. A recording need not have them.
     pub settings: Option<RecordedSettings>,
 }

@@ -12,7 +12,10 @@ use serde::Serialize;
 use crate::error::AtPath;
 use crate::folder::{self, FORMAT_VERSION, IMAGES, LOG, MAGIC, STREAMS};
 use crate::stored::{Stored, store_all, v1};
-use crate::{Error, Event, Header, ImageId, Record, RecordedSettings, Result, StreamId, StreamOffset, frame};
+use crate::{
+    AddressWriter, Error, Event, Header, ImageId, Record, RecordedSettings, Result, StreamId, StreamOffset,
+    frame,
+};
 
 /// Writes a recording's log and its copies of code.
 pub struct RecordingWriter {
@@ -56,10 +59,9 @@ impl RecordingWriter {
         };
         // The lock keeps another ptrec from moving this folder. Some file systems have no locks.
         log.try_lock().ok();
-        let written =
-            encode_with_settings(&v1::Header::store(header), header.settings.as_ref()).and_then(|header| {
-                log.write_all(&[MAGIC.as_slice(), &FORMAT_VERSION.to_le_bytes(), &header].concat())
-            });
+        let written = encode_header(header).and_then(|header| {
+            log.write_all(&[MAGIC.as_slice(), &FORMAT_VERSION.to_le_bytes(), &header].concat())
+        });
         // Half a header would make the folder look like somebody else's.
         written.inspect_err(|_| folder.remove(LOG)).at(&log_path)?;
         let streams = Arc::new(folder.subfolder(STREAMS)?);
@@ -96,6 +98,11 @@ impl RecordingWriter {
             name: folder::stream_name(id),
             length: StreamOffset(0),
         }
+    }
+
+    /// A writer for the addresses of a stream's memory accesses. The header must say that it `has_addresses`.
+    pub fn addresses(&self, id: StreamId) -> AddressWriter {
+        AddressWriter { folder: Arc::clone(&self.streams), name: folder::addresses_name(id) }
     }
 }
 
@@ -150,6 +157,15 @@ fn encode(value: &impl Serialize, entries: usize, tail: &[u8]) -> io::Result<Vec
     let mut content = postcard::to_stdvec(value).map_err(io::Error::other)?;
     content.extend(tail);
     frame::encode(&content, content.len() - tail.len(), entries)
+}
+
+/// The log's first frame.
+fn encode_header(header: &Header) -> io::Result<Vec<u8>> {
+    let (stored, settings) = (v1::Header::store(header), header.settings.as_ref());
+    if !header.has_addresses {
+        return encode_with_settings(&stored, settings);
+    }
+    encode_with_settings(&(stored, v1::Extension { kind: v1::Extension::ADDRESSES, content: &[] }), settings)
 }
 
 /// A frame of the log in which the settings, if there are any, follow a value as an extension.

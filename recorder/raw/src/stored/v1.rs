@@ -18,7 +18,7 @@ stored_struct! {
         hardware: Option<Hardware>,
         is_filtered: bool,
         begins_late: bool,
-    } without { settings }
+    } without { has_addresses, settings }
 }
 
 stored_struct! {
@@ -160,6 +160,12 @@ pub(crate) struct Extension<'a> {
 impl Extension<'_> {
     /// The content is [`RecordedSettings`]. A later one replaces an earlier one.
     pub const SETTINGS: u32 = 1;
+    /// The recording has addresses, in `threads/N.mem`. There is no content.
+    pub const ADDRESSES: u32 = 2;
+}
+
+stored_struct! {
+    Span for crate::addresses::Span { psb: Option<StreamOffset>, first: u64, words: u32 }
 }
 
 stored_struct! {
