@@ -22,6 +22,7 @@ mod spin_policy;
 mod tracee;
 pub mod tsc;
 mod user;
+mod vector_registers;
 mod wait;
 
 pub use access::{SpaceFiles, as_user_of};
@@ -43,4 +44,5 @@ pub use signal::{SignalInfo, SignalSet, signal_bit};
 pub use spin_policy::SpinPolicy;
 pub use tracee::{Thread, Tracee};
 pub use user::User;
+pub use vector_registers::{VectorRegisters, save_area_bytes};
 pub use wait::{Stop, Termination, WaitStatus, next_status, poll_child, stops_so_far};

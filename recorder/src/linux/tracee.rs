@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 
 use ptrec_raw::{Abi, Address, Pid, Tid};
 
-use super::{Registers, SignalInfo, checked, retry_if};
+use super::{Registers, SignalInfo, VectorRegisters, checked, retry_if};
 
 /// `PTRACE_PEEKDATA` and `PTRACE_POKEDATA` move this many bytes. Aligned words never cross into another page.
 const WORD: u64 = 8;
@@ -104,6 +104,16 @@ impl Tracee {
 
     pub fn set_registers(self, registers: &Registers) -> io::Result<()> {
         self.set(libc::PTRACE_SETREGS, 0, registers)
+    }
+
+    pub fn vector_registers(self) -> io::Result<VectorRegisters> {
+        const NT_X86_XSTATE: usize = 0x202;
+        // A CPU without `xsave` has only the part that `fxsave` writes.
+        let set = if is_x86_feature_detected!("xsave") { NT_X86_XSTATE } else { libc::NT_PRFPREG as usize };
+        let mut registers = VectorRegisters::empty();
+        let mut room = libc::iovec { iov_base: registers.0.as_mut_ptr().cast(), iov_len: registers.0.len() };
+        self.command(libc::PTRACE_GETREGSET, set, std::ptr::from_mut(&mut room).expose_provenance())?;
+        Ok(registers)
     }
 
     pub fn signal_info(self) -> io::Result<SignalInfo> {

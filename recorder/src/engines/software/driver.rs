@@ -8,6 +8,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use anyhow::{Result, bail};
+use ptrec_raw::addresses::SegmentBases;
 use ptrec_raw::{Address, EventKind, GapCause};
 
 use super::dbt::{Dispatcher, Served, TranslatedThread, Translator};
@@ -203,6 +204,9 @@ impl ThreadDriver {
             Some(translated) => translated,
             none => none.insert(TranslatedThread::new(&self.recorded, &mut translator, dispatcher)?),
         };
+        if let Some(addresses) = self.recorded.stream.lock().addresses() {
+            addresses.set_segment_bases(SegmentBases { fs: registers.fs_base, gs: registers.gs_base });
+        }
         translated.enter(self.recorded.thread, registers, &mut translator)?;
         self.state = State::Translated;
         Ok(())

@@ -26,7 +26,7 @@ use anyhow::{Context, Result};
 use ptrec_raw::{Address, EventKind};
 use ptrec_x86::SYSCALL_LENGTH;
 
-use super::pack::{FragmentId, ThreadLog};
+use super::pack::{FragmentAddresses, FragmentId, ThreadLog, Visit};
 use super::runtime::routines::SIGNAL_FRAME_RIP;
 use super::runtime::{CacheAddress, LogPosition, Progress, SyscallClass};
 use super::translator::Translator;
@@ -35,7 +35,7 @@ use crate::engines::software::shared::recorded_thread::RecordedThread;
 use crate::engines::software::shared::stream::ThreadStream;
 use crate::engines::software::shared::syscall_effects;
 use crate::engines::software::step::USES_TRAP_FLAG;
-use crate::linux::{Registers, Stop, TRAP_FLAG, Thread, tsc};
+use crate::linux::{Registers, Stop, TRAP_FLAG, Thread, Tracee, tsc};
 
 pub const LOG_OVERWRITTEN: &str = "it has overwritten the recorder's log";
 
@@ -102,7 +102,9 @@ fn next_instruction(
     let tls = log.memory.tls();
     let in_target_slot = Address(tls.target.get());
     match progress {
-        Progress::Retired(count) => log.exits.fragments().address_after(fragment?, count),
+        Progress::Retired(count) | Progress::Begun(count) => {
+            log.exits.fragments().address_after(fragment?, count)
+        }
         Progress::Leaving(id) => Some(log.exit(id)?.target.unwrap_or(in_r10)),
         Progress::AtLastExitTarget => log.exit_before(log_position)?.target,
         Progress::AtR10 | Progress::Entering => Some(in_r10),
@@ -169,7 +171,7 @@ impl Recovered {
 
         let mut stream = recorded.stream.lock();
         log.drain(&mut stream, self.log_position);
-        let has_syscall_result = self.record_unlogged(log, stop, &mut stream)?;
+        let has_syscall_result = self.record_unlogged(log, stop, recorded.thread.tracee, &mut stream)?;
         stream.pause(self.registers.ip());
         drop(stream);
         // The class is changed to `Ordinary` once the thread's own report has been served.
@@ -195,10 +197,32 @@ impl Recovered {
     }
 
     /// Adds what has retired since the log's last entry. Returns whether that was a syscall with a result.
-    fn record_unlogged(&self, log: &ThreadLog, stop: &Stop, stream: &mut ThreadStream) -> Result<bool> {
+    fn record_unlogged(
+        &self,
+        log: &ThreadLog,
+        stop: &Stop,
+        tracee: Tracee,
+        stream: &mut ThreadStream,
+    ) -> Result<bool> {
+        let fragments = log.exits.fragments();
         match (self.progress, self.fragment) {
-            (Progress::Retired(count), Some(fragment)) => log.retire_prefix(stream, fragment, count),
-            (Progress::Leaving(id), _) => log.retire_exit(stream, &log.exit(id).context(LOG_OVERWRITTEN)?),
+            (Progress::Retired(count) | Progress::Begun(count), Some(fragment)) => {
+                let (count, addresses) = (usize::from(count), fragments.addresses(fragment));
+                let has_begun = matches!(self.progress, Progress::Begun(_));
+                let values = self.values(log, addresses, count + usize::from(has_begun))?;
+                let visit = Visit { fragments: &fragments, fragment, values: &values };
+                visit.retire_first(stream, count);
+                if let Some(resumable) = addresses.and_then(|it| it.resumable(count)).filter(|_| has_begun) {
+                    visit.interrupt(stream, count, resumable.remainder(tracee, &self.registers)?);
+                }
+            }
+            (Progress::Leaving(id), _) => {
+                let exit = log.exits.exit(&fragments, id).context(LOG_OVERWRITTEN)?;
+                let values =
+                    self.values(log, fragments.addresses(exit.fragment), exit.instruction_count())?;
+                Visit { fragments: &fragments, fragment: exit.fragment, values: &values }
+                    .retire_through(stream, exit);
+            }
             (Progress::SyscallReturning | Progress::AfterSyscall | Progress::AfterSigreturn, _) => {
                 log.syscall_at(self.log_position).context(LOG_OVERWRITTEN)?.pack_without_result(stream);
                 if self.progress == Progress::SyscallReturning && cuts_syscall_off(stop) {
@@ -210,6 +234,24 @@ impl Recovered {
             _ => {}
         }
         Ok(false)
+    }
+
+    /// The values of the fragment's first instructions, the last of which is the latest to have begun.
+    fn values(
+        &self,
+        log: &ThreadLog,
+        addresses: Option<&FragmentAddresses>,
+        instructions: usize,
+    ) -> Result<Vec<u64>> {
+        let Some(addresses) = addresses else { return Ok(Vec::new()) };
+        let count = addresses.prefix(instructions).values.into();
+        let mut values = log.values_at(self.log_position, count).context(LOG_OVERWRITTEN)?;
+        // What is logged after a `rep` may not have been stored yet, but its register has it.
+        let pointer = instructions.checked_sub(1).and_then(|last| addresses.logged_after(last));
+        if let Some((value, pointer)) = values.last_mut().zip(pointer) {
+            *value = *{ self.registers }.general(pointer.number());
+        }
+        Ok(values)
     }
 }
 

@@ -264,5 +264,6 @@ fn builder(tid: Tid, space: &mut RecordedSpace) -> FragmentBuilder<'_, LiveCode<
         code: LiveCode { tid, code: &mut space.code },
         breakpoints: &space.breakpoints,
         emulates_cpuid: space.context.settings.cpuid.is_some(),
+        logs_addresses: space.context.settings.memory,
     }
 }

@@ -6,6 +6,7 @@ pub mod context;
 pub mod counters;
 pub mod cpuid;
 pub mod instruction;
+pub mod interruptions;
 pub mod recorded_space;
 pub mod recorded_thread;
 pub mod repeatable;

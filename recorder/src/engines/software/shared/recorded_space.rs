@@ -3,6 +3,7 @@
 use std::io;
 use std::ops::Range;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use object::Object;
@@ -11,6 +12,7 @@ use rustc_hash::FxHashSet;
 
 use super::code::ProgramCode;
 use super::context::EngineContext;
+use super::interruptions::Interruptions;
 use super::repeatable;
 use super::thread_names::{CommFiles, Renaming};
 use crate::linux::limits::Resource;
@@ -33,6 +35,7 @@ pub struct RecordedSpace {
     pub renaming: Option<Renaming>,
     /// The memory that the translator has mapped into the process.
     pub our_mappings: Vec<Range<Address>>,
+    pub interruptions: Arc<Interruptions>,
 }
 
 impl RecordedSpace {
@@ -48,6 +51,7 @@ impl RecordedSpace {
             comm_files: CommFiles::default(),
             renaming: None,
             our_mappings: Vec::new(),
+            interruptions: Arc::default(),
         };
         space.warn_of_limits(thread);
         space
@@ -58,6 +62,7 @@ impl RecordedSpace {
         self.code.keys = parent.code.keys.clone();
         self.comm_files = parent.comm_files.clone();
         self.ran_unrecorded = parent.ran_unrecorded;
+        self.interruptions.inherit(&parent.interruptions);
     }
 
     /// Called before a program's first instruction.

@@ -13,18 +13,23 @@
 //!
 //! **Each PSB+ names a generation of the code.** The converter can begin at any PSB+, and reads all code from there to
 //! the next one as that generation has it. So one is written before an instruction of a later generation runs.
+//!
+//! **Address words go beside the packets.** They are counted from each PSB+, so an instruction's are added only after
+//! any PSB+ that comes before it.
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ptrec_raw::addresses::PieceWriter;
+use ptrec_raw::addresses::{PieceWriter, SegmentBases};
 use ptrec_raw::packet::PacketWriter;
 use ptrec_raw::{Address, Event, EventKind, Generation, SpaceId, Ticks};
 use rustc_hash::FxHashMap;
 
 use super::code::OnlyRanges;
 use super::instruction::{PacketEffect, RetiredInstruction};
+use super::interruptions::{Interruptions, Remainder, Words};
 use super::recorded_space::RecordedSpace;
 use super::return_stack::ReturnStack;
 use crate::linux::tsc;
@@ -63,6 +68,7 @@ pub struct ThreadStream {
     packets: PacketWriter,
     /// Present under `--memory`.
     addresses: Option<PieceWriter>,
+    interruptions: Arc<Interruptions>,
     pending: Pending,
     returns: ReturnStack,
     /// How often each instruction has run since the last one that a packet shows.
@@ -89,6 +95,7 @@ impl ThreadStream {
         let mut stream = Self {
             packets: PacketWriter::default(),
             addresses: space.context.settings.memory.then(PieceWriter::default),
+            interruptions: Arc::clone(&space.interruptions),
             pending: Pending::Enable,
             returns: ReturnStack::default(),
             packetless: FxHashMap::default(),
@@ -111,6 +118,7 @@ impl ThreadStream {
     /// The thread begins, or has exec'd.
     pub fn change_space(&mut self, space: &RecordedSpace) {
         self.space = space.id;
+        self.interruptions = Arc::clone(&space.interruptions);
         self.generation = Generation(0);
         let ranges = space.code.mappings().only_ranges();
         self.filter =
@@ -162,6 +170,40 @@ impl ThreadStream {
             self.clear_packetless();
         }
         self.write_packets_of(instruction);
+    }
+
+    /// As [`Self::retire`], under `--memory`.
+    pub fn retire_with_words(
+        &mut self,
+        instruction: RetiredInstruction,
+        generation: Generation,
+        words: &[u64],
+    ) {
+        self.retire(instruction, generation);
+        if let Some(addresses) = self.addresses.as_mut().filter(|_| !self.is_outside_filter) {
+            addresses.add_literal(words);
+        }
+    }
+
+    /// The instruction at `address` has stopped half done, with these words so far.
+    pub fn interrupt(&mut self, address: Address, words: Words, remainder: Remainder) {
+        if self.passes_filter(address) {
+            self.interruptions.note(address, words, remainder);
+        }
+    }
+
+    pub fn interruptions(&self) -> &Interruptions {
+        &self.interruptions
+    }
+
+    /// What takes the words of the instructions whose packets have just been written. `None` without `--memory`.
+    pub fn addresses(&mut self) -> Option<&mut PieceWriter> {
+        self.addresses.as_mut()
+    }
+
+    /// The bases with which the thread has last entered translated code.
+    pub fn segment_bases(&self) -> SegmentBases {
+        self.addresses.as_ref().map(PieceWriter::segment_bases).unwrap_or_default()
     }
 
     // The packer does the parts of `retire` itself, each once for many instructions. The next five are those parts.

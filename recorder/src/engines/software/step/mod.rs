@@ -3,6 +3,7 @@
 //! This is all of the `step` engine. The `soft` engine comes here for the few instructions and syscalls that it does
 //! not translate, and for addresses with no valid code, so that the CPU raises the true fault.
 
+mod address_words;
 mod context;
 mod locked_memory;
 mod probe_step;

@@ -14,12 +14,14 @@ use iced_x86::{Code, Mnemonic};
 use ptrec_raw::{Abi, Address, EventKind, GapCause, Generation};
 use ptrec_x86::SYSCALL_LENGTH;
 
+use super::address_words::RegistersBefore;
 use super::context::StepContext;
 use super::probe_step::{ProbeStep, RETURN_TRAMPOLINE};
 use super::syscalls;
 use super::trap_guard::TrapGuard;
 use crate::engines::interface::{StopOutcome, Unsupported};
 use crate::engines::software::shared::instruction::{ControlTransfer, Decoded, Probe};
+use crate::engines::software::shared::interruptions::{Resumable, Words};
 use crate::engines::software::shared::recorded_thread::RecordedThread;
 use crate::engines::software::shared::stream::ThreadStream;
 use crate::engines::software::shared::syscall::SyscallEntry;
@@ -39,6 +41,8 @@ pub struct SingleStep {
     /// `None` where there is no valid code, so that the CPU raises the fault that it would have anyway.
     code: Option<Published>,
     method: StepMethod,
+    /// Present under `--memory`, where there is valid code.
+    before: Option<RegistersBefore>,
 }
 
 /// An instruction whose bytes are in the recording.
@@ -68,6 +72,10 @@ impl SingleStep {
         let rewind = if registers.will_restart() { SYSCALL_LENGTH } else { 0 };
         let address = Address(registers.rip.wrapping_sub(rewind));
         let code = fetch(context, address)?;
+        let RecordedThread { thread, context: engine, .. } = &*context.recorded;
+        let before = (code.as_ref().filter(|_| engine.settings.memory))
+            .map(|code| RegistersBefore::read(thread.tracee, &code.decoded.instruction, *registers))
+            .transpose()?;
         let method = match &code {
             Some(code) if emulate(context, code, registers)? => return Ok(None),
             Some(code) => choose_method(context, &code.decoded, registers)?,
@@ -76,7 +84,7 @@ impl SingleStep {
             }
         };
         context.recorded.context.counters.single_steps.increment();
-        Ok(Some(Self { address, code, method }))
+        Ok(Some(Self { address, code, method, before }))
     }
 
     pub fn resume(&self, tracee: Tracee) -> io::Result<()> {
@@ -185,14 +193,22 @@ impl SingleStep {
 
         let has_run = has_moved || own_trap;
         let code = if has_run { self.version_that_ran(context, registers.ip()) } else { self.code };
+        let (words, resumable) = match code.filter(|_| context.recorded.context.settings.memory) {
+            Some(code) => self.address_words(&code.decoded, &registers).unzip(),
+            None => (Some(Words::new()), None),
+        };
+        let resumable = resumable.flatten();
         let mut stream = context.recorded.stream.lock();
         stream.advance_time(tsc::now());
-        match &code {
+        match code.zip(words) {
             // A trap that leaves RIP as it was follows either a branch to itself, or one turn of an unfinished `rep`.
-            Some(Published { decoded, generation })
+            Some((Published { decoded, generation }, mut words))
                 if has_moved || (own_trap && decoded.transfer != ControlTransfer::Next) =>
             {
-                stream.retire(decoded.retired(decoded.was_taken(&registers)), *generation);
+                if resumable.is_some() {
+                    stream.interruptions().complete(self.address, &mut words);
+                }
+                stream.retire_with_words(decoded.retired(decoded.was_taken(&registers)), generation, &words);
                 if matches!(decoded.instruction.mnemonic(), Mnemonic::Pushf | Mnemonic::Pushfq) {
                     clear_pushed_trap_flag(tracee, &context.space.code.memory, &registers)?;
                 }
@@ -211,9 +227,20 @@ impl SingleStep {
                     context.space.code.invalidate(Address(0)..Address(u64::MAX));
                 }
             }
-            _ => stream.pause(self.address),
+            unfinished => {
+                stream.pause(self.address);
+                if let Some(((_, words), resumable)) = unfinished.zip(resumable) {
+                    stream.interrupt(self.address, words, resumable.remainder(tracee, &registers)?);
+                }
+            }
         }
         Ok(StopOutcome { own_trap, unfinished: false })
+    }
+
+    /// The words of what the instruction has done, and whether it can stop half done. `None` if they cannot be known.
+    fn address_words(&self, decoded: &Decoded, after: &Registers) -> Option<(Words, Option<Resumable>)> {
+        let uses = ptrec_x86::memory_uses(&decoded.instruction)?;
+        Some((self.before.as_ref()?.words(&uses, after)?, Resumable::of(&decoded.instruction, &uses)))
     }
 
     /// Undoes what the step's method has done to the thread. Returns whether the stop's signal is our own.

@@ -11,15 +11,17 @@ use anyhow::{Context, Result, ensure};
 use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 use ptrec_raw::{Address, Generation};
 
+use super::addresses::FragmentAddresses;
 use super::fragments::{Exit, ExitKind, FragmentId, Fragments};
 use super::template::{self, TemplateBuilder, TemplateHeader};
-use crate::engines::software::dbt::runtime::{ExitId, syscall_record};
+use crate::engines::software::dbt::runtime::{ExitId, syscall_record, valued_entry};
 use crate::engines::software::shared::instruction::RetiredInstruction;
 use crate::linux::SharedMemory;
 use crate::linux::limits::Resource;
 
 /// Enough for some six million exits. Only what is used takes memory.
 const TABLE_BYTES: usize = 256 << 20;
+const _: () = assert!(TABLE_BYTES / size_of::<u64>() <= 1 << valued_entry::ID_BITS);
 /// Under `ulimit -v`, each process's table takes at most one in this many bytes of our own address space.
 const SHARE_OF_LIMIT: usize = 32;
 /// The first words are kept free, since low numbers mean other things in a log.
@@ -86,6 +88,11 @@ impl ExitWriter<'_> {
         self.fragment
     }
 
+    /// Under `--memory`, this is called once for every fragment.
+    pub fn set_addresses(&mut self, addresses: FragmentAddresses) {
+        self.fragments.addresses.push(addresses);
+    }
+
     pub fn add(
         &mut self,
         instructions_before: usize,
@@ -96,7 +103,7 @@ impl ExitWriter<'_> {
             Exit { fragment: self.fragment, instructions_before: instructions_before as u16, kind, target };
         let instructions = self.fragments.instructions(self.fragment);
         let branch = self.fragments.branch(&exit);
-        let length = instructions_before + usize::from(branch.is_some());
+        let length = exit.instruction_count();
         let fits =
             instructions[self.in_template..length].iter().all(|&instruction| self.template.add(instruction));
         ensure!(fits, "a fragment has more branches than its packet template can hold");

@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use ptrec_raw::{Address, Generation};
 
+use super::addresses::FragmentAddresses;
 use crate::engines::software::shared::instruction::RetiredInstruction;
 
 /// The fragments of an address space are numbered in the order of their translation.
@@ -21,6 +22,13 @@ pub struct Exit {
     pub kind: ExitKind,
     /// `None` for an indirect branch, whose target is the start of the next fragment in the log.
     pub target: Option<Address>,
+}
+
+impl Exit {
+    /// How many instructions run from the fragment's start through it.
+    pub fn instruction_count(&self) -> usize {
+        usize::from(self.instructions_before) + usize::from(self.kind == ExitKind::Branch)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +57,8 @@ pub struct Fragments {
     instructions: Vec<RetiredInstruction>,
     records: Vec<FragmentRecord>,
     pub(super) exits: Vec<Exit>,
+    /// Under `--memory`, one for each record.
+    pub(super) addresses: Vec<FragmentAddresses>,
 }
 
 impl Fragments {
@@ -81,6 +91,11 @@ impl Fragments {
     /// The first generation that shows all its bytes.
     pub fn generation(&self, fragment: FragmentId) -> Generation {
         self.record(fragment).generation
+    }
+
+    /// `None` without `--memory`.
+    pub fn addresses(&self, fragment: FragmentId) -> Option<&FragmentAddresses> {
+        self.addresses.get(fragment.0 as usize)
     }
 
     /// Where the program is when this many of a fragment's instructions have retired.

@@ -5,7 +5,8 @@
 //! The chunk that the thread is filling is packed only when the thread has stopped.
 //!
 //! There are two ways to pack an exit. The fast one expands its template. The slow one gives the stream its
-//! instructions one by one, and is for returns that cannot be compressed, and for `--only`.
+//! instructions one by one, and is for returns that cannot be compressed, for `--only`, and for a `rep` that goes on
+//! after a signal.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
@@ -13,14 +14,18 @@ use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 use parking_lot::Mutex;
 use ptrec_raw::{Address, EventKind, GapCause, Ticks};
 use rustc_hash::FxHashSet;
+use smallvec::SmallVec;
 
+use super::addresses::Values;
 use super::exit_table::ExitTable;
 use super::expand::{BATCH, expand_templates};
-use super::fragments::{Exit, FragmentId};
+use super::fragments::Exit;
+use super::retire::Visit;
 use super::syscall_record::SyscallRecord;
 use super::template::{self, TemplateHeader};
+use super::valued_entries::{self, ValuedBatch};
 use crate::engines::software::dbt::runtime::{
-    CHUNK_BYTES, CHUNKS, ENTRY_BYTES, ExitId, LogPosition, ThreadMemory, syscall_record,
+    CHUNK_BYTES, CHUNKS, ENTRY_BYTES, ExitId, LogPosition, ThreadMemory, syscall_record, valued_entry,
 };
 use crate::engines::software::shared::counters::Counters;
 use crate::engines::software::shared::stream::ThreadStream;
@@ -34,6 +39,8 @@ pub struct ThreadLog {
     pub exits: Arc<ExitTable>,
     stream: Arc<Mutex<ThreadStream>>,
     counters: Arc<Counters>,
+    /// Whether its entries are those of `--memory`.
+    has_values: bool,
     /// The chunk to pack next. This and the next field change only under the stream's lock.
     next_chunk: AtomicUsize,
     /// How many of its entries have been packed.
@@ -55,7 +62,9 @@ impl ThreadLog {
         stream: Arc<Mutex<ThreadStream>>,
         counters: Arc<Counters>,
     ) -> Self {
+        let has_values = stream.lock().addresses().is_some();
         Self {
+            has_values,
             memory,
             exits,
             stream,
@@ -86,8 +95,16 @@ impl ThreadLog {
 
     /// The exit that was logged just before `position`.
     pub fn exit_before(&self, position: LogPosition) -> Option<Exit> {
-        let entries = self.memory.entries_from(LogPosition(position.0.wrapping_sub(ENTRY_BYTES as u64)))?;
+        let distance = if self.has_values { valued_entry::PREVIOUS_ID as i64 } else { -(ENTRY_BYTES as i64) };
+        let entries = self.memory.entries_from(LogPosition(position.0.wrapping_add_signed(distance)))?;
         self.exit(id_of(entries.first()?))
+    }
+
+    /// The first values of the entry that a thread had begun at `position` when it stopped.
+    pub fn values_at(&self, position: LogPosition, count: usize) -> Option<Vec<u64>> {
+        let values: Vec<_> =
+            valued_entries::values_at(self.memory.entries_from(position)?).iter().take(count).collect();
+        (values.len() == count).then_some(values)
     }
 
     pub fn syscall_at(&self, position: LogPosition) -> Option<SyscallRecord<'_>> {
@@ -100,9 +117,12 @@ impl ThreadLog {
         let chunk = self.full_chunk()?;
         let mut entries = self.memory.entries_until(chunk.index, chunk.end)?;
         let mut ids = Vec::with_capacity(CHUNK_BYTES / ENTRY_BYTES);
-        while let Some(id) = entries.first().map(id_of) {
+        while let Some(first) = entries.first() {
+            let (id, length) =
+                if self.has_values { valued_entries::read_header(first) } else { (id_of(first), 1) };
             ids.push(id);
-            entries = entries.get(if id.0 == syscall_record::MARK { SyscallRecord::ENTRIES } else { 1 }..)?;
+            entries =
+                entries.get(if id.0 == syscall_record::MARK { SyscallRecord::ENTRIES } else { length }..)?;
         }
         Some(ids)
     }
@@ -132,22 +152,6 @@ impl ThreadLog {
         self.counters.log_entries_packed.add(entries.len());
         while !entries.is_empty() {
             entries = &entries[self.pack_batch(stream, entries)..];
-        }
-    }
-
-    /// Adds the instructions through an exit, the slow way.
-    pub fn retire_exit(&self, stream: &mut ThreadStream, exit: &Exit) {
-        let fragments = self.exits.fragments();
-        for instruction in fragments.instructions_through(exit) {
-            stream.retire(instruction, fragments.generation(exit.fragment));
-        }
-    }
-
-    /// Adds the first instructions of a fragment, the slow way.
-    pub fn retire_prefix(&self, stream: &mut ThreadStream, fragment: FragmentId, count: u16) {
-        let fragments = self.exits.fragments();
-        for &instruction in fragments.instructions(fragment).iter().take(count.into()) {
-            stream.retire(instruction, fragments.generation(fragment));
         }
     }
 
@@ -186,6 +190,8 @@ impl ThreadLog {
         let batch = &entries[..entries.len().min(BATCH)];
         let packed = if id_of(&entries[0]).0 == syscall_record::MARK {
             Self::pack_syscall(stream, entries)
+        } else if self.has_values {
+            self.pack_valued_exits(stream, entries)
         } else if stream.is_filtered() {
             self.pack_filtered_exits(stream, batch)
         } else {
@@ -200,7 +206,7 @@ impl ThreadLog {
         packed
     }
 
-    // The next three return how many entries they took, or `None` if the entries make no sense.
+    // The next four return how many entries they took, or `None` if the entries make no sense.
 
     fn pack_syscall(stream: &mut ThreadStream, entries: &[AtomicU32]) -> Option<usize> {
         SyscallRecord::new(entries)?.pack(stream);
@@ -231,28 +237,74 @@ impl ThreadLog {
         Some(count)
     }
 
+    /// Under `--memory`, the ids are packed as ever, and their values go into the stream's piece of addresses.
+    fn pack_valued_exits(&self, stream: &mut ThreadStream, entries: &[AtomicU32]) -> Option<usize> {
+        let batch = ValuedBatch::new(entries)?;
+        let ids = batch.ids();
+        let interrupted = stream.interruptions().addresses();
+        // A thread comes back to a half-done instruction by an indirect branch, and so at the start of a fragment.
+        let may_resume = |id: &AtomicU32| {
+            let start = self.exits.words().get(id_of(id).0 as usize + template::START);
+            start.is_some_and(|start| interrupted.binary_search(&Address(start.load(Relaxed))).is_ok())
+        };
+        let mut packed = 0;
+        while packed < ids.len() {
+            let next_slow = match (stream.is_filtered(), interrupted.is_empty()) {
+                (true, _) => packed,
+                (_, true) => ids.len(),
+                _ => ids[packed..].iter().position(may_resume).map_or(ids.len(), |count| packed + count),
+            };
+            while packed < next_slow {
+                let count = self.pack_exits(stream, &ids[packed..next_slow])?;
+                batch.add_values(packed..packed + count, &self.exits, stream.addresses()?)?;
+                packed += count;
+            }
+            if let Some(id) = ids.get(packed) {
+                self.pack_slowly(stream, id_of(id), batch.values(packed), &mut self.filtered_out.lock())?;
+                packed += 1;
+            }
+        }
+        Some(batch.length())
+    }
+
     /// Under `--only`, a fragment may enter or leave the recorded code at any instruction, so templates are of no use.
     fn pack_filtered_exits(&self, stream: &mut ThreadStream, entries: &[AtomicU32]) -> Option<usize> {
         let mut filtered_out = self.filtered_out.lock();
         let mut count = 0;
         for id in entries.iter().map(id_of).take_while(|id| id.0 != syscall_record::MARK) {
+            self.pack_slowly(stream, id, Values::default(), &mut filtered_out)?;
             count += 1;
-            if stream.is_outside_filter() && filtered_out.contains(&id) {
-                continue;
-            }
-            let exit = self.exit(id)?;
-            self.retire_exit(stream, &exit);
-            if stream.is_outside_filter()
-                && !self
-                    .exits
-                    .fragments()
-                    .instructions_through(&exit)
-                    .any(|it| stream.passes_filter(it.address))
-            {
-                filtered_out.insert(id);
-            }
         }
         Some(count)
+    }
+
+    #[inline]
+    fn pack_slowly(
+        &self,
+        stream: &mut ThreadStream,
+        id: ExitId,
+        values: Values,
+        filtered_out: &mut FxHashSet<ExitId>,
+    ) -> Option<()> {
+        if stream.is_outside_filter() && filtered_out.contains(&id) {
+            return Some(());
+        }
+        let fragments = self.exits.fragments();
+        let exit = self.exits.exit(&fragments, id)?;
+        let values: SmallVec<[u64; 16]> = values.iter().collect();
+        let expected =
+            fragments.addresses(exit.fragment).map(|it| it.prefix(exit.instruction_count()).values);
+        if values.len() != usize::from(expected.unwrap_or(0)) {
+            return None;
+        }
+        Visit { fragments: &fragments, fragment: exit.fragment, values: &values }
+            .retire_through(stream, exit);
+        if stream.is_outside_filter()
+            && !fragments.instructions_through(exit).any(|it| stream.passes_filter(it.address))
+        {
+            filtered_out.insert(id);
+        }
+        Some(())
     }
 
     /// Tells the stream what has run since the last packet. Looking back after a batch keeps this out of the inner

@@ -1,6 +1,7 @@
 //! What translated code writes into a thread's log.
 //!
 //! The log is a ring of chunks, which hold 32-bit entries. An entry is an [`ExitId`], or begins a [`syscall_record`].
+//! Under `--memory`, each exit has a longer [`valued_entry`] instead.
 //! The thread fills one chunk while the packer empties earlier ones.
 //!
 //! Testing for the end of the chunk takes more instructions than logging does, so many exits leave the test out. A
@@ -17,6 +18,34 @@ pub const OVERRUN_BYTES: usize = 20 << 10;
 /// What a thread logs as it leaves a fragment. It implies all that has run since the fragment's start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ExitId(pub u32);
+
+/// An exit's entry under `--memory`: a header of eight bytes, and then the values that its fragment has logged.
+///
+/// Values are stored as the fragment runs, at fixed distances from the write position. The exit then stores the header's
+/// first half, which is its id with the number of values, and moves the position on. The second half of the *next*
+/// header gets the id too, so that the latest exit can be found from the write position.
+pub mod valued_entry {
+    use super::ExitId;
+
+    pub const VALUE_BYTES: usize = 8;
+    /// Where a header has the id of the entry before it.
+    pub const PREVIOUS_ID: usize = 4;
+    /// An id has no more bits than this, which leaves seven for the number of values.
+    pub const ID_BITS: u32 = 25;
+
+    pub const fn header(id: ExitId, values: usize) -> u32 {
+        (values as u32) << ID_BITS | id.0
+    }
+
+    pub const fn split_header(header: u32) -> (ExitId, usize) {
+        (ExitId(header & ((1 << ID_BITS) - 1)), (header >> ID_BITS) as usize)
+    }
+
+    /// The length of an entry with this many values, which is also where the value with this index is.
+    pub const fn bytes(values: usize) -> usize {
+        VALUE_BYTES * (1 + values)
+    }
+}
 
 /// The byte offsets of a syscall's fields in the log.
 pub mod syscall_record {

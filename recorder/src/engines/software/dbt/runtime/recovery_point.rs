@@ -15,6 +15,8 @@ pub struct RecoveryPoint {
 pub enum Progress {
     /// This many of the fragment's instructions have retired, and none of them is logged.
     Retired(u16),
+    /// As [`Self::Retired`], and the next one may be half done. What it logs beforehand has been stored.
+    Begun(u16),
     /// All instructions through this exit have retired, and are not logged. The program is at the exit's target, which
     /// R10 holds if the exit is indirect.
     Leaving(ExitId),

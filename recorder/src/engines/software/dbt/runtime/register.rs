@@ -22,6 +22,11 @@ impl Gpr {
         register.is_gpr64().then(|| Self::ALL[register.number()])
     }
 
+    /// The register that a general-purpose register of any width is a part of.
+    pub fn containing(part: Register) -> Option<Self> {
+        Self::from_iced(part.full_register())
+    }
+
     pub fn to_iced(self) -> Register {
         Register::RAX + self as u32
     }

@@ -3,13 +3,14 @@
 //! A fragment has one way in, and a way out at each branch. A first translation is *straight*: it falls through
 //! conditional branches, and ends at the first other branch. A hot path follows the branches as a profile says.
 //!
-//! Either kind ends before an instruction that must be stepped.
+//! Either kind ends before an instruction that must be stepped, and where its recipe for addresses is full.
 
 use iced_x86::{Code, InstructionInfoFactory, OpAccess, Register};
 use ptrec_raw::{Address, Generation};
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
+use super::addresses::AddressPlan;
 use super::operand;
 use crate::engines::software::shared::code::Stability;
 use crate::engines::software::shared::instruction::{
@@ -40,6 +41,8 @@ pub struct InstructionList {
     pub end: ListEnd,
     /// The first generation that shows all their bytes.
     pub generation: Generation,
+    /// Present under `--memory`.
+    pub plan: Option<AddressPlan>,
 }
 
 pub struct ListedInstruction {
@@ -89,6 +92,7 @@ pub struct FragmentBuilder<'a, R> {
     pub code: R,
     pub breakpoints: &'a FxHashSet<Address>,
     pub emulates_cpuid: bool,
+    pub logs_addresses: bool,
 }
 
 impl<R: FetchCode> FragmentBuilder<'_, R> {
@@ -174,12 +178,24 @@ impl<R: FetchCode> FragmentBuilder<'_, R> {
     }
 
     /// Puts the instructions' bytes into the recording. `None` if there are none.
-    fn finish(&mut self, instructions: Vec<ListedInstruction>, end: ListEnd) -> Option<InstructionList> {
+    fn finish(
+        &mut self,
+        mut instructions: Vec<ListedInstruction>,
+        mut end: ListEnd,
+    ) -> Option<InstructionList> {
+        let plan = self
+            .logs_addresses
+            .then(|| AddressPlan::new(instructions.iter().map(|it| &it.decoded.instruction)));
+        let planned = plan.as_ref().map_or(instructions.len(), |plan| plan.addresses.instruction_count());
+        if let Some(left_out) = instructions.get(planned) {
+            end = ListEnd::At(left_out.decoded.address());
+            instructions.truncate(planned);
+        }
         let generation = instructions
             .chunk_by(|a, b| a.decoded.end() == b.decoded.address())
             .map(|run| self.code.publish(run[0].decoded.address(), &bytes_of(run)))
             .max()?;
-        Some(InstructionList { instructions, end, generation })
+        Some(InstructionList { instructions, end, generation, plan })
     }
 }
 

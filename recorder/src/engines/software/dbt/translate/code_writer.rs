@@ -2,9 +2,12 @@
 //!
 //! None of them changes the flags. They are encoded by hand, since a thread waits while its fragment is written.
 
+use iced_x86::{Code, Instruction, MemoryOperand, Register};
 use ptrec_raw::Address;
+use ptrec_x86::Mask;
 
-use crate::engines::software::dbt::runtime::{CacheAddress, ENTRY_BYTES, ExitId, Gpr, Slot};
+use super::operand;
+use crate::engines::software::dbt::runtime::{CacheAddress, ENTRY_BYTES, ExitId, Gpr, Slot, valued_entry};
 
 const GS: u8 = 0x65;
 const REX_W: u8 = 0x48;
@@ -101,6 +104,75 @@ impl CodeWriter {
         self.put(&[0x41, 0xc7, 0x03]);
         self.put(&id.0.to_le_bytes());
         self.put(&[0x4d, 0x8d, 0x5b, ENTRY_BYTES as u8]);
+    }
+
+    /// As [`Self::log_exit`], for an entry whose values have been stored.
+    pub fn log_valued_exit(&mut self, id: ExitId, values: usize) {
+        let length = valued_entry::bytes(values);
+        for (offset, word) in
+            [(0, valued_entry::header(id, values)), (length + valued_entry::PREVIOUS_ID, id.0)]
+        {
+            self.with_log_operand([0x41, 0xc7], 0, offset); // mov dword [r11 + offset], word
+            self.put(&word.to_le_bytes());
+        }
+        self.with_log_operand([0x4d, 0x8d], Gpr::R11.low_bits(), length); // lea r11, [r11 + length]
+    }
+
+    /// `mov [r11 + ...], register`, into the place of the value with this index.
+    pub fn log_register(&mut self, value: usize, register: Gpr) {
+        let rex = REX_W | register.high_bit() << 2 | Gpr::R11.high_bit();
+        self.with_log_operand([rex, 0x89], register.low_bits(), valued_entry::bytes(value));
+    }
+
+    /// Stores a whole vector, from the value with this index on.
+    pub fn log_vector(&mut self, value: usize, vector: Register) {
+        let code = match (vector.size(), vector.number()) {
+            (16, ..16) => Code::VEX_Vmovdqu_xmmm128_xmm,
+            (32, ..16) => Code::VEX_Vmovdqu_ymmm256_ymm,
+            (16, _) => Code::EVEX_Vmovdqu64_xmmm128_k1z_xmm,
+            (32, _) => Code::EVEX_Vmovdqu64_ymmm256_k1z_ymm,
+            _ => Code::EVEX_Vmovdqu64_zmmm512_k1z_zmm,
+        };
+        let place = MemoryOperand::with_base_displ(Register::R11, valued_entry::bytes(value) as i64);
+        self.put_rare(Instruction::with2(code, place, vector).ok());
+    }
+
+    /// Loads RCX with a bit for each of a mask's elements. This needs no feature that the mask's own instruction does not.
+    pub fn load_mask_into_rcx(&mut self, mask: Mask, elements: u8) {
+        let (code, source) = match mask {
+            Mask::Bits(register) if elements > 16 => (Code::VEX_Kmovq_r64_kr, register),
+            Mask::Bits(register) => (Code::VEX_Kmovw_r32_kr, register),
+            Mask::Signs { register, element_bytes } => match (element_bytes, register.size()) {
+                (1, 8) => (Code::Pmovmskb_r32_mm, register),
+                (1, _) => (Code::Pmovmskb_r32_xmm, register),
+                (4, 16) => (Code::VEX_Vmovmskps_r32_xmm, register),
+                (4, _) => (Code::VEX_Vmovmskps_r32_ymm, register),
+                (_, 16) => (Code::VEX_Vmovmskpd_r32_xmm, register),
+                _ => (Code::VEX_Vmovmskpd_r32_ymm, register),
+            },
+        };
+        let rcx = if code == Code::VEX_Kmovq_r64_kr { Register::RCX } else { Register::ECX };
+        self.put_rare(Instruction::with2(code, rcx, source).ok());
+    }
+
+    /// Leaves an instruction that few fragments need to iced's encoder.
+    fn put_rare(&mut self, instruction: Option<Instruction>) {
+        let bytes = instruction.and_then(|instruction| operand::encode(&instruction, self.address()));
+        self.put(&bytes.expect("the registers are of the kinds that the instruction takes"));
+    }
+
+    /// A REX prefix and an opcode, and the ModRM byte and displacement of `[r11 + offset]`.
+    fn with_log_operand(&mut self, opcode: [u8; 2], register_bits: u8, offset: usize) {
+        let operands = register_bits << 3 | Gpr::R11.low_bits();
+        self.put(&opcode);
+        match i8::try_from(offset) {
+            Ok(0) => self.put(&[operands]),
+            Ok(small) => self.put(&[0x40 | operands, small.cast_unsigned()]),
+            Err(_) => {
+                self.put(&[0x80 | operands]);
+                self.put(&(offset as u32).to_le_bytes());
+            }
+        }
     }
 
     /// Makes RCX zero if the log has reached its limit.

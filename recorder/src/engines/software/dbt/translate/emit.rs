@@ -12,6 +12,9 @@
 //! **Registers.** R11 holds the log's write position, R10 the target of an indirect branch, and RCX what `jrcxz` tests.
 //! They are spilled to their slots and restored lazily, and `Emitter::state` always says where each value is.
 //!
+//! **Addresses.** Under `--memory`, the values that the fragment's plan names are stored into the log just before the
+//! instructions that need them. They become part of it at the exit.
+//!
 //! **Recovery points.** Whenever that state changes, the emitter notes it for the next address. Each instruction of the
 //! program's takes effect in exactly one emitted instruction, which is the last of its translation that can fault. So
 //! wherever a thread stops, the instruction has either retired or not begun.
@@ -19,7 +22,9 @@
 use anyhow::{Context, Result};
 use iced_x86::{Code, ConditionCode, Instruction, Register};
 use ptrec_raw::Address;
+use ptrec_raw::addresses::Recipe;
 
+use super::addresses::{Logged, Source};
 use super::builder::{self, InstructionList, ListEnd, ListedInstruction};
 use super::code_writer::{CodeWriter, FragmentOffset, Unresolved};
 use super::operand;
@@ -27,16 +32,21 @@ use crate::engines::software::dbt::pack::{ExitKind, ExitTable, ExitWriter, Fragm
 use crate::engines::software::dbt::runtime::Gpr::{self, R10, R11, Rax, Rcx, Rdx};
 use crate::engines::software::dbt::runtime::{
     CacheAddress, ENTRY_BYTES, ExitId, OVERRUN_BYTES, Progress, RecoveryPoint, Routine, Slot, Spilled,
-    syscall_record,
+    syscall_record, valued_entry,
 };
 use crate::engines::software::shared::code::Stability;
 use crate::engines::software::shared::instruction::{ControlTransfer, Decoded};
 
 /// A direct exit that goes forward within one aligned region of this size does not test the log's limit.
 ///
-/// Such exits cannot form a cycle, so at most one for each byte of the region runs between two tests.
+/// Such exits cannot form a cycle. None logs more than [`ENTRY_BYTES`] for each byte that it goes forward, which bounds
+/// what is logged between two tests.
 const UNCHECKED_REGION: u64 = 4096;
-const _: () = assert!(UNCHECKED_REGION as usize * ENTRY_BYTES + 2 * syscall_record::BYTES < OVERRUN_BYTES);
+const _: () = assert!(
+    UNCHECKED_REGION as usize * ENTRY_BYTES
+        + 2 * (syscall_record::BYTES + valued_entry::bytes(Recipe::MOST_VALUES))
+        < OVERRUN_BYTES
+);
 
 pub const CHAIN_LINK: FragmentOffset = FragmentOffset(0);
 pub const INDIRECT_ENTRY: FragmentOffset = FragmentOffset(8);
@@ -66,6 +76,8 @@ struct Emitter<'a> {
     placement: Placement,
     exits: ExitWriter<'a>,
     list: &'a InstructionList,
+    /// What is still to be logged of the list's plan.
+    to_log: &'a [Logged],
     /// The state before the next instruction that is emitted.
     state: RecoveryPoint,
     /// Whether R11 may differ from its slot, while it holds the program's value.
@@ -81,6 +93,8 @@ struct Emitter<'a> {
 struct ExitStub {
     id: ExitId,
     destination: Destination,
+    /// How many values its entry has, under `--memory`.
+    values: Option<usize>,
 }
 
 #[derive(Clone, Copy)]
@@ -103,14 +117,19 @@ struct SideExit {
 /// Adds the fragment and its exits to `table`, and returns its code. The fragment has an id there even if this fails.
 pub fn emit(list: &InstructionList, placement: Placement, table: &ExitTable) -> Result<Emitted> {
     let retired = list.instructions.iter().map(|listed| listed.decoded.retired(listed.taken));
-    let exits = table.add_fragment(retired, list.address_after(list.instructions.len() - 1), list.generation);
+    let mut exits =
+        table.add_fragment(retired, list.address_after(list.instructions.len() - 1), list.generation);
     let fragment = exits.fragment();
+    if let Some(plan) = &list.plan {
+        exits.set_addresses(plan.addresses.clone());
+    }
     let in_lookup = Spilled::BETWEEN_FRAGMENTS.with(Rcx).with(R10);
     let mut emitter = Emitter {
         code: CodeWriter::new(placement.address),
         placement,
         exits,
         list,
+        to_log: list.plan.as_ref().map_or(&[], |plan| &plan.logged),
         state: RecoveryPoint { progress: Progress::AtR10, spilled: in_lookup },
         r11_changed: false,
         side_exits: Vec::with_capacity(8),
@@ -151,18 +170,61 @@ impl Emitter<'_> {
                 checked_until = index + builder::checked_together(&instructions[index..]);
                 self.check_unchanged(index, &instructions[index..checked_until])?;
             }
+            self.log_values(index, false);
+            if self.list.plan.as_ref().is_some_and(|plan| plan.addresses.resumable(index).is_some()) {
+                self.reach(Progress::Begun(index as u16));
+            }
             let is_last = index + 1 == instructions.len();
             match self.list.end {
                 ListEnd::Syscall if is_last => self.syscall(index, &listed.decoded)?,
                 ListEnd::Branch if is_last => self.last_branch(index, &listed.decoded)?,
                 _ => self.inner_instruction(index, listed)?,
             }
+            self.log_values(index, true);
         }
         if let ListEnd::At(next) = self.list.end {
             let stub = self.add_exit(instructions.len(), ExitKind::FallThrough, Some(next))?;
             self.exit_stub(stub);
         }
         Ok(())
+    }
+
+    /// Stores what the plan logs before or after the instruction with this index.
+    fn log_values(&mut self, index: usize, is_after: bool) {
+        while let Some((logged, rest)) = self.to_log.split_first()
+            && (logged.instruction, logged.is_after) == (index, is_after)
+        {
+            self.to_log = rest;
+            self.reach(Progress::Retired(index as u16 + u16::from(is_after)));
+            self.hold_log_in_r11();
+            match logged.source {
+                Source::Register(R11) => {
+                    self.log_through_rcx(logged.value, |code| code.load(Rcx, Slot::of(R11)))
+                }
+                Source::Register(register) => {
+                    self.restore(register);
+                    self.code.log_register(logged.value, register);
+                }
+                Source::Mask(mask, elements) => {
+                    self.log_through_rcx(logged.value, |code| code.load_mask_into_rcx(mask, elements));
+                }
+                Source::Vector(vector) => self.code.log_vector(logged.value, vector),
+            }
+        }
+    }
+
+    fn log_through_rcx(&mut self, value: usize, load: impl FnOnce(&mut CodeWriter)) {
+        self.spill(Rcx);
+        load(&mut self.code);
+        self.code.log_register(value, Rcx);
+        self.restore(Rcx);
+    }
+
+    fn log_exit(&mut self, stub: ExitStub) {
+        match stub.values {
+            Some(values) => self.code.log_valued_exit(stub.id, values),
+            None => self.code.log_exit(stub.id),
+        }
     }
 
     fn side_exit_stubs(&mut self) {
@@ -280,7 +342,7 @@ impl Emitter<'_> {
         self.spill(Rcx);
         self.code.constant(Rcx, decoded.end().0);
         self.code.store(Slot::TARGET, Rcx);
-        self.code.log_exit(stub.id);
+        self.log_exit(stub);
         self.reach(Progress::BeforeSyscall);
         self.code.jump_to(self.routine(Routine::Syscall));
         Ok(())
@@ -391,10 +453,12 @@ impl Emitter<'_> {
             }
         }
         self.hold_log_in_r11();
-        self.code.log_exit(stub.id);
+        self.log_exit(stub);
         self.reach(if is_indirect { Progress::AtR10 } else { Progress::AtLastExitTarget });
         match stub.destination {
-            Destination::Direct(target) => self.linkable_jump(target),
+            Destination::Direct(target) => {
+                self.linkable_jump(target, stub.values.map_or(ENTRY_BYTES, valued_entry::bytes))
+            }
             // The supervisor makes room in the log if need be.
             Destination::Supervisor => self.code.jump_to(self.routine(Routine::DirectMiss)),
             Destination::Indirect => {
@@ -408,11 +472,11 @@ impl Emitter<'_> {
     }
 
     /// Emits the jump that the code cache later points at the target's fragment.
-    fn linkable_jump(&mut self, target: Address) {
+    fn linkable_jump(&mut self, target: Address, entry_bytes: usize) {
         let start = self.list.start();
         let goes_forward_in_region =
             target > start && target.0 / UNCHECKED_REGION == start.0 / UNCHECKED_REGION;
-        if goes_forward_in_region {
+        if goes_forward_in_region && entry_bytes <= (target.0 - start.0) as usize * ENTRY_BYTES {
             return self.unlinked_jump(target);
         }
         self.spill(Rcx);
@@ -447,7 +511,9 @@ impl Emitter<'_> {
             (_, Some(target)) => Destination::Direct(target),
             (_, None) => Destination::Indirect,
         };
-        Ok(ExitStub { id, destination })
+        let instructions = instructions_before + usize::from(kind == ExitKind::Branch);
+        let values = self.list.plan.as_ref().map(|plan| plan.addresses.prefix(instructions).values.into());
+        Ok(ExitStub { id, destination, values })
     }
 
     /// Emits a jump to a stub that follows the body.

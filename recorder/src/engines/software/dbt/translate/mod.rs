@@ -1,5 +1,6 @@
 //! Makes one fragment: chooses its instructions, and emits their translation. This needs no live process.
 
+mod addresses;
 mod builder;
 mod code_writer;
 mod emit;

@@ -30,6 +30,7 @@ struct Program {
     bytes: Vec<u8>,
     stability: Stability,
     breakpoints: FxHashSet<Address>,
+    logs_addresses: bool,
     exits: ExitTable,
 }
 
@@ -59,11 +60,22 @@ impl Program {
             bytes.extend(code);
         }
         let exits = ExitTable::new().unwrap();
-        Self { bytes, stability: Stability::Fixed, breakpoints: FxHashSet::default(), exits }
+        Self {
+            bytes,
+            stability: Stability::Fixed,
+            breakpoints: FxHashSet::default(),
+            logs_addresses: false,
+            exits,
+        }
     }
 
     fn builder(&self) -> FragmentBuilder<'_, &Self> {
-        FragmentBuilder { code: self, breakpoints: &self.breakpoints, emulates_cpuid: false }
+        FragmentBuilder {
+            code: self,
+            breakpoints: &self.breakpoints,
+            emulates_cpuid: false,
+            logs_addresses: self.logs_addresses,
+        }
     }
 
     /// Translates the code at an address for the first time, and returns the listing.
