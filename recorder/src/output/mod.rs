@@ -4,11 +4,12 @@
 //!
 //! - Writing never fails for the caller. After the first failure nothing more is written, so what is on disk stays a
 //!   true prefix. The session sees the failure, and lets the program go.
-//! - What explains packets reaches the disk before they do: the log's records first, then the stream's events.
+//! - What explains packets reaches the disk before they do: the log's records, the stream's memory addresses, and its events.
 //!
 //! [`Output`] only joins the parts, each of which uses those before it: `folder` keeps the first rule, `log` holds the
-//! records, `images` the copies of code, and `streams` each thread's or CPU's packets and events.
+//! records, `images` the copies of code, and `streams` each thread's or CPU's packets, events and addresses.
 
+mod address_ring;
 mod calendar;
 mod folder;
 mod images;
@@ -17,6 +18,7 @@ mod log;
 mod losses;
 mod snapshot_ring;
 mod streams;
+mod workers;
 
 use std::fs::File;
 use std::io::{self, BufRead};
@@ -33,6 +35,7 @@ use images::Images;
 use log::Log;
 pub use streams::StreamOutput;
 use streams::Streams;
+use workers::Workers;
 
 pub struct Output {
     folder: Arc<Folder>,
@@ -50,9 +53,10 @@ impl Output {
         let settings = header.settings.clone().unwrap_or_default();
         let folder = Arc::new(Folder::create(path, header)?);
         let log = Arc::new(Log::new(Arc::clone(&folder), header, &settings));
+        let workers = if header.has_addresses { Workers::for_this_machine() } else { Workers::none() };
         Ok(Arc::new(Self {
             images: Images::new(Arc::clone(&folder)),
-            streams: Arc::new(Streams::new(Arc::clone(&folder), Arc::clone(&log), snapshot_size)),
+            streams: Arc::new(Streams::new(Arc::clone(&folder), Arc::clone(&log), workers, snapshot_size)),
             folder,
             log,
             settings,
@@ -65,8 +69,9 @@ impl Output {
         self.log.add(record);
     }
 
-    /// Writes the records that wait, with a reading of the clock.
+    /// Writes all that waits, and a reading of the clock.
     pub fn flush(&self) {
+        self.streams.wait_for_workers();
         self.log.flush();
     }
 

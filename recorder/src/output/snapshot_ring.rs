@@ -1,4 +1,4 @@
-//! The flight recorder's memory: the last packets of one thread, with their events.
+//! The flight recorder's memory: the last packets of one thread, with their events and memory addresses.
 //!
 //! A decoder can begin only at a PSB, so old packets are dropped up to one. What was dropped may have had events that
 //! still hold, such as the thread's name or which code is mapped. The latest of each such kind is kept, and written
@@ -10,11 +10,16 @@
 use std::mem::discriminant;
 
 use ptrec_raw::packet::{PSB, find_psb};
-use ptrec_raw::{Event, EventKind, StreamOffset, Ticks};
+use ptrec_raw::{Event, EventKind, StoredPiece, StreamOffset, Ticks};
+
+use super::address_ring::AddressRing;
 
 /// Old packets are dropped only once the ring has this many times its size. Dropping moves all that stay, so doing it
 /// seldom keeps the cost for each byte constant.
 const GROWTH_BEFORE_TRIMMING: usize = 2;
+
+/// A snapshot's compressed addresses may take this many times the size of its packets. That is enough for most programs.
+pub const ADDRESS_BYTES_PER_PACKET_BYTE: usize = 8;
 
 pub struct SnapshotRing {
     /// How many bytes of packets a snapshot is to have.
@@ -27,6 +32,7 @@ pub struct SnapshotRing {
     dropped: u64,
     /// The events that must come before the first packet, if packets before it were dropped.
     preamble: Vec<Event>,
+    addresses: AddressRing,
 }
 
 struct HeldEvent {
@@ -37,13 +43,27 @@ struct HeldEvent {
 
 /// One thread's part of one snapshot.
 pub struct Excerpt {
+    pub addresses: Vec<StoredPiece>,
     pub packets: Vec<u8>,
     pub events: Vec<Event>,
 }
 
 impl SnapshotRing {
     pub fn new(size: usize) -> Self {
-        Self { size, packets: Vec::new(), start: 0, events: Vec::new(), dropped: 0, preamble: Vec::new() }
+        Self {
+            size,
+            packets: Vec::new(),
+            start: 0,
+            events: Vec::new(),
+            dropped: 0,
+            preamble: Vec::new(),
+            addresses: AddressRing::new(ADDRESS_BYTES_PER_PACKET_BYTE * size),
+        }
+    }
+
+    /// Takes the addresses of the part that is added next. A `Snapshot` event must be the end of such a part.
+    pub fn add_addresses(&mut self, piece: StoredPiece) {
+        self.addresses.add(piece);
     }
 
     /// Takes the stream's next part, and gives what is to be written for each `Snapshot` event in it.
@@ -58,7 +78,9 @@ impl SnapshotRing {
                 excerpts.push(self.take_until(offset));
             }
         }
-        if self.packets.len() > GROWTH_BEFORE_TRIMMING * self.size {
+        if self.packets.len() > GROWTH_BEFORE_TRIMMING * self.size
+            || self.addresses.exceeds(GROWTH_BEFORE_TRIMMING)
+        {
             self.trim(end);
         }
         excerpts
@@ -93,18 +115,21 @@ impl SnapshotRing {
         }
         let packets = self.packets.drain(..(end - self.start) as usize).collect();
         self.start = end;
-        Excerpt { packets, events }
+        Excerpt { addresses: self.addresses.take(self.dropped), packets, events }
     }
 
     /// Drops what a snapshot that ends at `end` does not need.
     fn trim(&mut self, end: u64) {
-        let length = droppable_length(&self.packets[..(end - self.start) as usize], self.size);
+        let for_packets = droppable_length(&self.packets[..(end - self.start) as usize], self.size);
+        let psb = self.addresses.first_period_that_fits().filter(|psb| (self.start..end).contains(&psb.0));
+        let length = for_packets.max(psb.map_or(0, |psb| (psb.0 - self.start) as usize));
         if length == 0 {
             return;
         }
         self.packets.drain(..length);
         self.start += length as u64;
         self.dropped += length as u64;
+        self.addresses.drop_before(StreamOffset(self.start));
         if self.preamble.is_empty() {
             // This tells the converter that what is missing was left out on purpose.
             self.preamble.push(Event { anchor: None, time: Ticks(0), kind: EventKind::Filtered });
@@ -143,6 +168,8 @@ fn droppable_length(packets: &[u8], size: usize) -> usize {
 
 #[cfg(test)]
 mod tests {
+    use ptrec_raw::addresses::{AddressPiece, Span};
+
     use super::*;
 
     const PERIOD: usize = 100;
@@ -190,5 +217,52 @@ mod tests {
         let rest = ring.finish(2);
         assert_eq!(rest.packets.len(), 50);
         assert_eq!(rest.events, [event_at(200, EventKind::Snapshot(2)), event_at(200, EventKind::Exit)]);
+    }
+
+    /// A piece with a body that does not compress, and a span for each pair of a PSB and the words that came before.
+    fn piece(spans: &[(u64, u64)], bytes: usize) -> StoredPiece {
+        let mut body = vec![0; bytes];
+        blake3::Hasher::new().finalize_xof().fill(&mut body);
+        let span = |&(psb, first)| Span { psb: Some(StreamOffset(psb)), first, words: 1 };
+        StoredPiece::pack(&AddressPiece { spans: spans.iter().map(span).collect(), body }, 1).unwrap()
+    }
+
+    /// Ends the ring's next part with a snapshot. Gives its bytes of packets, and the PSB of each span.
+    fn snapshot(ring: &mut SnapshotRing, packets: &[u8]) -> (usize, Vec<Option<u64>>) {
+        let event = event_at(ring.end() + packets.len() as u64, EventKind::Snapshot(1));
+        let [excerpt] = &ring.add(packets, &[event])[..] else { panic!("there is one snapshot") };
+        let spans = excerpt.addresses.iter().flat_map(|piece| &piece.spans);
+        (excerpt.packets.len(), spans.map(|span| span.psb.map(|psb| psb.0)).collect())
+    }
+
+    #[test]
+    fn addresses_are_dropped_and_moved_with_their_packets() {
+        let (mut ring, packets) = (SnapshotRing::new(200), periods(9));
+        ring.add_addresses(piece(&[(0, 0), (100, 0)], 1));
+        ring.add_addresses(piece(&[(200, 0), (300, 0), (400, 0)], 1));
+        assert_eq!(snapshot(&mut ring, &packets[..450]), (150, vec![None, Some(0), Some(100)]));
+
+        // A period that two snapshots share stays where the first has put it.
+        ring.add_addresses(piece(&[(400, 1), (500, 0)], 1));
+        assert_eq!(snapshot(&mut ring, &packets[450..550]), (100, vec![Some(100), Some(200)]));
+
+        // The rest of one is dropped like any other.
+        ring.add_addresses(piece(&[(500, 1), (700, 0)], 1));
+        assert_eq!(snapshot(&mut ring, &packets[550..]), (200, vec![None, Some(250)]));
+    }
+
+    #[test]
+    fn too_many_addresses_take_their_packets_with_them() {
+        const SIZE: usize = 100 * PERIOD;
+        let mut ring = SnapshotRing::new(SIZE);
+        for period in 0..50 {
+            ring.add_addresses(piece(
+                &[(period * PERIOD as u64, 0)],
+                ADDRESS_BYTES_PER_PACKET_BYTE * SIZE * 3 / 10,
+            ));
+            ring.add(&periods(1), &[]);
+            assert!(ring.packets.len() <= 6 * PERIOD && !ring.addresses.exceeds(GROWTH_BEFORE_TRIMMING));
+        }
+        assert_eq!(snapshot(&mut ring, &[]), (300, vec![Some(0), Some(100), Some(200)]));
     }
 }

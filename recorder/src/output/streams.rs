@@ -1,4 +1,4 @@
-//! Each thread's or CPU's packets and events, and which of them are written under `--snapshot`.
+//! Each thread's or CPU's packets, events and memory addresses, and which of them are written under `--snapshot`.
 //!
 //! Without `--snapshot`, all that is appended is written at once.
 //!
@@ -11,25 +11,34 @@
 //! A thread that crashed is written at once, since that is what the user was waiting for.
 
 use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use parking_lot::Mutex;
+use ptrec_raw::addresses::AddressPiece;
 use ptrec_raw::loss::ENDED_THREADS_KEPT;
-use ptrec_raw::{Event, EventKind, Record, StreamId, StreamWriter};
+use ptrec_raw::{Event, EventKind, Record, StoredPiece, StreamId, StreamWriter};
 
 use super::folder::Folder;
 use super::log::Log;
-use super::snapshot_ring::{Excerpt, SnapshotRing};
+use super::snapshot_ring::{ADDRESS_BYTES_PER_PACKET_BYTE, Excerpt, SnapshotRing};
+use super::workers::{Worker, Workers};
 
 /// A frame is read and checked as a whole. So these bound what a reader holds, and what one damaged byte costs.
 const EVENTS_PER_FRAME: usize = 64 << 10;
 const PACKET_BYTES_PER_FRAME: usize = 4 << 20;
 
+/// Each piece of addresses repeats its recipes, so large ones take less room. But a ring drops whole pieces.
+const ADDRESS_PIECE_BYTES: RangeInclusive<usize> = 16 << 10..=1 << 20;
+/// zstd's level for addresses. As for packets, only the fastest keep pace with recording.
+const ADDRESS_LEVEL: i32 = -1;
+
 /// What all streams share.
 pub struct Streams {
     folder: Arc<Folder>,
     log: Arc<Log>,
+    workers: Workers,
     snapshot_size: Option<u64>,
     opened: AtomicU32,
     announced: AtomicU32,
@@ -48,6 +57,13 @@ struct StreamFile {
 
 /// One thread's or CPU's part of the recording.
 pub struct StreamOutput {
+    /// If there is a worker, only that takes the lock.
+    stream: Arc<Mutex<Stream>>,
+    worker: Option<Worker>,
+    address_piece_bytes: usize,
+}
+
+struct Stream {
     streams: Arc<Streams>,
     destination: Destination,
 }
@@ -60,10 +76,11 @@ enum Destination {
 }
 
 impl Streams {
-    pub fn new(folder: Arc<Folder>, log: Arc<Log>, snapshot_size: Option<u64>) -> Self {
+    pub fn new(folder: Arc<Folder>, log: Arc<Log>, workers: Workers, snapshot_size: Option<u64>) -> Self {
         Self {
             folder,
             log,
+            workers,
             snapshot_size,
             opened: AtomicU32::new(0),
             announced: AtomicU32::new(0),
@@ -84,11 +101,24 @@ impl Streams {
                 Destination::File(file)
             }
         };
-        StreamOutput { streams: Arc::clone(self), destination }
+        let wanted =
+            self.snapshot_size.map_or(usize::MAX, |size| ADDRESS_BYTES_PER_PACKET_BYTE * size as usize / 2);
+        StreamOutput {
+            stream: Arc::new(Mutex::new(Stream { streams: Arc::clone(self), destination })),
+            worker: self.workers.of_stream(id),
+            address_piece_bytes: wanted.clamp(*ADDRESS_PIECE_BYTES.start(), *ADDRESS_PIECE_BYTES.end()),
+        }
+    }
+
+    /// Waits until all that has been appended is on disk, or in its ring.
+    pub fn wait_for_workers(&self) {
+        self.workers.wait();
     }
 
     /// Returns the new snapshot's number.
     pub fn begin_snapshot(&self) -> u32 {
+        // A thread that has ended may still be on its way to `ended`.
+        self.wait_for_workers();
         let number = self.snapshots.fetch_add(1, Relaxed) + 1;
         let ended = std::mem::take(&mut *self.ended.lock());
         for (ring, mut file) in ended {
@@ -129,7 +159,14 @@ impl Streams {
     }
 
     fn write_excerpt(&self, file: &mut StreamFile, excerpt: &Excerpt) {
+        for piece in &excerpt.addresses {
+            self.write_addresses(file, piece);
+        }
         self.write(file, &excerpt.packets, &excerpt.events);
+    }
+
+    fn write_addresses(&self, file: &StreamFile, piece: &StoredPiece) {
+        self.folder.write(|writer| writer.addresses(file.id).append(piece));
     }
 
     fn write(&self, file: &mut StreamFile, packets: &[u8], events: &[Event]) {
@@ -150,16 +187,40 @@ impl Streams {
 }
 
 impl StreamOutput {
-    /// Takes the address words of the packets that are appended next.
-    pub fn append_addresses(&mut self, _piece: ptrec_raw::addresses::AddressPiece) {}
-
-    /// A piece of addresses should end once its body has this many bytes.
-    pub fn address_piece_bytes(&self) -> usize {
-        2 << 20
-    }
-
     /// Compresses and writes the stream's next packets, with their events, or keeps them for a snapshot.
     pub fn append(&mut self, packets: &[u8], events: &[Event]) {
+        let Some(worker) = &self.worker else { return self.stream.lock().append(packets, events) };
+        let (stream, packets, events) = (Arc::clone(&self.stream), packets.to_vec(), events.to_vec());
+        worker.run(move || stream.lock().append(&packets, &events));
+    }
+
+    /// Does the same with the memory addresses of the packets that are appended next.
+    pub fn append_addresses(&mut self, piece: AddressPiece) {
+        let Some(worker) = &self.worker else { return self.stream.lock().append_addresses(&piece) };
+        let stream = Arc::clone(&self.stream);
+        worker.run(move || stream.lock().append_addresses(&piece));
+    }
+
+    /// At a PSB, addresses should be appended once their piece's body has this many bytes.
+    pub fn address_piece_bytes(&self) -> usize {
+        self.address_piece_bytes
+    }
+}
+
+impl Stream {
+    fn append_addresses(&mut self, piece: &AddressPiece) {
+        let piece = match StoredPiece::pack(piece, ADDRESS_LEVEL) {
+            Ok(piece) => piece,
+            Err(cause) => return self.streams.folder.fail(cause),
+        };
+        match &mut self.destination {
+            Destination::File(file) => self.streams.write_addresses(file, &piece),
+            Destination::Ring(ring, _) => ring.add_addresses(piece),
+            Destination::Ended => {}
+        }
+    }
+
+    fn append(&mut self, packets: &[u8], events: &[Event]) {
         match &mut self.destination {
             Destination::File(file) => self.streams.write(file, packets, events),
             Destination::Ring(ring, file) => {

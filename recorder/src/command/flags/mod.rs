@@ -27,7 +27,8 @@ const REPEATABLE_LEVEL: Level = Level::V2;
 const SNAPSHOT_SIZES: RangeInclusive<u64> = 4 << 10..=1 << 30;
 
 /// The flags that `--check` and `--self-test` could only ignore.
-const ONLY_FOR_RECORDING: [&str; 10] = [
+const ONLY_FOR_RECORDING: [&str; 11] = [
+    "memory",
     "stats",
     "start_at",
     "stop_at",
@@ -62,6 +63,10 @@ pub struct Flags {
     /// How to record
     #[arg(long, value_enum, default_value = "auto", ignore_case = true)]
     pub engine: EngineName,
+
+    /// Also record the address of each load and store. It takes the soft or the step engine
+    #[arg(long)]
+    pub memory: bool,
 
     /// Attach to a running process, and detach on Ctrl-C or after --duration
     #[arg(short, long, group = "target", value_parser = clap::value_parser!(i32).range(1..))]

@@ -28,7 +28,7 @@ fn choose(flags: &Flags) -> EngineName {
     if flags.pt.kernel_flag().is_some() {
         return EngineName::Pt;
     }
-    if flags.cpuid_level().is_some() {
+    if flags.cpuid_level().is_some() || flags.memory {
         return EngineName::Soft;
     }
     let Err(unavailable) = access::unit() else { return EngineName::Pt };
@@ -51,6 +51,7 @@ fn in_software(flags: &Flags, name: EngineName) -> Result<(EngineSettings, Heade
     let method = if name == EngineName::Soft { ExecutionMethod::Translate } else { ExecutionMethod::Step };
     let mut settings = SoftwareSettings::new(method, flags.cpuid_level(), flags.repeatable)?;
     settings.measures_time = flags.stats;
+    settings.memory = flags.memory;
     let mut header = header::describe(name, flags);
     header.facts.extend(settings.facts());
     let reason = format!(

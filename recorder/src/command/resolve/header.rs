@@ -16,6 +16,7 @@ pub fn describe(engine: EngineName, flags: &Flags) -> Header {
         command: flags.command.iter().map(|word| word.as_bytes().to_vec()).collect(),
         facts: machine_facts(),
         is_filtered: flags.only.is_some(),
+        has_addresses: flags.memory,
         settings: Some(recorded_settings(engine, flags)),
         ..Header::default()
     }

@@ -34,6 +34,9 @@ pub enum WayToRecord {
 
 /// Chooses among all the ways to record.
 pub fn way_to_record(flags: &Flags) -> Result<WayToRecord> {
+    if flags.memory {
+        refuse_what_sees_no_addresses(flags)?;
+    }
     if flags.starts_guest() {
         return Ok(WayToRecord::InGuest(Box::new(guest::resolve(flags)?)));
     }
@@ -56,6 +59,28 @@ pub fn way_to_record(flags: &Flags) -> Result<WayToRecord> {
         prints_statistics: flags.stats,
     };
     Ok(WayToRecord::Here(Box::new(SessionSettings { recording, method })))
+}
+
+/// Only the software engines see addresses, and they follow one program's user code.
+fn refuse_what_sees_no_addresses(flags: &Flags) -> Result<()> {
+    if !matches!(flags.engine, EngineName::Auto | EngineName::Soft | EngineName::Step) {
+        bail!(
+            "--memory needs --engine soft or step, since the {} engine sees no memory addresses",
+            flags.engine
+        );
+    }
+    if let Some(flag) = flags.pt.kernel_flag() {
+        bail!(
+            "--memory cannot go with {flag}, since the engines that see memory addresses see no kernel code"
+        );
+    }
+    if flags.observer.is_whole_machine() {
+        bail!("--memory follows one program's code, so it cannot go with -a or --cpu");
+    }
+    if flags.observer.live {
+        bail!("--memory cannot go with --live, which records no instructions");
+    }
+    Ok(())
 }
 
 fn supervised(flags: &Flags) -> Result<(Method, Header)> {
@@ -133,6 +158,14 @@ mod tests {
             ("--engine soft --live -e sched_switch true", "--live records no instructions"),
             ("--filter-pids 1 true", "--filter-pids needs -a or --cpu"),
             ("--check --stats", "cannot be used with"),
+            ("--self-test --memory", "cannot be used with"),
+            ("--memory --engine pt true", "the pt engine sees no memory addresses"),
+            ("--memory --engine vm true", "the vm engine sees no memory addresses"),
+            ("--memory --engine none true", "the none engine sees no memory addresses"),
+            ("--memory --kernel true", "--memory cannot go with --kernel"),
+            ("--memory -a", "cannot go with -a or --cpu"),
+            ("--memory --live -e sched_switch true", "--memory cannot go with --live"),
+            ("--memory --filter-pids 1 true", "--filter-pids needs -a or --cpu"),
         ] {
             let refusal = resolve(arguments).err().unwrap_or_else(|| panic!("{arguments} is accepted"));
             assert!(refusal.to_string().contains(reason), "{arguments}: {refusal}");
@@ -153,6 +186,9 @@ mod tests {
         assert_eq!((header.engine.as_str(), header.is_filtered), ("soft", true));
         assert_eq!(settings.cpuid.as_deref(), Some("x86-64-v1"));
         assert_eq!(settings.duration_nanos, Some(2_000_000_000));
-        assert!(settings.has_user_code && !settings.has_kernel_code);
+        assert!(settings.has_user_code && !settings.has_kernel_code && !header.has_addresses);
+
+        let header = session("--memory true").recording.header;
+        assert_eq!((header.engine.as_str(), header.has_addresses), ("soft", true));
     }
 }
