@@ -7,6 +7,7 @@
 
 use std::collections::BTreeMap;
 
+use anyhow::{Result, ensure};
 use ptrec_trace::{MachineId, Trace};
 use serde_json::Value;
 
@@ -75,6 +76,17 @@ pub(crate) fn to_json(trace: &Trace) -> Value {
 
 pub(crate) fn gap_count(trace: &Trace) -> u64 {
     trace.chunks().iter().map(|chunk| chunk.gaps).sum()
+}
+
+/// Refuses a trace without accesses. `what` is the report or option that needs them.
+#[allow(dead_code, reason = "reports that are on their way use it")]
+pub(crate) fn accesses_needed(trace: &Trace, what: &str) -> Result<()> {
+    let path = trace.path().display();
+    ensure!(
+        trace.has_accesses(),
+        "{what} needs memory accesses, and {path} has none; record with `ptrec --memory`"
+    );
+    Ok(())
 }
 
 pub(crate) fn has_kernel_code(trace: &Trace) -> bool {

@@ -1,7 +1,8 @@
 //! Writes traces by hand, for what no engine here produces on demand: kernel segments, gaps and faults in the trace.
 
+use ptrec_trace::operand::{Extent, MemoryOperand};
 use ptrec_trace::symbols::{Line, LinkAddress, Position, Symbols};
-use ptrec_trace::write::{ChunkDraft, CodeTables, EncodedSymbols, Writer};
+use ptrec_trace::write::{ChunkAddresses, ChunkDraft, CodeTables, EncodedSymbols, Writer};
 use ptrec_trace::*;
 
 use crate::support::Scratch;
@@ -21,12 +22,35 @@ fn encoding(mnemonic: &str) -> Encoding {
         "iretq" => (&[0x48, 0xcf], Flow::FarReturn),
         "vmresume" => (&[0x0f, 0x01, 0xc3], Flow::FarJump),
         "jmp" => return Encoding::new(&[0xeb, 0xfe], Mode::Bits64, Flow::Jump, -2, false).unwrap(),
+        "jz" => return Encoding::new(&[0x74, 0xfe], Mode::Bits64, Flow::Conditional, -2, false).unwrap(),
+        "load" => (&[0x48, 0x8b, 0x03], Flow::Next),
+        "store" => (&[0x48, 0x89, 0x03], Flow::Next),
+        "add" => (&[0x48, 0x01, 0x03], Flow::Next),
+        "rep_stos" => (&[0xf3, 0x48, 0xab], Flow::Next),
+        "prefetch" => (&[0x0f, 0x18, 0x0b], Flow::Next),
         "call" => (&[0xff, 0xd0], Flow::IndirectCall),
         "ret" => (&[0xc3], Flow::Return),
         "apx" => (&[0xd5, 0x10, 0x01, 0xc0], Flow::Next),
         _ => panic!("no encoding for {mnemonic}"),
     };
     Encoding::new(bytes, Mode::Bits64, flow, 0, mnemonic == "apx").unwrap()
+}
+
+fn operands(of: &Encoding) -> Vec<MemoryOperand> {
+    use AccessKind::{Flush, Prefetch, Read, Write};
+    let all = [
+        ("load", Read, 8, Extent::Whole),
+        ("store", Write, 8, Extent::Whole),
+        ("add", Read, 8, Extent::Whole),
+        ("add", Write, 8, Extent::Whole),
+        ("rep_stos", Write, 8, Extent::Repeated),
+        ("prefetch", Prefetch, 1, Extent::Whole),
+        ("clflush", Flush, 1, Extent::Whole),
+        ("call", Write, 8, Extent::Whole),
+        ("ret", Read, 8, Extent::Whole),
+    ];
+    let own = all.into_iter().filter(|(mnemonic, ..)| encoding(mnemonic) == *of);
+    own.map(|(_, kind, size, extent)| MemoryOperand { kind, size, extent }).collect()
 }
 
 /// `main`, `work` and `leaf` are 0x100 apart from [`USER`], `entry` and `handler` from [`KERNEL`].
@@ -41,6 +65,7 @@ pub struct Sketch {
     context: Context,
     has_guest: bool,
     has_lines: bool,
+    has_accesses: bool,
 }
 
 impl Sketch {
@@ -53,6 +78,28 @@ impl Sketch {
         Self { has_lines: true, ..self }
     }
 
+    /// Makes it a trace with accesses. Code with memory operands must then be followed by [`Self::words`].
+    #[allow(dead_code)]
+    pub fn with_memory(mut self) -> Self {
+        self.draft.addresses = Some(ChunkAddresses::default());
+        Self { has_accesses: true, ..self }
+    }
+
+    /// The address words of the latest code.
+    #[allow(dead_code)]
+    pub fn words(mut self, words: &[u64]) -> Self {
+        self.draft.addresses.as_mut().unwrap().words.extend(words);
+        self
+    }
+
+    /// Begins a chunk whose addresses were lost.
+    #[allow(dead_code)]
+    pub fn lose_addresses(mut self) -> Self {
+        self = self.next_chunk();
+        self.draft.addresses = None;
+        self.marker(MarkerKind::Gap(Gap::addresses_lost()))
+    }
+
     /// Ends the thread, and begins another with the next tid.
     pub fn thread(self, name: &str) -> Self {
         self.marker(MarkerKind::ThreadEnd { exited: true }).next_chunk().begin_thread(name)
@@ -63,12 +110,14 @@ impl Sketch {
         self.threads.push(Thread::new(Pid(tid), Tid(tid), name.into()));
         self.context = Context::new(name.into());
         self.draft = ChunkDraft { thread: id, start: self.context.clone(), ..ChunkDraft::default() };
+        self.draft.addresses = self.has_accesses.then(ChunkAddresses::default);
         self.marker(MarkerKind::ThreadStart)
     }
 
     pub fn next_chunk(mut self) -> Self {
         let (thread, first_instruction, start) = (self.draft.thread, self.position(), self.context.clone());
-        let next = ChunkDraft { thread, first_instruction, start, ..ChunkDraft::default() };
+        let addresses = self.has_accesses.then(ChunkAddresses::default);
+        let next = ChunkDraft { thread, first_instruction, start, addresses, ..ChunkDraft::default() };
         self.drafts.push(std::mem::replace(&mut self.draft, next));
         self
     }
@@ -86,6 +135,9 @@ impl Sketch {
         let block = self.code.block(module, Address(address), &encodings);
         let end = address + encodings.iter().map(|it| it.bytes().len() as u64).sum::<u64>();
         let draft = &mut self.draft;
+        if let Some(addresses) = &mut draft.addresses {
+            addresses.operands.insert(block, encodings.iter().flat_map(operands).collect());
+        }
         draft.exits.push((draft.passes.len() as u32, if taken { target } else { Some(end) }.map(Address)));
         draft.passes.push(RunId(draft.run_ends.len() as u32));
         draft.steps.push(Step { block, taken });
@@ -154,9 +206,12 @@ impl Sketch {
     }
 
     pub fn finish(self) -> Vec<u8> {
-        let Self { code, drafts, threads, has_guest, has_lines, .. } =
+        let Self { code, drafts, threads, has_guest, has_lines, has_accesses, .. } =
             self.marker(MarkerKind::ThreadEnd { exited: true }).next_chunk();
         let mut writer = Writer::new(Vec::new()).unwrap();
+        if has_accesses {
+            writer.declare_accesses(operands);
+        }
         for draft in drafts {
             writer.append(draft.encode().unwrap()).unwrap();
         }

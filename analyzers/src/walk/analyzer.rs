@@ -1,7 +1,7 @@
 //! What an analyzer implements.
 
 use anyhow::Result;
-use ptrec_trace::{BlockCount, Marker};
+use ptrec_trace::{AccessSummary, BlockCount, Chunk, Marker};
 
 use super::stretch::Stretch;
 use crate::context::ThreadContext;
@@ -66,4 +66,20 @@ pub trait Analyzer {
     fn wants_chunk(&self, counts_of_group: impl Iterator<Item = BlockCount>) -> bool {
         true
     }
+
+    /// Whether stretches must come with their [accesses](Stretch::accesses), which take time to decompress.
+    fn wants_accesses(&self) -> bool {
+        false
+    }
+
+    /// Whether a chunk with this summary may matter to an analyzer that wants accesses. If not, only its markers come.
+    ///
+    /// A walk that follows calls or selects code by name still gives its instructions, without accesses.
+    fn wants_addresses(&self, summary: &AccessSummary) -> bool {
+        true
+    }
+
+    /// This chunk's instructions come next. Its runs are cut into this many parts.
+    #[doc(hidden)]
+    fn begin_chunk(&mut self, chunk: &Chunk, parts: usize) {}
 }

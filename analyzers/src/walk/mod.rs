@@ -10,6 +10,7 @@ mod first_use;
 mod prepared;
 mod stretch;
 mod walker;
+mod words;
 
 use anyhow::Result;
 use ptrec_trace::{ChunkInfo, Thread};
@@ -22,6 +23,7 @@ pub use counts::Counts;
 pub(crate) use first_use::{FirstUse, first_uses};
 pub use stretch::{Retired, Stretch};
 use walker::Walker;
+use words::WordBuffers;
 
 /// Makes an analyzer with `begin` for each job, runs the jobs in parallel, and hands them to `finish` in order.
 pub(crate) fn in_parallel<'t, A: Analyzer + Send>(
@@ -43,9 +45,10 @@ pub(crate) fn in_parallel<'t, A: Analyzer + Send>(
         jobs.extend(chunks(filter, thread, needs).chunks(chunks_in_a_job).map(|chunks| (thread, chunks)));
     }
     let progress = progress(filter, "Reading", needs);
+    let buffers = WordBuffers::default();
     let run = |&(thread, chunks): &(&'t Thread, &'t [ChunkInfo])| {
         let mut analyzer = begin(thread)?;
-        Walker::new(filter, thread, needs, &mut analyzer)?.walk(chunks, &progress)?;
+        Walker::new(filter, thread, needs, &mut analyzer)?.walk_with(chunks, &progress, &buffers)?;
         Ok(analyzer)
     };
     in_batches(&jobs, run, finish)

@@ -9,6 +9,8 @@
 use anyhow::Result;
 use ptrec_trace::{Chunk, ChunkInfo, Flow, Instruction, InstructionId, Run};
 
+use super::stretch::word_count;
+use super::words::{Addresses, WordBuffers};
 use crate::code::{FunctionId, FunctionPosition, Functions};
 use crate::filter::TraceFilter;
 use crate::stack::{CodeSpan, Transfer};
@@ -24,20 +26,36 @@ pub(super) struct RunPart {
     pub is_in_space: bool,
     /// Whether `--module` and `--function` choose it.
     pub is_named: bool,
+    /// Its index among the chunk's parts.
+    pub index: u32,
+    /// How many address words it has. This is 0 unless the chunk's were read.
+    pub words: usize,
 }
 
 /// A decompressed chunk, with each of its runs cut into parts.
 pub(super) struct PreparedChunk<'t> {
     pub chunk: Chunk<'t>,
+    pub addresses: Addresses<'t>,
+    pub words: Vec<u64>,
     parts: Vec<RunPart>,
     /// Where each run's parts begin, and where the last one's end.
     bounds: Vec<usize>,
 }
 
 impl<'t> PreparedChunk<'t> {
-    /// With `functions`, runs are cut wherever the function or the stack may change.
-    pub fn new(filter: &TraceFilter<'t>, info: &'t ChunkInfo, functions: Option<&Functions>) -> Result<Self> {
+    /// With `functions`, runs are cut wherever the function or the stack may change. With `buffers`, the chunk's
+    /// addresses are read too.
+    pub fn new(
+        filter: &TraceFilter<'t>,
+        info: &'t ChunkInfo,
+        functions: Option<&Functions>,
+        buffers: Option<&WordBuffers>,
+    ) -> Result<Self> {
         let chunk = filter.trace.read(info)?;
+        let (addresses, words) = match buffers {
+            Some(buffers) => buffers.read(filter.trace, &chunk)?,
+            None => (Addresses::Unread, Vec::new()),
+        };
         let mut parts = Vec::with_capacity(chunk.runs().len());
         let mut bounds = vec![0];
         for run in chunk.runs() {
@@ -45,9 +63,22 @@ impl<'t> PreparedChunk<'t> {
                 Some(functions) => cut(filter, functions, &chunk, run, &mut parts),
                 None => parts.push(whole(filter, run)),
             }
+            let first = bounds[run.id.index()];
+            for (part, index) in parts[first..].iter_mut().zip(first as u32..) {
+                part.index = index;
+                if let Addresses::Read(operands) = addresses {
+                    let steps = &chunk.steps(run)[part.first_step as usize..];
+                    part.words =
+                        word_count(filter.trace, operands, steps, part.skip.into(), part.span.length);
+                }
+            }
             bounds.push(parts.len());
         }
-        Ok(Self { chunk, parts, bounds })
+        Ok(Self { chunk, addresses, words, parts, bounds })
+    }
+
+    pub fn part_count(&self) -> usize {
+        self.parts.len()
     }
 
     #[inline]
@@ -71,6 +102,8 @@ fn whole(filter: &TraceFilter, run: &Run) -> RunPart {
         skip: 0,
         is_in_space: filter.code.has_address(run.address),
         is_named: true,
+        index: 0,
+        words: 0,
     }
 }
 
@@ -105,6 +138,8 @@ fn cut(filter: &TraceFilter, functions: &Functions, chunk: &Chunk, run: &Run, pa
                     skip: done as u32,
                     is_in_space: filter.code.has_address(run.address),
                     is_named: filter.code.has_function(function),
+                    index: 0,
+                    words: 0,
                 }),
             }
             done += length;

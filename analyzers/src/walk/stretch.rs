@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
-use ptrec_trace::{Address, Flow, Instruction, InstructionId, Step, Trace};
+use ptrec_trace::operand::{InstructionAccesses, OperandTable};
+use ptrec_trace::{Access, Address, Flow, Instruction, InstructionId, Step, Trace};
 
+use super::words::Addresses;
 use crate::code::FunctionId;
 
 /// Instructions that ran one after the other, with no marker between them.
@@ -23,6 +25,11 @@ pub struct Stretch<'a> {
     pub(super) exit: Option<Address>,
     /// [`FunctionId::NONE`] unless the walk cuts runs by function.
     pub(super) function: FunctionId,
+    /// The index of its part in the chunk, if it is all of that part.
+    pub(super) part: Option<u32>,
+    pub(super) addresses: Addresses<'a>,
+    /// Those of all its turns.
+    pub(super) words: &'a [u64],
 }
 
 /// One execution of an instruction, with the fields of the reader's [`Executed`](ptrec_trace::Executed).
@@ -69,6 +76,59 @@ impl<'a> Stretch<'a> {
         retired.map(move |retired| Retired { number: numbers.next().unwrap_or_default(), ..retired })
     }
 
+    /// Each memory access in order, with the instruction that made it.
+    ///
+    /// There are none unless the trace has accesses and the analyzer [wants them](crate::Analyzer::wants_accesses).
+    #[inline]
+    pub fn accesses(&self) -> impl Iterator<Item = (Retired<'a>, Access)> + use<'a> {
+        // A cycle without words may have billions of instructions.
+        let stretch = if self.words.is_empty() { Self { times: 0, ..*self } } else { *self };
+        let instructions = stretch.instructions_with_accesses();
+        instructions.flat_map(|(retired, accesses)| accesses.map(move |access| (retired, access)))
+    }
+
+    /// Whether the analyzer wants accesses, and those of these instructions were lost. A gap marks where that began,
+    /// but it may lie before the selection.
+    #[inline]
+    pub fn lacks_addresses(&self) -> bool {
+        matches!(self.addresses, Addresses::Lost)
+    }
+
+    /// Each instruction in order, with its accesses.
+    #[inline]
+    pub(crate) fn instructions_with_accesses(
+        &self,
+    ) -> impl Iterator<Item = (Retired<'a>, InstructionAccesses<'a>)> + use<'a> {
+        let Self { addresses, mut words, .. } = *self;
+        self.instructions().map(move |retired| match addresses {
+            Addresses::Read(operands) => (retired, operands.accesses(retired.id, &mut words)),
+            Addresses::Unread | Addresses::Lost => (retired, InstructionAccesses::default()),
+        })
+    }
+
+    /// The address words of all its turns, if they were read.
+    #[inline]
+    #[allow(dead_code, reason = "reports that are on their way use it")]
+    pub(crate) fn words(&self) -> Option<&'a [u64]> {
+        matches!(self.addresses, Addresses::Read(_)).then_some(self.words)
+    }
+
+    /// An index for what is the same whenever these instructions come in this chunk: all but their words, and where the
+    /// last one leads. It is `None` if the stretch is cut by an edge of the selection.
+    #[inline]
+    #[allow(dead_code, reason = "reports that are on their way use it")]
+    pub(crate) fn part(&self) -> Option<usize> {
+        self.part.map(|index| index as usize)
+    }
+
+    /// Where its last instruction sent control, if that is in the trace.
+    #[inline]
+    #[allow(dead_code, reason = "reports that are on their way use it")]
+    pub(crate) fn exit(&self) -> Option<Address> {
+        let slice = self.slices().last()?;
+        self.retire(&slice, slice.ids.end - 1).next
+    }
+
     #[inline]
     pub(crate) fn instruction_count(&self) -> u64 {
         self.length * self.times
@@ -100,26 +160,7 @@ impl<'a> Stretch<'a> {
     /// The parts of blocks that make up one turn.
     #[inline]
     pub(crate) fn slices(&self) -> impl Iterator<Item = BlockSlice<'a>> + use<'a> {
-        let Self { trace, mut steps, mut skip, length: mut left, .. } = *self;
-        std::iter::from_fn(move || {
-            while left > 0 {
-                let step = steps.split_off_first()?;
-                let block = trace.block(step.block);
-                let size = block.len() as u64;
-                if skip < size {
-                    let length = left.min(size - skip);
-                    let start = trace.block_start(step.block).0 + skip as u32;
-                    let following = (skip + length == size).then_some(steps);
-                    let taken =
-                        following.is_some() && step.taken && block[block.len() - 1].flow != Flow::Next;
-                    skip = 0;
-                    left -= length;
-                    return Some(BlockSlice { ids: start..start + length as u32, taken, following });
-                }
-                skip -= size;
-            }
-            None
-        })
+        slices(self.trace, self.steps, self.skip, self.length)
     }
 
     /// The caller fills in the number.
@@ -134,4 +175,43 @@ impl<'a> Stretch<'a> {
         };
         Retired { number: 0, id: InstructionId(id), instruction, taken: is_last && slice.taken, next }
     }
+}
+
+/// The parts of blocks that hold `left` instructions of some steps, after the first `skip`.
+#[inline]
+fn slices<'a>(
+    trace: &'a Trace,
+    mut steps: &'a [Step],
+    mut skip: u64,
+    mut left: u64,
+) -> impl Iterator<Item = BlockSlice<'a>> {
+    std::iter::from_fn(move || {
+        while left > 0 {
+            let step = steps.split_off_first()?;
+            let block = trace.block(step.block);
+            let size = block.len() as u64;
+            if skip < size {
+                let length = left.min(size - skip);
+                let start = trace.block_start(step.block).0 + skip as u32;
+                let following = (skip + length == size).then_some(steps);
+                let taken = following.is_some() && step.taken && block[block.len() - 1].flow != Flow::Next;
+                skip = 0;
+                left -= length;
+                return Some(BlockSlice { ids: start..start + length as u32, taken, following });
+            }
+            skip -= size;
+        }
+        None
+    })
+}
+
+/// How many address words `length` instructions of some steps have, after the first `skip`.
+pub(super) fn word_count(
+    trace: &Trace,
+    operands: &OperandTable,
+    steps: &[Step],
+    skip: u64,
+    length: u64,
+) -> usize {
+    slices(trace, steps, skip, length).map(|slice| operands.word_count(slice.ids)).sum()
 }

@@ -8,7 +8,7 @@
 //! A chunk's instructions are not even decompressed if the analyzer needs only markers, or says that nothing in the
 //! chunk's group matters to it. Markers are always read, since they keep the thread's context right.
 //!
-//! The call stack follows every instruction, selected or not, so that it is right when filter resumes. A walk with a
+//! The call stack follows every instruction, selected or not, so that it is right when selection resumes. A walk with a
 //! stack therefore begins at the thread's start. If the thread begins or resumes in mid-stack, it is walked twice: see
 //! `infer_callers`.
 //!
@@ -28,7 +28,8 @@ use rustc_hash::FxHashMap;
 
 use super::analyzer::{Analyzer, Needs};
 use super::prepared::{PreparedChunk, RunPart};
-use super::stretch::Stretch;
+use super::stretch::{Stretch, word_count};
+use super::words::{Addresses, WordBuffers};
 use crate::code::Functions;
 use crate::context::ThreadContext;
 use crate::filter::{CodeFilter, TraceFilter};
@@ -46,6 +47,8 @@ pub(super) struct Walker<'w, 't, A> {
     window: Range<u64>,
     /// The number after the last instruction walked.
     reached: u64,
+    /// How many of the chunk's address words belong to the instructions walked.
+    words_passed: usize,
     /// Whether the context filter accepts the instructions since the latest marker.
     context_is_selected: bool,
     /// Whether `--module` and `--function` chose the latest instruction.
@@ -89,6 +92,14 @@ impl<A: Analyzer> Dispatcher<'_, A> {
     }
 }
 
+/// How much of a chunk is decompressed besides its markers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reading {
+    Instructions,
+    /// The instructions, and their addresses.
+    Addresses,
+}
+
 struct NoOpAnalyzer;
 
 impl Analyzer for NoOpAnalyzer {}
@@ -122,6 +133,7 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
             needs,
             window: filter.windows.of(thread.id),
             reached: 0,
+            words_passed: 0,
             context_is_selected: true,
             code_is_named: filter.code.named.is_none(),
             chosen_syscalls: FxHashMap::default(),
@@ -132,8 +144,21 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
 
     /// The chunks must follow one another. While it walks one, another core prepares the next.
     pub fn walk(&mut self, chunks: &'t [ChunkInfo], progress: &Progress) -> Result<()> {
+        self.walk_with(chunks, progress, &WordBuffers::default())
+    }
+
+    /// As [`Self::walk`], with buffers that other walks share.
+    pub fn walk_with(
+        &mut self,
+        chunks: &'t [ChunkInfo],
+        progress: &Progress,
+        buffers: &WordBuffers,
+    ) -> Result<()> {
         let filter = self.filter;
         let functions = self.functions;
+        let prepare = |info, reading| {
+            PreparedChunk::new(filter, info, functions, (reading == Reading::Addresses).then_some(buffers))
+        };
         let Some(first) = chunks.first() else { return Ok(()) };
         self.context.begin(&first.start, first.first_instruction);
         self.context_is_selected = filter.context.accepts_instructions(&self.context);
@@ -144,17 +169,18 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
         let mut prepared_ahead = None;
         for (index, info) in chunks.iter().enumerate() {
             let mut current = prepared_ahead.take();
-            if current.is_none() && self.wants_instructions(info, &mut counts) {
-                current = Some(PreparedChunk::new(filter, info, functions));
+            if current.is_none() {
+                current = self.reading(info, &mut counts).map(|reading| prepare(info, reading));
             }
-            let next = chunks.get(index + 1);
-            let next = next.filter(|next| has_helpers && self.wants_instructions(next, &mut counts));
+            let next = chunks.get(index + 1).filter(|_| has_helpers);
+            let next = next.and_then(|next| Some((next, self.reading(next, &mut counts)?)));
             rayon::in_place_scope(|scope| {
-                if let Some(next) = next {
-                    scope.spawn(|_| prepared_ahead = Some(PreparedChunk::new(filter, next, functions)));
+                if let Some((next, reading)) = next {
+                    let prepared_ahead = &mut prepared_ahead;
+                    scope.spawn(move |_| *prepared_ahead = Some(prepare(next, reading)));
                 }
-                match current {
-                    Some(prepared) => self.walk_chunk(&prepared?),
+                match current.transpose()? {
+                    Some(prepared) => self.walk_chunk(&prepared).map(|()| buffers.give_back(prepared.words)),
                     None => self.walk_markers(&filter.trace.markers(info)?),
                 }
             })?;
@@ -168,14 +194,25 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
         self.dispatcher.take_error()
     }
 
-    fn wants_instructions(&self, chunk: &ChunkInfo, counts: &mut GroupCounts) -> bool {
+    /// How much of a chunk must be read, if more than its markers.
+    fn reading(&self, chunk: &ChunkInfo, counts: &mut GroupCounts) -> Option<Reading> {
+        let (trace, analyzer) = (self.filter.trace, &*self.dispatcher.analyzer);
         // The stack, and the choice of markers by the code before them, depend on every instruction.
-        if self.functions.is_some() {
-            return true;
-        }
+        let least = self.functions.map(|_| Reading::Instructions);
         // The counts are read only if the analyzer looks at them.
-        let counts = std::iter::once_with(|| counts.of(self.filter.trace, chunk)).flatten().copied();
-        self.needs != Needs::Markers && self.dispatcher.analyzer.wants_chunk(counts)
+        let counts = std::iter::once_with(|| counts.of(trace, chunk)).flatten().copied();
+        if self.needs == Needs::Markers || (least.is_none() && !analyzer.wants_chunk(counts)) {
+            return least;
+        }
+        let is_in_window = chunk.range().start < self.window.end && self.window.start < chunk.range().end;
+        if !(is_in_window && analyzer.wants_accesses() && trace.has_accesses()) {
+            return Some(Reading::Instructions);
+        }
+        // If the summary is damaged, the chunk may have any address.
+        match trace.access_summary(chunk) {
+            Ok(Some(summary)) if !analyzer.wants_addresses(&summary) => least,
+            _ => Some(Reading::Addresses),
+        }
     }
 
     fn walk_markers(&mut self, mut markers: &[Marker]) -> Result<()> {
@@ -186,6 +223,8 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
     }
 
     fn walk_chunk(&mut self, prepared: &PreparedChunk) -> Result<()> {
+        self.dispatcher.analyzer.begin_chunk(&prepared.chunk, prepared.part_count());
+        self.words_passed = 0;
         let mut following = prepared.chunk.markers();
         for item in prepared.chunk.items() {
             match item {
@@ -234,8 +273,10 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
             }
             let start = number.max(self.window.start);
             let end = (number + part.span.length).min(self.window.end);
+            let first_word = self.words_passed;
+            self.words_passed += part.words * pass.times as usize;
             if self.selects(part) && start < end {
-                let stretch = Stretch {
+                let mut stretch = Stretch {
                     trace: self.filter.trace,
                     number: start,
                     length: end - start,
@@ -244,7 +285,13 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
                     skip: u64::from(part.skip) + (start - number),
                     exit: pass.next,
                     function: part.span.function,
+                    part: Some(part.index),
+                    addresses: prepared.addresses,
+                    words: &prepared.words[first_word..self.words_passed],
                 };
+                if end - start < part.span.length {
+                    stretch = cut(stretch, part);
+                }
                 self.dispatcher.analyzer.instructions(&stretch, &self.context)?;
             }
             number += part.span.length * pass.times;
@@ -306,6 +353,7 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
             MarkerKind::Signal { .. } => stack.enter_signal_handler(changed),
             MarkerKind::Syscall { call, .. } if is_sigreturn(call) => stack.leave_signal_handler(changed),
             MarkerKind::Filtered => stack.enter_unrecorded(changed),
+            MarkerKind::Gap(ref gap) if gap.lacks_only_addresses() => {}
             MarkerKind::Gap(_) | MarkerKind::GuestSwitch => stack.lose_track(changed),
             MarkerKind::Exec { .. } => stack.clear(changed),
             _ => {}
@@ -357,6 +405,17 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
         };
         is_in_window && is_chosen
     }
+}
+
+/// Takes from a stretch the words of those instructions of its part that lie outside the window.
+#[cold]
+fn cut<'a>(stretch: Stretch<'a>, part: &RunPart) -> Stretch<'a> {
+    let Stretch { trace, steps, skip, length, mut words, .. } = stretch;
+    if let Addresses::Read(operands) = stretch.addresses {
+        let before = word_count(trace, operands, steps, part.skip.into(), skip - u64::from(part.skip));
+        words = &words[before..][..word_count(trace, operands, steps, skip, length)];
+    }
+    Stretch { part: None, words, ..stretch }
 }
 
 /// The stored counts of the group that was asked about last.

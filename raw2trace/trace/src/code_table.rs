@@ -1,5 +1,7 @@
 //! The code that ran, as a reader holds it in memory.
 
+use std::ops::Range;
+
 use crate::error::Parsed;
 use crate::stored::{self, BlockSpan};
 use crate::{BlockId, Encoding, Instruction, InstructionId};
@@ -27,6 +29,12 @@ impl CodeTable {
     pub fn block(&self, id: BlockId) -> &[Instruction] {
         let BlockSpan { start, end } = self.blocks[id.index()];
         &self.instructions[start as usize..end as usize]
+    }
+
+    /// The ids of a block's instructions.
+    pub fn block_ids(&self, id: BlockId) -> Range<u32> {
+        let BlockSpan { start, end } = self.blocks[id.index()];
+        start..end
     }
 
     #[inline]

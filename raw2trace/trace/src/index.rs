@@ -103,12 +103,27 @@ pub struct ChunkInfo {
     pub end_time: Time,
     pub(crate) markers: Offset,
     pub(crate) runs: Offset,
+    #[serde(skip)]
+    pub(crate) addresses: Option<AddressSections>,
+}
+
+/// Where a chunk's two sections about its accesses are. Files hold this type as it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct AddressSections {
+    pub summary: Offset,
+    pub words: Offset,
 }
 
 impl ChunkInfo {
     /// Returns the numbers of the chunk's instructions.
     pub fn range(&self) -> Range<u64> {
         self.first_instruction..self.first_instruction + self.instructions
+    }
+
+    /// Whether the trace has the addresses of all of the chunk's instructions.
+    #[doc(hidden)]
+    pub fn has_addresses(&self) -> bool {
+        self.addresses.is_some() || self.instructions == 0
     }
 }
 

@@ -30,6 +30,7 @@
 //! | [`Trace::markers`] | a chunk's markers, without the instructions |
 //! | [`Chunk::items`] | runs of blocks and the markers between them, in order |
 //! | [`Chunk::entries`] | each instruction and marker, in order |
+//! | [`Trace::accesses`] | each load and store, in order. [`Trace::access_summary`] says which chunks a search can skip |
 //!
 //! ```no_run
 //! use ptrec_trace::{Entry, Trace};
@@ -51,6 +52,8 @@
 #![warn(clippy::missing_errors_doc, clippy::missing_panics_doc)]
 
 mod access;
+mod accesses;
+mod addresses;
 mod chunk;
 mod code;
 mod code_table;
@@ -76,6 +79,10 @@ mod walk;
 pub mod write;
 
 pub use access::{Access, AccessKind};
+pub use accesses::ChunkAccesses;
+pub use addresses::AccessSummary;
+#[doc(hidden)]
+pub use addresses::WordReader;
 pub use chunk::{Chunk, Run, Step};
 pub use code::{Encoding, Flow, Instruction, Mode, Module, ModuleKind};
 pub use demangle::demangle;

@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::operand::ADDRESSES_LOST;
 use crate::{Abi, Address, FatalSignal, MachineId, TracepointHit};
 
 /// A time, in nanoseconds since 1970. It never goes back within a thread.
@@ -128,6 +129,19 @@ pub struct Gap {
     pub cause: GapCause,
     /// Where the first of them is, if that is known.
     pub address: Option<Address>,
+}
+
+impl Gap {
+    /// The gap with which a chunk begins whose addresses were lost.
+    #[doc(hidden)]
+    pub fn addresses_lost() -> Self {
+        Self { cause: GapCause::Unsupported(ADDRESSES_LOST.to_owned()), address: None }
+    }
+
+    /// Returns whether no instruction is missing here, but only the memory accesses of the rest of this chunk.
+    pub fn lacks_only_addresses(&self) -> bool {
+        matches!(&self.cause, GapCause::Unsupported(reason) if reason == ADDRESSES_LOST)
+    }
 }
 
 /// Why instructions are missing. Its `Display` is a short phrase for people.

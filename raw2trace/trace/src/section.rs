@@ -24,7 +24,7 @@ pub(crate) const HEADER_LENGTH: usize = 12;
 pub(crate) const FOOTER_LENGTH: usize = 16;
 /// Four words of 32 bits: the checksum, the kind, the body's length and the content's length.
 const SECTION_HEADER_LENGTH: usize = 16;
-/// A section may list this many markers, and one more for each byte of its body.
+/// A section may list this many markers or sites, and one more for each byte of its body.
 const FREE_ENTRIES: usize = 1 << 20;
 
 /// Where a section begins in the file.
@@ -47,6 +47,10 @@ impl Kind {
     pub const SYMBOLS: Self = Self(Self::OPTIONAL | 1);
     pub const SETTINGS: Self = Self(Self::OPTIONAL | 2);
     pub const EVIDENCE: Self = Self(Self::OPTIONAL | 3);
+    pub const OPERANDS: Self = Self(Self::OPTIONAL | 4);
+    pub const ADDRESS_INDEX: Self = Self(Self::OPTIONAL | 5);
+    pub const SUMMARY: Self = Self(Self::OPTIONAL | 6);
+    pub const WORDS: Self = Self(Self::OPTIONAL | 7);
 
     pub fn is_optional(self) -> bool {
         self.0 & Self::OPTIONAL != 0
@@ -54,13 +58,23 @@ impl Kind {
 
     /// No section's content is longer, which bounds what a hostile one can make us allocate.
     fn limit(self) -> usize {
-        if matches!(self, Self::MARKERS | Self::RUNS) { 128 << 20 } else { 1 << 30 }
+        match self {
+            Self::SUMMARY => 1 << 20,
+            Self::MARKERS | Self::RUNS => 128 << 20,
+            Self::WORDS => 512 << 20,
+            _ => 1 << 30,
+        }
     }
 
     /// How much content does not count towards the limit on expansion. The chunks of a tight loop compress to
     /// almost nothing, and since chunks are read one at a time, a fixed allowance for each does no harm.
     fn free_length(self) -> usize {
-        if matches!(self, Self::MARKERS | Self::RUNS) { 4 << 20 } else { 0 }
+        match self {
+            Self::SUMMARY => 16 << 10,
+            Self::MARKERS | Self::RUNS => 4 << 20,
+            Self::WORDS => 32 << 20,
+            _ => 0,
+        }
     }
 }
 
@@ -123,17 +137,22 @@ impl<'a> Section<'a> {
 
     /// Decompresses the section, which must be of this kind.
     pub fn content(&self, kind: Kind) -> Parsed<Vec<u8>> {
+        self.content_with_room(kind, 0)
+    }
+
+    /// As [`Self::content`], in a vector that can grow by `room` bytes without moving.
+    pub fn content_with_room(&self, kind: Kind, room: usize) -> Parsed<Vec<u8>> {
         require(self.kind == kind, "a section is of the wrong kind")?;
         let longest = kind.limit().min(kind.free_length() + LARGEST_EXPANSION * self.body.len());
         require(self.length <= longest, TOO_LONG)?;
         let mut decompressor = zstd::bulk::Decompressor::new().or(Err(ParseError::OutOfMemory))?;
-        let content = decompressor.decompress(self.body, self.length).ok();
-        Ok(content
-            .filter(|content| content.len() == self.length)
-            .ok_or("a section cannot be decompressed")?)
+        let mut content = Vec::with_capacity(self.length + room);
+        let length = decompressor.decompress_to_buffer(self.body, &mut content).ok();
+        require(length == Some(self.length), "a section cannot be decompressed")?;
+        Ok(content)
     }
 
-    /// How many markers it may list. Each takes far more memory than its shortest encoding.
+    /// How many markers or sites it may list. Each takes far more memory than its shortest encoding.
     pub fn most_entries(&self) -> usize {
         FREE_ENTRIES + self.body.len()
     }

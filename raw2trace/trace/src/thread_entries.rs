@@ -4,13 +4,15 @@
 //! it keeps indexes into that chunk where `Entries` keeps slices. What it gives borrows only from the trace, and so
 //! stays valid when the next chunk is read.
 
+use std::collections::VecDeque;
 use std::iter::FusedIterator;
 use std::ops::Range;
 
+use crate::operand::OperandTable;
 use crate::walk::SavedItems;
 use crate::{
-    Address, Chunk, ChunkInfo, Executed, Flow, Instruction, InstructionId, Item, Marker, Pass, Result,
-    ThreadId, Trace,
+    Access, Address, Chunk, ChunkInfo, Executed, Flow, Instruction, InstructionId, Item, Marker, Pass,
+    Result, Run, Step, ThreadId, Trace,
 };
 
 /// One of the things that [`Trace::entries`] gives.
@@ -21,6 +23,8 @@ pub enum ThreadEntry<'t> {
     Instruction(Executed<'t>),
     /// Something happened between two instructions.
     Marker(Marker),
+    /// The latest instruction touched memory. These come only after [`ThreadEntries::with_accesses`].
+    Access(Access),
 }
 
 /// An iterator over one thread's instructions and markers. [`Trace::entries`] makes it.
@@ -31,6 +35,7 @@ pub struct ThreadEntries<'t> {
     from: u64,
     current: Option<ChunkCursor<'t>>,
     unread: &'t [ChunkInfo],
+    wants_accesses: bool,
 }
 
 impl Trace {
@@ -49,26 +54,51 @@ impl Trace {
     ///
     /// Where the file is damaged, the iterator gives one error, as [`Trace::read`] would, and then ends.
     pub fn entries(&self, thread: ThreadId, from: u64) -> ThreadEntries<'_> {
-        ThreadEntries { trace: self, from, current: None, unread: self.chunks_from(thread, from) }
+        let unread = self.chunks_from(thread, from);
+        ThreadEntries { trace: self, from, current: None, unread, wants_accesses: false }
     }
 }
 
 impl<'t> ThreadEntries<'t> {
+    /// Makes the iterator give each instruction's memory accesses after the instruction, where the trace has them.
+    ///
+    /// # Panics
+    ///
+    /// This panics if the iterator is in the middle of a thread. Call it before the first `next`.
+    pub fn with_accesses(self) -> Self {
+        assert!(self.current.is_none(), "the iterator has begun");
+        Self { wants_accesses: true, ..self }
+    }
+
+    fn read(&self, info: &'t ChunkInfo) -> Result<ChunkCursor<'t>> {
+        let mut cursor = ChunkCursor::new(self.trace.read(info)?, self.from);
+        let mut words = Vec::new();
+        if self.wants_accesses
+            && let Some(operands) = self.trace.operands()?
+            && self.trace.read_words(&cursor.chunk, &mut words)?
+        {
+            let used = words_before(&cursor.chunk, operands, self.from);
+            cursor.accesses = Some(RestOfAccesses { operands, words, used, of_latest: VecDeque::new() });
+        }
+        Ok(cursor)
+    }
+
     /// Reads chunks until one has an entry to give.
     #[cold]
     fn next_in_later_chunk(&mut self) -> Option<Result<ThreadEntry<'t>>> {
         loop {
             // The finished chunk is freed before the next one is read.
             self.current = None;
-            let chunk = match self.trace.read(self.unread.split_off_first()?) {
-                Ok(chunk) => chunk,
+            let info = self.unread.split_off_first()?;
+            let cursor = match self.read(info) {
+                Ok(cursor) => cursor,
                 Err(error) => {
                     // To go on would hide the missing instructions from a caller that drops errors.
                     self.unread = &[];
                     return Some(Err(error));
                 }
             };
-            if let Some(entry) = self.current.insert(ChunkCursor::new(chunk, self.from)).next() {
+            if let Some(entry) = self.current.insert(cursor).next() {
                 return Some(Ok(entry));
             }
         }
@@ -98,6 +128,50 @@ struct ChunkCursor<'t> {
     block: RestOfBlock<'t>,
     /// The number of the next instruction.
     number: u64,
+    /// Present if they are wanted, and the chunk has them.
+    accesses: Option<RestOfAccesses<'t>>,
+}
+
+/// The accesses that are still to come in a chunk.
+struct RestOfAccesses<'t> {
+    operands: &'t OperandTable,
+    words: Vec<u64>,
+    /// How many words belong to the instructions so far.
+    used: usize,
+    of_latest: VecDeque<Access>,
+}
+
+impl RestOfAccesses<'_> {
+    fn retire(&mut self, id: InstructionId) {
+        let mut words = &self.words[self.used..];
+        self.of_latest.extend(self.operands.accesses(id, &mut words));
+        self.used = self.words.len() - words.len();
+    }
+}
+
+/// How many of a chunk's words belong to the instructions before this one.
+fn words_before(chunk: &Chunk, operands: &OperandTable, number: u64) -> usize {
+    let in_first = |run: &Run, mut instructions: u64| {
+        let words = |step: &Step| {
+            let ids = chunk.code.block_ids(step.block);
+            let length = instructions.min(ids.len() as u64);
+            instructions -= length;
+            operands.word_count(ids.start..ids.start + length as u32)
+        };
+        chunk.steps(run).iter().map(words).sum::<usize>()
+    };
+    let in_runs: Vec<usize> = chunk.runs.iter().map(|run| in_first(run, run.instructions)).collect();
+    let mut words = 0;
+    for item in chunk.items() {
+        let Item::Pass(Pass { run, number: first, times, .. }) = item else { continue };
+        let before = number.saturating_sub(first);
+        let turns = times.min(before / run.instructions);
+        words += turns as usize * in_runs[run.id.index()];
+        if turns < times {
+            return words + in_first(run, before % run.instructions);
+        }
+    }
+    words
 }
 
 /// What is left of the current pass, after the current block.
@@ -162,7 +236,8 @@ impl<'t> ChunkCursor<'t> {
             Some(pass) => (RestOfPass::new(&pass), pass.number),
             None => (RestOfPass::default(), from),
         };
-        let mut cursor = Self { items: items.save(), chunk, pass, block: RestOfBlock::default(), number };
+        let (items, block) = (items.save(), RestOfBlock::default());
+        let mut cursor = Self { chunk, items, pass, block, number, accesses: None };
         // Whole turns have been skipped, so less than one turn is left to skip.
         while cursor.number < from
             && let Some(mut block) = cursor.pass.next_block(&cursor.chunk)
@@ -178,6 +253,9 @@ impl<'t> ChunkCursor<'t> {
 
     #[inline]
     fn next(&mut self) -> Option<ThreadEntry<'t>> {
+        if let Some(access) = self.accesses.as_mut().and_then(|rest| rest.of_latest.pop_front()) {
+            return Some(ThreadEntry::Access(access));
+        }
         loop {
             if let Some(instruction) = self.block.instructions.split_off_first() {
                 let is_last = self.block.instructions.is_empty();
@@ -188,6 +266,9 @@ impl<'t> ChunkCursor<'t> {
                     taken: is_last && self.block.taken && instruction.flow != Flow::Next,
                     next: if is_last { self.block.next } else { Some(instruction.end()) },
                 };
+                if let Some(accesses) = &mut self.accesses {
+                    accesses.retire(executed.id);
+                }
                 self.number += 1;
                 self.block.id.0 += 1;
                 return Some(ThreadEntry::Instruction(executed));

@@ -11,6 +11,7 @@ use crate::code_table::CodeTable;
 use crate::error::{Parsed, require};
 use crate::file::{locate, read_directory};
 use crate::function_names::FunctionNames;
+use crate::operand::OperandTable;
 use crate::section::{FOOTER_LENGTH, HEADER_LENGTH, Kind, MALFORMED, Offset, Section};
 use crate::stored::{self, Directory, Index};
 use crate::symbols::Symbols;
@@ -34,6 +35,7 @@ pub struct Trace {
     symbols: Vec<Offset>,
     code: CodeTable,
     function_names: OnceLock<FunctionNames>,
+    pub(crate) operands: OnceLock<OperandTable>,
 }
 
 impl Trace {
@@ -61,7 +63,8 @@ impl Trace {
         let symbols: Vec<Offset> = offsets_of(&directory, Kind::SYMBOLS).collect();
         let (index, code) =
             read_tables(&file, &directory, symbols.len()).map_err(|error| error.in_file(&path))?;
-        Ok(Self { path, file, index, directory, symbols, code, function_names: OnceLock::new() })
+        let (function_names, operands) = Default::default();
+        Ok(Self { path, file, index, directory, symbols, code, function_names, operands })
     }
 
     /// Returns the path of the trace's file.
@@ -266,11 +269,16 @@ impl Trace {
 
     /// The value in the optional section of this kind, if the trace has one.
     pub(crate) fn optional<S: Stored>(&self, kind: Kind) -> Result<Option<S::Value>> {
-        let Some(offset) = offsets_of(&self.directory, kind).next() else { return Ok(None) };
+        let Some(offset) = self.listed(kind) else { return Ok(None) };
         self.parse(offset, |section| Ok(Some(section.value::<S>(kind)?.load())))
     }
 
-    fn parse<T>(&self, offset: Offset, parse: impl FnOnce(Section) -> Parsed<T>) -> Result<T> {
+    /// Where the directory's first section of this kind is.
+    pub(crate) fn listed(&self, kind: Kind) -> Option<Offset> {
+        offsets_of(&self.directory, kind).next()
+    }
+
+    pub(crate) fn parse<T>(&self, offset: Offset, parse: impl FnOnce(Section) -> Parsed<T>) -> Result<T> {
         Section::at(&self.file, offset).and_then(parse).map_err(|error| error.in_file(&self.path))
     }
 }
@@ -279,11 +287,14 @@ fn offsets_of(directory: &Directory, wanted: Kind) -> impl Iterator<Item = Offse
     directory.iter().filter(move |(kind, _)| *kind == wanted).map(|(_, offset)| *offset)
 }
 
-/// Reads the two sections that every trace has.
+/// Reads the index and the tables of code.
 fn read_tables(file: &[u8], directory: &Directory, symbol_sections: usize) -> Parsed<(Index, CodeTable)> {
     let section = |kind| Section::at(file, offsets_of(directory, kind).next().ok_or("a section is missing")?);
     let mut index = Index::parse(&section(Kind::INDEX)?.content(Kind::INDEX)?)?;
     index.complete(symbol_sections)?;
+    if offsets_of(directory, Kind::OPERANDS).next().is_some() {
+        index.parse_addresses(&section(Kind::ADDRESS_INDEX)?.content(Kind::ADDRESS_INDEX)?)?;
+    }
     let code = CodeTable::load(&section(Kind::CODE)?.value(Kind::CODE)?, index.modules.len())?;
     Ok((index, code))
 }

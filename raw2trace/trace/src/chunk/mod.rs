@@ -63,6 +63,18 @@ impl<'t> Chunk<'t> {
         &self.runs
     }
 
+    /// The run of each pass, in order of time.
+    #[doc(hidden)]
+    pub fn passes(&self) -> &[RunId] {
+        &self.passes
+    }
+
+    /// The passes that stand for several turns, by ascending index, with how many.
+    #[doc(hidden)]
+    pub fn repeats(&self) -> &[(u32, u64)] {
+        &self.repeats
+    }
+
     /// Returns the blocks of one of this chunk's runs.
     ///
     /// # Panics

@@ -4,6 +4,7 @@ use ptrec_raw::stored::{Stored, store_all};
 
 use super::v1;
 use crate::error::{Parsed, require};
+use crate::index::AddressSections;
 use crate::section::{MALFORMED, serialize, take_list};
 use crate::{ChunkInfo, Group, Info, Module, Thread, ThreadId};
 
@@ -41,6 +42,21 @@ impl Index {
             store_all::<v1::Group>(&self.groups),
             store_all::<v1::Module>(&self.modules),
         ))
+    }
+
+    /// The content of the section that says where each chunk's addresses are.
+    pub fn addresses_to_bytes(&self) -> std::io::Result<Vec<u8>> {
+        serialize(&self.chunks.iter().map(|chunk| chunk.addresses).collect::<Vec<_>>())
+    }
+
+    /// The reverse of [`Self::addresses_to_bytes`].
+    pub fn parse_addresses(&mut self, mut content: &[u8]) -> Parsed<()> {
+        let sections: Vec<Option<AddressSections>> = take_list(&mut content, self.chunks.len())?;
+        require(sections.len() == self.chunks.len(), BAD_INDEX)?;
+        for (chunk, sections) in self.chunks.iter_mut().zip(sections) {
+            chunk.addresses = sections;
+        }
+        Ok(())
     }
 
     /// Checks what was parsed, and works out what the file leaves implicit: ids, and the numbers of instructions.

@@ -3,6 +3,7 @@
 //! No public type is encoded directly: [`v1`] has the frozen form of each. The types that derive `Serialize` here
 //! exist only in files, and are as frozen.
 
+pub(crate) mod addresses;
 mod code;
 mod counts;
 mod index;

@@ -40,7 +40,7 @@ stored_struct! {
         end_time: Time,
         markers: Offset,
         runs: Offset,
-    } without { first_instruction }
+    } without { first_instruction, addresses }
 }
 
 stored_struct! {
@@ -258,5 +258,35 @@ stored_struct! {
         has_kernel_code: bool,
         only_syscalls: Vec<u32>,
         environment: Option<Vec<(Vec<u8>, u16)>>,
+    }
+}
+
+// Memory operands.
+
+stored_struct! {
+    MemoryOperand for crate::operand::MemoryOperand {
+        kind: AccessKind,
+        size: u32,
+        extent: Extent,
+    }
+}
+
+stored_enum! {
+    AccessKind for crate::AccessKind {
+        Read,
+        Write,
+        Prefetch,
+        Flush,
+    }
+}
+
+stored_enum! {
+    Extent for crate::operand::Extent {
+        Whole,
+        Bounded,
+        Repeated,
+        Masked { elements: u8 },
+        Packed { elements: u8 },
+        Gathered { elements: u8 },
     }
 }

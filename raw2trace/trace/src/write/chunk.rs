@@ -7,6 +7,9 @@ use std::io;
 use ptrec_raw::stored::Stored;
 use rustc_hash::FxHashMap;
 
+use super::addresses::{self, BlockOperands, ChunkAddresses, EncodedAddresses};
+use crate::addresses::sites::{Passes, Sites};
+use crate::operand::word_count;
 use crate::section::{self, Kind, Offset, serialize};
 use crate::stored::runs::{Edge, NEW_BLOCK, OLD_BLOCK_BASE, SAME_BLOCK_AS_LAST_TIME, WIDE_SELECTOR};
 use crate::stored::{self, v1};
@@ -45,6 +48,9 @@ pub struct ChunkDraft {
     pub repeats: Vec<(u32, u64)>,
     /// The markers, with positions and times that never go back. None lies inside a pass.
     pub markers: Vec<Marker>,
+    /// Its addresses. In a trace with accesses, a chunk that has instructions and lacks these must begin with
+    /// [`Gap::addresses_lost`](crate::Gap::addresses_lost).
+    pub addresses: Option<ChunkAddresses>,
 }
 
 /// A compressed chunk.
@@ -52,6 +58,7 @@ pub struct EncodedChunk {
     pub(super) info: ChunkInfo,
     pub(super) markers: Vec<u8>,
     pub(super) runs: Vec<u8>,
+    pub(super) addresses: Option<EncodedAddresses>,
     pub(super) counts: Vec<(BlockId, EdgeCounts)>,
     /// Whether its thread ends in it.
     pub(super) is_last: bool,
@@ -66,7 +73,31 @@ pub(super) struct EdgeCounts {
 
 impl ChunkDraft {
     /// Compresses it.
-    pub fn encode(self) -> io::Result<EncodedChunk> {
+    pub fn encode(mut self) -> io::Result<EncodedChunk> {
+        match self.addresses.take() {
+            Some(ChunkAddresses { words, operands }) => self.encode_with(&operands, &words),
+            None => self.encode_path(None),
+        }
+    }
+
+    /// Compresses it with these addresses in place of its own.
+    pub fn encode_with(self, operands: &BlockOperands, words: &[u64]) -> io::Result<EncodedChunk> {
+        if self.passes.is_empty() && words.is_empty() {
+            return self.encode_path(None);
+        }
+        let runs = self.run_ends.iter().enumerate().map(|(run, end)| {
+            let start = run.checked_sub(1).map_or(0, |before| self.run_ends[before]);
+            &self.steps[start as usize..*end as usize]
+        });
+        let passes = Passes { runs: &self.passes, repeats: &self.repeats };
+        let sites =
+            Sites::new(runs, passes, |block| operands.get(&block).map_or(0, |own| word_count(own)))
+                .ok_or_else(|| io::Error::other("a chunk has more addresses than the trace format allows"))?;
+        let addresses = addresses::encode(&sites, operands, words)?;
+        self.encode_path(Some(addresses))
+    }
+
+    fn encode_path(self, addresses: Option<EncodedAddresses>) -> io::Result<EncodedChunk> {
         let mut stored = stored::Runs::default();
         let (blocks, edges) = self.encode_steps(&mut stored);
         let last_edges: Vec<Edge> = self.run_ends.iter().map(|end| edges[*end as usize - 1]).collect();
@@ -95,9 +126,11 @@ impl ChunkDraft {
             // The writer fills these in, when it knows where the sections go.
             markers: Offset::default(),
             runs: Offset::default(),
+            addresses: None,
         };
         let is_last = self.markers.last().is_some_and(|it| matches!(it.kind, MarkerKind::ThreadEnd { .. }));
-        Ok(EncodedChunk { markers: encode_markers(self.markers, &info)?, info, runs, counts, is_last })
+        let markers = encode_markers(self.markers, &info)?;
+        Ok(EncodedChunk { info, markers, runs, addresses, counts, is_last })
     }
 
     /// Stores the blocks, steps and lengths of the runs. Gives the chunk's blocks, and each step's edge.

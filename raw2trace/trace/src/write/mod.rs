@@ -1,5 +1,6 @@
 //! Writes traces. This is for raw2trace and for tests, and promises no stable interface.
 
+mod addresses;
 mod chunk;
 mod code;
 pub mod plain;
@@ -7,21 +8,25 @@ pub mod plain;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
+pub use addresses::{BlockOperands, ChunkAddresses};
 use chunk::EdgeCounts;
 pub use chunk::{ChunkDraft, EncodedChunk};
 pub use code::CodeTables;
 use ptrec_raw::RecordedSettings;
 use ptrec_raw::loss::Evidence;
-use ptrec_raw::stored::Stored;
+use ptrec_raw::stored::{Stored, store_all};
 use rustc_hash::FxHashMap;
 
 pub use crate::loss::MarkerFollower;
 pub use crate::section::MAGIC;
+pub use crate::stored::addresses::MOST_WORDS_IN_CHUNK;
 
+use crate::index::AddressSections;
+use crate::operand::MemoryOperand;
 use crate::section::{self, END_MAGIC, HEADER_LENGTH, Kind, Offset, serialize};
 use crate::stored::{self, Directory, Index, v1};
 use crate::symbols::Symbols;
-use crate::{BlockId, Group, Info, Module, SymbolsId, Thread, ThreadId};
+use crate::{BlockId, Encoding, Group, Info, Module, SymbolsId, Thread, ThreadId};
 
 /// How many chunks share one table of counts.
 /// Fewer would store more counts, and more would make a report that wants part of a group walk further.
@@ -50,6 +55,8 @@ pub struct Writer<W> {
     /// How many sections of symbols it has.
     symbols: u32,
     open_groups: BTreeMap<ThreadId, OpenGroup>,
+    /// Present if the trace has accesses.
+    operands_of: Option<fn(&Encoding) -> Vec<MemoryOperand>>,
 }
 
 /// A thread's chunks that are in no group yet.
@@ -71,14 +78,24 @@ impl<W: Write> Writer<W> {
             directory: Vec::new(),
             symbols: 0,
             open_groups: BTreeMap::new(),
+            operands_of: None,
         })
+    }
+
+    /// Makes this a trace with accesses, whose instructions have these memory operands.
+    pub fn declare_accesses(&mut self, operands_of: fn(&Encoding) -> Vec<MemoryOperand>) {
+        self.operands_of = Some(operands_of);
     }
 
     /// Adds a thread's next chunk.
     pub fn append(&mut self, chunk: EncodedChunk) -> io::Result<()> {
-        let EncodedChunk { mut info, markers, runs, counts, is_last } = chunk;
+        let EncodedChunk { mut info, markers, runs, addresses, counts, is_last } = chunk;
         info.markers = self.write(&markers)?;
         info.runs = self.write(&runs)?;
+        if let Some(addresses) = addresses {
+            let (summary, words) = (self.write(&addresses.summary)?, self.write(&addresses.words)?);
+            info.addresses = Some(AddressSections { summary, words });
+        }
         let thread = info.thread;
         self.index.chunks.push(info);
         let group = self.open_groups.entry(thread).or_default();
@@ -131,7 +148,15 @@ impl<W: Write> Writer<W> {
         self.index.info = info;
         self.index.threads = threads;
         self.index.modules = modules;
-        self.add_listed(Kind::CODE, &serialize(&code.stored())?)?;
+        let code = code.stored();
+        if let Some(operands_of) = self.operands_of {
+            // The file has the encodings in an order of its own.
+            let encodings = code.encodings().or(Err(io::Error::other("the tables of code are unsound")))?;
+            let operands = encodings.iter().map(|it| store_all::<v1::MemoryOperand>(&operands_of(it)));
+            self.add_listed(Kind::OPERANDS, &serialize(&operands.collect::<Vec<_>>())?)?;
+            self.add_listed(Kind::ADDRESS_INDEX, &self.index.addresses_to_bytes()?)?;
+        }
+        self.add_listed(Kind::CODE, &serialize(&code)?)?;
         self.add_listed(Kind::INDEX, &self.index.to_bytes()?)?;
         let directory = self.write_table(Kind::DIRECTORY, &serialize(&self.directory)?)?;
         self.output.write_all(&[directory.0.to_le_bytes(), *END_MAGIC].concat())?;

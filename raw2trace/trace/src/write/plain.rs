@@ -1,7 +1,8 @@
 //! A trace as plain sections, so that tests can change its content and still pass its checksums.
 //!
-//! In this form there is no directory, and the index names each section by its number in the list, in place of its offset.
+//! In this form there is no directory, and the indexes name each section by its number in the list, not its offset.
 
+use crate::index::AddressSections;
 use crate::section::{self, END_MAGIC, FOOTER_LENGTH, HEADER_LENGTH, Kind, Offset, Section, serialize};
 use crate::stored::{Directory, Index};
 
@@ -30,13 +31,21 @@ pub fn put_together<'a>(sections: impl IntoIterator<Item = (u32, &'a [u8])>) -> 
         directory.push((kind, Offset(file.len() as u64)));
         file.extend(section::encode(kind, &[index.as_deref().unwrap_or(content)], 1).ok()?);
     }
-    directory.retain(|(kind, _)| ![Kind::MARKERS, Kind::RUNS, Kind::COUNTS].contains(kind));
+    let indexed = [Kind::MARKERS, Kind::RUNS, Kind::COUNTS, Kind::SUMMARY, Kind::WORDS];
+    directory.retain(|(kind, _)| !indexed.contains(kind));
     let footer = [(file.len() as u64).to_le_bytes(), *END_MAGIC].concat();
     Some([file, section::encode(Kind::DIRECTORY, &[&serialize(&directory).ok()?], 1).ok()?, footer].concat())
 }
 
 /// If this is an index, the same with other offsets.
 fn relocated(kind: Kind, content: &[u8], new: impl Fn(Offset) -> Option<Offset>) -> Option<Vec<u8>> {
+    if kind == Kind::ADDRESS_INDEX {
+        let mut chunks: Vec<Option<AddressSections>> = postcard::from_bytes(content).ok()?;
+        for offset in chunks.iter_mut().flatten().flat_map(|it| [&mut it.summary, &mut it.words]) {
+            *offset = new(*offset)?;
+        }
+        return serialize(&chunks).ok();
+    }
     if kind != Kind::INDEX {
         return None;
     }

@@ -5,6 +5,10 @@
 //!
 //! This module is for ptrec's own crates, and promises no stable interface.
 
+mod table;
+
+pub use table::{InstructionAccesses, OperandTable, word_count};
+
 use crate::{Access, AccessKind, Address};
 
 /// The reason of the gap at the start of a chunk whose instructions are there, and whose addresses are not.
