@@ -462,3 +462,42 @@ fn a_fragment_ends_before_what_must_be_stepped() {
     program.breakpoints.insert(Address(START + 2));
     assert_eq!(length(&program), 2);
 }
+
+/// The page shows this listing too.
+#[test]
+fn only_registers_that_cannot_be_derived_are_logged() {
+    let mut program = Program::new(&[
+        ("53", "push rbx"),
+        ("48 8b 5f 08", "mov rbx, [rdi+8]"),
+        ("48 83 c7 10", "add rdi, 0x10"),
+        ("8b 07", "mov eax, [rdi]"),
+        ("01 43 04", "add [rbx+4], eax"),
+        ("5b", "pop rbx"),
+        ("eb 40", "jmp 0x401051"),
+    ]);
+    program.logs_addresses = true;
+    let list = program.builder().straight(Address(START), |_| false).unwrap();
+    let listing = listing(&program.emit(&list));
+    let page = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/soft-engine.md");
+    let is_shown = std::fs::read_to_string(page).unwrap().contains(&format!("```text{listing}```"));
+
+    let [rsp, rdi, rbx] = [0x7000, 0x5000, 0x9000];
+    let words = list.plan.unwrap().addresses.words(7, [rsp, rdi, rbx].into_iter(), Default::default());
+    assert_eq!(words, [rsp - 8, rdi + 8, rdi + 16, rbx + 4, rbx + 4, rsp - 8]);
+    assert!(is_shown, "docs/soft-engine.md should show:{listing}");
+}
+
+#[test]
+fn a_fragment_ends_where_its_addresses_cannot_be_derived() {
+    let planned = |instructions: &[(&str, &str)]| {
+        let mut program = Program::new(instructions);
+        program.logs_addresses = true;
+        program.builder().straight(Address(START), |_| false).map_or(0, |list| list.instructions.len())
+    };
+    let (load, save) = (("8b 07", "mov eax, [rdi]"), ("0f c7 27", "xsavec [rdi]"));
+    assert_eq!(planned(&[("b8 ee000000", "mov eax, 0xee"), save]), 2);
+    assert_eq!(planned(&[load, save]), 1);
+    assert_eq!(planned(&[("f3 48 0f ae d0", "wrfsbase rax"), load]), 0);
+    // Each logs a mask and eight values of indexes, and has seventeen operations.
+    assert_eq!(planned(&[("62 f2 7d 49 90 04 0b", "vpgatherdd zmm0, k1, [rbx+zmm1]"); 10]), 7);
+}
