@@ -10,11 +10,13 @@
 //! | `convert` | runs the stages of a conversion on several threads, and writes the trace |
 //! | `guest` | loads virtual machines' code, and works out which of it ran where |
 //! | `assemble` | joins decoded paths into threads, with their events and kernel segments |
+//! | `addresses` | gives a path the addresses of its memory accesses |
 //! | `decode` | turns packets and code into the path that ran |
 //! | `source` | reads a recording, a `perf.data` or bare packets, and cuts the streams into batches |
 //! | `memory` | the code of every address space, in every generation |
 #![deny(unsafe_code)]
 
+mod addresses;
 mod assemble;
 mod command;
 mod convert;

@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod addresses;
 mod captures;
 mod documented;
 mod encoder;
@@ -20,6 +21,7 @@ mod paths;
 mod perf_file;
 mod perf_settings;
 mod recordings;
+mod scripted;
 mod setup;
 mod small_kernel;
 

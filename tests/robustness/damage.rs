@@ -11,7 +11,7 @@ use crate::{SOFT, names_in, read, sampled};
 const FLAG: &str = "--ignore-decode-failures";
 
 /// The file with a byte flipped, missing, and added at this place.
-fn damaged(file: &[u8], at: usize) -> [Vec<u8>; 3] {
+pub fn damaged(file: &[u8], at: usize) -> [Vec<u8>; 3] {
     let (before, after) = file.split_at(at);
     [&[after[0] ^ 1 << (at % 8)][..], &[], &[after[0], 0]].map(|new| [before, new, &after[1..]].concat())
 }

@@ -9,7 +9,11 @@ mod encoder;
 mod execution;
 #[path = "../converter/graph.rs"]
 mod graph;
+#[allow(dead_code, reason = "the converter's tests use the rest")]
+#[path = "../converter/scripted.rs"]
+mod scripted;
 
+mod addresses;
 mod damage;
 mod faults;
 mod foreign;

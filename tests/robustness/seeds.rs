@@ -7,8 +7,9 @@ use ptrec_raw::*;
 
 use crate::execution::Execution;
 use crate::perf_file::PerfFile;
+use crate::scripted::Scripted;
 use crate::support::Scratch;
-use crate::targets::{IMAGE_PART, LOG_PART, SEPARATOR, image_placeholder, replace, section_tag};
+use crate::targets::{IMAGE_PART, LOG_PART, SEPARATOR, STREAMS, image_placeholder, replace, section_tag};
 
 type Part = (u8, Vec<u8>);
 
@@ -47,9 +48,20 @@ fn take_apart(folder: &Path) -> Vec<u8> {
     let contents = |path| frames(&fs::read(path).unwrap()).into_iter().map(|frame| frame.1);
     let log =
         contents(folder.join("recording")).map(|it| (LOG_PART, images.iter().enumerate().fold(it, hide)));
-    let streams = files("threads").flat_map(|path| {
-        let number = path.file_stem().unwrap().to_str().unwrap().parse().unwrap();
-        contents(path).map(move |content| (number, content))
+    let streams = files("threads").flat_map(|path| -> Vec<Part> {
+        let number: u8 = path.file_stem().unwrap().to_str().unwrap().parse().unwrap();
+        if path.extension().unwrap() == "raw" {
+            return contents(path).map(|content| (number, content)).collect();
+        }
+        let file = fs::read(path).unwrap();
+        // The spans follow the frame's header and the magic number of a skippable frame, with their length first.
+        let spans = |start: usize| {
+            [&file[start + 24..][..1], &file[start + 28..][..file[start + 24].into()]].concat()
+        };
+        frames(&file)
+            .into_iter()
+            .map(|(start, body)| (STREAMS + number, [spans(start), body].concat()))
+            .collect()
     });
     join(images.iter().map(|image| (IMAGE_PART, image.clone())).chain(log).chain(streams))
 }
@@ -119,13 +131,18 @@ fn record(scratch: &Scratch) -> Vec<String> {
         let program = scratch.compile_as(&format!("{name}.elf"), source, &flags);
         scratch.trace(name, &["--engine", "soft"], &[&program]);
     }
+    let mut thread = Scripted::new(&scratch.path("addresses"));
+    thread.turns(2).psb().turns(1).pause().flush().cycle(3);
+    thread.psb().turns(2).finish();
+    drop(thread);
+    scratch.raw2trace(&["addresses"]).success();
     let hardware = (0..3).map(|seed| {
         let name = format!("hardware{seed}");
         write_hardware_recording(&scratch.path(&name), seed);
         scratch.raw2trace(&[&name, "--ignore-decode-failures"]).success();
         name
     });
-    hardware.chain(["sampler".to_owned(), "crash".to_owned()]).collect()
+    hardware.chain(["sampler", "crash", "addresses"].map(str::to_owned)).collect()
 }
 
 pub fn recording() -> Vec<Vec<u8>> {

@@ -10,6 +10,9 @@ use ptrec_raw::{ImageId, pad_for_expansion};
 pub const SEPARATOR: &[u8] = b"\xfe--\xfe";
 pub const LOG_PART: u8 = b'L';
 pub const IMAGE_PART: u8 = b'I';
+/// A recording has at most this many streams. Their parts begin with their numbers, and those of their addresses with
+/// the numbers that follow.
+pub const STREAMS: u8 = 4;
 /// An optional section's kind has its top bit set, and so has its part's first byte.
 const OPTIONAL_SECTION: u8 = 0x80;
 
@@ -73,12 +76,20 @@ pub fn frame(body: &[u8], content_length: usize) -> Vec<u8> {
     [&header, crc32fast::hash(&header).to_le_bytes().as_slice(), body].concat()
 }
 
-/// Images, and the frames of the log and of streams. A stream's parts begin with its number.
+/// The frame of a piece of addresses, from a byte with the length of its spans, those, and its body.
+fn piece_frame(part: &[u8]) -> Vec<u8> {
+    let (&length, rest) = part.split_first().unwrap_or((&0, &[]));
+    let (spans, body) = rest.split_at(rest.len().min(length.into()));
+    let skippable = [0x184d_2a50, spans.len() as u32].map(u32::to_le_bytes);
+    frame(&[skippable.as_flattened(), spans, &zstd::bulk::compress(body, -1).unwrap()].concat(), body.len())
+}
+
+/// Images, and the frames of the log, of streams and of their addresses.
 pub fn recording(input: &[u8], folder: &Path) -> Vec<CommandLine> {
     let folder = folder.join("out");
     ["code", "threads"].iter().for_each(|name| fs::create_dir_all(folder.join(name)).unwrap());
     let (mut log, mut streams, mut images) =
-        (b"PTRECRAW\x01\0\0\0".to_vec(), [const { Vec::new() }; 4], Vec::new());
+        (b"PTRECRAW\x01\0\0\0".to_vec(), [const { Vec::new() }; 2 * STREAMS as usize], Vec::new());
     let framed = |content: &[u8]| {
         let mut body = zstd::bulk::compress(content, -1).unwrap();
         pad_for_expansion(&mut body, content.len());
@@ -95,13 +106,15 @@ pub fn recording(input: &[u8], folder: &Path) -> Vec<CommandLine> {
                     |log: Vec<u8>, (index, id): (_, &Vec<u8>)| replace(&log, &image_placeholder(index), id);
                 log.extend(framed(&images.iter().enumerate().fold(content.to_vec(), name)));
             }
-            0..4 => streams[usize::from(tag)].extend(framed(content)),
+            0..STREAMS => streams[usize::from(tag)].extend(framed(content)),
+            _ if tag < 2 * STREAMS => streams[usize::from(tag)].extend(piece_frame(content)),
             _ => log.extend(content),
         }
     }
     fs::write(folder.join("recording"), log).unwrap();
-    for (id, stream) in streams.iter().enumerate().filter(|(_, stream)| !stream.is_empty()) {
-        fs::write(folder.join(format!("threads/{id}.raw")), stream).unwrap();
+    for (tag, file) in (0u8..).zip(streams).filter(|(_, file)| !file.is_empty()) {
+        let extension = if tag < STREAMS { "raw" } else { "mem" };
+        fs::write(folder.join(format!("threads/{}.{extension}", tag % STREAMS)), file).unwrap();
     }
     let convert =
         format!("raw2trace -j1 --ignore-decode-failures out --decoder {}", decoder(input.len() as u8));

@@ -5,7 +5,7 @@ use std::mem::take;
 
 use anyhow::Result;
 use ptrec_raw::{Event, Ticks, Tid};
-use ptrec_trace::write::{ChunkDraft, CodeTables};
+use ptrec_trace::write::{ChunkAddresses, ChunkDraft, CodeTables};
 use ptrec_trace::{BlockId, Gap, GapCause, ModuleId, Step, Thread, ThreadId};
 use rustc_hash::FxHashMap;
 
@@ -15,6 +15,7 @@ use super::losses::Losses;
 use super::thread::{ThreadEnvironment, ThreadInput, ThreadState};
 use super::totals::Totals;
 use super::turns::ThreadSplitter;
+use crate::addresses::{Addresses, PathPart};
 use crate::decode::{Block, DecodedPath, Note, NoteKind};
 use crate::memory::OriginId;
 use crate::source::{Batch, BatchEnd, PacketSource, Task, TaskId};
@@ -74,15 +75,22 @@ impl<'s> TraceBuilder<'s> {
         }
     }
 
-    /// Takes the next batch with its path, and gives the chunks that are complete now.
-    pub fn assemble(&mut self, batch: Batch, path: DecodedPath) -> Result<Vec<ChunkDraft>> {
-        let Some(splitter) = &mut self.splitter else {
-            let task = TaskId(batch.stream);
-            self.begin_thread(task);
-            return self.add_path(task, batch.unanchored, path, batch.end);
-        };
-        let paths = splitter.add(&batch, path);
-        self.add_split_paths(paths)
+    /// Takes the next batch with the parts of its path, and gives the chunks that are complete now.
+    pub fn assemble(&mut self, mut batch: Batch, parts: Vec<PathPart>) -> Result<Vec<ChunkDraft>> {
+        if let Some(splitter) = &mut self.splitter {
+            // A source with turns has no addresses, so its paths are in one part.
+            let paths = parts.into_iter().flat_map(|part| splitter.add(&batch, part.path)).collect();
+            return self.add_split_paths(paths);
+        }
+        let task = TaskId(batch.stream);
+        self.begin_thread(task);
+        let mut drafts = Vec::new();
+        let mut parts = parts.into_iter();
+        while let Some(part) = parts.next() {
+            let end = if parts.len() == 0 { batch.end } else { BatchEnd::Continues };
+            drafts.extend(self.add_path(task, take(&mut batch.unanchored), part, end)?);
+        }
+        Ok(drafts)
     }
 
     /// After the last batch, gives more chunks until it gives none. They come a thread at a time, to bound memory.
@@ -101,7 +109,7 @@ impl<'s> TraceBuilder<'s> {
             }
         }
         match self.open.keys().next() {
-            Some(&task) => self.add_path(task, Vec::new(), DecodedPath::default(), BatchEnd::Last),
+            Some(&task) => self.add_path(task, Vec::new(), PathPart::default(), BatchEnd::Last),
             None => Ok(self.finish_losses()),
         }
     }
@@ -126,7 +134,7 @@ impl<'s> TraceBuilder<'s> {
         }
         let mut drafts = Vec::new();
         for (task, path) in paths {
-            drafts.extend(self.add_path(task, Vec::new(), path, BatchEnd::Continues)?);
+            drafts.extend(self.add_path(task, Vec::new(), path.into(), BatchEnd::Continues)?);
         }
         Ok(drafts)
     }
@@ -150,20 +158,21 @@ impl<'s> TraceBuilder<'s> {
         &mut self,
         task: TaskId,
         unanchored: Vec<Event>,
-        path: DecodedPath,
+        part: PathPart,
         end: BatchEnd,
     ) -> Result<Vec<ChunkDraft>> {
         let Some(OpenThread { id, state }) = self.open.remove(&task) else { return Ok(Vec::new()) };
-        let mut thread = state
-            .unwrap_or_else(|| ThreadState::new(self.environment, &self.tasks[task.0], first_time(&path)));
+        let mut thread = state.unwrap_or_else(|| {
+            ThreadState::new(self.environment, &self.tasks[task.0], first_time(&part.path))
+        });
         thread.expect_events(unanchored);
-        let mut drafts = vec![self.make_chunk(id, &mut thread, path, end)?];
+        let mut drafts = vec![self.make_chunk(id, &mut thread, part, end)?];
         if end != BatchEnd::Last {
             self.open.insert(task, OpenThread { id, state: Some(thread) });
             return Ok(drafts);
         }
         while !thread.has_ended {
-            drafts.push(self.make_chunk(id, &mut thread, DecodedPath::default(), BatchEnd::Last)?);
+            drafts.push(self.make_chunk(id, &mut thread, PathPart::default(), BatchEnd::Last)?);
         }
         self.tables.threads[id.index()].name = thread.context.name;
         Ok(drafts)
@@ -173,7 +182,7 @@ impl<'s> TraceBuilder<'s> {
         &mut self,
         id: ThreadId,
         thread: &mut ThreadState<'s>,
-        mut path: DecodedPath,
+        PathPart { mut path, addresses }: PathPart,
         end: BatchEnd,
     ) -> Result<ChunkDraft> {
         let tid = self.tables.threads[id.index()].tid;
@@ -185,6 +194,12 @@ impl<'s> TraceBuilder<'s> {
             start: thread.context.clone(),
             ..ChunkDraft::default()
         };
+        if let Addresses::Lost(miscount) = &addresses {
+            if let (Some(miscount), OnFailure::Fail) = (miscount, self.on_failure) {
+                self.failures.check_miscount(tid, miscount)?;
+            }
+            thread.take(ThreadInput::AddressesLost);
+        }
         let kept = ChunkBuilder::new(thread, &path, &mut draft).build(notes)?;
         match end {
             BatchEnd::Damaged => {
@@ -201,6 +216,12 @@ impl<'s> TraceBuilder<'s> {
         }
 
         let blocks = path.blocks.iter().map(|block| self.block_id(tid, block)).collect::<Result<Vec<_>>>()?;
+        if let Addresses::Words(words) = addresses {
+            let operands =
+                path.blocks.iter().map(|block| block.operands().filter(|it| !it.is_empty()).cloned());
+            let operands = blocks.iter().zip(operands).filter_map(|(id, operands)| Some((*id, operands?)));
+            draft.addresses = Some(ChunkAddresses { words, operands: operands.collect() });
+        }
         let edges = path.runs.edges.iter();
         draft.steps =
             edges.map(|edge| Step { block: blocks[edge.block()], taken: edge.is_taken() }).collect();

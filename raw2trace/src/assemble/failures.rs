@@ -1,10 +1,11 @@
 //! What to say when decoding fails.
 
-use anyhow::{Error, Result, anyhow};
+use anyhow::{Error, Result, anyhow, ensure};
 use ptrec_cli::printable;
 use ptrec_raw::{Address, Tid};
 use ptrec_trace::GapCause;
 
+use crate::addresses::Miscount;
 use crate::decode::DecodeGap;
 use crate::memory::{Memory, OriginId};
 use crate::source::{Capabilities, PacketSource};
@@ -44,6 +45,19 @@ impl<'s> Failures<'s> {
             Some(list) => anyhow!("{failure}. {list}"),
             None => anyhow!(failure),
         })
+    }
+
+    /// Fails for a period whose addresses contradict its packets, unless lost code may be the cause.
+    pub fn check_miscount(&self, tid: Tid, miscount: &Miscount) -> Result<()> {
+        let Miscount { address, psb, needed, recorded } = miscount;
+        let from = address.map_or(String::new(), |address| format!(" from {address} on"));
+        ensure!(
+            self.capabilities.has_lost_code_records,
+            "decode failure: memory addresses contradict the packets in thread {tid}{from} (the PSB period at offset \
+             {psb} needs {needed} address words, and has {recorded}); no trace was written. \
+             Pass --ignore-decode-failures to keep those instructions without addresses and go on"
+        );
+        Ok(())
     }
 
     pub fn unknown_instruction(&self, site: FailureSite) -> Error {

@@ -3,6 +3,8 @@
 //! Each batch of packets goes through four stages: it is decoded, assembled into chunks, encoded and written. Decoding
 //! and encoding take most of the time, and run on any number of threads. Assembling and writing see the batches in
 //! order. The tables of code, modules and threads are written last, when all that ran is known.
+//!
+//! Address words are derived while decoding and compressed while encoding. The ordered stages only hand them on.
 
 mod modules;
 mod pipeline;
@@ -15,8 +17,9 @@ use indicatif::ProgressBar;
 use ptrec_trace::write::{ChunkDraft, EncodedChunk, Writer};
 
 use self::pipeline::Stages;
+use crate::addresses::{self, PathPart, WordBuffers};
 use crate::assemble::{OnFailure, Totals, TraceBuilder, TraceTables};
-use crate::decode::{BatchDecoder, DecodeInputs, DecodedPath, DecoderSettings};
+use crate::decode::{BatchDecoder, DecodeInputs, DecoderSettings};
 use crate::source::{Batch, Batches, PacketSource};
 
 const CANNOT_WRITE: &str = "cannot write the trace";
@@ -40,6 +43,7 @@ pub fn convert<W: Write + Send>(
         decoder: settings.decoder,
         builder: Mutex::new(TraceBuilder::new(source, settings.on_failure)),
         writer: Mutex::new(Writer::new(output).context(CANNOT_WRITE)?),
+        word_buffers: WordBuffers::new(settings.jobs),
         progress: ptrec_cli::progress_bar("Converting", source.stored_length()),
     };
     let outcome = pipeline::run(&conversion, Batches::new(source), settings.jobs);
@@ -67,6 +71,10 @@ fn write_tables<W: Write>(
 ) -> io::Result<Totals> {
     let TraceTables { modules, code, threads, totals } = tables;
     let modules = modules::write(&mut writer, source, &modules, &code)?;
+    if source.capabilities.has_addresses {
+        // An unknown instruction is only in chunks whose addresses count as lost.
+        writer.declare_accesses(|encoding| ptrec_x86::operands_of(encoding).unwrap_or_default().to_vec());
+    }
     writer.add_evidence(source.evidence)?;
     if let Some(settings) = &source.settings {
         writer.add_settings(settings)?;
@@ -85,13 +93,14 @@ struct Conversion<'s, W> {
     decoder: DecoderSettings,
     builder: Mutex<TraceBuilder<'s>>,
     writer: Mutex<Writer<W>>,
+    word_buffers: WordBuffers,
     progress: ProgressBar,
 }
 
 impl<'s, W: Write + Send> Stages for Conversion<'s, W> {
     type Worker = BatchDecoder<'s>;
     type Input = Batch;
-    type Decoded = (Batch, DecodedPath);
+    type Decoded = (Batch, Vec<PathPart>);
     type Assembled = Vec<ChunkDraft>;
     type Encoded = Vec<EncodedChunk>;
 
@@ -99,19 +108,30 @@ impl<'s, W: Write + Send> Stages for Conversion<'s, W> {
         BatchDecoder::new(self.inputs, self.decoder)
     }
 
-    fn decode(&self, decoder: &mut BatchDecoder<'s>, batch: Batch) -> Result<(Batch, DecodedPath)> {
+    fn decode(&self, decoder: &mut BatchDecoder<'s>, batch: Batch) -> Result<(Batch, Vec<PathPart>)> {
         let path = decoder.decode(&batch)?;
+        let parts = if self.inputs.capabilities.has_addresses {
+            addresses::attach(&batch, path, &self.word_buffers).context("cannot hold the memory addresses")?
+        } else {
+            vec![path.into()]
+        };
         self.progress.inc(batch.stored_length);
         // The packets are freed now, since the batch may have to wait for its turn.
-        Ok((Batch { bytes: Vec::new(), anchored: Vec::new(), ..batch }, path))
+        Ok((Batch { bytes: Vec::new(), anchored: Vec::new(), spans: Vec::new(), ..batch }, parts))
     }
 
-    fn assemble(&self, (batch, path): (Batch, DecodedPath)) -> Result<Vec<ChunkDraft>> {
-        self.builder.lock().unwrap_or_else(PoisonError::into_inner).assemble(batch, path)
+    fn assemble(&self, (batch, parts): (Batch, Vec<PathPart>)) -> Result<Vec<ChunkDraft>> {
+        self.builder.lock().unwrap_or_else(PoisonError::into_inner).assemble(batch, parts)
     }
 
     fn encode(&self, drafts: Vec<ChunkDraft>) -> Result<Vec<EncodedChunk>> {
-        drafts.into_iter().map(|draft| draft.encode().context(CANNOT_WRITE)).collect()
+        let encode = |mut draft: ChunkDraft| {
+            let Some(addresses) = draft.addresses.take() else { return draft.encode() };
+            let chunk = draft.encode_with(&addresses.operands, &addresses.words);
+            self.word_buffers.give_back(addresses.words);
+            chunk
+        };
+        drafts.into_iter().map(|draft| encode(draft).context(CANNOT_WRITE)).collect()
     }
 
     fn write(&self, chunks: Vec<EncodedChunk>) -> Result<()> {

@@ -1,10 +1,11 @@
 //! Reads instructions up to the next branch.
 
 use std::hash::{Hash, Hasher};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use iced_x86::{Decoder, DecoderError, DecoderOptions};
 use ptrec_raw::{Address, Generation, SpaceId};
+use ptrec_trace::operand::MemoryOperand;
 use ptrec_trace::{BlockId, Encoding, Flow, GapCause, Mode};
 use ptrec_x86::{MAX_INSTRUCTION_LENGTH, decode};
 
@@ -22,6 +23,7 @@ pub struct Block {
     pub end: Address,
     /// Its id in the trace, once it has one.
     pub id: OnceLock<BlockId>,
+    operands: OnceLock<Option<Arc<[MemoryOperand]>>>,
 }
 
 impl PartialEq for Block {
@@ -44,7 +46,14 @@ impl Hash for Block {
 impl Block {
     pub fn new(origin: OriginId, address: Address, encodings: &[Encoding]) -> Self {
         let end = address.plus(encodings.iter().map(|encoding| encoding.bytes().len() as u64).sum());
-        Self { origin, address, encodings: encodings.into(), end, id: OnceLock::new() }
+        Self {
+            origin,
+            address,
+            encodings: encodings.into(),
+            end,
+            id: OnceLock::new(),
+            operands: OnceLock::new(),
+        }
     }
 
     pub fn last(&self) -> &Encoding {
@@ -83,6 +92,18 @@ impl Block {
 
     pub fn ends_in_xbegin(&self) -> bool {
         self.last().bytes().starts_with(&[0xc7, 0xf8])
+    }
+
+    /// The memory operands of all its instructions, in order. `None` if one of them is unknown.
+    pub fn operands(&self) -> Option<&Arc<[MemoryOperand]>> {
+        let find = || {
+            let mut operands = Vec::new();
+            for encoding in &self.encodings {
+                operands.extend(ptrec_x86::operands_of(encoding)?);
+            }
+            Some(operands.into())
+        };
+        self.operands.get_or_init(find).as_ref()
     }
 
     /// Each instruction with its address.

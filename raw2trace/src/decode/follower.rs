@@ -102,6 +102,7 @@ impl<'a, 's> Follower<'a, 's> {
 
     /// Begins on a freshly scanned period, whose PSB is at this offset in the batch.
     pub fn begin_period(&mut self, offset: usize) {
+        self.path.begin_period(self.in_stream(offset));
         self.scopes.begin_period(self.scanned, self.in_stream(offset));
         self.cursor = Cursor::default();
         self.next_annotation = 0;

@@ -47,7 +47,7 @@ pub use block::Block;
 pub use cache::TABLE_LIMIT;
 pub use decoder::{BatchDecoder, DecoderKind, DecoderSettings};
 pub use inputs::DecodeInputs;
-pub use path::{DecodeGap, DecodedPath, Note, NoteKind, SharedRuns};
+pub use path::{DecodeGap, DecodedPath, Note, NoteKind, PeriodStart, SharedRuns};
 pub use probe::{Arrival, Prober};
 pub use scan::GuestContext;
 pub use synthetic::async_disable_at;

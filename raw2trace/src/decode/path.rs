@@ -5,9 +5,10 @@
 //! itself is just a list of run ids. *Notes* lie between passes, and hold all that is not an instruction.
 
 use std::mem::take;
+use std::ops::Range;
 use std::sync::Arc;
 
-use ptrec_raw::{Address, Event, Ticks};
+use ptrec_raw::{Address, Event, StreamOffset, Ticks};
 use ptrec_trace::{Flow, Gap, MachineId, RunId, Transaction};
 use rustc_hash::FxHashMap;
 
@@ -107,6 +108,14 @@ impl DecodeGap {
     }
 }
 
+/// The offset of a PSB, and how many passes and notes precede its period.
+#[derive(Clone, Copy)]
+pub struct PeriodStart {
+    pub psb: StreamOffset,
+    pub pass: usize,
+    pub note: usize,
+}
+
 /// Distinct runs, one after another.
 #[derive(Default)]
 pub struct Runs {
@@ -139,6 +148,8 @@ pub struct DecodedPath {
     pub runs: Runs,
     pub passes: Vec<RunId>,
     pub notes: Vec<Note>,
+    /// Where each PSB period begins. Only a path that comes straight from a decoder has these.
+    pub periods: Vec<PeriodStart>,
     /// Whether libipt gave up at a compressed return that only its own stack of returns gets wrong.
     pub has_stale_libipt_returns: bool,
 }
@@ -168,6 +179,32 @@ impl DecodedPath {
 
     pub fn blocks_of(&self, run: RunId) -> impl DoubleEndedIterator<Item = &Block> {
         self.runs.get(run).iter().map(|edge| &*self.blocks[edge.block()])
+    }
+
+    /// The notes that stand just before these passes.
+    pub fn notes_at(&self, passes: Range<usize>) -> &[Note] {
+        let first_at = |pass| self.notes.partition_point(|note| note.pass < pass);
+        &self.notes[first_at(passes.start)..first_at(passes.end)]
+    }
+
+    /// Cuts it into paths that end at these passes, as if batches had ended there. The last must be its own end.
+    pub fn split(mut self, ends: impl Iterator<Item = usize>) -> Vec<Self> {
+        let mut notes = take(&mut self.notes).into_iter().peekable();
+        let mut start = 0;
+        let part = |end: usize| {
+            // Of the notes at the cut, only a `Repeat` is about the next pass.
+            let is_own =
+                |note: &Note| note.pass + usize::from(matches!(note.kind, NoteKind::Repeat(_))) <= end;
+            let own = std::iter::from_fn(|| notes.next_if(is_own));
+            let mut own: Vec<Note> = own.map(|note| Note { pass: note.pass - start, ..note }).collect();
+            // An earlier `Exit` of the same pass overrides this one.
+            if let Some(next) = self.passes.get(end).and_then(|run| self.blocks_of(*run).next()) {
+                own.push(Note { pass: end - start, kind: NoteKind::Exit(Some(next.address)) });
+            }
+            let passes = std::mem::replace(&mut start, end)..end;
+            Self::new(self.passes[passes].to_vec(), own, &self.runs, &self.blocks)
+        };
+        ends.map(part).collect()
     }
 
     pub fn gaps(&self) -> impl Iterator<Item = &Gap> {
@@ -215,6 +252,7 @@ pub struct PathBuilder {
     run_ids: FxHashMap<Box<[Edge]>, RunId>,
     pub passes: Vec<RunId>,
     pub notes: Vec<Note>,
+    pub periods: Vec<PeriodStart>,
     pub has_stale_libipt_returns: bool,
     /// The run that is being gathered, with its numbers of conditional branches and of calls.
     open: Vec<Edge>,
@@ -258,6 +296,10 @@ impl PathBuilder {
         Some(run)
     }
 
+    pub fn begin_period(&mut self, psb: StreamOffset) {
+        self.periods.push(PeriodStart { psb, pass: self.passes.len(), note: self.notes.len() });
+    }
+
     pub fn note(&mut self, kind: NoteKind) {
         self.end_run();
         self.notes.push(Note { pass: self.passes.len(), kind });
@@ -283,6 +325,10 @@ impl PathBuilder {
         self.end_run();
         self.exited = 0;
         let path = DecodedPath::new(take(&mut self.passes), take(&mut self.notes), &self.runs, blocks);
-        DecodedPath { has_stale_libipt_returns: take(&mut self.has_stale_libipt_returns), ..path }
+        DecodedPath {
+            periods: take(&mut self.periods),
+            has_stale_libipt_returns: take(&mut self.has_stale_libipt_returns),
+            ..path
+        }
     }
 }

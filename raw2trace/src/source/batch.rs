@@ -8,7 +8,7 @@
 //! Where to cut depends on nothing but the stream's content, and never on the number of workers. Each batch becomes a
 //! chunk, so this is what makes the trace the same bytes for any `--jobs`. A batch ends:
 //!
-//! - at the first PSB after it has reached its length, or its share of events;
+//! - at the first PSB after it has reached its length, or its share of events or of address words;
 //! - where an event says that packets were lost, since the bytes before may end in mid-packet;
 //! - where the stream is damaged, or ends.
 //!
@@ -22,6 +22,7 @@ use anyhow::Result;
 use ptrec_raw::packet::{PSB, Packet, PacketError, PacketReader, find_psb};
 use ptrec_raw::{Event, EventKind, GapCause, Generation, SpaceId, StreamOffset, Ticks};
 
+use super::addresses::{SpanCutter, StoredSpan};
 use super::capabilities::Capabilities;
 use super::packet_clock::PacketClock;
 use super::packet_source::PacketSource;
@@ -61,6 +62,8 @@ pub struct Batch {
     pub anchored: Vec<Event>,
     /// Events without an anchor. They may belong to a later batch, but to no earlier one.
     pub unanchored: Vec<Event>,
+    /// The address words of its periods.
+    pub spans: Vec<StoredSpan>,
     pub end: BatchEnd,
     /// Its share of the stream's stored length, for progress bars.
     pub stored_length: u64,
@@ -95,6 +98,7 @@ pub enum BatchEnd {
 pub struct Batches<'s> {
     source: &'s PacketSource,
     by_time: bool,
+    with_addresses: bool,
     unopened: Range<usize>,
     /// The next batch of each open stream.
     ready: BTreeMap<(Ticks, usize), (Batch, BatchCutter)>,
@@ -105,14 +109,15 @@ pub struct Batches<'s> {
 impl<'s> Batches<'s> {
     /// In the order that assembling needs: by time if the source has turns, since a thread then moves between streams.
     pub fn new(source: &'s PacketSource) -> Self {
-        Self { by_time: source.capabilities.has_turns, ..Self::by_stream(source) }
+        Self { by_time: source.capabilities.has_turns, with_addresses: true, ..Self::by_stream(source) }
     }
 
-    /// One stream after another.
+    /// One stream after another, without addresses.
     pub fn by_stream(source: &'s PacketSource) -> Self {
         Self {
             source,
             by_time: false,
+            with_addresses: false,
             unopened: 0..source.streams.len(),
             ready: BTreeMap::new(),
             current: None,
@@ -144,7 +149,13 @@ impl<'s> Batches<'s> {
         while (self.by_time || self.ready.is_empty())
             && let Some(stream) = self.unopened.next()
         {
-            self.prepare(Ticks(0), BatchCutter::new(self.source, stream, self.batch_length())?)?;
+            let mut cutter = BatchCutter::new(self.source, stream, self.batch_length())?;
+            if self.with_addresses
+                && let Some(open) = &self.source.streams[stream].open_addresses
+            {
+                cutter.spans = Some(SpanCutter::new(open()?));
+            }
+            self.prepare(Ticks(0), cutter)?;
         }
         let Some((_, (batch, cutter))) = self.ready.pop_first() else { return Ok(None) };
         self.current = (batch.end != BatchEnd::Last).then_some((batch.time, cutter));
@@ -195,6 +206,7 @@ struct BatchCutter {
     /// The length from which a batch is full.
     full_length: usize,
     reader: StreamReader,
+    spans: Option<SpanCutter>,
     /// What has been read and is in no batch yet, and its offset in the stream.
     bytes: Vec<u8>,
     offset: StreamOffset,
@@ -218,6 +230,7 @@ impl BatchCutter {
             capabilities: source.capabilities,
             full_length,
             reader: (source.streams[stream].open)()?,
+            spans: None,
             bytes: Vec::new(),
             offset: StreamOffset(0),
             searched: 0,
@@ -231,10 +244,19 @@ impl BatchCutter {
     }
 
     fn next(&mut self) -> Result<Batch> {
+        let words_full_at = self.spans.as_mut().map_or(Ok(None), |spans| spans.full_at(self.offset))?;
+        let mut batch = self.cut_packets(words_full_at)?;
+        if let Some(spans) = &mut self.spans {
+            batch.spans = spans.take(StreamOffset(batch.offset.0.saturating_add(batch.length as u64)))?;
+        }
+        Ok(batch)
+    }
+
+    fn cut_packets(&mut self, words_full_at: Option<StreamOffset>) -> Result<Batch> {
         loop {
             let loss =
                 self.losses.front().map(|loss| self.index_of(*loss)).filter(|at| *at <= self.bytes.len());
-            if let Some(psb_plus) = self.find_cut(loss.unwrap_or(self.bytes.len())) {
+            if let Some(psb_plus) = self.find_cut(loss.unwrap_or(self.bytes.len()), words_full_at) {
                 return Ok(self.cut(psb_plus, BatchEnd::Continues));
             }
             if let Some(loss) = loss {
@@ -295,10 +317,11 @@ impl BatchCutter {
     }
 
     /// The first PSB+ in `bytes[..limit]` at which a full batch can end.
-    fn find_cut(&mut self, limit: usize) -> Option<Range<usize>> {
+    fn find_cut(&mut self, limit: usize, words_full_at: Option<StreamOffset>) -> Option<Range<usize>> {
         let events_full_at = self.anchored.get(BATCH_EVENTS).and_then(|event| event.anchor);
-        let full = events_full_at
-            .map_or(self.full_length, |anchor| self.index_of(anchor).clamp(1, self.full_length));
+        let full_at = events_full_at.into_iter().chain(words_full_at).min();
+        let full =
+            full_at.map_or(self.full_length, |offset| self.index_of(offset).clamp(1, self.full_length));
         let bytes = &self.bytes[..limit];
         loop {
             let from = full.max(self.searched);
@@ -357,6 +380,7 @@ impl BatchCutter {
             generation,
             anchored,
             unanchored: std::mem::take(&mut self.unanchored),
+            spans: Vec::new(),
             end,
             stored_length: std::mem::take(&mut self.stored_length),
         }

@@ -43,6 +43,8 @@ pub struct Capabilities {
     /// A stream's turns say whose its packets are at each time. Otherwise stream `n` is all of task `n`.
     pub has_turns: bool,
     pub filtering: Filtering,
+    /// Each stream has the addresses of its memory accesses.
+    pub has_addresses: bool,
 
     // The code.
     /// Records that describe code were lost. A failure to decode is then a gap, and no error.
@@ -83,6 +85,7 @@ impl Capabilities {
         names_stream_owners: true,
         has_turns: false,
         filtering: Filtering::Off,
+        has_addresses: false,
         has_lost_code_records: false,
         needs_outside_binaries: false,
     };
@@ -108,6 +111,8 @@ impl Capabilities {
             records_signals: log.is_supervised,
             has_turns: !log.is_supervised,
             filtering: Filtering::known(header.is_filtered),
+            // Words are counted off by one thread's instructions, of which none may be left out afterwards.
+            has_addresses: header.has_addresses && header.hardware.is_none() && log.is_supervised,
             has_lost_code_records: log.is_damaged,
             ..packets
         }

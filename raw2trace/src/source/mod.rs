@@ -4,6 +4,7 @@
 //! opened as a [`PacketSource`]. Later stages never ask which kind they have. Where the kinds differ, a stage tests one
 //! of the source's [`Capabilities`], which say what its packets and events can be relied on for.
 
+mod addresses;
 mod batch;
 mod capabilities;
 mod packet_clock;
@@ -19,6 +20,7 @@ pub mod perf;
 pub mod recording;
 pub mod rtit_ctl;
 
+pub use addresses::StoredSpan;
 pub use batch::{Batch, BatchEnd, Batches};
 pub use capabilities::{Capabilities, Filtering};
 pub use packet_clock::PacketClock;

@@ -89,7 +89,12 @@ fn read_log(
         match record {
             Record::Clock { ticks, unix_nanos } => readings.push((ticks, Time(unix_nanos))),
             Record::Stream { id, pid, tid, name, time } => {
-                source.streams.push(files.stream(id, StreamOwner::Thread(pid, tid))?);
+                let mut stream = files.stream(id, StreamOwner::Thread(pid, tid))?;
+                if source.capabilities.has_addresses {
+                    let recording = Arc::clone(&files.recording);
+                    stream.open_addresses = Some(Box::new(move || Ok(recording.addresses(id)?)));
+                }
+                source.streams.push(stream);
                 source.tasks.push(Task { pid, tid, name, ..Task::default() });
                 content.stream_starts.push(time);
             }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use anyhow::Result;
-use ptrec_raw::{Pid, SpaceId, StreamOffset, StreamSlice, Ticks, Tid};
+use ptrec_raw::{AddressFile, Pid, SpaceId, StreamOffset, StreamSlice, Ticks, Tid};
 use ptrec_trace::MachineId;
 
 use super::task::Turn;
@@ -16,6 +16,8 @@ pub struct PacketStream {
     pub owner: StreamOwner,
     /// Starts to read it from the beginning. Some conversions read a stream more than once.
     pub open: Box<dyn Fn() -> Result<StreamReader> + Send + Sync>,
+    /// Starts to read the addresses of its memory accesses, if they were recorded.
+    pub open_addresses: Option<Box<dyn Fn() -> Result<AddressFile> + Send + Sync>>,
     /// Its size as it is stored, which may be compressed.
     pub stored_length: u64,
     /// Whose its packets are, in order of time. If the source has turns, every stream has at least one.
@@ -30,7 +32,14 @@ impl PacketStream {
         stored_length: u64,
         open: impl Fn() -> Result<StreamReader> + Send + Sync + 'static,
     ) -> Self {
-        Self { owner, open: Box::new(open), stored_length, turns: Vec::new(), machine_changes: Vec::new() }
+        Self {
+            owner,
+            open: Box::new(open),
+            open_addresses: None,
+            stored_length,
+            turns: Vec::new(),
+            machine_changes: Vec::new(),
+        }
     }
 
     /// The index of the turn in which a time lies.

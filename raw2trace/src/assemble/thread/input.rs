@@ -47,6 +47,8 @@ pub enum ThreadInput<'a> {
     Transaction(Transaction),
     PtWrite(u64),
     Gap(Gap),
+    /// The rest of this chunk lacks the addresses of its memory accesses. Its path is known.
+    AddressesLost,
     /// The thread has no more instructions. This must be repeated, once for each chunk, until it `has_ended`.
     End,
 }
@@ -87,6 +89,7 @@ impl ThreadState<'_> {
             ThreadInput::Transaction(step) => self.mark(MarkerKind::Transaction(step)),
             ThreadInput::PtWrite(value) => self.mark(MarkerKind::PtWrite(value)),
             ThreadInput::Gap(gap) => self.gap(gap),
+            ThreadInput::AddressesLost => self.mark(MarkerKind::Gap(Gap::addresses_lost())),
             ThreadInput::End => self.end_some(),
         }
     }

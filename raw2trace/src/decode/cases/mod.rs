@@ -118,6 +118,7 @@ impl<'a> Case<'a> {
             generation: (SpaceId(0), Generation(0)),
             anchored: Vec::new(),
             unanchored: Vec::new(),
+            spans: Vec::new(),
             end: BatchEnd::Last,
             stored_length: 0,
         }
