@@ -15,7 +15,7 @@ use crate::output::{Format, Report};
 use crate::reports::interface::{CommonOptions, Reads, ReportKind, Reporter, WrongUsage};
 use crate::reports::{
     branches, calls, check, coverage, crash, diff, events, gaps, grep, html, isa, latency, opcode_mix,
-    outdated, profile, summary, syscall_mix, view,
+    outdated, profile, simulate, summary, syscall_mix, view,
 };
 use crate::{Selection, export};
 
@@ -45,6 +45,8 @@ pub enum Command {
     Isa(Request<isa::Options>),
     /// Instructions and time per function; with --function, its callers and callees
     Profile(Request<profile::Options>),
+    /// Cache misses and mispredicted branches on a model, per function or line
+    Simulate(Request<simulate::Options>),
     /// The indented call trace
     Calls(Request<calls::Options>),
     /// How long a function's calls took, and how the slowest differ from the median
@@ -184,6 +186,7 @@ pub fn run(command: &Command) -> Result<bool> {
         Command::Check(request) => request.run(),
         Command::Isa(request) => request.run(),
         Command::Profile(request) => request.run(),
+        Command::Simulate(request) => request.run(),
         Command::Calls(request) => request.run(),
         Command::Latency(request) => request.run(),
         Command::Crash(request) => request.run(),

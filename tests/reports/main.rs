@@ -19,6 +19,8 @@ mod parts;
 mod perf_export;
 mod questions;
 mod resources;
+mod simulate;
+mod simulated_costs;
 mod stacks;
 mod symbols;
 mod synthetic;

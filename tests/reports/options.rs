@@ -158,6 +158,8 @@ fn example(option: &str) -> (&'static str, String) {
         "callees" => return ("--function work --function guest_main", "--callees".to_owned()),
         "no-recorder" | "placeholder-data" | "runs" => "",
         "min" => "10",
+        "simulate" => "",
+        "I1" | "D1" | "LL" => "1K,2,64",
         "format-version" => "4",
         "trace-id" => "named",
         new => panic!("give --{new} an example here"),

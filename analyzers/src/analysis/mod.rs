@@ -5,6 +5,7 @@ pub(crate) mod calls;
 pub(crate) mod coverage;
 pub(crate) mod marker_text;
 mod meter;
+pub(crate) mod model;
 pub(crate) mod profile;
 mod recorder_share;
 pub(crate) mod syscalls;

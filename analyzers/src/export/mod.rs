@@ -25,6 +25,7 @@ use clap::{Args, ValueEnum};
 
 use crate::Selection;
 use crate::analysis::calls::Minimum;
+use crate::analysis::model::CacheOptions;
 use crate::output::{Report, ensure_not_the_trace, write_file};
 use crate::reports::interface::{CommonOptions, Reads, ReportKind, Reporter, Writes};
 
@@ -43,6 +44,11 @@ pub struct Options {
     /// perfetto: leave out calls of fewer instructions, or shorter, than this
     #[arg(long, value_name = "COUNT|TIME", value_parser = Minimum::parse)]
     min: Option<Minimum>,
+    /// callgrind: add the events of `simulate`, as is done anyway if the trace has data addresses
+    #[arg(long)]
+    simulate: bool,
+    #[command(flatten)]
+    caches: CacheOptions,
     /// drmemtrace: add a made-up data record for each memory operand, for simulators that expect one
     #[arg(long)]
     placeholder_data: bool,
@@ -104,6 +110,10 @@ impl Options {
             !has_drmemtrace_options || self.to == ExportFormat::Drmemtrace,
             "--placeholder-data and --format-version are only for --to drmemtrace"
         );
+        ensure!(
+            !(self.simulate || self.caches.is_given()) || self.to == ExportFormat::Callgrind,
+            "--simulate, --I1, --D1 and --LL are only for --to callgrind"
+        );
         let has_parquet_options = self.trace_id.is_some() || self.runs;
         ensure!(
             !has_parquet_options || self.to == ExportFormat::Parquet,
@@ -119,7 +129,7 @@ fn write(selection: &Selection, options: &Options) -> Result<Report> {
     ensure_not_the_trace(selection.trace(), output)?;
     let mut notes = Vec::new();
     match options.to {
-        ExportFormat::Callgrind => write_file(output, |out| callgrind::write(selection, out))?,
+        ExportFormat::Callgrind => notes.extend(callgrind::write(selection, options)?),
         ExportFormat::Champsim => champsim::write(selection, output)?,
         ExportFormat::Folded => write_file(output, |out| folded::write(selection, out))?,
         ExportFormat::Lcov => notes.extend(lcov::write(selection, output)?),

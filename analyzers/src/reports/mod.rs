@@ -19,6 +19,7 @@ pub mod isa;
 pub mod latency;
 pub mod opcode_mix;
 pub mod profile;
+pub mod simulate;
 pub mod summary;
 pub mod syscall_mix;
 pub mod view;

@@ -1,4 +1,4 @@
-//! A saved baseline: the output of `profile --format json`.
+//! A saved baseline: the output of `profile` or `simulate` with `--format json`.
 //!
 //! Every release must read what earlier ones saved, so each field beyond the rows' names and counts is optional.
 
@@ -17,6 +17,7 @@ use super::Options;
 use super::conditions::{Conditions, Platform};
 use super::row_filter::RowFilter;
 use super::run::RunProfile;
+use crate::analysis::model::{Metric, Model};
 use crate::output::Report;
 use crate::reports::gate::Losses;
 use crate::reports::outdated;
@@ -24,7 +25,7 @@ use crate::selectors::{GivenSelector, SelectorFlag, given};
 use crate::{Selection, Selectors};
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
-const HOW_TO_SAVE: &str = "`ptreport profile --format json`";
+const HOW_TO_SAVE: &str = "`ptreport profile --format json` or `ptreport simulate --format json`";
 
 /// Adds to a profile what a later `diff` must know of how it was made.
 pub fn add_baseline_fields(profile: &mut Report, trace: &Trace, selectors: &Selectors) -> Result<()> {
@@ -53,6 +54,8 @@ pub struct Baseline {
     run: Option<Conditions>,
     /// The first release did not save them.
     selectors: Option<BTreeSet<GivenSelector>>,
+    /// Only `simulate` saves it.
+    pub model: Option<Model>,
 }
 
 #[derive(Deserialize)]
@@ -60,10 +63,19 @@ struct SavedRow {
     function: String,
     #[serde(default)]
     module: String,
-    #[serde(rename = "self")]
-    count: u64,
     #[serde(default)]
     kernel: bool,
+    /// A profile's rows have this, and a simulation's the rest.
+    #[serde(rename = "self")]
+    own: Option<u64>,
+    instructions: Option<u64>,
+    reads: Option<u64>,
+    writes: Option<u64>,
+    i1_misses: Option<u64>,
+    d1_misses: Option<u64>,
+    ll_misses: Option<u64>,
+    mispredicts: Option<u64>,
+    cycles: Option<u64>,
 }
 
 impl Baseline {
@@ -88,11 +100,31 @@ impl Baseline {
         let baseline: Self = serde_json::from_reader(json)
             .with_context(|| format!("{name} is neither a trace nor the whole output of {HOW_TO_SAVE}"))?;
 
+        let counts = baseline
+            .counts(Metric::Instructions)
+            .with_context(|| format!("{name} is neither a trace nor the whole output of {HOW_TO_SAVE}"))?;
         // The sum must fit an `i64`, because changes are signed.
-        let sum = baseline.rows.iter().try_fold(0i64, |sum, row| sum.checked_add_unsigned(row.count));
+        let sum = counts.into_iter().try_fold(0i64, i64::checked_add_unsigned);
         let is_whole = sum.is_some_and(|sum| baseline.instructions.is_none_or(|total| total == sum as u64));
         ensure!(is_whole, "the rows of {name} do not add up to its total; save it without --top");
         Ok(Some(baseline))
+    }
+
+    /// A column, row by row.
+    fn counts(&self, metric: Metric) -> Result<Vec<u64>> {
+        let count = |row: &SavedRow| match metric {
+            Metric::Instructions if self.model.is_none() => row.own,
+            Metric::Instructions => row.instructions,
+            Metric::Reads => row.reads,
+            Metric::Writes => row.writes,
+            Metric::I1Misses => row.i1_misses,
+            Metric::D1Misses => row.d1_misses,
+            Metric::LlMisses => row.ll_misses,
+            Metric::Mispredicts => row.mispredicts,
+            Metric::Cycles => row.cycles,
+        };
+        let counts = self.rows.iter().map(count).collect::<Option<_>>();
+        counts.with_context(|| format!("a row lacks its {}", metric.key()))
     }
 
     /// The selectors that it was saved with, as far as it says.
@@ -109,7 +141,9 @@ impl Baseline {
         selectors: &Selectors,
         selection: &Selection,
         options: &Options,
+        metric: Metric,
     ) -> Result<RunProfile> {
+        let counts = self.counts(Metric::Instructions)?.into_iter().zip(self.counts(metric)?);
         let given = given::list(selectors);
         let saved = match &self.selectors {
             None if options.assume_same_selectors => given.clone(),
@@ -149,8 +183,10 @@ impl Baseline {
             conditions: self.run,
             ..RunProfile::default()
         };
-        for row in self.rows.iter().filter(|row| filter.accepts(&row.function, &row.module, row.kernel)) {
-            run.add(&row.function, row.kernel, row.count);
+        for (row, (instructions, count)) in self.rows.iter().zip(counts) {
+            if filter.accepts(&row.function, &row.module, row.kernel) {
+                run.add(&row.function, row.kernel, instructions, count);
+            }
         }
         Ok(run)
     }

@@ -1,4 +1,4 @@
-//! Instructions per function, between two runs, and the gate on their growth.
+//! Instructions per function, or another column of `simulate`, between two runs, and the gate on their growth.
 //!
 //! Each side becomes a `RunProfile`: from a trace, or for the earlier run from a saved `baseline`. Functions are
 //! matched by name, since addresses change with every build. `verdict` has the gate's rules, and `conditions` what they
@@ -8,6 +8,7 @@
 
 mod baseline;
 mod conditions;
+mod measure;
 mod row_filter;
 mod run;
 mod verdict;
@@ -25,11 +26,13 @@ use serde_json::json;
 use super::gate::{Allowances, GATE};
 use super::interface::{CommonOptions, ReportKind, Reporter};
 use crate::analysis::RecorderShare;
+use crate::analysis::model::{CacheOptions, Metric};
 use crate::output::{Column, Format, Report, Table, counted};
 use crate::selectors::{GivenSelector, given};
 use crate::{Selection, Selectors};
 use baseline::Baseline;
 pub(super) use baseline::add_baseline_fields;
+use measure::Measure;
 use run::{FunctionKey, RunProfile};
 use verdict::MaxIncrease;
 
@@ -40,12 +43,17 @@ const MOST_VARIABLES: usize = 30;
 #[group(skip)]
 #[command(group = ArgGroup::new(GATE).arg("max_increase"))]
 pub struct Options {
-    /// The earlier run: a folder, a trace, or the output of `ptreport profile --format json`
+    /// The earlier run: a folder, a trace, or what `profile` or `simulate` printed with --format json
     before: PathBuf,
-    /// Fail if user instructions grew by more than this share or count, such as 2% or 10k
+    /// Compare this column of `simulate` [default: instructions]
+    #[arg(long, alias = "metric", value_enum, value_name = "COLUMN", ignore_case = true)]
+    column: Option<Metric>,
+    #[command(flatten)]
+    caches: CacheOptions,
+    /// Fail if the user code's total grew by more than this share or count, such as 2% or 10k
     #[arg(long, value_name = "PERCENT%|COUNT", value_parser = MaxIncrease::parse)]
     max_increase: Option<MaxIncrease>,
-    /// Ignore growth by fewer instructions than this, such as 10k
+    /// Ignore growth by less than this, such as 10k
     #[arg(long, value_name = "COUNT", value_parser = parse_count, requires = GATE)]
     min_increase: Option<u64>,
     /// Apply --max-increase to each function, and not to the total
@@ -77,7 +85,7 @@ impl Options {
     }
 }
 
-/// Instructions in the two runs.
+/// A count in the two runs.
 #[derive(Clone, Copy, Default)]
 struct BeforeAfter {
     before: u64,
@@ -110,12 +118,13 @@ struct Comparison<'a> {
     /// Those that hold for both runs.
     selectors: BTreeSet<GivenSelector>,
     rows: BTreeMap<&'a FunctionKey, BeforeAfter>,
-    /// Of user instructions.
+    measure: Measure,
+    /// Of user code.
     totals: BeforeAfter,
 }
 
 impl<'a> Comparison<'a> {
-    fn new(before: &'a RunProfile, after: &'a RunProfile, selectors: &Selectors) -> Self {
+    fn new(before: &'a RunProfile, after: &'a RunProfile, selectors: &Selectors, measure: Measure) -> Self {
         let mut rows = BTreeMap::<&FunctionKey, BeforeAfter>::new();
         for (key, &count) in &before.functions {
             rows.entry(key).or_default().before = count;
@@ -123,8 +132,8 @@ impl<'a> Comparison<'a> {
         for (key, &count) in &after.functions {
             rows.entry(key).or_default().after = count;
         }
-        let totals = BeforeAfter { before: before.user_instructions(), after: after.user_instructions() };
-        Self { before, after, selectors: given::list(selectors), rows, totals }
+        let totals = BeforeAfter { before: before.user_total(), after: after.user_total() };
+        Self { before, after, selectors: given::list(selectors), rows, measure, totals }
     }
 
     fn table(&self, format: Format) -> Table {
@@ -150,12 +159,14 @@ fn report(selection: &Selection, options: &Options, selectors: &Selectors, forma
     let in_earlier_run = || format!("in {}", options.before.display());
     let Some(baseline) = Baseline::read(&options.before)? else {
         let trace = Trace::open(&options.before)?;
-        let before = RunProfile::of(&Selection::new(&trace, selectors).with_context(in_earlier_run)?)?;
-        return compare(&before, selection, selectors, options, format);
+        let measure = Measure::of_traces(options, &trace, selection.trace())?;
+        let earlier = Selection::new(&trace, selectors).with_context(in_earlier_run)?;
+        return compare(&RunProfile::of(&earlier, measure)?, selection, selectors, options, measure, format);
     };
+    let measure = Measure::with_baseline(options, baseline.model, selection.trace())?;
     let compare_with_baseline = |baseline: Baseline, selection: &Selection, selectors: &Selectors| {
-        let before = baseline.into_run(selectors, selection, options);
-        compare(&before.with_context(in_earlier_run)?, selection, selectors, options, format)
+        let before = baseline.into_run(selectors, selection, options, measure.metric);
+        compare(&before.with_context(in_earlier_run)?, selection, selectors, options, measure, format)
     };
     let saved = baseline.selectors();
     if saved.is_empty() || !given::list(selectors).is_empty() {
@@ -175,13 +186,16 @@ fn compare(
     selection: &Selection,
     selectors: &Selectors,
     options: &Options,
+    measure: Measure,
     format: Format,
 ) -> Result<Report> {
-    let after = &RunProfile::of(selection)?;
-    let comparison = Comparison::new(before, after, selectors);
+    let after = &RunProfile::of(selection, measure)?;
+    let comparison = Comparison::new(before, after, selectors, measure);
     let conditions = before.conditions.as_ref().zip(after.conditions.as_ref());
     let variables = conditions.and_then(|(earlier, later)| earlier.differing_variables(later));
     let mut report = Report::new(json!({
+        "column": measure.metric.key(),
+        "model": measure.model,
         "before": comparison.totals.before,
         "after": comparison.totals.after,
         "gaps": before.losses.gaps.saturating_add(after.losses.gaps),
@@ -189,7 +203,7 @@ fn compare(
         "selectors": comparison.selectors,
         "differing_variables": variables,
     }));
-    report.heading.push(format!("User instructions went {}", comparison.totals));
+    report.heading.push(format!("User {} went {}", measure.metric.title(), comparison.totals));
     report.recorder = Some(RecorderShare::of(selection)?);
     report.notes = warnings(&comparison, options);
 
@@ -202,6 +216,8 @@ fn compare(
             .notes
             .extend(influences.iter().map(|it| format!("warning: {it}; that alone can change the counts")));
     }
+
+    report.remarks.extend(measure.remark());
 
     if let Some(most) = options.max_increase {
         report.failures = verdict::growth(&comparison, most, options);
@@ -262,5 +278,8 @@ fn warnings(comparison: &Comparison, options: &Options) -> Vec<String> {
         warnings.push(format!("the earlier run has {}", counted(earlier_gaps, "gap")));
     }
     warnings.extend(before.losses.outdated.clone().filter(|_| !options.is_gate()));
-    warnings.iter().map(|warning| format!("warning: {warning}")).collect()
+    let is_allowed = !options.is_gate() || options.allowances.allow_gaps;
+    warnings.extend(comparison.measure.shortfall().filter(|_| is_allowed).map(str::to_owned));
+    let idle_caches = comparison.measure.model.and_then(|model| options.caches.warning(model.has_addresses));
+    warnings.iter().map(|warning| format!("warning: {warning}")).chain(idle_caches).collect()
 }

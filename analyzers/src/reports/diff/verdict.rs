@@ -1,7 +1,7 @@
 //! Whether the later run passes the gate.
 //!
-//! The gate judges user instructions only. Those repeat from run to run, while the kernel's depend on interrupts and on
-//! the state of its caches.
+//! The gate judges user code only. Its instructions repeat from run to run, while the kernel's depend on interrupts and
+//! on the state of its caches.
 //!
 //! It fails for two kinds of reason. `growth` is what the user asked about. `lack_of_evidence` covers the ways in which
 //! the counts could look good while the program got worse: the later run crashed early, lost instructions, was recorded
@@ -16,6 +16,7 @@ use ptrec_cli::parse_count;
 
 use super::run::RunProfile;
 use super::{BeforeAfter, Comparison, Options};
+use crate::analysis::model::Metric;
 use crate::output::counted;
 use crate::selectors::SelectorFlag;
 
@@ -28,7 +29,7 @@ const CUTTING_SELECTORS: [SelectorFlag; 4] =
 #[derive(Clone, Copy)]
 pub enum MaxIncrease {
     Percent(f64),
-    Instructions(u64),
+    Count(u64),
 }
 
 impl MaxIncrease {
@@ -37,7 +38,7 @@ impl MaxIncrease {
             Some(number) => {
                 number.trim().parse().ok().filter(|it: &f64| it.is_finite() && *it >= 0.0).map(Self::Percent)
             }
-            None => parse_count(text).ok().map(Self::Instructions),
+            None => parse_count(text).ok().map(Self::Count),
         };
         parsed.ok_or_else(|| "expected a share or a count, such as 2%, 0.5% or 10k".to_owned())
     }
@@ -45,18 +46,23 @@ impl MaxIncrease {
     fn is_exceeded(self, counts: BeforeAfter) -> bool {
         match self {
             Self::Percent(percent) => 100.0 * counts.increase() as f64 > percent * counts.before as f64,
-            Self::Instructions(count) => counts.increase() > count,
+            Self::Count(count) => counts.increase() > count,
         }
     }
 }
 
 /// The failures for what grew too much.
 pub fn growth(comparison: &Comparison, most: MaxIncrease, options: &Options) -> Vec<String> {
-    let mut judged: Vec<(&str, BeforeAfter)> = if options.per_function {
+    let metric = comparison.measure.metric;
+    let subject = |function: &str| match metric {
+        Metric::Instructions => function.to_owned(),
+        _ => format!("the {} of {function}", metric.title()),
+    };
+    let mut judged: Vec<(String, BeforeAfter)> = if options.per_function {
         let user_rows = comparison.rows.iter().filter(|(key, _)| !key.is_kernel);
-        user_rows.map(|(key, counts)| (key.name.as_str(), *counts)).collect()
+        user_rows.map(|(key, counts)| (subject(&key.name), *counts)).collect()
     } else {
-        vec![("user instructions", comparison.totals)]
+        vec![(format!("user {}", metric.title()), comparison.totals)]
     };
     let floor = options.min_increase.unwrap_or(0);
     judged.retain(|(_, counts)| most.is_exceeded(*counts) && counts.increase() >= floor);
@@ -75,10 +81,12 @@ pub fn growth(comparison: &Comparison, most: MaxIncrease, options: &Options) -> 
 
 /// The failures that stand even if nothing grew, because the counts prove nothing.
 pub fn lack_of_evidence(comparison: &Comparison, options: &Options) -> Vec<String> {
-    let Comparison { before, after, totals, .. } = comparison;
+    let Comparison { before, after, measure, .. } = comparison;
     let allowances = &options.allowances;
     let mut failures = allowances.judge_losses(&[&before.losses, &after.losses]);
-    let empty_side = match (totals.before, totals.after) {
+    let shortfall = measure.shortfall().filter(|_| !allowances.allow_gaps);
+    failures.extend(shortfall.map(|why| format!("failed: {why}; --allow-gaps judges the rest")));
+    let empty_side = match (before.user_instructions, after.user_instructions) {
         (0, 0) => Some("either run"),
         (0, _) => Some("the earlier run"),
         (_, 0) => Some("the later run"),
@@ -141,7 +149,7 @@ pub fn commands_differ(before: &RunProfile, after: &RunProfile) -> bool {
 
 /// Why growth would not show in the counts, even of runs that were recorded alike.
 fn hidden_growth(comparison: &Comparison) -> Vec<String> {
-    let Comparison { before, after, totals, selectors, .. } = comparison;
+    let Comparison { before, after, selectors, .. } = comparison;
     let mut cuts: Vec<String> = Vec::new();
     if let Some((earlier, later)) = before.conditions.as_ref().zip(after.conditions.as_ref())
         && earlier.parts == later.parts
@@ -159,7 +167,7 @@ fn hidden_growth(comparison: &Comparison) -> Vec<String> {
         reasons.push(format!("the runs are cut wherever their work stood ({})", cuts.join(", ")));
     }
     // Commands often differ harmlessly, in a build's name or a temporary path. One that does far less is another job.
-    if commands_differ(before, after) && totals.after < totals.before / 2 {
+    if commands_differ(before, after) && after.user_instructions < before.user_instructions / 2 {
         reasons.push(
             "the runs had different commands, and the later one did less than half the work".to_owned(),
         );
