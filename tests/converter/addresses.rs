@@ -1,4 +1,4 @@
-//! Addresses of memory accesses, in recordings that are written by hand.
+//! Addresses of memory accesses, in recordings that are written by hand and in real ones.
 
 use std::ops::Range;
 
@@ -166,4 +166,22 @@ fn words_bound_a_chunk_and_the_number_of_jobs_does_not_change_the_file() {
         let mut found = Vec::new();
         assert!(trace.read_words(&trace.read(info).unwrap(), &mut found).unwrap() && found == expected);
     }
+}
+
+#[test]
+fn a_real_recording_gives_one_trace_for_any_decoder_and_the_same_path_without_its_addresses() {
+    let scratch = Scratch::new();
+    let program = scratch.compile("flow/sorting.c", &["-static"]);
+    scratch.record("out", &["--engine", "soft", "--memory"], &[&program]).success();
+    let traces = DECODERS.iter().map(|decoder| {
+        scratch.raw2trace(&["out", "--decoder", decoder]).success().says("0 gaps");
+        read(&scratch, "out/trace.itr")
+    });
+    assert!(Vec::from_iter(traces).windows(2).all(|pair| pair[0] == pair[1]));
+    let whole = retired_in(&scratch.path("out"));
+    assert!(whole.iter().filter(|it| !it.1.as_ref().unwrap().is_empty()).count() > whole.len() / 5);
+
+    std::fs::remove_file(scratch.path("out/threads/0.mem")).unwrap();
+    scratch.raw2trace(&["out"]).success().says(LOST);
+    assert!(retired_in(&scratch.path("out")).into_iter().eq(whole.iter().map(|it| (it.0, None))));
 }

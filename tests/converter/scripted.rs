@@ -85,10 +85,12 @@ impl Scripted {
 
     /// Goes round the cycle, and gives the words: one for each turn.
     pub fn cycle(&mut self, turns: u64) -> Vec<u64> {
-        self.pause();
+        // Nothing else would explain the jumps to the cycle and back.
+        self.pause().event(EventKind::Filtered);
         self.packets.burst(1).tip_pge(CYCLE.0);
         self.packets.burst(1).fup_tip_pgd(CYCLE.0);
         self.event(EventKind::Loop { turns });
+        self.event(EventKind::Filtered);
         self.new_words(turns)
     }
 

@@ -131,6 +131,7 @@ fn record(scratch: &Scratch) -> Vec<String> {
         let program = scratch.compile_as(&format!("{name}.elf"), source, &flags);
         scratch.trace(name, &["--engine", "soft"], &[&program]);
     }
+    scratch.trace("recipes", &["--engine", "soft", "--memory"], &["./sampler.elf"]);
     let mut thread = Scripted::new(&scratch.path("addresses"));
     thread.turns(2).psb().turns(1).pause().flush().cycle(3);
     thread.psb().turns(2).finish();
@@ -142,7 +143,7 @@ fn record(scratch: &Scratch) -> Vec<String> {
         scratch.raw2trace(&[&name, "--ignore-decode-failures"]).success();
         name
     });
-    hardware.chain(["sampler", "crash", "addresses"].map(str::to_owned)).collect()
+    hardware.chain(["sampler", "crash", "recipes", "addresses"].map(str::to_owned)).collect()
 }
 
 pub fn recording() -> Vec<Vec<u8>> {

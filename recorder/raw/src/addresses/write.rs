@@ -112,13 +112,12 @@ impl PieceWriter {
 
     /// Adds words as they are.
     pub fn add_literal(&mut self, words: &[u64]) {
-        if words.is_empty() {
-            return;
-        }
-        self.body.put(&[tag::LITERAL, words.len() as u64]);
-        for &word in words {
-            self.body.put(&[zigzag(word.wrapping_sub(self.latest_literal))]);
-            self.latest_literal = word;
+        for entry in words.chunks(Recipe::MOST_WORDS) {
+            self.body.put(&[tag::LITERAL, entry.len() as u64]);
+            for &word in entry {
+                self.body.put(&[zigzag(word.wrapping_sub(self.latest_literal))]);
+                self.latest_literal = word;
+            }
         }
         self.words += words.len() as u64;
     }
