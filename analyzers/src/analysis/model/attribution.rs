@@ -5,6 +5,7 @@
 //! lie in its stretches.
 
 use std::hash::Hash;
+use std::ops::Range;
 
 use anyhow::Result;
 use ptrec_cli::counted;
@@ -17,7 +18,7 @@ use super::call_costs::{CallCosts, CallMeter, FixedSums};
 use super::costs::{Costs, Event, Occurrence};
 use super::first_level::access_event;
 use super::geometry::Caches;
-use super::pipeline::{Pipeline, Pool, Shared};
+use super::pipeline::{Pipeline, Shared};
 use crate::parallel::in_batches;
 use crate::{Analyzer, Counts, Needs, Selection, StackChange, Stretch, ThreadContext};
 
@@ -94,7 +95,7 @@ impl<K> Simulation<K> {
         let threads: Vec<&Thread> = selection.threads().collect();
         let chunk_count = threads.iter().map(|thread| chunks_of(selection, thread).len() as u64).sum();
         let progress = selection.filter.progress("Simulating", chunk_count);
-        let shared = Shared { trace, caches, progress, words: Pool::default(), logs: Pool::default() };
+        let shared = Shared::new(trace, caches, progress);
         let (mut calls, mut unaddressed) = (CallCosts::default(), 0u64);
         let indexes = &rows.indexes[..];
         let simulate = |thread| simulate_thread(selection, &shared, thread, indexes, sums);
@@ -187,10 +188,8 @@ fn simulate_thread<'a, 't>(
 ) -> Result<ThreadCosts<'a>> {
     let (trace, filter) = (selection.trace(), &selection.filter);
     let (chunks, window) = (chunks_of(selection, thread), selection.window(thread.id));
-    let mut lost = Vec::new();
-    for chunk in chunks.iter().filter(|chunk| trace.has_accesses() && chunk.gaps > 0) {
-        lost.extend(trace.access_summary(chunk)?.is_none().then(|| chunk.range()));
-    }
+    let is_lost = |chunk: &&ChunkInfo| trace.has_accesses() && !chunk.has_addresses();
+    let lost: Vec<Range<u64>> = chunks.iter().filter(is_lost).map(ChunkInfo::range).collect();
     let needs_walk = sums.is_some()
         || filter.code.callees
         || !filter.context.accepts_all_of(thread.id)
@@ -237,7 +236,7 @@ struct SelectedEvents<'w, 'a, F> {
     waiting: Vec<Occurrence>,
     taken: usize,
     /// The chunks ahead whose addresses were lost.
-    lost: &'w [std::ops::Range<u64>],
+    lost: &'w [Range<u64>],
     costs: &'w mut ThreadCosts<'a>,
     calls: Option<CallMeter<'w>>,
 }

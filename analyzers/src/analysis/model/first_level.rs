@@ -16,6 +16,7 @@ use super::costs::{Event, Occurrence};
 use super::geometry::Caches;
 use super::hierarchy::{FirstLevelLog, Form, Purpose, Request};
 use super::turns::{Turn, TurnVisitor, visit_turns};
+use super::words::Words;
 
 /// A part ends when its log or its prepared runs have this many entries, so that memory stays bounded if all misses.
 const MOST_ENTRIES: usize = 1 << 20;
@@ -50,19 +51,11 @@ struct PreparedRun {
     sites: Range<u32>,
 }
 
-/// A chunk's address words, and what they mean.
-#[derive(Clone, Copy)]
-pub struct Addresses<'a> {
-    pub operands: &'a OperandTable,
-    pub words: &'a [u64],
-}
-
 pub struct FirstLevel<'a> {
     trace: &'a Trace,
     chunk: &'a Chunk<'a>,
     operands: Option<&'a OperandTable>,
-    /// From the first one of the batch.
-    words: &'a [u64],
+    words: Words<'a>,
     i1: Cache,
     d1: Cache,
     log: &'a mut FirstLevelLog,
@@ -83,7 +76,6 @@ impl<'a> FirstLevel<'a> {
     pub fn new(
         trace: &'a Trace,
         chunk: &'a Chunk<'a>,
-        addresses: Option<Addresses<'a>>,
         caches: Caches,
         log: &'a mut FirstLevelLog,
     ) -> Result<Self> {
@@ -92,11 +84,12 @@ impl<'a> FirstLevel<'a> {
             "the trace has a run of over {LONGEST_RUN} instructions, which is too long to simulate"
         );
         log.clear();
+        let reader = trace.word_reader(chunk)?;
         Ok(Self {
             trace,
             chunk,
-            operands: addresses.map(|it| it.operands),
-            words: addresses.map_or(&[], |it| it.words),
+            operands: trace.operands()?.filter(|_| reader.is_some()),
+            words: Words::new(reader),
             i1: Cache::new(caches.i1),
             d1: Cache::new(caches.d1),
             log,
@@ -198,8 +191,7 @@ impl<'a> FirstLevel<'a> {
     #[inline(never)]
     fn run_sites(&mut self) {
         let (indexes, reaches) = (self.site_batch.indexes(), &self.reaches[..]);
-        // The reader has checked that the chunk has as many words as its instructions need.
-        let (words, rest) = self.words.split_at(indexes.len());
+        let words = self.words.take(indexes.len());
         let bits = self.d1.line_bits;
         let only_line = |(&word, &index): (&u64, &u32)| {
             let last = word.wrapping_add(reaches[index as usize].into());
@@ -232,7 +224,6 @@ impl<'a> FirstLevel<'a> {
             }
             position += 1;
         }
-        self.words = rest;
         self.site_batch.clear();
     }
 }
@@ -259,7 +250,7 @@ impl TurnVisitor for FirstLevel<'_> {
         for step in self.chunk.steps(run) {
             let start = self.trace.block_start(step.block).0;
             let words = operands.word_count(start..start + self.trace.block(step.block).len() as u32);
-            self.words = &self.words[words * turns as usize..];
+            self.words.take(words * turns as usize);
         }
     }
 }

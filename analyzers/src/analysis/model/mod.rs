@@ -28,6 +28,7 @@ mod pipeline;
 mod predictor;
 mod source_place;
 mod turns;
+mod words;
 
 use anyhow::{Result, ensure};
 use ptrec_trace::Trace;

@@ -10,7 +10,7 @@ use rayon::ScopeFifo;
 
 use super::branches::{ChunkBranches, Predictor};
 use super::costs::Occurrence;
-use super::first_level::{Addresses, FirstLevel};
+use super::first_level::FirstLevel;
 use super::geometry::Caches;
 use super::hierarchy::{FirstLevelLog, Hierarchy};
 use crate::parallel::Progress;
@@ -20,24 +20,17 @@ const MOST_CHUNKS_AHEAD: usize = 5;
 
 /// What the simulations of all threads share.
 pub struct Shared<'t> {
-    pub trace: &'t Trace,
-    pub caches: Caches,
-    pub progress: Progress,
-    pub words: Pool<Vec<u64>>,
-    pub logs: Pool<FirstLevelLog>,
+    trace: &'t Trace,
+    caches: Caches,
+    progress: Progress,
+    /// Logs are used again, because the kernel takes longer to supply new pages than we take to fill them.
+    spare_logs: Mutex<Vec<FirstLevelLog>>,
 }
 
-/// Large buffers are used again, because the kernel takes longer to supply new pages than we take to fill them.
-#[derive(Default)]
-pub struct Pool<T>(Mutex<Vec<T>>);
-
-impl<T: Default> Pool<T> {
-    fn take(&self) -> T {
-        lock(&self.0).pop().unwrap_or_default()
-    }
-
-    fn give_back(&self, buffer: T) {
-        lock(&self.0).push(buffer);
+impl<'t> Shared<'t> {
+    /// `progress` advances by one for each chunk.
+    pub fn new(trace: &'t Trace, caches: Caches, progress: Progress) -> Self {
+        Self { trace, caches, progress, spare_logs: Mutex::default() }
     }
 }
 
@@ -61,13 +54,8 @@ impl<'t> Part<'t> {
         let chunk = trace.read(info)?;
         let limit = info.range().end.min(window.end);
         let limit = execs(&chunk).find(|&position| position > start).map_or(limit, |exec| exec.min(limit));
-        let (mut words, mut log) = (shared.words.take(), shared.logs.take());
-        let has_words = trace.read_words(&chunk, &mut words)?;
-        let operands = trace.operands()?.filter(|_| has_words);
-        let addresses = operands.map(|operands| Addresses { operands, words: &words });
-        let first_level = FirstLevel::new(trace, &chunk, addresses, shared.caches, &mut log)?;
-        let end = first_level.run(start..limit, window.start);
-        shared.words.give_back(words);
+        let mut log = lock(&shared.spare_logs).pop().unwrap_or_default();
+        let end = FirstLevel::new(trace, &chunk, shared.caches, &mut log)?.run(start..limit, window.start);
         Ok(Self { branches: ChunkBranches::of(trace, &chunk), chunk, numbers: start..end, log })
     }
 }
@@ -156,7 +144,7 @@ impl<'p, 's, 't> Pipeline<'p, 's, 't> {
             predictor.run(&chunk, &branches, numbers.clone(), found);
         }
         self.forget_at_exec(&chunk, numbers.end);
-        shared.logs.give_back(log);
+        lock(&shared.spare_logs).push(log);
         Ok(Some(numbers.end))
     }
 
