@@ -79,7 +79,6 @@ pub(crate) fn gap_count(trace: &Trace) -> u64 {
 }
 
 /// Refuses a trace without accesses. `what` is the report or option that needs them.
-#[allow(dead_code, reason = "reports that are on their way use it")]
 pub(crate) fn accesses_needed(trace: &Trace, what: &str) -> Result<()> {
     let path = trace.path().display();
     ensure!(

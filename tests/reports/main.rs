@@ -11,6 +11,7 @@ mod gates;
 mod kernel;
 mod listing;
 mod machines;
+mod memory;
 mod names;
 mod options;
 mod page;

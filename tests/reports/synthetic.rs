@@ -79,21 +79,18 @@ impl Sketch {
     }
 
     /// Makes it a trace with accesses. Code with memory operands must then be followed by [`Self::words`].
-    #[allow(dead_code)]
     pub fn with_memory(mut self) -> Self {
         self.draft.addresses = Some(ChunkAddresses::default());
         Self { has_accesses: true, ..self }
     }
 
     /// The address words of the latest code.
-    #[allow(dead_code)]
     pub fn words(mut self, words: &[u64]) -> Self {
         self.draft.addresses.as_mut().unwrap().words.extend(words);
         self
     }
 
     /// Begins a chunk whose addresses were lost.
-    #[allow(dead_code)]
     pub fn lose_addresses(mut self) -> Self {
         self = self.next_chunk();
         self.draft.addresses = None;

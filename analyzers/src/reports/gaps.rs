@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use ptrec_trace::operand::ADDRESSES_LOST;
 use ptrec_trace::{MarkerKind, Trace};
 use serde_json::json;
 
@@ -44,11 +45,13 @@ pub fn warning(trace: &Trace) -> Option<String> {
             }
         }
     }
+    let lacks_only_addresses = causes.get(ADDRESSES_LOST) == Some(&gaps);
     let causes: Vec<String> = causes.iter().map(|(cause, count)| format!("{cause}: {count}")).collect();
     Some(format!(
-        "warning: the trace has {} ({}), so instructions ran that it lacks",
+        "warning: the trace has {} ({}), so {} that it lacks",
         counted(gaps, "gap"),
-        causes.join(", ")
+        causes.join(", "),
+        if lacks_only_addresses { "accesses were made" } else { "instructions ran" }
     ))
 }
 

@@ -17,6 +17,7 @@ use crate::linux::lossy_text;
 use crate::output::{Column, Report, Table, duration};
 use crate::selection::snapshots;
 use crate::time::origin;
+use crate::walk::AccessCounts;
 use crate::{Analyzer, Counts, Needs, Selection, Stretch, ThreadContext};
 
 #[derive(Args)]
@@ -93,6 +94,8 @@ pub fn report(selection: &Selection) -> Result<Report> {
     let encodings: FxHashSet<_> = counts.executed().map(|(id, _)| trace.instruction(id).encoding).collect();
     let kernel: u64 = selection.threads().map(|thread| counts.of_thread(thread.id).kernel).sum();
     let total = counts.total();
+    let accesses = AccessCounts::of(&selection.filter)?;
+    let (reads, writes) = accesses.map(|counts| (counts.reads, counts.writes)).unzip();
     let recorder = RecorderShare::new(recorder_instructions(selection)?, total);
     let command: Vec<String> = info.command.iter().map(|word| lossy_text(word)).collect();
     let elapsed = totals.times.map(|(first, last)| last.0 - first.0);
@@ -105,6 +108,8 @@ pub fn report(selection: &Selection) -> Result<Report> {
         "kernel_instructions": kernel,
         "recorder_instructions": recorder.instructions,
         "aborted_instructions": totals.aborted_instructions,
+        "reads": reads,
+        "writes": writes,
         "unique_encodings": encodings.len(),
         "syscalls": totals.syscalls,
         "signals": totals.signals,
@@ -129,6 +134,8 @@ pub fn report(selection: &Selection) -> Result<Report> {
         ("  kernel", if_any(kernel)),
         ("    for the recorder", if_any(recorder.instructions)),
         ("  in aborted transactions", if_any(totals.aborted_instructions)),
+        ("Reads", reads.and_then(number)),
+        ("Writes", writes.and_then(number)),
         ("Unique encodings", number(encodings.len() as u64)),
         ("Syscalls", number(totals.syscalls)),
         ("Signals", if_any(totals.signals)),

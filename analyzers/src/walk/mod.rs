@@ -1,9 +1,10 @@
 //! Runs analyzers over the selected part of a trace.
 //!
 //! This file divides the work into jobs: a thread each, or a chunk each where an analyzer allows it. `walker` takes
-//! one analyzer through one job, and `prepared` does the part of that which can run ahead on another core. `counts`
-//! and `first_use` answer two questions that can skip most of a trace.
+//! one analyzer through one job, and `prepared` does the part of that which can run ahead on another core. `counts`,
+//! `access_counts` and `first_use` answer questions that can skip most of a trace.
 
+mod access_counts;
 mod analyzer;
 mod counts;
 mod first_use;
@@ -17,6 +18,7 @@ use ptrec_trace::{ChunkInfo, Thread};
 
 use crate::filter::TraceFilter;
 use crate::parallel::{Progress, in_batches};
+pub(crate) use access_counts::AccessCounts;
 pub use analyzer::{Analyzer, Needs};
 pub(crate) use counts::BranchCount;
 pub use counts::Counts;

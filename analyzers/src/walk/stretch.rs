@@ -87,6 +87,18 @@ impl<'a> Stretch<'a> {
         instructions.flat_map(|(retired, accesses)| accesses.map(move |access| (retired, access)))
     }
 
+    /// As [`Self::accesses`] without the instructions, which is several times as quick.
+    #[inline]
+    pub(crate) fn for_each_access(&self, mut visit: impl FnMut(Access)) {
+        let Self { addresses: Addresses::Read(operands), mut words, .. } = *self else { return };
+        // Each turn takes its words.
+        while !words.is_empty() {
+            for slice in self.slices() {
+                operands.for_each_access(slice.ids, &mut words, &mut visit);
+            }
+        }
+    }
+
     /// Whether the analyzer wants accesses, and those of these instructions were lost. A gap marks where that began,
     /// but it may lie before the selection.
     #[inline]

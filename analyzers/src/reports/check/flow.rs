@@ -135,6 +135,7 @@ impl FlowChecker {
             MarkerKind::SwitchOut { .. } | MarkerKind::SwitchIn if self.depth > 0 => {
                 self.next = Expected::default()
             }
+            MarkerKind::Gap(gap) if gap.lacks_only_addresses() => {}
             MarkerKind::Gap(_)
             | MarkerKind::Filtered
             | MarkerKind::Machine(_)

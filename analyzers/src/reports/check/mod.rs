@@ -1,5 +1,6 @@
 //! Whether a trace is consistent, and marks all that it lacks. It checks whole threads: a part of one proves little.
 
+mod accesses;
 mod flow;
 mod pairing;
 
@@ -130,7 +131,9 @@ impl Checker<'_> {
         let chunks = &self.trace.chunks()[group.chunks.clone()];
         let mut counts = FxHashMap::default();
         for info in chunks {
-            self.chunk(&self.trace.read(info)?, &mut counts);
+            let chunk = self.trace.read(info)?;
+            self.chunk(&chunk, &mut counts);
+            accesses::check(self.trace, &chunk, &mut self.problems)?;
         }
         let stored = self.trace.counts(group)?;
         let agree = stored.len() == counts.len()

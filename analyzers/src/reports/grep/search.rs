@@ -205,6 +205,7 @@ impl Analyzer for ThreadSearch<'_> {
                 self.switch_machine(machine, marker.position);
             }
             MarkerKind::GuestSwitch => reset(&mut self.levels),
+            MarkerKind::Gap(ref gap) if gap.lacks_only_addresses() => {}
             MarkerKind::Gap(_) | MarkerKind::Filtered | MarkerKind::Exec { .. } => {
                 reset(&mut self.levels);
                 for paused in self.paused.values_mut() {

@@ -24,14 +24,15 @@ pub(super) enum Field {
     Symbol,
     Asm,
     Branch,
+    Memory,
     Source,
     Marker,
 }
 
 /// In the order of [`Field`].
-const KEYS: [&str; 15] = [
+const KEYS: [&str; 16] = [
     "n", "machine", "cpu", "comm", "pid", "tid", "time", "ip", "bytes", "module", "symbol", "asm", "branch",
-    "source", "marker",
+    "memory", "source", "marker",
 ];
 
 impl Field {
@@ -68,6 +69,8 @@ enum Slot {
     Instruction(usize),
     /// Where a branch went, or whether it was taken.
     Outcome,
+    /// What the instruction touched this time.
+    Memory,
     Fixed(&'static str),
 }
 
@@ -84,7 +87,7 @@ pub(super) struct Layout {
 
 impl Layout {
     pub fn new(trace: &Trace, options: &Options, format: Format, last_number: u64) -> Self {
-        use Field::{Asm, Branch, Bytes, Ip, Marker, Module, N, Pid, Symbol, Tid, Time};
+        use Field::{Asm, Branch, Bytes, Ip, Marker, Memory, Module, N, Pid, Symbol, Tid, Time};
         let chosen = options.fields.as_slice();
         let only_branches = options.branches;
         let wanted: &[Field] = match (chosen, only_branches, format) {
@@ -107,6 +110,7 @@ impl Layout {
         let slot = |run: &[Field]| match run[0] {
             N => Slot::Number,
             Branch => Slot::Outcome,
+            Memory => Slot::Memory,
             Marker => Slot::Fixed(if format == Format::Csv { "," } else { "" }),
             field if field.is_of_context() => Slot::Context(contexts.next().unwrap_or_default()),
             _ => Slot::Instruction(instructions.next().unwrap_or_default()),
@@ -268,6 +272,7 @@ impl Layout {
         context: &[Box<str>],
         own: &[Box<str>],
         outcome: &str,
+        memory: &[u8],
     ) {
         if self.fields == [Field::Marker] {
             return;
@@ -281,6 +286,7 @@ impl Layout {
                 Slot::Number => self.write_number(out, number),
                 Slot::Context(index) => out.extend_from_slice(context[index].as_bytes()),
                 Slot::Instruction(index) => out.extend_from_slice(own[index].as_bytes()),
+                Slot::Memory => out.extend_from_slice(memory),
                 Slot::Fixed(text) => out.extend_from_slice(text.as_bytes()),
                 Slot::Outcome if self.only_branches && self.is_text() && self.address_width == 0 => {
                     // Unpadded, `from => to` has single spaces.

@@ -6,6 +6,7 @@
 //! out.
 
 mod fields;
+mod memory;
 
 use std::io::Write;
 use std::ops::Range;
@@ -21,7 +22,7 @@ use serde_json::{Value, json};
 use super::interface::{CommonOptions, Reads, ReportKind, Reporter, Writes};
 use crate::analysis::marker_text::{Description, describe};
 use crate::code::{Disassembler, Syntax};
-use crate::facts::machine_name;
+use crate::facts::{accesses_needed, machine_name};
 use crate::output::listing::{self, LineSink, Order};
 use crate::output::{Format, Report, begin_records, write_record};
 use crate::time::origin;
@@ -92,6 +93,9 @@ impl<'a, 't> Listing<'a, 't> {
         let last_number =
             selection.threads().map(|thread| selection.window(thread.id).end).max().unwrap_or(0);
         let layout = Layout::new(trace, options, format, last_number);
+        if layout.has(Field::Memory) {
+            accesses_needed(trace, "the field `memory`")?;
+        }
         let functions = layout.needs_names().then(|| selection.functions()).transpose()?;
         let texts = vec![OnceLock::new(); trace.instructions().len()];
         Ok(Self { options, layout, functions, origin: origin(trace)?, texts })
@@ -108,6 +112,7 @@ impl<'a, 't> Listing<'a, 't> {
                 context_version: None,
                 targets: FxHashMap::default(),
                 last_module: None,
+                memory_text: Vec::new(),
             };
             selection.walk(thread, Needs::Threads, &mut printer)
         })
@@ -127,6 +132,8 @@ struct Printer<'a, 't, 'o> {
     targets: FxHashMap<(ModuleId, Address), Box<str>>,
     /// The module of the latest instruction, in which a marker's address is looked up first.
     last_module: Option<ModuleId>,
+    /// The field `memory` of the line that is being made.
+    memory_text: Vec<u8>,
 }
 
 impl Printer<'_, '_, '_> {
@@ -194,7 +201,8 @@ impl Printer<'_, '_, '_> {
             None if retired.taken => layout.taken(),
             None => layout.not_taken(),
         };
-        layout.write_line(self.sink.at(time)?, retired.number, &self.context_texts, own, outcome);
+        let out = self.sink.at(time)?;
+        layout.write_line(out, retired.number, &self.context_texts, own, outcome, &self.memory_text);
         self.last_module = Some(instruction.module);
         Ok(())
     }
@@ -204,8 +212,21 @@ impl Analyzer for Printer<'_, '_, '_> {
     fn instructions(&mut self, stretch: &Stretch, context: &ThreadContext) -> Result<()> {
         self.refresh(context);
         let only_branches = self.listing.options.branches;
-        let mut shown = stretch.instructions().filter(|it| !only_branches || (it.taken && it.next.is_some()));
-        shown.try_for_each(|retired| self.line(&retired, context.time))
+        let is_shown = |it: &Retired| !only_branches || (it.taken && it.next.is_some());
+        if !self.wants_accesses() {
+            return stretch.instructions().filter(is_shown).try_for_each(|it| self.line(&it, context.time));
+        }
+        let mut shown = stretch.instructions_with_accesses().filter(|(retired, _)| is_shown(retired));
+        shown.try_for_each(|(retired, accesses)| {
+            self.memory_text.clear();
+            let accesses = (!stretch.lacks_addresses()).then_some(accesses);
+            memory::write(&mut self.memory_text, self.listing.layout.format, accesses);
+            self.line(&retired, context.time)
+        })
+    }
+
+    fn wants_accesses(&self) -> bool {
+        self.listing.layout.has(Field::Memory)
     }
 
     fn marker(&mut self, marker: &Marker, context: &ThreadContext) -> Result<()> {

@@ -101,6 +101,7 @@ impl<'c> WordReader<'c> {
     }
 
     /// Appends the words of the next few passes, with all their turns, and gives the indexes of those passes.
+    /// A pass that has several turns comes alone.
     pub fn next_passes(&mut self, words: &mut Vec<u64>) -> Option<Range<usize>> {
         let (passes, sites) = self.batches.next(&self.sites)?;
         let start = words.len();

@@ -71,6 +71,15 @@ impl OperandTable {
         (own, *words) = words.split_at(self.word_count(id.0..id.0 + 1));
         InstructionAccesses { operands: self.of(id), words: own, current: None }
     }
+
+    /// As [`Self::accesses`], for all the instructions with these ids.
+    #[inline]
+    pub fn for_each_access(&self, ids: Range<u32>, words: &mut &[u64], mut visit: impl FnMut(Access)) {
+        for operand in self.of_range(ids) {
+            operand.accesses(words).for_each(&mut visit);
+            *words = &words[operand.word_count()..];
+        }
+    }
 }
 
 /// How many words these operands have together.
