@@ -30,7 +30,7 @@ const EVENTS_PER_FRAME: usize = 64 << 10;
 const PACKET_BYTES_PER_FRAME: usize = 4 << 20;
 
 /// Each piece of addresses repeats its recipes, so large ones take less room. But a ring drops whole pieces.
-const ADDRESS_PIECE_BYTES: RangeInclusive<usize> = 16 << 10..=1 << 20;
+const ADDRESS_PIECE_BYTES: RangeInclusive<usize> = 16 << 10..=4 << 20;
 /// zstd's level for addresses. As for packets, only the fastest keep pace with recording.
 const ADDRESS_LEVEL: i32 = -1;
 

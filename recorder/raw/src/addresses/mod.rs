@@ -7,6 +7,7 @@
 //! logged, with a [`Recipe`] that derives the fragment's words from them. The converter, which has many threads, does
 //! the deriving. `docs/recording-format.md` gives the bytes.
 
+mod differences;
 mod read;
 mod recipe;
 #[cfg(test)]
@@ -15,7 +16,7 @@ mod varint;
 mod write;
 
 pub use recipe::{Operation, Prefix, Recipe, SegmentBases, Slot, Sum};
-pub use write::{DefinedPrefix, PieceWriter, PrefixKey, RecipeKey};
+pub use write::{DefinedPrefix, EncodedRecipe, PieceWriter, PrefixKey, RecipeKey};
 
 use crate::StreamOffset;
 
@@ -27,7 +28,7 @@ pub const MOST_WORDS_IN_PIECE: u64 = 8 << 20;
 pub struct AddressPiece {
     /// Whose words they are, in order.
     pub spans: Vec<Span>,
-    /// The entries that give the words.
+    /// The entries and values that give the words.
     pub body: Vec<u8>,
 }
 

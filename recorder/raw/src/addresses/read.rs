@@ -1,5 +1,6 @@
 //! Expands a piece's body into words. Any bytes may be given: `None` means that they make no sense.
 
+use super::differences::DifferenceReader;
 use super::recipe::Slots;
 use super::varint::{read, unzigzag};
 use super::{Operation, Prefix, Recipe, SegmentBases, Slot, Sum, tag};
@@ -21,7 +22,6 @@ struct Definitions {
     words: Vec<Sum>,
     recipes: Vec<Parts>,
     prefixes: Vec<Parts>,
-    latest_literal: u64,
 }
 
 /// Appends exactly `count` words.
@@ -29,48 +29,50 @@ pub fn expand(mut body: &[u8], count: usize, words: &mut Vec<u64>) -> Option<()>
     let end = words.len() + count;
     // An entry may go over the end before that is noticed.
     words.reserve(count + Recipe::MOST_WORDS);
+    let (entry_bytes, values) = (read(&mut body)?, read(&mut body)?);
+    let (mut entries, rest) = body.split_at_checked(entry_bytes as usize)?;
+    let mut lengths = Vec::new();
+    let mut differences = DifferenceReader::new(rest, values as usize, &mut lengths)?;
     let mut defined = Definitions::default();
     let mut slots = Slots::new(SegmentBases::default());
-    while !body.is_empty() && words.len() <= end {
-        let tag = read(&mut body)?;
+    let mut latest_literal = [0];
+    while !entries.is_empty() && words.len() <= end {
+        let tag = read(&mut entries)?;
+        if tag == tag::LITERAL {
+            for _ in 0..read(&mut entries).filter(|&count| count <= Recipe::MOST_WORDS as u64)? {
+                differences.read(&mut latest_literal, &mut [0])?;
+                words.extend(latest_literal);
+            }
+            continue;
+        }
         let Some(number) = tag.checked_sub(tag::FIRST_RUN) else {
-            body = defined.read_other_entry(tag, body, &mut slots, words)?;
+            entries = defined.read_definition(tag, entries, &mut slots)?;
             continue;
         };
         let Parts { first_latest, first_operation, first_word, counts } =
             *defined.prefixes.get(number as usize)?;
         let latest = &mut defined.latest[first_latest as usize..][..counts.values.into()];
-        for (slot, latest) in slots.0[Slot::FIRST_VALUE..].iter_mut().zip(latest) {
-            *latest = latest.wrapping_add(unzigzag(read(&mut body)?));
-            *slot = *latest;
-        }
+        differences.read(latest, &mut slots.0[Slot::FIRST_VALUE..])?;
         slots.evaluate(
             &defined.operations[first_operation as usize..][..counts.operations.into()],
             &defined.words[first_word as usize..][..counts.words.into()],
             words,
         );
     }
-    (words.len() == end).then_some(())
+    (words.len() == end && differences.is_finished()).then_some(())
 }
 
 impl Definitions {
-    /// Reads an entry that is not the run of a prefix, and returns what follows it.
+    /// Reads an entry that gives no words, and returns what follows it.
     #[inline(never)]
-    fn read_other_entry<'b>(
+    fn read_definition<'b>(
         &mut self,
         tag: u64,
-        mut body: &'b [u8],
+        mut entries: &'b [u8],
         slots: &mut Slots,
-        words: &mut Vec<u64>,
     ) -> Option<&'b [u8]> {
-        let bytes = &mut body;
+        let bytes = &mut entries;
         match tag {
-            tag::LITERAL => {
-                for _ in 0..read(bytes).filter(|&count| count <= Recipe::MOST_WORDS as u64)? {
-                    self.latest_literal = self.latest_literal.wrapping_add(unzigzag(read(bytes)?));
-                    words.push(self.latest_literal);
-                }
-            }
             tag::SEGMENT_BASES => slots.set_bases(SegmentBases { fs: read(bytes)?, gs: read(bytes)? }),
             tag::RECIPE => self.read_recipe(bytes)?,
             _ => {
@@ -79,7 +81,7 @@ impl Definitions {
                 self.prefixes.push(Parts { counts, ..recipe });
             }
         }
-        Some(body)
+        Some(entries)
     }
 
     fn read_recipe(&mut self, bytes: &mut &[u8]) -> Option<()> {
@@ -111,24 +113,26 @@ impl Definitions {
     }
 }
 
+#[inline]
 fn read_byte(bytes: &mut &[u8]) -> Option<u8> {
-    read(bytes)?.try_into().ok()
+    bytes.split_off_first().copied()
 }
 
 /// Reads the counts of a recipe or prefix, which has at least one word.
 fn read_counts(bytes: &mut &[u8], limits: Prefix) -> Option<Prefix> {
+    let mut count =
+        |least: u8, most: u8| read(bytes)?.try_into().ok().filter(|count| (least..=most).contains(count));
     Some(Prefix {
-        values: read_byte(bytes).filter(|&count| count <= limits.values)?,
-        operations: read_byte(bytes).filter(|&count| count <= limits.operations)?,
-        words: read_byte(bytes).filter(|count| (1..=limits.words).contains(count))?,
+        values: count(0, limits.values)?,
+        operations: count(0, limits.operations)?,
+        words: count(1, limits.words)?,
     })
 }
 
+#[inline]
 fn read_sum(bytes: &mut &[u8]) -> Option<Sum> {
-    Some(Sum {
-        base: Slot(read_byte(bytes)?),
-        index: Slot(read_byte(bytes)?),
-        factor: unzigzag(read(bytes)?).cast_signed().try_into().ok()?,
-        constant: unzigzag(read(bytes)?),
-    })
+    let (base, index) = (Slot(read_byte(bytes)?), Slot(read_byte(bytes)?));
+    let factor =
+        if index == Slot::ZERO { 0 } else { unzigzag(read(bytes)?).cast_signed().try_into().ok()? };
+    Some(Sum { base, index, factor, constant: unzigzag(read(bytes)?) })
 }

@@ -18,7 +18,9 @@ fn run(writer: &mut PieceWriter, values: &[u64]) {
     let count = values.len() as u8;
     let (key, prefix) =
         (PrefixKey(count.into()), Prefix { values: count, operations: count - 1, words: count + 1 });
-    let defined = writer.defined(key).unwrap_or_else(|| writer.define(key, prefix, RecipeKey(0), &recipe()));
+    let defined = writer
+        .defined(key)
+        .unwrap_or_else(|| writer.define(key, prefix, RecipeKey(0), &EncodedRecipe::new(&recipe())));
     writer.add(defined, values.iter().copied()).unwrap();
 }
 
@@ -64,17 +66,12 @@ fn a_piece_reads_alone_and_says_where_its_period_stands() {
 }
 
 #[test]
-fn numbers_of_every_length_come_back() {
-    for number in (0..64).flat_map(|bit| [1u64 << bit, (1 << bit) - 1, u64::MAX >> bit]) {
-        let mut bytes = [0xff; 2 * varint::MOST_BYTES];
-        let end = varint::write(&mut bytes, 0, number);
-        for length in [end, bytes.len()] {
-            let mut rest = &bytes[..length];
-            assert_eq!((varint::read(&mut rest), rest.len()), (Some(number), length - end));
-        }
-        assert_eq!(varint::read(&mut &bytes[..end - 1]), None);
-        assert_eq!(varint::unzigzag(varint::zigzag(number)), number);
-    }
+fn differences_of_every_size_come_back() {
+    let numbers = (0..64).flat_map(|bit| [1u64 << bit, (1 << bit) - 1, u64::MAX >> bit, u64::MAX << bit]);
+    let words: Vec<_> = numbers.flat_map(|number| [0, number]).collect();
+    let mut writer = PieceWriter::default();
+    writer.add_literal(&words);
+    assert_eq!(words_of(&writer.take().unwrap()), words);
 }
 
 #[test]

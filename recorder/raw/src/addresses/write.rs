@@ -1,12 +1,13 @@
 //! Builds one piece after another.
 //!
 //! [`PieceWriter::add`] runs for every fragment that the program runs. It only writes each value's difference from the
-//! last time, which is mostly one byte.
+//! last time.
 
 use rustc_hash::FxHashMap;
 
-use super::varint::{self, zigzag};
-use super::{AddressPiece, Prefix, Recipe, SegmentBases, Span, Sum, tag};
+use super::differences::DifferenceWriter;
+use super::varint::{self, write_all, zigzag};
+use super::{AddressPiece, Prefix, Recipe, SegmentBases, Slot, Span, Sum, tag};
 use crate::StreamOffset;
 
 /// The caller's name for a recipe, by which a piece defines it only once.
@@ -32,17 +33,18 @@ struct DefinedRecipe {
     first_latest: u32,
 }
 
-/// Bytes with spare room after them, so that a number can be written in one store.
-#[derive(Default)]
-struct Body {
-    bytes: Vec<u8>,
-    length: usize,
+/// A recipe's entry, which is made once and copied into each piece that needs it.
+#[derive(Clone)]
+pub struct EncodedRecipe {
+    entry: Box<[u8]>,
+    values: usize,
 }
 
 /// Collects a thread's address words.
 #[derive(Default)]
 pub struct PieceWriter {
-    body: Body,
+    entries: Vec<u8>,
+    differences: DifferenceWriter,
     spans: Vec<Span>,
     psb: Option<StreamOffset>,
     /// How many of the period's words are in earlier pieces.
@@ -62,31 +64,30 @@ pub struct PieceWriter {
     prefix_count: u32,
 }
 
-impl Body {
-    #[inline]
-    fn make_room(&mut self, numbers: usize) {
-        let needed = self.length + numbers * varint::MOST_BYTES;
-        if self.bytes.len() < needed {
-            self.grow(needed);
+impl EncodedRecipe {
+    /// Encodes one that is within the limits.
+    pub fn new(recipe: &Recipe) -> Self {
+        let Recipe { values, operations, words } = recipe;
+        let mut entry = Vec::new();
+        write_all(&mut entry, &[tag::RECIPE, *values as u64, operations.len() as u64, words.len() as u64]);
+        for operation in operations {
+            write_sum(&mut entry, &operation.sum);
+            entry.extend([operation.left, operation.right]);
+            varint::write(&mut entry, zigzag(operation.mask));
         }
-    }
-
-    #[cold]
-    fn grow(&mut self, needed: usize) {
-        self.bytes.resize(needed + needed / 2, 0);
-    }
-
-    fn put(&mut self, numbers: &[u64]) {
-        self.make_room(numbers.len());
-        for &number in numbers {
-            self.length = varint::write(&mut self.bytes, self.length, number);
+        for word in words {
+            write_sum(&mut entry, word);
         }
+        Self { entry: entry.into(), values: *values }
     }
+}
 
-    fn put_sum(&mut self, sum: &Sum) {
-        let factor = zigzag(i64::from(sum.factor).cast_unsigned());
-        self.put(&[sum.base.0.into(), sum.index.0.into(), factor, zigzag(sum.constant)]);
+fn write_sum(entry: &mut Vec<u8>, sum: &Sum) {
+    entry.extend([sum.base.0, sum.index.0]);
+    if sum.index != Slot::ZERO {
+        varint::write(entry, zigzag(i64::from(sum.factor).cast_unsigned()));
     }
+    varint::write(entry, zigzag(sum.constant));
 }
 
 impl PieceWriter {
@@ -113,10 +114,9 @@ impl PieceWriter {
     /// Adds words as they are.
     pub fn add_literal(&mut self, words: &[u64]) {
         for entry in words.chunks(Recipe::MOST_WORDS) {
-            self.body.put(&[tag::LITERAL, entry.len() as u64]);
+            write_all(&mut self.entries, &[tag::LITERAL, entry.len() as u64]);
             for &word in entry {
-                self.body.put(&[zigzag(word.wrapping_sub(self.latest_literal))]);
-                self.latest_literal = word;
+                self.differences.write(std::slice::from_mut(&mut self.latest_literal), std::iter::once(word));
             }
         }
         self.words += words.len() as u64;
@@ -134,7 +134,7 @@ impl PieceWriter {
         key: PrefixKey,
         prefix: Prefix,
         recipe_key: RecipeKey,
-        recipe: &Recipe,
+        recipe: &EncodedRecipe,
     ) -> DefinedPrefix {
         self.write_bases();
         let mut defined = DefinedPrefix { tag: 0, first_latest: 0, prefix };
@@ -144,7 +144,10 @@ impl PieceWriter {
                 None => self.define_recipe(recipe_key, recipe),
             };
             let Prefix { values, operations, words } = prefix;
-            self.body.put(&[tag::PREFIX, number.into(), values.into(), operations.into(), words.into()]);
+            write_all(
+                &mut self.entries,
+                &[tag::PREFIX, number.into(), values.into(), operations.into(), words.into()],
+            );
             defined = DefinedPrefix { tag: tag::FIRST_RUN as u32 + self.prefix_count, first_latest, prefix };
             self.prefix_count += 1;
         }
@@ -166,24 +169,16 @@ impl PieceWriter {
             return None;
         }
         if defined.prefix.words > 0 {
-            self.body.make_room(1 + count);
-            let bytes = self.body.bytes.as_mut_slice();
-            let mut at = varint::write(bytes, self.body.length, defined.tag.into());
-            for (latest, value) in
-                self.latest[defined.first_latest as usize..][..count].iter_mut().zip(values)
-            {
-                at = varint::write(bytes, at, zigzag(value.wrapping_sub(*latest)));
-                *latest = value;
-            }
-            self.body.length = at;
+            varint::write(&mut self.entries, defined.tag.into());
+            self.differences.write(&mut self.latest[defined.first_latest as usize..][..count], values);
             self.words += u64::from(defined.prefix.words);
         }
         Some(())
     }
 
-    /// The length of the piece's body so far.
+    /// About how long the piece's body is so far.
     pub fn byte_count(&self) -> usize {
-        self.body.length
+        self.entries.len() + self.differences.byte_count()
     }
 
     /// How many words the piece has so far.
@@ -197,7 +192,10 @@ impl PieceWriter {
             return None;
         }
         self.end_span();
-        let body = self.body.bytes[..std::mem::take(&mut self.body.length)].to_vec();
+        let mut body = Vec::with_capacity(self.byte_count() + 2 * size_of::<u64>());
+        write_all(&mut body, &[self.entries.len() as u64, self.differences.count() as u64]);
+        body.append(&mut self.entries);
+        self.differences.finish(&mut body);
         (self.words, self.words_in_spans, self.latest_literal) = (0, 0, 0);
         (self.recipe_count, self.prefix_count) = (0, 0);
         self.written_bases = SegmentBases::default();
@@ -217,24 +215,16 @@ impl PieceWriter {
 
     fn write_bases(&mut self) {
         if self.written_bases != self.bases {
-            self.body.put(&[tag::SEGMENT_BASES, self.bases.fs, self.bases.gs]);
+            write_all(&mut self.entries, &[tag::SEGMENT_BASES, self.bases.fs, self.bases.gs]);
             self.written_bases = self.bases;
         }
     }
 
-    fn define_recipe(&mut self, key: RecipeKey, recipe: &Recipe) -> DefinedRecipe {
-        let Recipe { values, operations, words } = recipe;
-        self.body.put(&[tag::RECIPE, *values as u64, operations.len() as u64, words.len() as u64]);
-        for operation in operations {
-            self.body.put_sum(&operation.sum);
-            self.body.put(&[operation.left.into(), operation.right.into(), zigzag(operation.mask)]);
-        }
-        for word in words {
-            self.body.put_sum(word);
-        }
+    fn define_recipe(&mut self, key: RecipeKey, recipe: &EncodedRecipe) -> DefinedRecipe {
+        self.entries.extend_from_slice(&recipe.entry);
         let defined = DefinedRecipe { number: self.recipe_count, first_latest: self.latest.len() as u32 };
         self.recipe_count += 1;
-        self.latest.resize(self.latest.len() + values, 0);
+        self.latest.resize(self.latest.len() + recipe.values, 0);
         self.recipes.insert(key, defined);
         defined
     }

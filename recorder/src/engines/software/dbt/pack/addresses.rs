@@ -1,8 +1,8 @@
 //! What turns the values that one fragment has logged into address words.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::OnceLock;
 
-use ptrec_raw::addresses::{Prefix, Recipe, SegmentBases};
+use ptrec_raw::addresses::{EncodedRecipe, Prefix, Recipe, SegmentBases};
 
 use crate::engines::software::dbt::runtime::Gpr;
 use crate::engines::software::shared::interruptions::Resumable;
@@ -10,6 +10,8 @@ use crate::engines::software::shared::interruptions::Resumable;
 #[derive(Clone)]
 pub struct FragmentAddresses {
     recipe: Recipe,
+    /// Made when the fragment is first packed.
+    encoded: OnceLock<EncodedRecipe>,
     /// For each number of retired instructions, from 0 on, their part of the recipe.
     prefixes: Vec<Prefix>,
     resumables: Vec<ResumableInstruction>,
@@ -24,23 +26,11 @@ struct ResumableInstruction {
     pointer: Option<Gpr>,
 }
 
-/// The values of one entry, in halves as the log has them.
-#[derive(Clone, Copy, Default)]
-pub struct Values<'a>(pub &'a [AtomicU32]);
-
-impl Values<'_> {
-    #[inline]
-    pub fn iter(self) -> impl ExactSizeIterator<Item = u64> {
-        let (values, _) = self.0.as_chunks();
-        values.iter().map(|[low, high]| u64::from(low.load(Relaxed)) | u64::from(high.load(Relaxed)) << 32)
-    }
-}
-
 impl FragmentAddresses {
     pub fn with_capacity(instructions: usize) -> Self {
         let mut prefixes = Vec::with_capacity(1 + instructions);
         prefixes.push(Prefix::default());
-        Self { recipe: Recipe::default(), prefixes, resumables: Vec::new() }
+        Self { recipe: Recipe::default(), encoded: OnceLock::new(), prefixes, resumables: Vec::new() }
     }
 
     /// `prefix` is the recipe through the instruction.
@@ -60,8 +50,8 @@ impl FragmentAddresses {
         self.prefixes.len() - 1
     }
 
-    pub fn recipe(&self) -> &Recipe {
-        &self.recipe
+    pub fn recipe(&self) -> &EncodedRecipe {
+        self.encoded.get_or_init(|| EncodedRecipe::new(&self.recipe))
     }
 
     /// The part of the recipe for this many instructions.

@@ -16,14 +16,13 @@ use ptrec_raw::{Address, EventKind, GapCause, Ticks};
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
-use super::addresses::Values;
 use super::exit_table::ExitTable;
 use super::expand::{BATCH, expand_templates};
 use super::fragments::Exit;
 use super::retire::Visit;
 use super::syscall_record::SyscallRecord;
 use super::template::{self, TemplateHeader};
-use super::valued_entries::{self, ValuedBatch};
+use super::valued_entries::{self, ValuedBatch, Values};
 use crate::engines::software::dbt::runtime::{
     CHUNK_BYTES, CHUNKS, ENTRY_BYTES, ExitId, LogPosition, ThreadMemory, syscall_record, valued_entry,
 };

@@ -1,10 +1,10 @@
 //! Reads the log of a thread under `--memory`, where an exit's id is followed by the values that its fragment logged.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use ptrec_raw::addresses::{DefinedPrefix, PieceWriter, PrefixKey, RecipeKey};
 
-use super::addresses::Values;
 use super::exit_table::ExitTable;
 use crate::engines::software::dbt::runtime::{ENTRY_BYTES, ExitId, syscall_record, valued_entry};
 
@@ -12,6 +12,43 @@ use crate::engines::software::dbt::runtime::{ENTRY_BYTES, ExitId, syscall_record
 const BATCH: usize = 128;
 /// In the log's units of 32 bits, as are all lengths here.
 const HEADER_LENGTH: usize = valued_entry::VALUE_BYTES / ENTRY_BYTES;
+
+/// How far ahead the log is fetched. It is in the cache of the thread's CPU, and each header says where the next is. So
+/// without this, the packer would wait for one line after another.
+const PREFETCH_BYTES: usize = 16 << 10;
+const LINE_BYTES: usize = ptrec_x86::LINE_BYTES as usize;
+
+/// The values of one entry.
+#[derive(Clone, Copy, Default)]
+pub struct Values<'a>(&'a [AtomicU64]);
+
+impl<'a> Values<'a> {
+    /// A log that the program has not overwritten is aligned. From any other, fewer values come than are expected.
+    #[inline]
+    fn new(halves: &'a [AtomicU32]) -> Self {
+        // SAFETY: any bits make an integer. Atomics of different sizes may overlap as long as all only read, and we write
+        // to a log only while it has no entries.
+        Self(unsafe { halves.align_to() }.1)
+    }
+
+    #[inline]
+    pub fn iter(self) -> impl ExactSizeIterator<Item = u64> {
+        self.0.iter().map(|value| value.load(Relaxed))
+    }
+
+    /// Asks the CPU for as much of the log as these take, further on.
+    #[inline]
+    fn prefetch_later_ones(self) {
+        for offset in (0..=size_of_val(self.0)).step_by(LINE_BYTES) {
+            // SAFETY: a prefetch touches nothing, whatever its address.
+            unsafe {
+                _mm_prefetch::<_MM_HINT_T0>(
+                    self.0.as_ptr().cast::<i8>().wrapping_add(PREFETCH_BYTES + offset),
+                )
+            };
+        }
+    }
+}
 
 /// The exits at the start of some log, up to a syscall.
 pub struct ValuedBatch<'a> {
@@ -31,7 +68,7 @@ pub fn read_header(header: &AtomicU32) -> (ExitId, usize) {
 
 /// What follows the header at the start of this log.
 pub fn values_at(log: &[AtomicU32]) -> Values<'_> {
-    Values(log.get(HEADER_LENGTH..).unwrap_or_default())
+    Values::new(log.get(HEADER_LENGTH..).unwrap_or_default())
 }
 
 impl<'a> ValuedBatch<'a> {
@@ -64,7 +101,7 @@ impl<'a> ValuedBatch<'a> {
 
     #[inline]
     pub fn values(&self, index: usize) -> Values<'a> {
-        Values(&self.log[self.starts[index] as usize + HEADER_LENGTH..self.starts[index + 1] as usize])
+        Values::new(&self.log[self.starts[index] as usize + HEADER_LENGTH..self.starts[index + 1] as usize])
     }
 
     /// Adds the values of some of its entries to a piece. `None` if they make no sense.
@@ -78,7 +115,9 @@ impl<'a> ValuedBatch<'a> {
         for index in entries {
             let id = ExitId(self.ids[index].load(Relaxed));
             let prefix = piece.defined(PrefixKey(id.0)).or_else(|| define(id, exits, piece))?;
-            piece.add(prefix, self.values(index).iter())?;
+            let values = self.values(index);
+            values.prefetch_later_ones();
+            piece.add(prefix, values.iter())?;
         }
         Some(())
     }
