@@ -15,6 +15,7 @@ from pathlib import Path
 ROUNDS = 7
 # A slow peer's noise is small beside its time, so it needs fewer rounds.
 SECONDS_A_COMMAND = 10
+DRMEMTRACE = os.environ.get("DRRUN") and f"{shlex.quote(os.environ['DRRUN'])} -t drmemtrace"
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,10 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def print_line(cells: Sequence[str]) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
+
+
 def print_table(title: str, rows: Mapping[str, Mapping[str, float]], averaged: Iterable[str] = ()) -> None:
     """Prints Markdown. The rows named in `averaged` get a geometric mean."""
     columns = list(dict.fromkeys(column for row in rows.values() for column in row))
@@ -64,10 +69,6 @@ def print_table(title: str, rows: Mapping[str, Mapping[str, float]], averaged: I
         shared = [column for column in columns if all(column in row for row in chosen)]
         means = {column: statistics.geometric_mean(row[column] for row in chosen) for column in shared}
         rows = {**rows, f"**geometric mean of {len(chosen)}**": means}
-
-    def print_line(cells: Sequence[str]) -> None:
-        print("|", " | ".join(cells), "|", flush=True)
-
     print(f"\n### {title}\n")
     print_line(["", *columns])
     print_line(["---", *["---:"] * len(columns)])

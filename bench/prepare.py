@@ -11,6 +11,7 @@ COMMANDS = (
     'sqlite3 :memory: ".read load.sql"',
     "/usr/bin/python3 -I load.py",
 )
+WORKLOADS = {Path(command.split()[0]).name: command for command in COMMANDS}
 
 SQLITE_LOAD = """
 create table t(id integer primary key, k integer, s text);

@@ -12,12 +12,12 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
-from measure import median_seconds, output_of, print_table, run
-from prepare import COMMANDS
+from accesses import accesses
+from measure import DRMEMTRACE, median_seconds, output_of, print_table, run
+from prepare import WORKLOADS
 
 BENCH = Path(__file__).resolve().parent
 PROGRAMS = BENCH.parent / "tests/programs/linux"
-WORKLOADS = {Path(command.split()[0]).name: command for command in COMMANDS}
 OTHERS = {
     "syscalls (dd)": "dd if=/dev/zero of=/dev/null bs=1 count=500000",
     "threads (xz -T2)": "xz -1 -T2 --block-size=1M -c text",
@@ -28,7 +28,6 @@ OTHERS = {
 # drmemtrace would write tens of gigabytes for these, and callgrind take many minutes.
 TOO_LONG_FOR_PEERS = ("JIT (node)", "JIT (java)")
 RECORD = "ptrec --engine soft"
-DRMEMTRACE = os.environ.get("DRRUN") and f"{shlex.quote(os.environ['DRRUN'])} -t drmemtrace"
 EARLIER_BUILD = os.environ.get("EARLIER") and Path(os.environ["EARLIER"]).resolve()
 PREFIX_BYTES = 3 << 20
 SAMPLE_BYTES = 150_000
@@ -224,16 +223,22 @@ def earlier() -> None:
 
 
 def main() -> None:
-    all_parts = (recording, decoding, walking, sizes, sample, scaling, memory, earlier)
+    all_parts = (recording, decoding, walking, sizes, sample, scaling, memory, accesses, earlier)
     parts = {part.__name__: part for part in all_parts}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where prepare.py wrote the inputs")
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts, help="default: all")
+    parser.add_argument("--commands", type=Path, help="the folder of the build to measure; default: PATH")
     arguments = parser.parse_args()
+    if arguments.commands:
+        if not (arguments.commands / "ptrec").is_file():
+            parser.error(f"{arguments.commands} holds no ptrec")
+        os.environ["PATH"] = f"{arguments.commands.resolve()}:{os.environ['PATH']}"
     os.chdir(arguments.folder)
     shutil.rmtree("traces", ignore_errors=True)
     Path("traces").mkdir()
-    run(shlex.join(["javac", "-d", ".", str(PROGRAMS / "Churn.java")]))
+    if {"recording", "earlier"} & set(arguments.parts):
+        run(shlex.join(["javac", "-d", ".", str(PROGRAMS / "Churn.java")]))
     if not DRMEMTRACE:
         print("drmemtrace is left out: set DRRUN to a DynamoRIO build's drrun.")
     for name in arguments.parts:
