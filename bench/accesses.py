@@ -49,7 +49,7 @@ def seconds_of(command: str) -> dict[str, float]:
     peers = {"cachegrind": CACHEGRIND}
     if DRMEMTRACE:
         peers["drmemtrace"] = f"{DRMEMTRACE} -offline -outdir scratch --"
-    times = defaultdict(list)
+    times: dict[str, list[float]] = defaultdict(list)
     for _ in range(ROUNDS):
         times["native"] += [run(command).seconds for _ in range(NATIVE_RUNS_A_ROUND)]
         for stage, cost in stages(command).items():

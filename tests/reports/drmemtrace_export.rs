@@ -13,9 +13,14 @@ use crate::support::Scratch;
 use crate::synthetic::{KERNEL, Sketch, USER};
 use crate::{items, number, traced, words};
 
-mod record {
+pub mod record {
     pub const READ: u16 = 0;
     pub const WRITE: u16 = 1;
+    pub const PREFETCH: u16 = 2;
+    pub const PREFETCHT0: u16 = 3;
+    pub const PREFETCHT1: u16 = 4;
+    pub const PREFETCHT2: u16 = 5;
+    pub const PREFETCHNTA: u16 = 6;
     pub const INSTR: u16 = 10;
     pub const DIRECT_JUMP: u16 = 11;
     pub const INDIRECT_JUMP: u16 = 12;
@@ -23,18 +28,20 @@ mod record {
     pub const DIRECT_CALL: u16 = 14;
     pub const INDIRECT_CALL: u16 = 15;
     pub const RETURN: u16 = 16;
+    pub const DATA_FLUSH: u16 = 20;
     pub const THREAD: u16 = 22;
     pub const THREAD_EXIT: u16 = 23;
     pub const PID: u16 = 24;
     pub const HEADER: u16 = 25;
     pub const FOOTER: u16 = 26;
     pub const MARKER: u16 = 28;
+    pub const INSTR_NO_FETCH: u16 = 29;
     pub const ENCODING: u16 = 47;
     pub const TAKEN_JUMP: u16 = 48;
     pub const UNTAKEN_JUMP: u16 = 49;
 }
 
-mod marker {
+pub mod marker {
     pub const KERNEL_EVENT: u16 = 0;
     pub const KERNEL_XFER: u16 = 1;
     pub const TIMESTAMP: u16 = 2;
@@ -42,6 +49,7 @@ mod marker {
     pub const FILETYPE: u16 = 9;
     pub const CACHE_LINE_SIZE: u16 = 10;
     pub const VERSION: u16 = 12;
+    pub const WINDOW_ID: u16 = 14;
     pub const PAGE_SIZE: u16 = 18;
     pub const CHUNK_INSTR_COUNT: u16 = 20;
     pub const CHUNK_FOOTER: u16 = 21;
@@ -58,7 +66,7 @@ const RECORD_BYTES: usize = 12;
 const CHUNK_INSTRUCTIONS: u64 = 10_000_000;
 
 /// A record's type, size and value. A marker has its kind in place of a size.
-type Record = (u16, u16, u64);
+pub type Record = (u16, u16, u64);
 
 fn parse(bytes: &[u8; RECORD_BYTES]) -> Record {
     let [a, b, c, d, value @ ..] = *bytes;
@@ -91,7 +99,7 @@ fn archives(scratch: &Scratch) -> Vec<Vec<Vec<u8>>> {
 }
 
 /// Exports a trace in which no thread fills a chunk, and gives each thread's records.
-fn exported(scratch: &Scratch, arguments: &str) -> Vec<Vec<Record>> {
+pub fn exported(scratch: &Scratch, arguments: &str) -> Vec<Vec<Record>> {
     export(scratch, "drmemtrace", "dr", &words(arguments));
     let only_chunk = |chunks: Vec<Vec<u8>>| {
         assert_eq!(chunks.len(), 1);
@@ -134,7 +142,7 @@ fn fetches(records: &[Record]) -> Vec<Fetch> {
     found
 }
 
-fn values_of(records: &[Record], wanted: u16) -> Vec<u64> {
+pub fn values_of(records: &[Record], wanted: u16) -> Vec<u64> {
     records.iter().filter(|it| (it.0, it.1) == (record::MARKER, wanted)).map(|it| it.2).collect()
 }
 

@@ -14,7 +14,7 @@ pub fn export(scratch: &Scratch, format: &str, path: &str, more: &[&str]) -> Str
 
 /// The count that begins the first line with this text.
 #[track_caller]
-fn count_before(listing: &str, text: &str) -> u64 {
+pub fn count_before(listing: &str, text: &str) -> u64 {
     let line =
         listing.lines().find(|line| line.contains(text)).unwrap_or_else(|| panic!("no {text} in {listing}"));
     line.split_whitespace().next().unwrap().replace(',', "").parse().unwrap()

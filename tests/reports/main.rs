@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod access_exports;
 mod attribution;
 mod drmemtrace_export;
 mod evidence;
@@ -22,6 +23,7 @@ mod questions;
 mod resources;
 mod simulate;
 mod simulated_costs;
+mod simulators;
 mod stacks;
 mod symbols;
 mod synthetic;

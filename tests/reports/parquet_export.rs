@@ -51,6 +51,8 @@ fn the_runs_are_the_listing_and_the_manual_names_every_column() {
     );
     assert_eq!(table("syscalls").len() as u64, summary["syscalls"]);
 
+    assert!(!scratch.path("set/trace_id=one/accesses.parquet").exists());
+
     let manual = std::fs::read_to_string(project_file("docs/exports.md")).unwrap();
     for name in ["traces", "threads", "instructions", "counts", "syscalls", "runs"] {
         let line = manual.lines().find(|line| line.starts_with(&format!("| `{name}` |"))).expect(name);

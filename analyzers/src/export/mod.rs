@@ -4,8 +4,6 @@
 //! `write` below. An export that needs a large crate is a cargo feature. `--to` knows its name in every build, and says
 //! if it is compiled out.
 
-#[cfg(feature = "drmemtrace")]
-mod archive;
 mod callgrind;
 mod champsim;
 #[cfg(feature = "drmemtrace")]
@@ -17,20 +15,23 @@ mod parquet;
 #[cfg(feature = "perf")]
 mod perf;
 mod perfetto;
+mod turns;
 
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 use clap::{Args, ValueEnum};
+use ptrec_trace::Trace;
+use ptrec_trace::operand::OperandTable;
 
 use crate::Selection;
 use crate::analysis::calls::Minimum;
 use crate::analysis::model::CacheOptions;
-use crate::output::{Report, ensure_not_the_trace, write_file};
+use crate::output::{Report, counted, ensure_not_the_trace, write_file};
 use crate::reports::interface::{CommonOptions, Reads, ReportKind, Reporter, Writes};
 
-const NO_DATA: &str =
-    "a trace has no data addresses, so only studies of branches and instruction fetch are meaningful";
+const NO_DATA: &str = "this trace has no data addresses, so only studies of branches and instruction fetch are meaningful; \
+    `ptrec --memory` records them";
 
 #[derive(Args)]
 #[group(skip)]
@@ -49,6 +50,9 @@ pub struct Options {
     simulate: bool,
     #[command(flatten)]
     caches: CacheOptions,
+    /// drmemtrace, champsim, parquet: leave out the accesses that `ptrec --memory` recorded
+    #[arg(long)]
+    no_accesses: bool,
     /// drmemtrace: add a made-up data record for each memory operand, for simulators that expect one
     #[arg(long)]
     placeholder_data: bool,
@@ -77,7 +81,7 @@ impl Reporter for Options {
 enum ExportFormat {
     /// For DynamoRIO's tools and the simulators built on them
     Drmemtrace,
-    /// For ChampSim; compressed if the name ends in .gz
+    /// For ChampSim; compressed if the name ends in .gz or .xz
     Champsim,
     /// Every call on a timeline, for the Perfetto UI
     Perfetto,
@@ -103,6 +107,11 @@ fn parse_trace_id(text: &str) -> Result<String, String> {
 }
 
 impl Options {
+    /// `None` if the export is to have no accesses.
+    fn operands<'t>(&self, trace: &'t Trace) -> Result<Option<&'t OperandTable>> {
+        Ok(if self.no_accesses { None } else { trace.operands()? })
+    }
+
     fn refuse_options_of_other_formats(&self) -> Result<()> {
         ensure!(self.min.is_none() || self.to == ExportFormat::Perfetto, "--min is only for --to perfetto");
         let has_drmemtrace_options = self.placeholder_data || self.format_version.is_some();
@@ -114,6 +123,12 @@ impl Options {
             !(self.simulate || self.caches.is_given()) || self.to == ExportFormat::Callgrind,
             "--simulate, --I1, --D1 and --LL are only for --to callgrind"
         );
+        let can_have_accesses =
+            matches!(self.to, ExportFormat::Drmemtrace | ExportFormat::Champsim | ExportFormat::Parquet);
+        ensure!(
+            !self.no_accesses || can_have_accesses,
+            "--no-accesses is only for --to drmemtrace, champsim and parquet"
+        );
         let has_parquet_options = self.trace_id.is_some() || self.runs;
         ensure!(
             !has_parquet_options || self.to == ExportFormat::Parquet,
@@ -123,6 +138,12 @@ impl Options {
     }
 }
 
+/// A simulator would take an instruction without addresses for one that touched no memory.
+fn lost_addresses_note(instructions: u64) -> Option<String> {
+    (instructions > 0)
+        .then(|| format!("left out {} whose addresses were lost", counted(instructions, "instruction")))
+}
+
 fn write(selection: &Selection, options: &Options) -> Result<Report> {
     options.refuse_options_of_other_formats()?;
     let output = &options.output;
@@ -130,7 +151,7 @@ fn write(selection: &Selection, options: &Options) -> Result<Report> {
     let mut notes = Vec::new();
     match options.to {
         ExportFormat::Callgrind => notes.extend(callgrind::write(selection, options)?),
-        ExportFormat::Champsim => champsim::write(selection, output)?,
+        ExportFormat::Champsim => notes.extend(champsim::write(selection, options)?),
         ExportFormat::Folded => write_file(output, |out| folded::write(selection, out))?,
         ExportFormat::Lcov => notes.extend(lcov::write(selection, output)?),
         ExportFormat::Perfetto => write_file(output, |out| perfetto::write(selection, options.min, out))?,
@@ -146,7 +167,9 @@ fn write(selection: &Selection, options: &Options) -> Result<Report> {
             bail!("this ptreport cannot write --to {name}; build ptrec-analyzers with its feature `{name}`");
         }
     }
-    if matches!(options.to, ExportFormat::Drmemtrace | ExportFormat::Champsim) {
+    if matches!(options.to, ExportFormat::Drmemtrace | ExportFormat::Champsim)
+        && !selection.trace().has_accesses()
+    {
         notes.push(NO_DATA.to_owned());
     }
     Ok(Report::printed(notes))

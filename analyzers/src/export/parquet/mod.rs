@@ -1,5 +1,6 @@
 //! Tables for SQL. Each trace is one partition of a data set; `docs/exports.md` lists the columns.
 
+mod accesses;
 mod ordered;
 mod table;
 
@@ -20,7 +21,7 @@ use crate::time::origin;
 use crate::{Counts, Selection, opcode};
 use table::{Cell, ColumnType, ParquetTable};
 
-const TABLES: [&str; 6] = ["traces", "threads", "instructions", "counts", "syscalls", "runs"];
+const TABLES: [&str; 7] = ["traces", "threads", "instructions", "counts", "syscalls", "runs", "accesses"];
 
 /// Says where the tables are, unless the user chose that.
 pub(super) fn write(selection: &Selection, options: &Options) -> Result<Option<String>> {
@@ -28,6 +29,7 @@ pub(super) fn write(selection: &Selection, options: &Options) -> Result<Option<S
     ensure!(data_set != Path::new("-"), "--to parquet writes a folder, so -o must name one");
     let id = options.trace_id.clone().map_or_else(|| id_from_content(selection.trace()), Ok)?;
     let counts = selection.counts()?;
+    let operands = options.operands(selection.trace())?;
     let is_missing = |folder: &&Path| !folder.as_os_str().is_empty() && !folder.exists();
     let new_folders: Vec<&Path> = data_set.ancestors().take_while(is_missing).collect();
     let created = DirBuilder::new().recursive(true).mode(0o700).create(data_set);
@@ -40,6 +42,9 @@ pub(super) fn write(selection: &Selection, options: &Options) -> Result<Option<S
         write_instructions(selection, &counts, folder)?;
         write_counts(&counts, folder)?;
         ordered::write_syscalls(selection, folder)?;
+        if let Some(operands) = operands {
+            accesses::write(selection, operands, folder)?;
+        }
         if options.runs { ordered::write_runs(selection, folder) } else { Ok(()) }
     });
     if written.is_err() {

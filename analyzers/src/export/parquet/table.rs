@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use parquet::basic::Compression;
+use parquet::basic::{Compression, Encoding};
 use parquet::column::writer::ColumnWriter;
 use parquet::data_type::ByteArray;
 use parquet::file::properties::WriterProperties;
@@ -20,6 +20,8 @@ const ROWS_IN_A_GROUP: usize = 1 << 18;
 #[derive(Clone, Copy)]
 pub enum ColumnType {
     Number,
+    /// A number that mostly grows by little from row to row.
+    Ascending,
     Address,
     Flag,
     Text,
@@ -30,6 +32,8 @@ pub enum Cell<'a> {
     Number(i64),
     Flag(bool),
     Text(&'a str),
+    /// Text that need not be copied, which matters in a table with a row for each access.
+    Word(&'static str),
 }
 
 impl From<u64> for Cell<'_> {
@@ -75,16 +79,21 @@ pub struct ParquetTable<const COLUMNS: usize> {
 impl<const COLUMNS: usize> ParquetTable<COLUMNS> {
     pub fn create(folder: &Path, name: &str, columns: [(&str, ColumnType); COLUMNS]) -> Result<Self> {
         let fields = columns.map(|(name, kind)| match kind {
-            ColumnType::Number => format!("optional int64 {name};"),
+            ColumnType::Number | ColumnType::Ascending => format!("optional int64 {name};"),
             ColumnType::Address => format!("optional int64 {name} (INTEGER(64, false));"),
             ColumnType::Flag => format!("optional boolean {name};"),
             ColumnType::Text => format!("optional binary {name} (STRING);"),
         });
         let schema = parse_message_type(&format!("message {name} {{ {} }}", fields.join(" ")))?;
-        let properties =
-            WriterProperties::builder().set_compression(Compression::ZSTD(Default::default())).build();
+        let mut properties =
+            WriterProperties::builder().set_compression(Compression::ZSTD(Default::default()));
+        for (name, _) in columns.into_iter().filter(|(_, kind)| matches!(kind, ColumnType::Ascending)) {
+            properties = properties
+                .set_column_dictionary_enabled(name.into(), false)
+                .set_column_encoding(name.into(), Encoding::DELTA_BINARY_PACKED);
+        }
         let file = create_private(&folder.join(format!("{name}.parquet")))?;
-        let file = SerializedFileWriter::new(file, Arc::new(schema), Arc::new(properties))?;
+        let file = SerializedFileWriter::new(file, Arc::new(schema), Arc::new(properties.build()))?;
         Ok(Self { file, columns: columns.map(|_| Values::default()), waiting: 0 })
     }
 
@@ -97,6 +106,11 @@ impl<const COLUMNS: usize> ParquetTable<COLUMNS> {
                 Cell::Number(number) => column.numbers.push(number),
                 Cell::Flag(flag) => column.flags.push(flag),
                 Cell::Text(text) => column.texts.push(text.into()),
+                Cell::Word(word) => {
+                    let mut text = ByteArray::new();
+                    text.set_data(word.into());
+                    column.texts.push(text);
+                }
             }
         }
         self.waiting += 1;

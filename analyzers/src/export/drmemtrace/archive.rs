@@ -13,7 +13,7 @@ use anyhow::Result;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipWriter};
 
-pub(super) struct Archive {
+pub struct Archive {
     zip: ZipWriter<BufWriter<QuietFile>>,
     errors: Receiver<io::Error>,
 }
