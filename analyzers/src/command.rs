@@ -14,8 +14,8 @@ use crate::facts::gap_count;
 use crate::output::{Format, Report};
 use crate::reports::interface::{CommonOptions, Reads, ReportKind, Reporter, WrongUsage};
 use crate::reports::{
-    branches, calls, check, coverage, crash, diff, events, gaps, grep, html, isa, latency, opcode_mix,
-    outdated, profile, simulate, summary, syscall_mix, view,
+    accesses, branches, calls, check, coverage, crash, diff, events, gaps, grep, html, isa, latency,
+    opcode_mix, outdated, profile, simulate, summary, syscall_mix, view,
 };
 use crate::{Selection, export};
 
@@ -51,8 +51,10 @@ pub enum Command {
     Calls(Request<calls::Options>),
     /// How long a function's calls took, and how the slowest differ from the median
     Latency(Request<latency::Options>),
-    /// The crashed thread's signal, registers, stack and last instructions
+    /// The crashed thread's signal, registers, stack and last instructions, and who wrote the bad pointer
     Crash(Request<crash::Options>),
+    /// Who read or wrote an address or a variable, in order
+    Accesses(Request<accesses::Options>),
     /// Taken and not taken, per branch
     Branches(Request<branches::Options>),
     /// Syscalls, signals and tracepoints, in order
@@ -190,6 +192,7 @@ pub fn run(command: &Command) -> Result<bool> {
         Command::Calls(request) => request.run(),
         Command::Latency(request) => request.run(),
         Command::Crash(request) => request.run(),
+        Command::Accesses(request) => request.run(),
         Command::Branches(request) => request.run(),
         Command::Events(request) => request.run(),
         Command::Grep(request) => request.run(),

@@ -4,7 +4,9 @@
 mod support;
 
 mod access_exports;
+mod accesses;
 mod attribution;
+mod bad_pointers;
 mod drmemtrace_export;
 mod evidence;
 mod exports;
@@ -76,4 +78,13 @@ fn number(value: &Value) -> u64 {
 
 fn strings(array: &Value) -> Vec<&str> {
     items(array).iter().map(|item| item.as_str().expect("a string")).collect()
+}
+
+/// The end of a report's `source`, such as `calls.c:12`, for the line of a test program that ends in this comment.
+#[track_caller]
+fn marked_line(source: &str, comment: &str) -> String {
+    let text = std::fs::read_to_string(support::project_file("tests/programs").join(source)).unwrap();
+    let index =
+        text.lines().position(|line| line.ends_with(&format!("// {comment}"))).expect("a marked line");
+    format!("{source}:{}", index + 1)
 }

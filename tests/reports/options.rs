@@ -13,6 +13,7 @@ use crate::words;
 
 const WORK: u64 = USER + 0x100;
 const LEAF: u64 = USER + 0x200;
+const STACK: u64 = 0x7000;
 
 fn options_of(report: &str) -> BTreeSet<String> {
     let command = ptrec_analyzers::Command::command();
@@ -36,6 +37,8 @@ fn reports(trace: &str, function: &str, tid: &str) -> Vec<String> {
                 "champsim" => format!("export --to champsim -o written/output --tid {tid}"),
                 format => format!("export --to {format} -o written/output"),
             })),
+            // It needs a trace with accesses.
+            "accesses" => {}
             "html" => reports.push("html -o written/output".to_owned()),
             "latency" => reports.push(format!("latency {function}")),
             "grep" => reports.push("grep nop".to_owned()),
@@ -91,37 +94,50 @@ fn round(sketch: Sketch) -> Sketch {
         let it = it.code(KERNEL, "nop", None);
         it.segment(Segment::Interrupt, |it| it.code(KERNEL + 0x100, "nop iretq", Some(KERNEL + 1)))
             .code(KERNEL + 1, "call", Some(KERNEL + 0x180))
-            .segment(Segment::Recorder, |it| it.code(KERNEL + 0x180, "nop ret", Some(KERNEL + 3)))
+            .words(&[STACK])
+            .segment(Segment::Recorder, |it| {
+                it.code(KERNEL + 0x180, "nop ret", Some(KERNEL + 3)).words(&[STACK])
+            })
             .code(KERNEL + 3, "iretq", Some(LEAF + 3))
     };
     sketch
         .code(USER, "rdtsc syscall", Some(KERNEL + 0x20))
         .syscall(WRITE, 1, plain(USER + 4))
         .code(USER + 4, "call", Some(WORK))
+        .words(&[STACK])
         .code(WORK, "syscall", Some(KERNEL + 0x20))
         .syscall(WRITE, 1, plain(WORK + 2))
         .code(WORK + 2, "nop call", Some(LEAF))
+        .words(&[STACK])
         .code(LEAF, "nop syscall", Some(KERNEL))
         .syscall(READ, 1, eventful)
         .code(LEAF + 3, "ret", Some(WORK + 5))
+        .words(&[STACK])
         .code(WORK + 5, "ret", Some(USER + 6))
+        .words(&[STACK])
         .code(USER + 6, "nop", None)
 }
 
 /// A trace in which every selector has something to leave out of every report.
 /// Each round begins where the last did not lead, so that `check` has several problems to list.
 fn with_everything() -> Scratch {
+    let scratch = everything(Sketch::new()).saved();
+    scratch.write("with-memory", everything(Sketch::new().with_memory()).finish());
+    scratch
+}
+
+fn everything(start: Sketch) -> Sketch {
     let death = || {
         let registers = Registers { rip: Address(USER + 7), ..Registers::default() };
         let fatal =
             FatalSignal { number: 11, code: 1, fault_address: None, registers, instruction: Vec::new() };
         MarkerKind::FatalSignal(fatal.into())
     };
-    let first = Sketch::new().with_lines().marker(MarkerKind::Cpu(0));
+    let first = start.with_lines().marker(MarkerKind::Cpu(0));
     let first = round(round(first)).marker(MarkerKind::Snapshot(1)).gap();
     let first = round(round(first)).marker(death()).marker(MarkerKind::Snapshot(2));
     let second = first.thread("second").marker(MarkerKind::Cpu(1)).machine(1, &[]).at(200);
-    round(round(round(second))).marker(death()).marker(MarkerKind::Snapshot(1)).saved()
+    round(round(round(second))).marker(death()).marker(MarkerKind::Snapshot(1))
 }
 
 /// Two processes of a real program, of which one crashes. The folder `debug` has a file of another build.
@@ -172,41 +188,46 @@ fn every_report_honours_or_refuses_every_common_option_and_shows_the_gaps() {
     let scratch = with_everything();
     let mut refused = Vec::new();
     // The other test has the two that need a real recording.
-    for report in reports("trace", "*work", "7").iter().filter(|it| !it.contains("--to perf ")) {
-        let plain = Effect::of(&scratch, &format!("{report} trace"));
+    let mut reports = reports("trace", "*work", "7");
+    reports.retain(|it| !it.contains("--to perf "));
+    reports.push(format!("accesses --address {STACK:x}"));
+    for report in reports {
+        let trace = if report.starts_with("accesses") { "with-memory" } else { "trace" };
+        let plain = Effect::of(&scratch, &format!("{report} {trace}"));
         assert!(!plain.is_refusal(), "{report}: {}", plain.outcome.stderr);
         assert!(
-            !Effect::of(&scratch, &format!("{report} trace")).has_another_answer_than(&plain),
+            !Effect::of(&scratch, &format!("{report} {trace}")).has_another_answer_than(&plain),
             "{report}"
         );
         for option in options_of("summary").iter().filter(|it| *it != "debug-dir") {
             let (needed, given) = example(option);
             // In the text, `diff` leaves out the rows that are equal.
             let form = if report.starts_with("diff") && option == "top" { "--format csv" } else { needed };
-            let line = format!("{report} {form} {given} trace");
+            let line = format!("{report} {form} {given} {trace}");
             let with = Effect::of(&scratch, &line);
             if with.is_refusal() {
                 // A ChampSim trace holds the one thread that it was given.
                 if !with.outcome.stderr.contains("holds one thread") {
-                    refused.push(format!("{} --{option}", words(report)[0]));
+                    refused.push(format!("{} --{option}", words(&report)[0]));
                     with.outcome.exits_with(2).says("error: --");
                 }
                 continue;
             }
-            let other = (!form.is_empty()).then(|| Effect::of(&scratch, &format!("{report} {form} trace")));
+            let other = (!form.is_empty()).then(|| Effect::of(&scratch, &format!("{report} {form} {trace}")));
             assert!(
                 with.has_another_answer_than(other.as_ref().unwrap_or(&plain)),
                 "{line} ignores --{option}"
             );
             with.outcome.says("1 gap (overflow in the CPU: 1)");
         }
-        if !["view", "calls", "events", "html", "export"].contains(&words(report)[0]) {
-            let json = scratch.ptreport(&words(&format!("{report} --format json --tid 8 trace"))).json();
+        if !["accesses", "view", "calls", "events", "html", "export"].contains(&words(&report)[0]) {
+            let json = scratch.ptreport(&words(&format!("{report} --format json --tid 8 {trace}"))).json();
             assert_eq!(json["gaps"], if report.starts_with("diff") { 2 } else { 1 }, "{report}");
         }
     }
     refused.retain(|it| !it.starts_with("check") && !it.starts_with("crash"));
     let expected = [
+        "accesses --top",
         "calls --top",
         "events --space",
         "events --top",

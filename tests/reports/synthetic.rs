@@ -84,9 +84,11 @@ impl Sketch {
         Self { has_accesses: true, ..self }
     }
 
-    /// The address words of the latest code.
+    /// The address words of the latest code, if the trace has accesses.
     pub fn words(mut self, words: &[u64]) -> Self {
-        self.draft.addresses.as_mut().unwrap().words.extend(words);
+        if self.has_accesses {
+            self.draft.addresses.as_mut().unwrap().words.extend(words);
+        }
         self
     }
 
@@ -100,6 +102,13 @@ impl Sketch {
     /// Ends the thread, and begins another with the next tid.
     pub fn thread(self, name: &str) -> Self {
         self.marker(MarkerKind::ThreadEnd { exited: true }).next_chunk().begin_thread(name)
+    }
+
+    /// As [`Self::thread`], in the first thread's process.
+    pub fn sibling_thread(mut self) -> Self {
+        self = self.thread("sibling");
+        self.threads[self.draft.thread.index()].pid = self.threads[0].pid;
+        self
     }
 
     fn begin_thread(mut self, name: &str) -> Self {

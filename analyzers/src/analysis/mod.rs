@@ -4,6 +4,7 @@ mod call_tree;
 pub(crate) mod calls;
 pub(crate) mod coverage;
 pub(crate) mod marker_text;
+pub(crate) mod memory;
 mod meter;
 pub(crate) mod model;
 pub(crate) mod profile;

@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use anyhow::Result;
 use ptrec_symbols::{DebugFile, KERNEL_IMAGE};
 use ptrec_trace::symbols::{LinkAddress, Position, Source, Symbols};
-use ptrec_trace::{MachineId, Module, Trace, demangle};
+use ptrec_trace::{DataSymbol, MachineId, Module, Trace, demangle};
 
 use super::debug_files::{self, FoundFile};
 
@@ -67,6 +67,12 @@ impl Image {
             let supplement = found.supplement.as_deref().and_then(DebugFile::parse);
             file.source(&self.symbols, supplement.as_ref(), &self.ran)
         })
+    }
+
+    /// The variables that its separate debug file names, if it has one.
+    pub fn variables_of_debug_file(&self) -> Vec<DataSymbol> {
+        let file = self.debug_file.as_ref().filter(|_| !self.is_kernel_image);
+        file.map(|found| ptrec_symbols::variables(&found.bytes)).unwrap_or_default()
     }
 
     /// Warnings about debug files that could not be used.

@@ -6,6 +6,7 @@
 //!    `opcode_mix` is a short example. For a report that needs order, see how `summary` runs an `Analyzer`.
 //! 2. In `command.rs`, give it a variant of `Command`, whose comment is its help, and an arm in `run`.
 
+pub mod accesses;
 pub mod branches;
 pub mod calls;
 pub mod check;

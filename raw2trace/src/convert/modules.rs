@@ -46,6 +46,12 @@ pub fn write<W: Write>(
         let offset = address.0.wrapping_sub(origins[module.index()].bias);
         sets[set_of_module[module.index()]].ran.extend([offset, offset.wrapping_add(length - 1)]);
     }
+    if source.capabilities.has_addresses {
+        let variables =
+            |set: &SymbolSet<'_>| set.origin.image.as_ref()?.content().ok().map(ptrec_symbols::variables);
+        writer
+            .add_data_symbols(&Vec::from_iter(sets.iter().map(|set| variables(set).unwrap_or_default())))?;
+    }
     let encode = |SymbolSet { origin, mut ran }| {
         ran.sort_unstable();
         ran.dedup();

@@ -57,6 +57,7 @@ mod addresses;
 mod chunk;
 mod code;
 mod code_table;
+mod data_symbols;
 mod demangle;
 mod error;
 mod file;
@@ -85,6 +86,8 @@ pub use addresses::AccessSummary;
 pub use addresses::WordReader;
 pub use chunk::{Chunk, Run, Step};
 pub use code::{Encoding, Flow, Instruction, Mode, Module, ModuleKind};
+#[doc(hidden)]
+pub use data_symbols::DataSymbol;
 pub use demangle::demangle;
 pub use error::{Error, Result};
 pub use ids::{BlockId, EncodingId, InstructionId, MachineId, ModuleId, RunId, SymbolsId, ThreadId};

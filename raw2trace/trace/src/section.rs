@@ -51,6 +51,7 @@ impl Kind {
     pub const ADDRESS_INDEX: Self = Self(Self::OPTIONAL | 5);
     pub const SUMMARY: Self = Self(Self::OPTIONAL | 6);
     pub const WORDS: Self = Self(Self::OPTIONAL | 7);
+    pub const VARIABLES: Self = Self(Self::OPTIONAL | 9);
 
     pub fn is_optional(self) -> bool {
         self.0 & Self::OPTIONAL != 0

@@ -16,7 +16,7 @@ use crate::section::{FOOTER_LENGTH, HEADER_LENGTH, Kind, MALFORMED, Offset, Sect
 use crate::stored::{self, Directory, Index};
 use crate::symbols::Symbols;
 use crate::{
-    BlockCount, BlockId, Chunk, ChunkInfo, Encoding, EncodingId, Error, Group, Info, Instruction,
+    BlockCount, BlockId, Chunk, ChunkInfo, DataSymbol, Encoding, EncodingId, Error, Group, Info, Instruction,
     InstructionId, Marker, Module, ModuleId, Result, SymbolsId, Thread, ThreadId,
 };
 
@@ -251,6 +251,16 @@ impl Trace {
         self.parse(self.symbols[id.index()], |section| {
             Symbols::from_bytes(&section.content(Kind::SYMBOLS)?).ok_or(MALFORMED.into())
         })
+    }
+
+    /// Each file's variables in order of address, by [`SymbolsId`]. The list may be short or empty.
+    ///
+    /// # Errors
+    ///
+    /// This fails if the section is damaged, or memory runs out.
+    #[doc(hidden)]
+    pub fn data_symbols(&self) -> Result<Vec<Vec<DataSymbol>>> {
+        Ok(self.optional::<Vec<Vec<stored::v1::DataSymbol>>>(Kind::VARIABLES)?.unwrap_or_default())
     }
 
     /// Checks that every byte of the file is under a checksum that holds. Other calls check only what they read.

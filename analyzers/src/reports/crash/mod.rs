@@ -1,6 +1,7 @@
 //! How a thread died.
 
 mod last_calls;
+mod pointer;
 mod recursion;
 mod stack;
 
@@ -13,6 +14,7 @@ use serde_json::{Map, Value, json};
 use super::interface::{CommonOptions, Reads, ReportKind, Reporter, Writes};
 use super::view::excerpts;
 use crate::analysis::marker_text::{unretired_address, unretired_text};
+use crate::analysis::memory::ThreadPoint;
 use crate::linux::{SI_TKILL, lossy_text, signal_cause, signal_name};
 use crate::output::{Column, Report, Table};
 use crate::{Analyzer, Needs, Selection, ThreadContext};
@@ -123,6 +125,12 @@ fn report(selection: &Selection, options: &Options, common: &CommonOptions) -> R
     report.heading = heading(death);
     report.tables = stack_tables(&frames, common.top);
     report.footing = [String::new(), "Last instructions".to_owned()].into_iter().chain(listing).collect();
+    pointer::explain(
+        selection,
+        ThreadPoint { thread: thread.id, number: death.position },
+        signal,
+        &mut report,
+    )?;
     if state.is_partial {
         report
             .notes

@@ -290,3 +290,14 @@ stored_enum! {
         Gathered { elements: u8 },
     }
 }
+
+stored_struct! {
+    DataSymbol for crate::DataSymbol {
+        start: LinkAddress,
+        size: u64,
+        name: String,
+        source_file: String,
+        is_label: bool,
+        is_thread_local: bool,
+    }
+}

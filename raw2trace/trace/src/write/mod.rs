@@ -26,7 +26,7 @@ use crate::operand::MemoryOperand;
 use crate::section::{self, END_MAGIC, HEADER_LENGTH, Kind, Offset, serialize};
 use crate::stored::{self, Directory, Index, v1};
 use crate::symbols::Symbols;
-use crate::{BlockId, Encoding, Group, Info, Module, SymbolsId, Thread, ThreadId};
+use crate::{BlockId, DataSymbol, Encoding, Group, Info, Module, SymbolsId, Thread, ThreadId};
 
 /// How many chunks share one table of counts.
 /// Fewer would store more counts, and more would make a report that wants part of a group walk further.
@@ -114,6 +114,12 @@ impl<W: Write> Writer<W> {
         self.directory.push((Kind::SYMBOLS, offset));
         self.symbols += 1;
         Ok(SymbolsId(self.symbols - 1))
+    }
+
+    /// Adds each file's variables, by [`SymbolsId`].
+    pub fn add_data_symbols(&mut self, of_files: &[Vec<DataSymbol>]) -> io::Result<()> {
+        let stored: Vec<Vec<v1::DataSymbol>> = of_files.iter().map(Stored::store).collect();
+        self.add_listed(Kind::VARIABLES, &serialize(&stored)?)
     }
 
     /// Adds what ptrec was asked to record.
