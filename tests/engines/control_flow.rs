@@ -81,35 +81,28 @@ fn a_branch_to_the_next_instruction_keeps_its_outcome() {
     }
 }
 
-/// One of the counts that `ptrec --stats` has printed.
-#[track_caller]
-fn statistic(outcome: &Outcome, name: &str) -> u64 {
-    let prefix = format!("ptrec: stats: {name} ");
-    let value = outcome.stderr.lines().find_map(|line| line.strip_prefix(&prefix));
-    value.unwrap_or_else(|| panic!("no {name} in {}", outcome.stderr)).parse().unwrap()
-}
-
 #[test]
 fn hot_paths_and_the_ways_out_of_them() {
     let scratch = Scratch::new();
     let program = scratch.compile("flow/hot_paths.S", &[]);
     let checksum = scratch.run(&program, &[]).status;
-    // On one CPU there is no packer thread, which could take the program's few chunks before they are sampled.
-    // SAFETY: the call touches no memory.
-    let cpu = unsafe { libc::sched_getcpu() }.to_string();
-    let ptrec = binary("ptrec");
-    let command =
-        ["-c", &cpu, ptrec.to_str().unwrap(), "-o", "soft", "--engine", "soft", "--stats", &program];
-    let recorded = scratch.run("taskset", &command).exits_with(checksum);
+    let recorded = record_on_one_cpu(&scratch, &[&program]).exits_with(checksum);
     assert!(statistic(&recorded, "hot-paths-retranslated") > 0, "{}", recorded.stderr);
     assert_eq!(statistic(&recorded, "failed-retranslations"), 0);
 
-    record_with(&scratch, "step", &[&program]).exits_with(checksum);
+    scratch
+        .record("step", &["--engine", "step", "--memory", "--repeatable"], &[&program])
+        .exits_with(checksum);
     let [soft, step] = ["soft", "step"].map(|engine| {
         convert_whole(&scratch, engine);
         scratch.addresses(&[engine])
     });
     assert_same_addresses(&soft, &step);
+
+    let recorded = record_on_one_cpu(&scratch, &["--memory", "--repeatable", &program]).exits_with(checksum);
+    assert!(statistic(&recorded, "hot-paths-retranslated") > 0, "{}", recorded.stderr);
+    convert_whole(&scratch, "soft");
+    accesses::assert_same_accesses(&scratch, "soft", "step");
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! The `soft` and `step` engines, on small programs named for one behaviour each and on real ones.
 
+mod accesses;
 mod control_flow;
 mod generated_code;
 mod hidden_code;
@@ -45,18 +46,45 @@ fn convert_whole(scratch: &Scratch, folder: &str) -> Value {
 /// Records at fixed addresses into a folder named for the engine.
 #[track_caller]
 fn record_with(scratch: &Scratch, engine: &str, command: &[&str]) -> Outcome {
+    record_at_fixed_addresses(scratch, &["-o", engine, "--engine", engine], command)
+}
+
+#[track_caller]
+fn record_at_fixed_addresses(scratch: &Scratch, options: &[&str], command: &[&str]) -> Outcome {
     let ptrec = binary("ptrec");
-    scratch.run(
-        "setarch",
-        &[&["-R", ptrec.to_str().unwrap(), "-o", engine, "--engine", engine, "--"], command].concat(),
-    )
+    scratch.run("setarch", &[&["-R", ptrec.to_str().unwrap()], options, &["--"], command].concat())
+}
+
+/// Records into `soft`, with `--stats`. The arguments are more options and the command.
+///
+/// On one CPU there is no packer thread, which could take a short program's few chunks before they are sampled.
+#[track_caller]
+fn record_on_one_cpu(scratch: &Scratch, arguments: &[&str]) -> Outcome {
+    // SAFETY: the call touches no memory.
+    let cpu = unsafe { libc::sched_getcpu() }.to_string();
+    let ptrec = binary("ptrec");
+    let line = ["-c", &cpu, ptrec.to_str().unwrap(), "-o", "soft", "--engine", "soft", "--stats"];
+    scratch.run("taskset", &[&line, arguments].concat())
+}
+
+/// One of the counts that `ptrec --stats` has printed.
+#[track_caller]
+fn statistic(outcome: &Outcome, name: &str) -> u64 {
+    let prefix = format!("ptrec: stats: {name} ");
+    let value = outcome.stderr.lines().find_map(|line| line.strip_prefix(&prefix));
+    value.unwrap_or_else(|| panic!("no {name} in {}", outcome.stderr)).parse().unwrap()
 }
 
 /// Asserts that a command succeeds under an engine, with the output that it has alone.
 #[track_caller]
 fn record_unchanged(scratch: &Scratch, engine: &str, command: &[&str]) {
+    record_unchanged_with(scratch, &["-o", engine, "--engine", engine], command);
+}
+
+#[track_caller]
+fn record_unchanged_with(scratch: &Scratch, options: &[&str], command: &[&str]) {
     let native = scratch.run(command[0], &command[1..]).success();
-    let recorded = record_with(scratch, engine, command).success();
+    let recorded = record_at_fixed_addresses(scratch, options, command).success();
     assert!(
         recorded.stdout == native.stdout,
         "{command:?} printed {:.200}, not {:.200}",
@@ -72,14 +100,23 @@ fn runs_unchanged(scratch: &Scratch, engine: &str, command: &[&str]) -> Value {
     convert_whole(scratch, engine)
 }
 
-/// As [`runs_unchanged`] under both engines, which must give the same addresses. Returns those.
+/// As [`runs_unchanged`], with `--memory` and into any folder.
+#[track_caller]
+fn runs_unchanged_with_memory(scratch: &Scratch, folder: &str, engine: &str, command: &[&str]) -> Value {
+    record_unchanged_with(scratch, &["-o", folder, "--engine", engine, "--memory"], command);
+    convert_whole(scratch, folder)
+}
+
+/// As [`runs_unchanged`] under both engines, which must give the same instructions and accesses. Returns the instructions'
+/// addresses. Stepping is slow, so one run with `--memory` is the oracle for `soft` with and without it.
 #[track_caller]
 fn engines_agree(scratch: &Scratch, command: &[&str]) -> Vec<u64> {
-    let [soft, step] = ["soft", "step"].map(|engine| {
-        runs_unchanged(scratch, engine, command);
-        scratch.addresses(&[engine])
-    });
+    runs_unchanged_with_memory(scratch, "step", "step", command);
+    runs_unchanged(scratch, "soft", command);
+    let [soft, step] = ["soft", "step"].map(|engine| scratch.addresses(&[engine]));
     assert_same_addresses(&soft, &step);
+    runs_unchanged_with_memory(scratch, "memory", "soft", command);
+    accesses::assert_same_accesses(scratch, "memory", "step");
     soft
 }
 
@@ -97,7 +134,7 @@ macro_rules! compared_with_step {
 use compared_with_step;
 
 /// Tests for which [`runs_unchanged`] on a program of the same name says it all. Its path depends on timing.
-/// Under `step` it is built with `STEPPED`, for the sake of `LET_OTHERS_STEP` in `common.h`.
+/// For `step` and for `--memory` it is built with `STEPPED`, for the sake of `LET_OTHERS_STEP` in `common.h`.
 macro_rules! run_under_both {
     ($folder:literal: $($name:ident),+ $(,)?) => {$(
         #[test]
@@ -105,7 +142,10 @@ macro_rules! run_under_both {
             let scratch = Scratch::new();
             let source = concat!($folder, "/", stringify!($name), ".c");
             runs_unchanged(&scratch, "soft", &[&scratch.compile(source, &["-O1"])]);
-            runs_unchanged(&scratch, "step", &[&scratch.compile(source, &[&STATIC[..], &["-DSTEPPED"]].concat())]);
+            let pausing = scratch.compile(source, &[&STATIC[..], &["-DSTEPPED"]].concat());
+            runs_unchanged(&scratch, "step", &[&pausing]);
+            runs_unchanged_with_memory(&scratch, "memory", "soft", &[&pausing]);
+            accesses::assert_returns_read_what_calls_wrote(&scratch, "memory");
         }
     )+};
 }

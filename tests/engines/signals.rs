@@ -51,14 +51,27 @@ fn timer_storm_leaves_the_total_exact() {
     const HANDLER: u64 = 15;
     let scratch = Scratch::new();
     let program = scratch.compile("signals/timer_storm.S", &[&format!("-DROUNDS={ROUNDS}")]);
-    for _ in 0..std::env::var("TIMER_STORMS").map_or(3, |count| count.parse().unwrap()) {
-        let total = runs_unchanged(&scratch, "soft", &[&program])["instructions"].as_u64().unwrap();
+    for storm in 0..std::env::var("TIMER_STORMS").map_or(3, |count| count.parse().unwrap()) {
+        let has_memory = storm % 2 == 1;
+        let summary = if has_memory {
+            runs_unchanged_with_memory(&scratch, "soft", "soft", &[&program])
+        } else {
+            runs_unchanged(&scratch, "soft", &[&program])
+        };
+        let total = summary["instructions"].as_u64().unwrap();
         let handlers = markers(&scratch, "soft")
             .iter()
             .filter(|marker| matches!(marker.kind, MarkerKind::Signal { .. }))
             .count();
         assert!(handlers > 0);
         assert_eq!(total - HANDLER * handlers as u64, 20 + 17 * ROUNDS + 7 * ROUNDS / 256);
+        if has_memory {
+            // A round has two calls. The handler reads twice, and returns.
+            assert_eq!(
+                [&summary["reads"], &summary["writes"]],
+                [2 * ROUNDS + 3 * handlers as u64, 2 * ROUNDS]
+            );
+        }
     }
 }
 
