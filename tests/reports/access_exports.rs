@@ -224,3 +224,19 @@ fn lost_addresses_are_never_guessed() {
         json!([[0, "read", 0x5000], [2, null, null], [3, null, null], [5, "write", 0x6000]])
     );
 }
+
+#[test]
+fn a_signals_marker_holds_the_address_of_a_syscall_that_is_restarted() {
+    let scratch = Scratch::new();
+    let program = scratch.compile("signals/interrupted_syscalls.c", &["-static"]);
+    scratch.trace("out", &["--memory"], &[&program]).success();
+    let mut threads = exported(&scratch, "out");
+    threads.retain(|records| !values_of(records, marker::KERNEL_EVENT).is_empty());
+    let [records] = &threads[..] else { panic!("{} threads had signals", threads.len()) };
+    let after_handlers = records.split(|it| (it.0, it.1) == (record::MARKER, marker::KERNEL_XFER)).skip(1);
+    let resumed = after_handlers.map(|rest| rest.iter().find(|it| it.0 == record::INSTR).unwrap().2);
+    let marked = values_of(records, marker::KERNEL_EVENT);
+    assert_eq!(marked, Vec::from_iter(resumed));
+    // The same `read` is restarted first, and fails next.
+    assert_eq!(marked[0] + 2, marked[1]);
+}

@@ -124,7 +124,7 @@ fn dynamorios_checker_and_cache_simulator_have_our_totals() {
 
 #[test]
 #[ignore = "needs DynamoRIO's drrun; `make test-ecosystem` runs it if DRRUN is set"]
-fn dynamorios_checker_accepts_masks_parts_and_lost_addresses() {
+fn dynamorios_checker_accepts_masks_parts_losses_and_restarts() {
     for (scratch, _) in ["PLAIN", "MASKS"].into_iter().filter_map(traced_variant) {
         assert_invariants_hold(&scratch, "out");
     }
@@ -136,6 +136,9 @@ fn dynamorios_checker_accepts_masks_parts_and_lost_addresses() {
     for selectors in ["out", "--skip 100 --limit 5000 out", "--function main out", "--module libc.so.6 out"] {
         assert_invariants_hold(&scratch, selectors);
     }
+    let restarts = scratch.compile("signals/interrupted_syscalls.c", &["-static"]);
+    scratch.trace("out", &["--memory"], &[&restarts]).success();
+    assert_invariants_hold(&scratch, "out");
 }
 
 #[test]

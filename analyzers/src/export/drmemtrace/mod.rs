@@ -11,6 +11,7 @@
 mod archive;
 mod data;
 mod file;
+mod restarts;
 mod thread;
 mod types;
 

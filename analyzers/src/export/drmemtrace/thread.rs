@@ -10,6 +10,7 @@
 //! - No timestamp stands between a branch and its target.
 //! - Where instructions are missing, a new *window* begins.
 //! - An instruction without data records touched no memory. So those whose addresses were lost are left out and counted.
+//! - A signal's marker holds the address at which the thread goes on after the handler.
 //! - A thread has at least one instruction.
 
 use std::fs;
@@ -17,10 +18,12 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use ptrec_trace::{Access, Address, Flow, KernelSegment, Marker, MarkerKind, Thread};
+use rustc_hash::FxHashSet;
 
 use super::FileSettings;
 use super::data::PLACEHOLDER_ADDRESS;
 use super::file::ThreadFile;
+use super::restarts::restarting_signals;
 use super::types::{MarkerType, TraceType};
 use crate::linux::{is_error, is_sigreturn};
 use crate::{Analyzer, Retired, Stretch, ThreadContext};
@@ -61,12 +64,15 @@ pub struct ThreadWriter<'a> {
     after_gap: bool,
     successor: Successor,
     window: u64,
+    /// The positions of the signals after which a syscall began again.
+    restarts: FxHashSet<u64>,
     /// The current instruction's.
     accesses: Vec<Access>,
 }
 
 impl<'a> ThreadWriter<'a> {
     pub fn new(settings: &'a FileSettings, path: PathBuf, thread: &Thread) -> Result<Self> {
+        let restarts = settings.operands.map(|_| restarting_signals(settings.trace, thread)).transpose()?;
         Ok(Self {
             settings,
             file: ThreadFile::create(&path, thread, settings.version, settings.file_type)?,
@@ -80,6 +86,7 @@ impl<'a> ThreadWriter<'a> {
             after_gap: false,
             successor: Successor::Any,
             window: 0,
+            restarts: restarts.unwrap_or_default(),
             accesses: Vec::new(),
         })
     }
@@ -228,12 +235,11 @@ impl Analyzer for ThreadWriter<'_> {
             }
             MarkerKind::Signal { .. } if self.lacks_addresses => {}
             MarkerKind::Signal { number, interrupted } => {
-                // A syscall that will be restarted is interrupted at its own address.
-                if interrupted != self.last_start {
-                    self.continue_at(interrupted);
-                }
+                self.continue_at(interrupted);
+                let restarts = interrupted == self.last_end && self.restarts.contains(&marker.position);
+                let resumed = if restarts { self.last_start } else { interrupted };
                 self.successor = Successor::Any;
-                self.file.write_marker(MarkerType::KernelEvent, interrupted.0);
+                self.file.write_marker(MarkerType::KernelEvent, resumed.0);
                 if number != 0 {
                     self.file.write_marker(MarkerType::SignalNumber, number.into());
                 }
