@@ -141,6 +141,11 @@ struct SparseCosts<'a> {
     pages: Vec<Option<Box<[Costs; ROWS_IN_A_PAGE]>>>,
 }
 
+#[cold]
+fn new_page() -> Box<[Costs; ROWS_IN_A_PAGE]> {
+    Box::default()
+}
+
 impl<'a> SparseCosts<'a> {
     fn new(indexes: &'a [u32]) -> Self {
         Self { indexes, pages: Vec::new() }
@@ -154,7 +159,7 @@ impl<'a> SparseCosts<'a> {
         if page >= self.pages.len() {
             self.pages.resize(page + 1, None);
         }
-        Some(&mut self.pages[page].get_or_insert_default()[row % ROWS_IN_A_PAGE])
+        Some(&mut self.pages[page].get_or_insert_with(new_page)[row % ROWS_IN_A_PAGE])
     }
 
     #[inline]

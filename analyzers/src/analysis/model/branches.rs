@@ -4,9 +4,8 @@ use std::ops::{ControlFlow, Range};
 
 use ptrec_trace::{Address, Chunk, Flow, InstructionId, Run, Trace};
 
-use super::batch::Batch;
 use super::costs::{Event, Occurrence};
-use super::predictor::{BranchKey, DirectionPredictor, ReturnStack, TargetPredictor};
+use super::predictor::{BranchKey, DirectionPredictor, Outcome, ReturnStack, TargetPredictor};
 use super::turns::{Turn, TurnVisitor, visit_turns};
 
 /// The event that each execution of such an instruction is, if it is a branch that can be mispredicted.
@@ -53,7 +52,7 @@ struct RunBranches {
 #[derive(Default)]
 pub struct ChunkBranches {
     runs: Vec<RunBranches>,
-    conditionals: Vec<BranchKey>,
+    conditionals: Vec<Outcome>,
     places_of_conditionals: Vec<Place>,
     transfers: Vec<Transfer>,
 }
@@ -86,10 +85,10 @@ impl ChunkBranches {
             done += block.len() as u64;
             let instruction = InstructionId(trace.block_start(step.block).0 + block.len() as u32 - 1);
             let place = Place { instruction, offset: done - 1 };
-            let key = BranchKey::new(trace.module(last.module).offset_of(last.address), step.taken);
+            let key = BranchKey::new(trace.module(last.module).offset_of(last.address));
             match last.flow {
                 Flow::Conditional => {
-                    self.conditionals.push(key);
+                    self.conditionals.push(Outcome::new(key, step.taken));
                     self.places_of_conditionals.push(place);
                 }
                 flow @ (Flow::Call | Flow::IndirectCall | Flow::IndirectJump | Flow::Return) => {
@@ -106,7 +105,6 @@ pub struct Predictor {
     directions: DirectionPredictor,
     targets: TargetPredictor,
     returns: ReturnStack,
-    batch: Batch,
 }
 
 impl Predictor {
@@ -115,11 +113,11 @@ impl Predictor {
             directions: DirectionPredictor::new(),
             targets: TargetPredictor::new(),
             returns: ReturnStack::default(),
-            batch: Batch::new(),
         }
     }
 
     /// Predicts the branches of the turns that begin in `numbers`, and tells `found` of each misprediction.
+    #[inline(never)]
     pub fn run(
         &mut self,
         chunk: &Chunk,
@@ -127,9 +125,7 @@ impl Predictor {
         numbers: Range<u64>,
         found: &mut impl FnMut(Occurrence),
     ) {
-        let mut visitor = BranchVisitor { predictor: self, branches, found };
-        visit_turns(chunk, numbers, 0, &mut visitor);
-        visitor.predict_conditionals();
+        visit_turns(chunk, numbers, 0, &mut BranchVisitor { predictor: self, branches, found });
     }
 }
 
@@ -139,26 +135,16 @@ struct BranchVisitor<'a, F> {
     found: &'a mut F,
 }
 
-impl<F: FnMut(Occurrence)> BranchVisitor<'_, F> {
-    #[inline(never)]
-    fn predict_conditionals(&mut self) {
-        let Predictor { directions, batch, .. } = self.predictor;
-        let ChunkBranches { conditionals, places_of_conditionals, .. } = self.branches;
-        let keys = &conditionals[..];
-        directions.run(batch.indexes().iter().map(|&index| keys[index as usize]), |position| {
-            let place = places_of_conditionals[batch.indexes()[position] as usize];
-            (self.found)(place.mispredicted(batch.turn_start(position), Event::ConditionalMispredict));
-        });
-        batch.clear();
-    }
-}
-
 impl<F: FnMut(Occurrence)> TurnVisitor for BranchVisitor<'_, F> {
     #[inline(always)]
     fn visit(&mut self, turn: Turn) -> ControlFlow<()> {
         let RunBranches { conditionals, transfers } = &self.branches.runs[turn.run.id.index()];
-        let Predictor { targets, returns, batch, .. } = self.predictor;
-        batch.push(conditionals.clone(), turn.number);
+        let Predictor { directions, targets, returns } = self.predictor;
+        let first = conditionals.start as usize;
+        directions.run(&self.branches.conditionals[first..conditionals.end as usize], |position| {
+            let place = self.branches.places_of_conditionals[first + position];
+            (self.found)(place.mispredicted(turn.number, Event::ConditionalMispredict));
+        });
         for transfer in &self.branches.transfers[transfers.start as usize..transfers.end as usize] {
             // Before a gap the target is unknown, and the branch counts as predicted.
             let target = transfer.target.or(turn.next);
@@ -173,9 +159,6 @@ impl<F: FnMut(Occurrence)> TurnVisitor for BranchVisitor<'_, F> {
             if !is_right {
                 (self.found)(transfer.place.mispredicted(turn.number, Event::IndirectMispredict));
             }
-        }
-        if batch.is_full() {
-            self.predict_conditionals();
         }
         ControlFlow::Continue(())
     }

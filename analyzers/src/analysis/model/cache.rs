@@ -6,6 +6,7 @@
 //!
 //! A *line* here is an address without its offset in the line.
 
+use std::hint::select_unpredictable;
 use std::ops::{Range, RangeInclusive};
 
 use super::geometry::Geometry;
@@ -22,16 +23,34 @@ pub enum Lookup {
     Eviction,
 }
 
-/// The line with its bits inverted, and the time of its last use. An empty way is all zeros, so that a large cache takes
-/// memory only where it is used.
-type Way = [u64; 2];
+/// Where in a line an access of some size can begin, and not reach into the next line.
+///
+/// A way's *tag* is the address of its line's start, with all bits inverted. An address in that line, xor the tag, is
+/// its offset inverted, and any other address gives less. So one comparison with the inverse of the first offset that
+/// does not fit says both that the line is the right one and that the access lies in it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Fit(i16);
 
+impl Fit {
+    pub const NOWHERE: Self = Self(!0);
+    /// Only at the line's first byte.
+    pub const START: Self = Self(!1);
+
+    #[inline(always)]
+    fn holds(self, address: u64, tag: u64) -> bool {
+        address ^ tag > i64::from(self.0).cast_unsigned()
+    }
+}
+
+/// Way 0 belongs to no set, and is where all hints lead at first. An empty way is all zeros, so that a large cache takes
+/// memory only where it is used.
 pub struct Cache {
-    /// Set by set.
-    ways: Vec<Way>,
-    /// Indexes into `ways`, by the low bits of a line.
+    /// By way, set after set.
+    tags: Vec<u64>,
+    last_uses: Vec<u64>,
+    /// Ways, by the low bits of a line.
     hints: Vec<u32>,
-    /// The indexes of the ways that are not empty.
+    /// The ways that are not empty.
     filled: Vec<u32>,
     clock: u64,
     sets: u64,
@@ -42,8 +61,12 @@ pub struct Cache {
 impl Cache {
     pub fn new(geometry: Geometry) -> Self {
         let lines = geometry.lines();
+        let mut tags = vec![0; 1 + lines];
+        // This is the tag of a line that is not canonical, so that no access finds way 0.
+        tags[0] = u64::MAX >> 1;
         Self {
-            ways: vec![[0; 2]; lines],
+            tags,
+            last_uses: vec![0; 1 + lines],
             hints: vec![0; lines.next_power_of_two().max(FEWEST_HINTS)],
             filled: Vec::new(),
             clock: 0,
@@ -53,50 +76,68 @@ impl Cache {
         }
     }
 
-    /// Touches lines for as long as their hints find them, and says how many those were.
-    #[inline(always)]
-    pub fn touch_hinted(&mut self, lines: impl Iterator<Item = u64>) -> usize {
-        let (ways, hints) = (&mut self.ways[..], &self.hints[..]);
-        let Some(mask) = hints.len().checked_sub(1) else { return 0 };
-        let mut clock = self.clock;
-        for line in lines {
-            let Some([tag, used]) = ways.get_mut(hints[line as usize & mask] as usize) else { break };
-            if *tag != !line {
-                break;
-            }
-            clock += 1;
-            *used = clock;
-        }
-        (clock - std::mem::replace(&mut self.clock, clock)) as usize
+    pub fn fit(&self, size: u32) -> Fit {
+        let offsets = ((1u32 << self.line_bits) + 1).saturating_sub(size.max(1));
+        Fit(!(offsets as i16))
     }
 
-    #[inline]
+    /// Makes accesses for as long as their hints find them, and says how many those were.
+    #[inline(always)]
+    pub fn touch_hinted(&mut self, accesses: impl Iterator<Item = (u64, Fit)>) -> usize {
+        let (tags, hints, bits) = (&self.tags[..], &self.hints[..], self.line_bits);
+        let last_uses = &mut self.last_uses[..tags.len()];
+        let Some(mask) = hints.len().checked_sub(1) else { return 0 };
+        let mut hits = 0;
+        for (address, fit) in accesses {
+            let way = hints[(address >> bits) as usize & mask] as usize;
+            if !tags.get(way).is_some_and(|&tag| fit.holds(address, tag)) {
+                break;
+            }
+            hits += 1;
+            last_uses[way] = self.clock + hits;
+        }
+        self.clock += hits;
+        hits as usize
+    }
+
+    #[inline(always)]
     pub fn touch(&mut self, line: u64) -> Lookup {
-        if self.touch_hinted(std::iter::once(line)) == 1 { Lookup::Hit } else { self.search(line) }
+        let access = std::iter::once((line << self.line_bits, Fit::START));
+        if self.touch_hinted(access) == 1 { Lookup::Hit } else { self.search(line) }
     }
 
     /// As [`Self::touch`], for a line that its hint is not likely to find.
-    #[inline]
     pub fn search(&mut self, line: u64) -> Lookup {
-        let set = if self.sets.is_power_of_two() { line & (self.sets - 1) } else { line % self.sets };
-        let start = set as usize * self.ways_in_a_set;
-        let ways = &mut self.ways[start..start + self.ways_in_a_set];
-        // One minimum finds the line itself, or else an empty way, or else the oldest. The low bits say which way it is.
-        let rank = |(&[tag, used], way): (&Way, u64)| if tag == !line { way } else { (used + 1) << 16 | way };
-        let best = ways.iter().zip(0..).map(rank).min().unwrap_or(0);
-        let way = usize::from(best as u16);
+        // With a constant number of ways, the loops are unrolled.
+        match self.ways_in_a_set {
+            8 => self.search_ways(line, 8),
+            16 => self.search_ways(line, 16),
+            ways => self.search_ways(line, ways),
+        }
+    }
+
+    #[inline(always)]
+    fn search_ways(&mut self, line: u64, ways: usize) -> Lookup {
+        let set = if self.sets & (self.sets - 1) == 0 { line & (self.sets - 1) } else { line % self.sets };
+        let start = 1 + set as usize * ways;
+        let (tags, last_uses) = (&mut self.tags[start..][..ways], &mut self.last_uses[start..][..ways]);
+        let tag = !(line << self.line_bits);
+        let (way, lookup) =
+            tags.iter().position(|&it| it == tag).map(|way| (way, Lookup::Hit)).unwrap_or_else(|| {
+                let mut oldest = (0, last_uses[0]);
+                for (way, &last_use) in last_uses.iter().enumerate().skip(1) {
+                    oldest = select_unpredictable(last_use < oldest.1, (way, last_use), oldest);
+                }
+                (oldest.0, if oldest.1 == 0 { Lookup::Fill } else { Lookup::Eviction })
+            });
         self.clock += 1;
-        ways[way] = [!line, self.clock];
+        (tags[way], last_uses[way]) = (tag, self.clock);
         let mask = self.hints.len() - 1;
         self.hints[line as usize & mask] = (start + way) as u32;
-        match best >> 16 {
-            0 => Lookup::Hit,
-            1 => {
-                self.filled.push((start + way) as u32);
-                Lookup::Fill
-            }
-            _ => Lookup::Eviction,
+        if lookup == Lookup::Fill {
+            self.filled.push((start + way) as u32);
         }
+        lookup
     }
 
     /// Touches consecutive lines, in time that is bounded by the cache's size. `missed` is told of each fill, and of
@@ -108,7 +149,7 @@ impl Cache {
         mut missed: impl FnMut(RangeInclusive<u64>, Lookup),
     ) {
         let (lowest, highest) = lines.into_inner();
-        let (count, capacity) = (highest - lowest + 1, self.ways.len() as u64);
+        let (count, capacity) = (highest - lowest + 1, self.tags.len() as u64 - 1);
         let line = |step: u64| if descending { highest - step } else { lowest + step };
         let mut report = |steps: Range<u64>, lookup| {
             if !steps.is_empty() {
@@ -136,9 +177,9 @@ impl Cache {
 
     /// The lines that it holds, the least recently used first.
     pub fn contents(&self) -> Vec<u64> {
-        let mut ways: Vec<Way> = self.filled.iter().map(|&way| self.ways[way as usize]).collect();
-        ways.sort_unstable_by_key(|&[_, used]| used);
-        ways.into_iter().map(|[tag, _]| !tag).collect()
+        let mut ways = self.filled.clone();
+        ways.sort_unstable_by_key(|&way| self.last_uses[way as usize]);
+        ways.into_iter().map(|way| !self.tags[way as usize] >> self.line_bits).collect()
     }
 }
 

@@ -99,14 +99,16 @@ impl Hierarchy {
 
     /// Goes on by one part of the thread, and tells `found` of its misses.
     pub fn run(&mut self, log: &FirstLevelLog, found: &mut impl FnMut(Occurrence)) {
-        let mut data = log.d1.requests.iter().peekable();
-        for fetch in &log.i1.requests {
-            while let Some(request) = data.next_if(|it| it.number < fetch.number) {
+        let (mut data, mut fetches) = (log.d1.requests.iter().peekable(), log.i1.requests.iter());
+        loop {
+            let fetch = fetches.next();
+            let until = fetch.map_or(u64::MAX, |fetch| fetch.number);
+            while let Some(request) = data.next_if(|it| it.number < until) {
                 serve(request, 1, &mut self.d1, &mut self.ll, found);
             }
+            let Some(fetch) = fetch else { break };
             serve(fetch, log.weight_at(fetch.number), &mut self.i1, &mut self.ll, found);
         }
-        data.for_each(|request| serve(request, 1, &mut self.d1, &mut self.ll, found));
         for (cache, log) in [(&mut self.i1, &log.i1), (&mut self.d1, &log.d1)] {
             log.contents.iter().for_each(|&line| _ = cache.touch(line));
         }
@@ -125,10 +127,11 @@ fn serve(
     let &Request { number, instruction, purpose, first, last, form } = request;
     let bits = first_level.line_bits;
     let mut is_miss = |lookup, address: u64| match lookup {
-        Lookup::Fill => first_level.touch(address >> bits) != Lookup::Hit,
+        Lookup::Fill => first_level.search(address >> bits) != Lookup::Hit,
         _ => lookup == Lookup::Eviction,
     };
     let first_level_misses = match form {
+        Form::Single([Lookup::Eviction, Lookup::Hit]) => 1,
         Form::Single(lookups) => u64::from(is_miss(lookups[0], first) | is_miss(lookups[1], last)),
         Form::Sweep { lookup, .. } if is_miss(lookup, first) => (last >> bits) - (first >> bits) + 1,
         Form::Sweep { .. } => 0,
@@ -140,6 +143,9 @@ fn serve(
     if let Some(cache) = last_level {
         let (first, last) = (first >> cache.line_bits, last >> cache.line_bits);
         match form {
+            Form::Single(_) if first == last => {
+                last_level_misses = u64::from(cache.touch(first) != Lookup::Hit)
+            }
             Form::Single(_) => {
                 for line in first..last + 1 {
                     last_level_misses |= u64::from(cache.touch(line) != Lookup::Hit);

@@ -16,7 +16,6 @@
 //! many cores there are. Only misses are counted on the way: what every execution does comes from the stored counts.
 
 mod attribution;
-mod batch;
 mod branches;
 mod cache;
 mod call_costs;
@@ -28,7 +27,6 @@ mod pipeline;
 mod predictor;
 mod source_place;
 mod turns;
-mod words;
 
 use anyhow::{Result, ensure};
 use ptrec_trace::Trace;

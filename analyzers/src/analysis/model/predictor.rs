@@ -8,14 +8,28 @@ use ptrec_trace::Address;
 /// 2^64 divided by the golden ratio. The top bits of a product with it depend on all bits of the other factor.
 const HASH_MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
 
-/// A hash of where a branch is. Its lowest bit is free for a conditional branch's outcome.
-#[derive(Clone, Copy, Default)]
-pub struct BranchKey(u32);
+/// A hash of where a branch is.
+#[derive(Clone, Copy)]
+pub struct BranchKey(u16);
 
 impl BranchKey {
-    pub fn new(offset_in_file: u64, is_taken: bool) -> Self {
-        let hash = (offset_in_file ^ offset_in_file >> 13).wrapping_mul(HASH_MULTIPLIER) >> 32;
-        Self(hash as u32 & !1 | u32::from(is_taken))
+    pub fn new(offset_in_file: u64) -> Self {
+        Self(((offset_in_file ^ offset_in_file >> 13).wrapping_mul(HASH_MULTIPLIER) >> 48) as u16)
+    }
+}
+
+/// A conditional branch, and which way it went.
+#[derive(Clone, Copy)]
+pub struct Outcome {
+    key: BranchKey,
+    is_taken: bool,
+    /// 1 if it was taken, and else -1.
+    direction: i8,
+}
+
+impl Outcome {
+    pub fn new(key: BranchKey, is_taken: bool) -> Self {
+        Self { key, is_taken, direction: if is_taken { 1 } else { -1 } }
     }
 }
 
@@ -23,8 +37,7 @@ const WEIGHTS: usize = 1 << 16;
 /// How many of the latest outcomes choose the second weight. The third is chosen by 32.
 const SHORT_HISTORY: u32 = 12;
 /// Weights are trained until their sum is right by more than this.
-const CONFIDENCE: i32 = 4;
-const LARGEST_WEIGHT: i8 = 15;
+const CONFIDENCE: i32 = 2;
 
 /// A hashed perceptron. It adds three weights: one for the branch, one for the branch after the latest few outcomes of
 /// all conditional branches, and one after many. If the sum is positive, it predicts that the branch is taken.
@@ -40,26 +53,24 @@ impl DirectionPredictor {
 
     /// Predicts branches and learns from them. `mispredicted` is told the positions of those that it got wrong.
     #[inline(always)]
-    pub fn run(&mut self, branches: impl Iterator<Item = BranchKey>, mut mispredicted: impl FnMut(usize)) {
+    pub fn run(&mut self, outcomes: &[Outcome], mut mispredicted: impl FnMut(usize)) {
         let [own, short, long] = &mut *self.weights;
         let mut history = self.history;
-        for (position, BranchKey(key)) in branches.enumerate() {
-            let (place, is_taken) = (key >> 16, key & 1 == 1);
+        for (position, &Outcome { key: BranchKey(key), is_taken, direction }) in outcomes.iter().enumerate() {
+            let key = u32::from(key);
             let long_hash = history.wrapping_mul((HASH_MULTIPLIER >> 32) as u32) >> 16;
             let weights = [
-                &mut own[place as usize],
-                &mut short[(place ^ history & ((1 << SHORT_HISTORY) - 1)) as usize],
-                &mut long[(place ^ long_hash) as usize],
+                &mut own[key as usize],
+                &mut short[(key ^ history & ((1 << SHORT_HISTORY) - 1)) as usize],
+                &mut long[(key ^ long_hash) as usize],
             ];
-            history = history << 1 | u32::from(is_taken);
-            // It is odd, so that it always has a sign. A new branch is predicted not to be taken.
-            let vote = 2 * (i32::from(*weights[0]) + i32::from(*weights[1]) + i32::from(*weights[2])) - 1;
-            let direction = 2 * i32::from(is_taken) - 1;
-            if vote * direction <= 2 * CONFIDENCE {
+            history = history.wrapping_mul(2) + u32::from(is_taken);
+            let sum = i32::from(*weights[0]) + i32::from(*weights[1]) + i32::from(*weights[2]);
+            if sum * i32::from(direction) <= CONFIDENCE {
                 for weight in weights {
-                    *weight = (*weight + direction as i8).clamp(-LARGEST_WEIGHT, LARGEST_WEIGHT);
+                    *weight = weight.saturating_add(direction);
                 }
-                if vote * direction < 0 {
+                if (sum > 0) != is_taken {
                     mispredicted(position);
                 }
             }
@@ -97,13 +108,13 @@ impl TargetPredictor {
         let hash = (self.path.wrapping_mul(HASH_MULTIPLIER).rotate_left(32) ^ u64::from(key))
             .wrapping_mul(HASH_MULTIPLIER);
         let entry = &mut self.by_path[(hash >> (u64::BITS - TARGET_BITS)) as usize];
-        let last = std::mem::replace(&mut self.last[(key >> (u32::BITS - TARGET_BITS)) as usize], target);
+        let last = std::mem::replace(&mut self.last[usize::from(key >> (u16::BITS - TARGET_BITS))], target);
         let is_right = target == if entry.0 == hash { entry.1 } else { last };
         // A branch with one target needs no entries.
         if !is_right {
             *entry = (hash, target);
         }
-        self.path = self.path << 16 | (target.0 % PAGE_SIZE) ^ u64::from(key >> 16);
+        self.path = self.path << 16 | (target.0 % PAGE_SIZE) ^ u64::from(key);
         is_right
     }
 }
@@ -140,9 +151,11 @@ mod tests {
 
     /// The mispredictions of a branch in a loop, and of the loop's own branch.
     fn mispredictions(mut outcome: impl FnMut(usize) -> bool) -> [usize; 2] {
-        let round = |round| [BranchKey::new(0x1010, outcome(round)), BranchKey::new(0x1020, true)];
+        let round = |round| [(0x1010, outcome(round)), (0x1020, true)];
+        let outcomes =
+            (0..ROUNDS).flat_map(round).map(|(at, is_taken)| Outcome::new(BranchKey::new(at), is_taken));
         let mut counts = [0; 2];
-        DirectionPredictor::new().run((0..ROUNDS).flat_map(round), |position| counts[position % 2] += 1);
+        DirectionPredictor::new().run(&outcomes.collect::<Vec<_>>(), |position| counts[position % 2] += 1);
         counts
     }
 
@@ -163,7 +176,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         let wrong = |target: &mut dyn FnMut(usize) -> u64| {
             let mut predictor = TargetPredictor::new();
-            let key = BranchKey::new(0x1000, true);
+            let key = BranchKey::new(0x1000);
             (0..ROUNDS).filter(|&it| !predictor.predicts(key, Address(0x2000 + 16 * target(it)))).count()
         };
         assert!(wrong(&mut |round| [0, 1, 0, 2, 2, 3][round % 6]) < 20);

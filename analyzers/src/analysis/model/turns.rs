@@ -5,7 +5,7 @@
 
 use std::ops::{ControlFlow, Range};
 
-use ptrec_trace::{Address, Chunk, Item, Pass, Run};
+use ptrec_trace::{Address, Chunk, Run};
 
 use super::predictor::RETURN_STACK_DEPTH;
 
@@ -40,33 +40,58 @@ pub trait TurnVisitor {
 /// Returns the number at which it stopped.
 #[inline(always)]
 pub fn visit_turns(chunk: &Chunk, numbers: Range<u64>, edge: u64, visitor: &mut impl TurnVisitor) -> u64 {
-    for item in chunk.items() {
-        let Item::Pass(pass) = item else { continue };
-        let Pass { run, number, times, next, .. } = pass;
-        if number >= numbers.end {
-            break;
-        }
-        if times != 1 || number < numbers.start {
-            if let ControlFlow::Break(end) = visit_cycle(pass, &numbers, edge, visitor) {
-                return end.min(numbers.end);
+    let (runs, passes) = (chunk.runs(), chunk.passes());
+    let (mut exits, mut repeats) = (chunk.exits(), chunk.repeats());
+    let (mut index, mut number) = (0, chunk.info().first_instruction);
+    while index < passes.len() && number < numbers.end {
+        // Nearly all passes are one turn that leads to the next pass. They get a loop that asks nothing else.
+        let noted = [exits.first().map(|it| it.0), repeats.first().map(|it| it.0)];
+        let special = noted.into_iter().flatten().min().map_or(passes.len() - 1, |pass| pass as usize);
+        let mut run = &runs[passes[index].index()];
+        if number >= numbers.start {
+            for following in &passes[index + 1..=special] {
+                let following = &runs[following.index()];
+                let flow = visitor.visit(Turn { run, number, weight: 1, next: Some(following.address) });
+                number += run.instructions;
+                if flow.is_break() || number >= numbers.end {
+                    return number.min(numbers.end);
+                }
+                run = following;
             }
-        } else if visitor.visit(Turn { run, number, weight: 1, next }).is_break() {
-            return numbers.end.min(number + run.instructions);
+            index = special;
         }
+        let following = passes.get(index + 1).map(|it| runs[it.index()].address);
+        let next = take_note(&mut exits, index).unwrap_or(following);
+        let times = take_note(&mut repeats, index).unwrap_or(1);
+        let pass = Turn { run, number, weight: times, next };
+        if let ControlFlow::Break(end) = visit_pass(pass, &numbers, edge, visitor) {
+            return end.min(numbers.end);
+        }
+        index += 1;
+        number += times * run.instructions;
     }
     numbers.end
 }
 
-#[cold]
-fn visit_cycle(
-    pass: Pass,
+/// Takes the first of the exits or repeats, if it is about this pass.
+fn take_note<T: Copy>(notes: &mut &[(u32, T)], pass: usize) -> Option<T> {
+    notes.first().filter(|note| note.0 as usize == pass)?;
+    notes.split_off_first().map(|note| note.1)
+}
+
+/// For any pass. Its weight is the number of its turns.
+#[inline(never)]
+fn visit_pass(
+    pass: Turn,
     numbers: &Range<u64>,
     edge: u64,
     visitor: &mut impl TurnVisitor,
 ) -> ControlFlow<u64> {
-    let Pass { run, times, .. } = pass;
+    let Turn { run, weight: times, .. } = pass;
     let skipped = numbers.start.saturating_sub(pass.number).div_ceil(run.instructions).min(times);
-    visitor.skip(run, skipped);
+    if skipped > 0 {
+        visitor.skip(run, skipped);
+    }
     let mut done = skipped;
     let mut number = pass.number + done * run.instructions;
     let varies = done < times && visitor.varies(run);

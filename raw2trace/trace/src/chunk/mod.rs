@@ -75,6 +75,12 @@ impl<'t> Chunk<'t> {
         &self.repeats
     }
 
+    /// The passes that did not send control to the next pass, by ascending index, with where they sent it.
+    #[doc(hidden)]
+    pub fn exits(&self) -> &[(u32, Option<Address>)] {
+        &self.exits
+    }
+
     /// Returns the blocks of one of this chunk's runs.
     ///
     /// # Panics

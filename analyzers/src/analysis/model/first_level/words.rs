@@ -16,7 +16,7 @@ impl<'c> Words<'c> {
     }
 
     /// The reader has checked that the chunk has as many words as its instructions need.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, count: usize) -> &[u64] {
         if self.buffer.len() - self.taken < count {
             self.refill(count);
@@ -25,6 +25,7 @@ impl<'c> Words<'c> {
         &self.buffer[self.taken - count..self.taken]
     }
 
+    #[inline(never)]
     fn refill(&mut self, count: usize) {
         self.buffer.drain(..std::mem::take(&mut self.taken));
         while self.buffer.len() < count
