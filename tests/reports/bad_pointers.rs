@@ -167,3 +167,18 @@ fn no_gap_and_no_race_is_passed_over() {
     let racing = "the clock readings are too coarse to show that it came before the load";
     assert_eq!(with_other_store(55, 65), json!([7, 1, racing]));
 }
+
+#[test]
+fn the_step_engine_gives_the_same_answer_on_a_program_that_is_known_by_construction() {
+    let scratch = Scratch::new();
+    let program = scratch.compile("reports/bad_pointer.S", &[]);
+    for engine in ["step", "soft"] {
+        scratch.trace("out", &["--engine", engine, "--memory"], &[&program]);
+        let origin = scratch.json(&["crash", "out"])["bad_pointer"]["origins"][0].take();
+        assert_eq!(columns(items(&origin["steps"]), "n"), json!([[1]]), "{engine}");
+        assert_eq!(columns([&origin["last_write"]], "n instructions_before"), json!([[0, 7]]), "{engine}");
+        let listing = scratch.ptreport(&["accesses", "--variable", "pointer", "--format", "json", "out"]);
+        let listing = listing.success().says("has no size, so it is taken to be the 8 bytes").json_lines();
+        assert_eq!(columns(&listing, "n kind"), json!([[0, "write"], [1, "read"]]), "{engine}");
+    }
+}

@@ -132,6 +132,8 @@ fn record(scratch: &Scratch) -> Vec<String> {
         scratch.trace(name, &["--engine", "soft"], &[&program]);
     }
     scratch.trace("recipes", &["--engine", "soft", "--memory"], &["./sampler.elf"]);
+    let program = scratch.compile("reports/bad_pointer.S", &["-Wl,-N"]);
+    scratch.trace("pointer", &["--engine", "soft", "--memory"], &[&program]);
     let mut thread = Scripted::new(&scratch.path("addresses"));
     thread.turns(2).psb().turns(1).pause().flush().cycle(3);
     thread.psb().turns(2).finish();
@@ -143,7 +145,7 @@ fn record(scratch: &Scratch) -> Vec<String> {
         scratch.raw2trace(&[&name, "--ignore-decode-failures"]).success();
         name
     });
-    hardware.chain(["sampler", "crash", "recipes", "addresses"].map(str::to_owned)).collect()
+    hardware.chain(["sampler", "crash", "recipes", "pointer", "addresses"].map(str::to_owned)).collect()
 }
 
 pub fn recording() -> Vec<Vec<u8>> {
@@ -158,7 +160,7 @@ pub fn trace() -> Vec<Vec<u8>> {
         let sections = ptrec_trace::write::plain::take_apart(&file).unwrap();
         let parts: Vec<Part> =
             sections.into_iter().map(|(kind, content)| (section_tag(kind), content)).collect();
-        (0..24).map(move |report| join([(report, Vec::new())].into_iter().chain(parts.clone())))
+        (0..26).map(move |report| join([(report, Vec::new())].into_iter().chain(parts.clone())))
     };
     record(&scratch).into_iter().flat_map(seeds).collect()
 }

@@ -135,7 +135,7 @@ pub fn perf_data(input: &[u8], folder: &Path) -> Vec<CommandLine> {
 }
 
 /// Reports that list every instruction have a limit, since a sound trace may hold a loop of 2^60 turns.
-const REPORTS: [&str; 24] = [
+const REPORTS: [&str; 26] = [
     "summary",
     "opcode-mix --by form",
     "syscall-mix",
@@ -160,6 +160,8 @@ const REPORTS: [&str; 24] = [
     "export --to callgrind -o exported",
     "export --to folded -o exported",
     "export --to lcov -o exported",
+    "accesses --address 0+128T --stacks --limit 3000",
+    "accesses --variable pointer --limit 3000",
 ];
 
 /// The first byte of the part for a section of this kind.

@@ -109,7 +109,7 @@ impl<'a> Variables<'a> {
             let symbols = &self.symbols[image];
             let before = &symbols[..symbols.partition_point(|symbol| symbol.start.0 <= linked)];
             let symbol = before.iter().rfind(|symbol| !symbol.is_label && !symbol.is_thread_local)?;
-            match linked - symbol.start.0 {
+            match linked.wrapping_sub(symbol.start.0) {
                 0 => Some(demangle(&symbol.name).into_owned()),
                 offset => (offset < symbol.size).then(|| format!("{}+{offset:#x}", demangle(&symbol.name))),
             }

@@ -84,6 +84,11 @@ pub fn rewind(
                         marker.position == death.number && matches!(marker.kind, MarkerKind::FatalSignal(_));
                     continue;
                 }
+                // Only a damaged trace goes on after the thread's death, and its words are then not to be trusted.
+                Item::Pass(_) if !is_alive => {
+                    left = None;
+                    continue;
+                }
                 Item::Marker(marker) => to.marker(marker),
                 Item::Pass(pass) => rewind_pass(trace, operands, &chunk, pass, &mut left, to)?,
             };
