@@ -12,12 +12,12 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use ptrec_trace::{Marker, MarkerKind, ThreadId, Time, Trace};
+use ptrec_trace::{Marker, ThreadId, Time, Trace};
 
 use super::{Cost, Stopwatch};
 
 pub(super) fn is_break(marker: &Marker) -> bool {
-    matches!(marker.kind, MarkerKind::Filtered | MarkerKind::Gap(_))
+    marker.kind.skips_instructions()
 }
 
 /// The markers between two instructions, where they hold a new clock reading or a break.

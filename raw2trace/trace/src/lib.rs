@@ -30,7 +30,7 @@
 //! | [`Trace::markers`] | a chunk's markers, without the instructions |
 //! | [`Chunk::items`] | runs of blocks and the markers between them, in order |
 //! | [`Chunk::entries`] | each instruction and marker, in order |
-//! | [`Trace::accesses`] | each load and store, in order. [`Trace::access_summary`] says which chunks a search can skip |
+//! | [`Trace::accesses`] | each load and store, in order |
 //!
 //! ```no_run
 //! use ptrec_trace::{Entry, Trace};
@@ -43,6 +43,30 @@
 //!             taken_branches += u64::from(executed.taken);
 //!         }
 //!     });
+//! }
+//! # Ok::<(), ptrec_trace::Error>(())
+//! ```
+//!
+//! # Memory accesses
+//!
+//! After `ptrec --memory`, a trace has each load and store too. [`ThreadEntries::with_accesses`] gives them among the
+//! instructions. A search goes by chunks, and skips those whose summary rules the address out:
+//!
+//! ```no_run
+//! use ptrec_trace::{AccessKind, Address, ChunkAccesses, Trace};
+//!
+//! let trace = Trace::open("out")?;
+//! let wanted = Address(0x404020)..Address(0x404028);
+//! for info in trace.chunks() {
+//!     if !trace.access_summary(info)?.is_some_and(|summary| summary.may_write(wanted.clone())) {
+//!         continue;
+//!     }
+//!     let chunk = trace.read(info)?;
+//!     for (executed, access) in trace.accesses(&chunk)?.iter().flat_map(ChunkAccesses::iter) {
+//!         if access.kind == AccessKind::Write && access.range().contains(&wanted.start) {
+//!             println!("{} {}", executed.number, executed.instruction.address);
+//!         }
+//!     }
 //! }
 //! # Ok::<(), ptrec_trace::Error>(())
 //! ```

@@ -131,6 +131,14 @@ pub struct Gap {
     pub address: Option<Address>,
 }
 
+impl MarkerKind {
+    /// Whether instructions ran here that the trace lacks.
+    #[doc(hidden)]
+    pub fn skips_instructions(&self) -> bool {
+        matches!(self, Self::Filtered) || matches!(self, Self::Gap(gap) if !gap.lacks_only_addresses())
+    }
+}
+
 impl Gap {
     /// The gap with which a chunk begins whose addresses were lost.
     #[doc(hidden)]

@@ -17,6 +17,7 @@ pub struct Instruction {
     pub bytes: Vec<u8>,
     pub flow: Flow,
     pub module: usize,
+    pub encoding: usize,
 }
 
 pub struct Code {
@@ -56,8 +57,15 @@ impl Code {
         for (module, distance, count) in strands {
             address = address.wrapping_add_signed(distance);
             for code in codes.by_ref().take(count) {
-                let (bytes, flow) = &encodings[new_or_known(code, &mut unused)];
-                instructions.push(Instruction { address, bytes: bytes.clone(), flow: *flow, module });
+                let encoding = new_or_known(code, &mut unused);
+                let (bytes, flow) = &encodings[encoding];
+                instructions.push(Instruction {
+                    address,
+                    bytes: bytes.clone(),
+                    flow: *flow,
+                    module,
+                    encoding,
+                });
                 address += bytes.len() as u64;
             }
         }

@@ -1,5 +1,6 @@
 //! A reader that follows `docs/trace-format.md` and uses none of our crates. It shows that the page is enough, and true.
 
+mod accesses;
 mod code;
 mod markers;
 mod values;
@@ -10,6 +11,7 @@ use serde_json::{Value, json};
 
 use crate::kept::{SETS, includes, kept};
 use crate::support::Scratch;
+use accesses::{Access, Operand};
 use code::{Code, Exit, Flow, Symbols};
 use values::Values;
 
@@ -19,6 +21,10 @@ const CODE: u64 = 3;
 const MARKERS: u64 = 4;
 const RUNS: u64 = 5;
 const SYMBOLS: u64 = 0x8000_0001;
+const OPERANDS: u64 = 0x8000_0004;
+const ADDRESS_INDEX: u64 = 0x8000_0005;
+const SUMMARY: u64 = 0x8000_0006;
+const WORDS: u64 = 0x8000_0007;
 
 struct Chunk {
     thread: usize,
@@ -76,6 +82,9 @@ struct Reader {
     code: Code,
     /// The fields ip, bytes and symbol of each instruction in the table.
     descriptions: Vec<String>,
+    /// Each encoding's operands, and the offsets of each chunk's summary and words. Both are empty without accesses.
+    operands: Vec<Vec<Operand>>,
+    addresses: Vec<Option<[u64; 2]>>,
 }
 
 impl Reader {
@@ -99,7 +108,27 @@ impl Reader {
             format!("{:#x},{bytes},{name}", instruction.address)
         };
         let descriptions = code.instructions.iter().map(describe).collect();
-        Self { file, index, code, descriptions }
+        let operands = sections(OPERANDS).pop().map(|mut it| it.list(|values| values.list(Operand::read)));
+        let offsets = |values: &mut Values| values.optional(|values| [values.uint(), values.uint()]);
+        let addresses = sections(ADDRESS_INDEX).pop().map(|mut it| it.list(offsets)).unwrap_or_default();
+        Self { file, index, code, descriptions, operands: operands.unwrap_or_default(), addresses }
+    }
+
+    /// A chunk's accesses. This checks its summary too.
+    fn accesses(&self, chunk: &Chunk, [summary, words]: [u64; 2]) -> Vec<Access> {
+        let passes = code::passes(&mut Values::of_section(&self.file, chunk.runs, RUNS));
+        let operands_of = |block: usize| {
+            let instructions = &self.code.instructions[self.code.blocks[block].clone()];
+            instructions.iter().flat_map(|instruction| &self.operands[instruction.encoding])
+        };
+        let words_of = |block| operands_of(block).map(Operand::word_count).sum();
+        let mut words =
+            accesses::words(&mut Values::of_section(&self.file, words, WORDS), &passes, words_of).into_iter();
+        let edges = passes.iter().flat_map(|pass| (0..pass.times).flat_map(|_| &pass.edges));
+        let operands = edges.flat_map(|edge| operands_of(edge.0));
+        let all: Vec<Access> = operands.flat_map(|operand| operand.accesses(&mut words)).collect();
+        accesses::assert_summarizes(&mut Values::of_section(&self.file, summary, SUMMARY), &all);
+        all
     }
 
     fn list(&self) -> Listing {
@@ -193,4 +222,19 @@ fn it_reads_a_new_trace_too() {
     let scratch = Scratch::new();
     scratch.trace("out", &["--engine", "soft"], &[&scratch.compile("converter/sampler.S", &[])]).success();
     assert_agrees_with_view(&scratch, scratch.path("out/trace.itr").to_str().unwrap());
+}
+
+#[test]
+fn it_reads_accesses_too() {
+    let scratch = Scratch::new();
+    // The dynamic loader alone has strides, tables, `rep`, `xsave`, and masked vectors where the CPU has them.
+    scratch.trace("out", &["--engine", "soft", "--memory"], &["/bin/true"]).success();
+    let reader = Reader::open(scratch.path("out/trace.itr").to_str().unwrap());
+    let chunks = reader.index.chunks.iter().zip(&reader.addresses);
+    let read = chunks.filter_map(|(chunk, sections)| Some(reader.accesses(chunk, (*sections)?))).flatten();
+    let read: Vec<Value> = read.map(|it| json!([it.kind, format!("{:#x}", it.address), it.size])).collect();
+    let lines = scratch.json_lines(&["view", "out", "--fields", "memory"]);
+    let shown = lines.iter().flat_map(|line| line["memory"].as_array().unwrap());
+    let shown: Vec<Value> = shown.map(|it| json!([it["kind"], it["address"], it["size"]])).collect();
+    assert!(read.len() > 10_000 && read == shown, "{} and {} accesses", read.len(), shown.len());
 }
