@@ -24,7 +24,7 @@ pub(crate) const HEADER_LENGTH: usize = 12;
 pub(crate) const FOOTER_LENGTH: usize = 16;
 /// Four words of 32 bits: the checksum, the kind, the body's length and the content's length.
 const SECTION_HEADER_LENGTH: usize = 16;
-/// A section may list this many markers or sites, and one more for each byte of its body.
+/// A section may list this many markers, or words of runs, and one more for each byte of its body.
 const FREE_ENTRIES: usize = 1 << 20;
 
 /// Where a section begins in the file.
@@ -153,7 +153,7 @@ impl<'a> Section<'a> {
         Ok(content)
     }
 
-    /// How many markers or sites it may list. Each takes far more memory than its shortest encoding.
+    /// How many markers, or words of runs, it may list. Each takes far more memory than its shortest encoding.
     pub fn most_entries(&self) -> usize {
         FREE_ENTRIES + self.body.len()
     }

@@ -155,7 +155,7 @@ fn of_thread(trace: &Trace, from: u64) -> Vec<(u64, Access)> {
 fn every_access_comes_back_and_is_in_its_summary() {
     for seed in 0..12 {
         let random = &mut Rng::with_seed(seed);
-        let program = Program::random(random, [1, 20, 500][seed as usize % 3]);
+        let program = Program::random(random, if seed == 0 { 5000 } else { [1, 20, 200][seed as usize % 3] });
         let file = program.file();
         assert!(file == program.file(), "seed {seed}");
         let trace = open(&file).unwrap();

@@ -1,20 +1,14 @@
 //! Which site each word of a chunk comes from.
-//!
-//! A pass has about ten words, and the CPU can seldom predict how many. A loop over each pass's words would spend most
-//! of its time on that. So the sites of many passes are first copied into one list, without a branch that depends on
-//! their number, and the real work is a single loop over that list.
 
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use crate::stored::addresses::{MOST_WORDS_IN_CHUNK, Site};
+use crate::stored::addresses::{MOST_WORDS_IN_CHUNK, Prediction, Site};
 use crate::{BlockId, RunId, Step};
 
-/// A batch ends with the pass that brings it to this many words. It and its words then fit in the first-level cache.
+/// About this many words make a batch, so that they fit in the first-level cache.
 const WORDS_IN_BATCH: usize = 2048;
-/// This many sites are copied for each pass, whether or not it has as many.
-const COPIED_AT_ONCE: usize = 32;
 
 /// A chunk's passes, as its draft and its decoded form both have them.
 #[derive(Clone, Copy)]
@@ -24,19 +18,27 @@ pub(crate) struct Passes<'c> {
     pub repeats: &'c [(u32, u64)],
 }
 
+/// A block that has words.
+pub(crate) struct BlockSites {
+    pub id: BlockId,
+    /// The numbers of its sites.
+    pub sites: Range<u32>,
+    /// How often it ran in the chunk.
+    pub count: u32,
+}
+
 /// A chunk's sites.
 pub(crate) struct Sites<'c> {
     pub passes: Passes<'c>,
-    /// The chunk's blocks in order of first step, each with its first site.
-    pub blocks: Vec<(BlockId, Site)>,
-    /// How often each site ran, by [`Site`].
-    pub counts: Vec<u32>,
-    /// How many words the chunk has.
+    /// The blocks that have words, in order of first step.
+    pub blocks: Vec<BlockSites>,
+    /// How many words the chunk has, and how many it would have if each run had one turn.
     pub word_count: usize,
-    /// The sites of all runs, one run after another, and then padding.
-    of_runs: Vec<Site>,
-    /// Where each run's sites are in that list.
-    run_ranges: Vec<Range<u32>>,
+    pub words_in_runs: usize,
+    /// The blocks of all runs, one run after another, as indexes into `blocks`.
+    steps: Vec<u32>,
+    /// Where each run's are in that list.
+    runs: Vec<Range<u32>>,
 }
 
 impl<'c> Sites<'c> {
@@ -54,51 +56,114 @@ impl<'c> Sites<'c> {
             let turns = &mut turns[passes.runs[pass as usize].index()];
             *turns = turns.checked_add(times - 1)?;
         }
-        let mut sites = Self {
-            passes,
-            blocks: Vec::new(),
-            counts: vec![0; Site::FIRST.index()],
-            word_count: 0,
-            of_runs: Vec::new(),
-            run_ranges: Vec::with_capacity(runs.len()),
-        };
-        let mut of_blocks = FxHashMap::<BlockId, Range<usize>>::default();
+        let (blocks, steps) = Default::default();
+        let mut sites = Self { passes, blocks, word_count: 0, words_in_runs: 0, steps, runs: Vec::new() };
+        let mut indexes = FxHashMap::default();
         for (steps, turns) in runs.zip(turns) {
-            let start = sites.of_runs.len() as u32;
-            for step in steps {
-                let first = sites.counts.len();
-                let own = of_blocks.entry(step.block).or_insert_with(|| {
-                    sites.blocks.push((step.block, Site(first as u32)));
-                    first..first + words_of(step.block)
-                });
-                sites.add(own.clone(), turns)?;
+            let start = sites.steps.len() as u32;
+            for &Step { block, .. } in steps {
+                if let Some(index) =
+                    *indexes.entry(block).or_insert_with(|| sites.add_block(block, words_of(block)))
+                {
+                    sites.add_step(index, turns)?;
+                }
             }
-            sites.run_ranges.push(start..sites.of_runs.len() as u32);
+            sites.runs.push(start..sites.steps.len() as u32);
         }
-        sites.of_runs.extend([Site::NOTHING; COPIED_AT_ONCE]);
         Some(sites)
     }
 
-    /// Adds a block's sites to the latest run, which has this many turns in all.
-    fn add(&mut self, sites: Range<usize>, turns: u64) -> Option<()> {
-        if sites.is_empty() {
-            return Some(());
-        }
-        // Each run of a sound chunk is used, so this bounds the lists too.
-        let words = usize::try_from(turns).ok().filter(|turns| *turns > 0)?.checked_mul(sites.len())?;
+    /// Gives the block's index, if it has words.
+    fn add_block(&mut self, id: BlockId, words: usize) -> Option<u32> {
+        let first = self.end().0;
+        // If this saturates, the block's first step is refused.
+        let sites = first..first.saturating_add(words.try_into().unwrap_or(u32::MAX));
+        (words > 0).then(|| {
+            self.blocks.push(BlockSites { id, sites, count: 0 });
+            self.blocks.len() as u32 - 1
+        })
+    }
+
+    /// Adds a block to the latest run, which has this many turns in all.
+    fn add_step(&mut self, index: u32, turns: u64) -> Option<()> {
+        let block = &mut self.blocks[index as usize];
+        // Each run of a sound chunk is used, so the limit on words bounds all else.
+        let words = usize::try_from(turns).ok().filter(|turns| *turns > 0)?.checked_mul(block.sites.len())?;
         self.word_count = self.word_count.checked_add(words).filter(|sum| *sum <= MOST_WORDS_IN_CHUNK)?;
-        self.counts.resize(self.counts.len().max(sites.end), 0);
-        for site in sites {
-            self.counts[site] += turns as u32;
-            self.of_runs.push(Site(site as u32));
-        }
+        self.words_in_runs += block.sites.len();
+        block.count += turns as u32;
+        self.steps.push(index);
         Some(())
     }
 
-    /// How many real sites there are.
-    pub fn site_count(&self) -> usize {
-        self.counts.len() - Site::FIRST.index()
+    /// The site after the last. Its index is the length of a table by site.
+    pub fn end(&self) -> Site {
+        self.blocks.last().map_or(Site::FIRST, |block| Site(block.sites.end))
     }
+
+    /// Each real site, with how often it ran.
+    pub fn counts(&self) -> impl Iterator<Item = (Site, usize)> {
+        self.blocks
+            .iter()
+            .flat_map(|block| block.sites.clone().map(|site| (Site(site), block.count as usize)))
+    }
+
+    pub fn runs(&self) -> impl Iterator<Item = RunId> + use<> {
+        (0..self.runs.len() as u32).map(RunId)
+    }
+
+    /// A run's blocks, as indexes into [`Self::blocks`].
+    #[inline]
+    pub fn steps(&self, run: RunId) -> &[u32] {
+        let steps = &self.runs[run.index()];
+        &self.steps[steps.start as usize..steps.end as usize]
+    }
+
+    /// The sites of a run's words.
+    fn of_run(&self, run: RunId) -> impl Iterator<Item = Site> {
+        self.steps(run).iter().flat_map(|block| self.blocks[*block as usize].sites.clone().map(Site))
+    }
+
+    /// Gives `visit` the words of each run in turn. `predictions` are by [`Site`].
+    pub fn for_each_run(&self, predictions: &[Prediction], mut visit: impl FnMut(&[RunWord])) {
+        let mut is_base = vec![false; predictions.len()];
+        for prediction in predictions {
+            is_base[prediction.base.index()] = true;
+        }
+        let mut words = Vec::<RunWord>::new();
+        for run in self.runs() {
+            words.clear();
+            for site in self.of_run(run) {
+                let mut prediction = predictions[site.index()];
+                // Only a run's first word needs the entry for the previous word, which is kept at the end of each pass.
+                if let Some(previous) = words.last_mut().filter(|_| prediction.base == Site::PREVIOUS) {
+                    prediction.base = previous.site;
+                    previous.is_constant = false;
+                }
+                let is_constant =
+                    prediction.base == Site::NOTHING && prediction.width == 0 && !is_base[site.index()];
+                words.push(RunWord { site, prediction, is_constant });
+            }
+            visit(&words);
+        }
+    }
+}
+
+/// One word of a run.
+pub(crate) struct RunWord {
+    pub site: Site,
+    pub prediction: Prediction,
+    /// Whether it is its offset unless it is corrected, and no other word depends on it. More than half of all words
+    /// are, and a pass deals with all of its own at once.
+    pub is_constant: bool,
+}
+
+/// Consecutive passes, of which each has the same number of turns.
+pub(crate) struct Batch {
+    /// Their indexes. A pass that has several turns comes alone.
+    pub passes: Range<usize>,
+    /// This is 0 for a repeated pass without words, which may turn billions of times.
+    pub turns: u64,
 }
 
 /// Goes through a chunk's passes, a batch at a time.
@@ -106,60 +171,25 @@ impl<'c> Sites<'c> {
 pub(crate) struct Batches {
     next_pass: usize,
     next_repeat: usize,
-    /// The sites of the latest batch, and more after them.
-    buffer: Vec<Site>,
 }
 
 impl Batches {
-    /// Gives the indexes of the next passes, and the site of each of their words.
-    pub fn next(&mut self, sites: &Sites) -> Option<(Range<usize>, &[Site])> {
+    pub fn next(&mut self, sites: &Sites) -> Option<Batch> {
         let Passes { runs, repeats } = sites.passes;
         let first = self.next_pass;
-        let first_run = runs.get(first)?;
-        let repeat = repeats.get(self.next_repeat).map(|&(pass, times)| (pass as usize, times));
-        let length = match repeat {
-            Some((pass, times)) if pass == first => self.repeated(sites, *first_run, times),
-            _ => self.plain(sites, &runs[first..repeat.map_or(runs.len(), |(pass, _)| pass)]),
-        };
-        Some((first..self.next_pass, &self.buffer[..length]))
-    }
-
-    /// Takes as many of these passes as make a batch. Gives the number of their words.
-    fn plain(&mut self, sites: &Sites, passes: &[RunId]) -> usize {
-        let mut length = 0;
-        let mut left = passes.iter();
-        while length < WORDS_IN_BATCH
-            && let Some(run) = left.next()
-        {
-            let range = &sites.run_ranges[run.index()];
-            let (start, count) = (range.start as usize, (range.end - range.start) as usize);
-            if self.buffer.len() < length + count + COPIED_AT_ONCE {
-                self.buffer.resize(WORDS_IN_BATCH + count + COPIED_AT_ONCE, Site::NOTHING);
+        let first_run = *runs.get(first)?;
+        let mut turns = 1;
+        match repeats.get(self.next_repeat).map(|&(pass, times)| (pass as usize, times)) {
+            Some((pass, times)) if pass == first => {
+                turns = if sites.steps(first_run).is_empty() { 0 } else { times };
+                self.next_pass += 1;
+                self.next_repeat += 1;
             }
-            let mut copied = 0;
-            loop {
-                let from = &sites.of_runs[start + copied..][..COPIED_AT_ONCE];
-                self.buffer[length + copied..][..COPIED_AT_ONCE].copy_from_slice(from);
-                copied += COPIED_AT_ONCE;
-                if copied >= count {
-                    break;
-                }
+            repeat => {
+                let usual = 1 + WORDS_IN_BATCH * runs.len() / sites.word_count.max(runs.len());
+                self.next_pass = repeat.map_or(runs.len(), |(pass, _)| pass).min(first + usual);
             }
-            length += count;
         }
-        self.next_pass += passes.len() - left.len();
-        length
-    }
-
-    /// Makes a batch of all turns of one pass. Gives the number of their words.
-    #[cold]
-    fn repeated(&mut self, sites: &Sites, run: RunId, times: u64) -> usize {
-        let range = &sites.run_ranges[run.index()];
-        let turn = &sites.of_runs[range.start as usize..range.end as usize];
-        // A run without words may turn billions of times.
-        self.buffer = if turn.is_empty() { Vec::new() } else { turn.repeat(times as usize) };
-        self.next_pass += 1;
-        self.next_repeat += 1;
-        self.buffer.len()
+        Some(Batch { passes: first..self.next_pass, turns })
     }
 }

@@ -99,12 +99,12 @@ pub(crate) struct SummaryBuilder {
     pub reads: u64,
     pub writes: u64,
     /// For other kinds of access, and for writes.
-    marks: Box<[[u8; GRANULES]; 2]>,
+    marks: [[u8; GRANULES]; 2],
 }
 
 impl SummaryBuilder {
     pub fn new() -> Self {
-        Self { reads: 0, writes: 0, marks: Box::new([[0; GRANULES]; 2]) }
+        Self { reads: 0, writes: 0, marks: [[0; GRANULES]; 2] }
     }
 
     /// Marks a small access. The caller counts those.

@@ -1,16 +1,16 @@
 //! Decodes a chunk's address words.
 //!
-//! Everything is checked before the first word, so that reading cannot fail. Each word then takes the same few steps,
-//! without a branch: a site that has no column reads one all the same, and keeps none of its bits.
+//! Everything is checked before the first word, so that reading cannot fail. Each run is then prepared once. A pass
+//! copies its run's *template*, which has each word's offset, and goes through only those words that need more.
 
 use std::ops::Range;
 
-use super::sites::{Batches, Passes, Sites};
-use crate::Chunk;
+use super::sites::{Batches, Passes, RunWord, Sites};
 use crate::error::{Parsed, require};
 use crate::operand::OperandTable;
 use crate::section::{Kind, Section};
 use crate::stored::addresses::{Corrections, Prediction, Predictions, Site};
+use crate::{Chunk, RunId};
 
 const BAD_WORDS: &str = "a chunk's addresses contradict its instructions";
 
@@ -18,28 +18,52 @@ const BAD_WORDS: &str = "a chunk's addresses contradict its instructions";
 pub struct WordReader<'c> {
     sites: Sites<'c>,
     batches: Batches,
+    runs: Vec<PreparedRun>,
     /// By [`Site`].
-    readers: Vec<SiteReader>,
-    latest: Vec<u64>,
+    states: Vec<SiteState>,
     /// The section's content, and then as many zeros as let a whole word be read anywhere in it.
     content: Vec<u8>,
-    corrections: Corrections,
-    /// How many corrections have been made, and the index of the word after the last of them.
-    corrected: (usize, usize),
+    /// Each correction that is still to come, with the index of its word. The next is the last.
+    corrections: Vec<(usize, u64)>,
     /// How many words have been given.
     given: usize,
 }
 
-/// A site's [`Prediction`] in the form that is quickest to apply.
-#[derive(Clone, Copy, Default)]
-struct SiteReader {
-    lowest: u64,
-    field: u64,
+struct PreparedRun {
+    template: Box<[u64]>,
+    variables: Box<[Variable]>,
+}
+
+/// A word of a run that is not constant.
+struct Variable {
+    /// Its index in the run.
+    index: u32,
+    site: Site,
     base: Site,
+    width: u8,
+    shift: u8,
+    /// The bits that its column supplies.
+    field: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+struct SiteState {
+    latest: u64,
     /// Where the next number of its column is in the content.
     cursor: u32,
-    width: u32,
-    shift: u32,
+}
+
+impl PreparedRun {
+    fn new(words: &[RunWord]) -> Self {
+        let variable = |(word, index): (&RunWord, u32)| {
+            let Prediction { base, width, shift, .. } = word.prediction;
+            Variable { index, site: word.site, base, width, shift, field: word.prediction.field() }
+        };
+        Self {
+            template: words.iter().map(|word| word.prediction.lowest()).collect(),
+            variables: words.iter().zip(0..).filter(|(word, _)| !word.is_constant).map(variable).collect(),
+        }
+    }
 }
 
 impl<'c> WordReader<'c> {
@@ -49,49 +73,33 @@ impl<'c> WordReader<'c> {
         let passes = Passes { runs: &chunk.passes, repeats: &chunk.repeats };
         let words_of = |block| operands.word_count(chunk.code.block_ids(block));
         let sites = Sites::new(runs, passes, words_of).ok_or(BAD_WORDS)?;
-        let mut reader = Self {
-            sites,
-            batches: Batches::default(),
-            readers: vec![SiteReader::default(); Site::FIRST.index()],
-            latest: Vec::new(),
-            content: Vec::new(),
-            corrections: Corrections::default(),
-            corrected: (0, 0),
-            given: 0,
-        };
+        let (batches, runs, states, content, corrections) = Default::default();
+        let mut reader = Self { sites, batches, runs, states, content, corrections, given: 0 };
         if let Some(section) = section {
             reader.parse(&section)?;
         }
-        reader.latest.resize(reader.readers.len(), 0);
         Ok(reader)
     }
 
     fn parse(&mut self, section: &Section) -> Parsed<()> {
-        require(self.sites.site_count() <= section.most_entries(), BAD_WORDS)?;
+        let sites = &self.sites;
+        require(sites.words_in_runs <= section.most_entries(), BAD_WORDS)?;
         let mut content = section.content_with_room(Kind::WORDS, size_of::<u64>())?;
         let mut rest = content.as_slice();
-        let predictions = Predictions::take(&mut rest, self.sites.site_count())?;
-        self.corrections = Corrections::take(&mut rest, self.sites.word_count)?;
-        let corrected: u64 = self.corrections.skips.iter().map(|skip| u64::from(*skip) + 1).sum();
-        require(corrected <= self.sites.word_count as u64, BAD_WORDS)?;
+        let predictions = Predictions::take(&mut rest, sites.end())?;
+        self.corrections = Corrections::take(&mut rest, sites.word_count)?;
+        self.corrections.reverse();
 
+        self.states = vec![SiteState::default(); predictions.len()];
         let mut cursor = content.len() - rest.len();
-        for (prediction, count) in predictions.into_iter().zip(&self.sites.counts[Site::FIRST.index()..]) {
-            let Prediction { base, width, shift, .. } = prediction;
-            self.readers.push(SiteReader {
-                lowest: prediction.lowest(),
-                field: prediction.field(),
-                base,
-                // All sites without a column read the same place, which so stays in the cache.
-                cursor: if width == 0 { 0 } else { cursor as u32 },
-                width: width.into(),
-                shift: shift.into(),
-            });
-            cursor += usize::from(width) * *count as usize;
+        for (site, count) in sites.counts() {
+            self.states[site.index()].cursor = cursor as u32;
+            cursor += usize::from(predictions[site.index()].width) * count;
         }
         require(cursor <= content.len(), BAD_WORDS)?;
         content.extend([0; size_of::<u64>()]);
         self.content = content;
+        sites.for_each_run(&predictions, |words| self.runs.push(PreparedRun::new(words)));
         Ok(())
     }
 
@@ -103,44 +111,50 @@ impl<'c> WordReader<'c> {
     /// Appends the words of the next few passes, with all their turns, and gives the indexes of those passes.
     /// A pass that has several turns comes alone.
     pub fn next_passes(&mut self, words: &mut Vec<u64>) -> Option<Range<usize>> {
-        let (passes, sites) = self.batches.next(&self.sites)?;
-        let start = words.len();
-        words.resize(start + sites.len(), 0);
-        let words = &mut words[start..];
-
-        let (made, after_last) = &mut self.corrected;
-        while let Some(&skip) = self.corrections.skips.get(*made)
-            && let Some(word) = words.get_mut(*after_last + skip as usize - self.given)
-        {
-            *word = self.corrections.amounts[*made].cast_unsigned();
-            *after_last += skip as usize + 1;
-            *made += 1;
+        let batch = self.batches.next(&self.sites)?;
+        let passes = &self.sites.passes.runs[batch.passes.clone()];
+        for _ in 0..batch.turns {
+            self.decode(passes, words);
         }
-        self.given += words.len();
-        add_predictions(sites, words, &mut self.readers, &mut self.latest, &self.content);
-        Some(passes)
+        Some(batch.passes)
+    }
+
+    /// Appends the words of one turn of each pass.
+    #[inline(never)]
+    fn decode(&mut self, passes: &[RunId], words: &mut Vec<u64>) {
+        let (runs, states, content) = (&self.runs[..], &mut self.states[..], &self.content[..]);
+        let mut given = self.given;
+        for pass in passes {
+            let run = &runs[pass.index()];
+            let start = words.len();
+            words.extend_from_slice(&run.template);
+            let own = &mut words[start..];
+            while let Some((index, amount)) = self.corrections.pop_if(|(index, _)| *index < given + own.len())
+            {
+                own[index - given] = own[index - given].wrapping_add(amount);
+            }
+            given += own.len();
+            add_variables(&run.variables, own, states, content);
+            if let Some(last) = own.last() {
+                states[Site::PREVIOUS.index()].latest = *last;
+            }
+        }
+        self.given = given;
     }
 }
 
-/// `words` holds the corrections at first.
-#[inline(never)]
-fn add_predictions(
-    sites: &[Site],
-    words: &mut [u64],
-    readers: &mut [SiteReader],
-    latest: &mut [u64],
-    content: &[u8],
-) {
-    let latest = &mut latest[..readers.len()];
-    for (site, word) in sites.iter().zip(words) {
-        let reader = &mut readers[site.index()];
-        let cursor = reader.cursor as usize;
-        let bytes = content[cursor..cursor + size_of::<u64>()].try_into().expect("it is a word long");
-        reader.cursor += reader.width;
-        let from_column = (u64::from_le_bytes(bytes) << reader.shift) & reader.field;
-        let distance = word.wrapping_add(reader.lowest).wrapping_add(from_column);
-        *word = latest[reader.base.index()].wrapping_add(distance);
-        latest[site.index()] = *word;
-        latest[Site::PREVIOUS.index()] = *word;
+#[inline(always)]
+fn add_variables(variables: &[Variable], words: &mut [u64], states: &mut [SiteState], content: &[u8]) {
+    for variable in variables {
+        let word = &mut words[variable.index as usize];
+        let mut sum = word.wrapping_add(states[variable.base.index()].latest);
+        let state = &mut states[variable.site.index()];
+        if variable.width > 0 {
+            let cursor = state.cursor as usize;
+            let bytes = content[cursor..cursor + size_of::<u64>()].try_into().expect("it is a word long");
+            sum = sum.wrapping_add((u64::from_le_bytes(bytes) << variable.shift) & variable.field);
+            state.cursor += u32::from(variable.width);
+        }
+        (*word, state.latest) = (sum, sum);
     }
 }

@@ -65,7 +65,7 @@ impl Prediction {
     }
 }
 
-/// What a chunk's section of words begins with. The first three lists have an entry for each site.
+/// What a chunk's section of words begins with. Each list has an entry for each site.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Predictions {
     /// [`Site::NOTHING`], [`Site::PREVIOUS`], or else how far back the base is, counted on from those and in a circle.
@@ -81,8 +81,9 @@ const SHIFT_FACTOR: u8 = 16;
 pub(crate) const LARGEST_SHIFT: u8 = 15;
 
 impl Predictions {
-    /// `predictions` are those of the real sites.
+    /// `predictions` are by [`Site`].
     pub fn store(predictions: &[Prediction]) -> Self {
+        let predictions = &predictions[Site::FIRST.index()..];
         let count = predictions.len() as u32;
         let mut stored = Self::default();
         let mut absolute = 0;
@@ -99,8 +100,9 @@ impl Predictions {
         stored
     }
 
-    /// Takes the predictions of `count` sites off the front of a section's content.
-    pub fn take(content: &mut &[u8], count: usize) -> Parsed<Vec<Prediction>> {
+    /// Takes the predictions of the sites before `end` off the front of a section's content, and gives them by [`Site`].
+    pub fn take(content: &mut &[u8], end: Site) -> Parsed<Vec<Prediction>> {
+        let count = end.index() - Site::FIRST.index();
         let bases: Vec<u32> = take_list(content, count)?;
         let offsets: Vec<i64> = take_list(content, count)?;
         let shapes: Vec<u8> = take_list(content, count)?;
@@ -121,7 +123,8 @@ impl Predictions {
             require(8 * width + shift <= 64, MALFORMED)?;
             Ok(Prediction { base, offset, width, shift })
         };
-        bases.into_iter().zip(offsets).zip(shapes).zip(0..).map(load).collect()
+        let real = bases.into_iter().zip(offsets).zip(shapes).zip(0..).map(load);
+        std::iter::repeat_n(Ok(Prediction::default()), Site::FIRST.index()).chain(real).collect()
     }
 }
 
@@ -129,16 +132,33 @@ impl Predictions {
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Corrections {
     /// How many words lie between the one that was last corrected, or the chunk's start, and this one.
-    pub skips: Vec<u32>,
+    skips: Vec<u32>,
     /// What is added to it.
-    pub amounts: Vec<i64>,
+    amounts: Vec<i64>,
 }
 
 impl Corrections {
-    /// Takes them off the front of a section's content, unless there are more than `most`.
-    pub fn take(content: &mut &[u8], most: usize) -> Parsed<Self> {
-        let corrections = Self { skips: take_list(content, most)?, amounts: take_list(content, most)? };
-        require(corrections.skips.len() == corrections.amounts.len(), MALFORMED)?;
-        Ok(corrections)
+    /// Each of `corrections` is the index of a word and the amount. They are in order.
+    pub fn store(corrections: &[(usize, u64)]) -> Self {
+        let mut stored = Self::default();
+        let mut next = 0;
+        for &(index, amount) in corrections {
+            stored.skips.push((index - next) as u32);
+            stored.amounts.push(amount.cast_signed());
+            next = index + 1;
+        }
+        stored
+    }
+
+    /// Takes them off the front of the content of a section with this many words. The reverse of [`Self::store`].
+    pub fn take(content: &mut &[u8], words: usize) -> Parsed<Vec<(usize, u64)>> {
+        let (skips, amounts): (Vec<u32>, Vec<i64>) = (take_list(content, words)?, take_list(content, words)?);
+        require(skips.len() == amounts.len(), MALFORMED)?;
+        let mut next = 0;
+        let load = |(skip, amount): (u32, i64)| {
+            next += skip as usize + 1;
+            require(next <= words, MALFORMED).map(|()| (next - 1, amount.cast_unsigned()))
+        };
+        skips.into_iter().zip(amounts).map(load).collect()
     }
 }

@@ -12,7 +12,7 @@ const CORRECTION_COST: u32 = 24;
 const COLUMN_BYTE_COST: u32 = 1;
 /// The bits of a number that is not the usual one, beyond those of its size. One that came before has only these.
 const UNUSUAL_COST: u32 = 4;
-/// An operand this near to one just before it probably has the same base register.
+/// An offset below this takes few bytes.
 const NEAR: u64 = 4096;
 
 pub(super) fn prediction(seen: SiteSamples) -> Prediction {
@@ -22,12 +22,10 @@ pub(super) fn prediction(seen: SiteSamples) -> Prediction {
         let holds = seen.samples.iter().all(|sample| sample[candidate] == offset);
         holds.then_some(Prediction { base, offset, width: 0, shift: 0 })
     };
-    // Several candidates often fit all samples. A neighbour's word is then the least likely to fail between them.
+    // A constant is the quickest to write and read. But a single sample fits any base, and a near one saves space.
     let is_near = |it: &Prediction| it.offset.cast_signed().unsigned_abs() < NEAR;
-    let is_neighbour = |it: &Prediction| (1..8).contains(&seen.site.0.wrapping_sub(it.base.0));
-    let neighbour = (3..CANDIDATES).filter_map(constant).find(|it| is_near(it) && is_neighbour(it));
-    let near = || (2..CANDIDATES).filter_map(constant).find(is_near).filter(|_| seen.count == 1);
-    if let Some(prediction) = neighbour.or_else(near).or_else(|| (0..CANDIDATES).find_map(constant)) {
+    let near = (seen.samples.len() == 1).then(|| (0..CANDIDATES).filter_map(constant).find(is_near));
+    if let Some(prediction) = near.flatten().or_else(|| (0..CANDIDATES).find_map(constant)) {
         return prediction;
     }
     let mut distances = [0; MOST_SAMPLES];
