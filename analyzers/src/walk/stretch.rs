@@ -120,7 +120,6 @@ impl<'a> Stretch<'a> {
 
     /// The address words of all its turns, if they were read.
     #[inline]
-    #[allow(dead_code, reason = "reports that are on their way use it")]
     pub(crate) fn words(&self) -> Option<&'a [u64]> {
         matches!(self.addresses, Addresses::Read(_)).then_some(self.words)
     }
@@ -131,14 +130,6 @@ impl<'a> Stretch<'a> {
     #[allow(dead_code, reason = "reports that are on their way use it")]
     pub(crate) fn part(&self) -> Option<usize> {
         self.part.map(|index| index as usize)
-    }
-
-    /// Where its last instruction sent control, if that is in the trace.
-    #[inline]
-    #[allow(dead_code, reason = "reports that are on their way use it")]
-    pub(crate) fn exit(&self) -> Option<Address> {
-        let slice = self.slices().last()?;
-        self.retire(&slice, slice.ids.end - 1).next
     }
 
     #[inline]

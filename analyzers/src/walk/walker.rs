@@ -461,9 +461,9 @@ fn infer_callers<'t>(filter: &TraceFilter<'t>, thread: &'t Thread) -> Result<Inf
 
 /// Whether the trace has all of a thread's instructions, and they are of one machine.
 fn is_unbroken(filter: &TraceFilter, chunks: &[ChunkInfo]) -> Result<bool> {
-    let is_break = |it: &Marker| matches!(it.kind, MarkerKind::Filtered | MarkerKind::Machine(_));
+    let is_break = |it: &Marker| it.kind.skips_instructions() || matches!(it.kind, MarkerKind::Machine(_));
     for chunk in chunks {
-        if chunk.gaps > 0 || filter.trace.markers(chunk)?.iter().any(is_break) {
+        if filter.trace.markers(chunk)?.iter().any(is_break) {
             return Ok(false);
         }
     }

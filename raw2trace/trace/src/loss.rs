@@ -88,8 +88,7 @@ impl MarkerFollower {
             match &marker.kind {
                 MarkerKind::Machine(machine) => self.machine = *machine,
                 MarkerKind::ThreadEnd { exited } => life.end(*exited),
-                MarkerKind::Gap(gap) if gap.lacks_only_addresses() => {}
-                MarkerKind::Gap(_) | MarkerKind::Filtered => life.unseen(),
+                kind if kind.skips_instructions() => life.unseen(),
                 MarkerKind::Snapshot(_) => life.snapshot(),
                 MarkerKind::FatalSignal(signal) => life.fatal_signal(signal.number),
                 // A guest's syscalls begin and end no thread of the host.

@@ -99,8 +99,7 @@ impl Pairing {
                 self.open_call = self.paused_calls.remove(&machine).unwrap_or_default();
             }
             MarkerKind::Snapshot(number) => require(number > 0, "a snapshot has the number 0"),
-            MarkerKind::Gap(ref gap) if gap.lacks_only_addresses() => {}
-            MarkerKind::Gap(_) | MarkerKind::Filtered => {
+            _ if marker.kind.skips_instructions() => {
                 self.open_call = OpenSyscall::Unknown;
                 self.paused_calls.clear();
             }

@@ -126,7 +126,7 @@ impl Analyzer for FinalState<'_> {
 
     fn marker(&mut self, marker: &Marker, context: &ThreadContext) -> Result<()> {
         match marker.kind {
-            MarkerKind::Gap(_) | MarkerKind::Filtered => self.is_partial = true,
+            _ if marker.kind.skips_instructions() => self.is_partial = true,
             MarkerKind::Exec { .. } => self.is_partial = false,
             MarkerKind::FatalSignal(_) => {
                 self.aborting_call = self.last_calls.aborting_call();
