@@ -1,4 +1,4 @@
-//! Ends a command with a message, and not with an abort, when memory runs out.
+//! The commands' allocator. It ends a command with a message, and not with an abort, when memory runs out.
 #![allow(unsafe_code, reason = "an allocator is an unsafe trait")]
 
 use std::alloc::{GlobalAlloc, Layout, System};
@@ -141,6 +141,17 @@ impl MemoryReserve {
         if RESERVE.lock().is_ok_and(|mut reserve| reserve.take().is_some()) {
             RESERVE_IS_SPENT.store(true, Ordering::Relaxed);
         }
+    }
+}
+
+/// Makes the allocator keep freed blocks of some megabytes for later requests.
+///
+/// glibc gives them back to the kernel. For work that keeps asking for such blocks, faulting them in again is a large cost.
+pub fn keep_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    for (parameter, bytes) in [(libc::M_MMAP_THRESHOLD, 16 << 20), (libc::M_TRIM_THRESHOLD, 64 << 20)] {
+        // SAFETY: `mallopt` only changes the allocator's settings. If it refuses, the work is merely slower.
+        unsafe { libc::mallopt(parameter, bytes) };
     }
 }
 

@@ -68,5 +68,7 @@ pub fn attach(batch: &Batch, path: DecodedPath, buffers: &WordBuffers) -> io::Re
         Fit::Words(range) => PathPart { path, addresses: Addresses::Words(words[range].to_vec()) },
         Fit::Lost(miscount) => PathPart { path, addresses: Addresses::Lost(miscount) },
     };
-    Ok(paths.into_iter().zip(stretches).map(part).collect())
+    let parts = paths.into_iter().zip(stretches).map(part).collect();
+    buffers.give_back(words);
+    Ok(parts)
 }

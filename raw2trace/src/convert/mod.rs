@@ -16,7 +16,7 @@ use anyhow::{Context, Result};
 use indicatif::ProgressBar;
 use ptrec_trace::write::{ChunkDraft, EncodedChunk, Writer};
 
-use self::pipeline::Stages;
+use self::pipeline::{JOBS_IN_FLIGHT, Stages};
 use crate::addresses::{self, PathPart, WordBuffers};
 use crate::assemble::{OnFailure, Totals, TraceBuilder, TraceTables};
 use crate::decode::{BatchDecoder, DecodeInputs, DecoderSettings};
@@ -38,12 +38,15 @@ pub fn convert<W: Write + Send>(
     settings: ConvertSettings,
     output: W,
 ) -> Result<Totals> {
+    if source.capabilities.has_addresses {
+        ptrec_cli::keep_freed_memory();
+    }
     let conversion = Conversion {
         inputs: DecodeInputs::of(source),
         decoder: settings.decoder,
         builder: Mutex::new(TraceBuilder::new(source, settings.on_failure)),
         writer: Mutex::new(Writer::new(output).context(CANNOT_WRITE)?),
-        word_buffers: WordBuffers::new(settings.jobs),
+        word_buffers: WordBuffers::new(JOBS_IN_FLIGHT * settings.jobs),
         progress: ptrec_cli::progress_bar("Converting", source.stored_length()),
     };
     let outcome = pipeline::run(&conversion, Batches::new(source), settings.jobs);

@@ -13,7 +13,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use anyhow::Result;
 
 /// How many jobs may be under way for each worker. More let the others go on past a slow job, and take more memory.
-const JOBS_IN_FLIGHT: usize = 2;
+pub const JOBS_IN_FLIGHT: usize = 2;
 
 /// The stages. Each worker has a `Worker` of its own.
 pub trait Stages: Sync {
