@@ -14,7 +14,7 @@ use crate::facts::gap_count;
 use crate::output::{Format, Report};
 use crate::reports::interface::{CommonOptions, Reads, ReportKind, Reporter, WrongUsage};
 use crate::reports::{
-    accesses, branches, calls, check, coverage, crash, diff, events, gaps, grep, html, isa, latency,
+    accesses, branches, calls, check, coverage, crash, diff, diverge, events, gaps, grep, html, isa, latency,
     opcode_mix, outdated, profile, simulate, summary, syscall_mix, view,
 };
 use crate::{Selection, export};
@@ -65,6 +65,8 @@ pub enum Command {
     Coverage(Request<coverage::Options>),
     /// What changed between two runs; a gate with --max-increase
     Diff(Request<diff::Options>),
+    /// Where two runs, or the calls of one function, first part; status 3 if they do
+    Diverge(Request<diverge::Options>),
     /// Write the trace in a format that other tools read
     Export(Request<export::Options>),
     /// One self-contained page with the pictures
@@ -198,6 +200,7 @@ pub fn run(command: &Command) -> Result<bool> {
         Command::Grep(request) => request.run(),
         Command::Coverage(request) => request.run(),
         Command::Diff(request) => request.run(),
+        Command::Diverge(request) => request.run(),
         Command::Export(request) => request.run(),
         Command::Html(request) => request.run(),
     }

@@ -7,6 +7,7 @@ mod access_exports;
 mod accesses;
 mod attribution;
 mod bad_pointers;
+mod diverge;
 mod drmemtrace_export;
 mod evidence;
 mod exports;

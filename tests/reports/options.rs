@@ -43,10 +43,15 @@ fn reports(trace: &str, function: &str, tid: &str) -> Vec<String> {
             "latency" => reports.push(format!("latency {function}")),
             "grep" => reports.push("grep nop".to_owned()),
             "diff" => reports.push(format!("diff {trace}")),
+            "diverge" => reports.push(format!("diverge --allow-any-exit {trace}")),
             name => reports.push(name.to_owned()),
         }
     }
     reports
+}
+
+fn compares_runs(report: &str) -> bool {
+    ["diff", "diverge"].contains(&words(report)[0])
 }
 
 fn contents(folder: &Path) -> Vec<(String, Vec<u8>)> {
@@ -201,8 +206,13 @@ fn every_report_honours_or_refuses_every_common_option_and_shows_the_gaps() {
         );
         for option in options_of("summary").iter().filter(|it| *it != "debug-dir") {
             let (needed, given) = example(option);
-            // In the text, `diff` leaves out the rows that are equal.
-            let form = if report.starts_with("diff") && option == "top" { "--format csv" } else { needed };
+            let form = match (words(&report)[0], &**option) {
+                // In the text, `diff` leaves out the rows that are equal.
+                ("diff", "top") => "--format csv",
+                // Otherwise it stops at the gap, which is where the first snapshot ends.
+                ("diverge", "snapshot") => "--last 30",
+                _ => needed,
+            };
             let line = format!("{report} {form} {given} {trace}");
             let with = Effect::of(&scratch, &line);
             if with.is_refusal() {
@@ -222,13 +232,17 @@ fn every_report_honours_or_refuses_every_common_option_and_shows_the_gaps() {
         }
         if !["accesses", "view", "calls", "events", "html", "export"].contains(&words(&report)[0]) {
             let json = scratch.ptreport(&words(&format!("{report} --format json --tid 8 {trace}"))).json();
-            assert_eq!(json["gaps"], if report.starts_with("diff") { 2 } else { 1 }, "{report}");
+            assert_eq!(json["gaps"], if compares_runs(&report) { 2 } else { 1 }, "{report}");
         }
     }
     refused.retain(|it| !it.starts_with("check") && !it.starts_with("crash"));
     let expected = [
         "accesses --top",
         "calls --top",
+        "diverge --no-recorder",
+        "diverge --segment",
+        "diverge --space",
+        "diverge --syscall",
         "events --space",
         "events --top",
         "export --format",
@@ -301,7 +315,7 @@ fn an_ordinary_trace_gets_no_notices() {
     for report in reports("out", "leaf", &tid) {
         // A simulator must be told that there are no data addresses, and these two choose where their output goes.
         let has_notice = ["drmemtrace", "champsim", "parquet", "perf "].iter().any(|it| report.contains(it));
-        if !has_notice && !report.starts_with("diff") {
+        if !has_notice && !compares_runs(&report) {
             let limit = if report == "view" { "--limit 100" } else { "" };
             assert_eq!(
                 Effect::of(&scratch, &format!("{report} {limit} out")).outcome.success().stderr,

@@ -54,6 +54,10 @@ pub enum Reads {
     WholeThreads,
     /// A thread up to the signal that killed it.
     CrashedThread,
+    /// The selected instructions that are not the kernel's.
+    UserCode,
+    /// Whole calls of a function that the report's own option names, without the kernel's part in them.
+    UserCalls,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -108,7 +112,7 @@ impl Writes {
 
 impl Reads {
     fn refusal(self, flag: SelectorFlag) -> Option<&'static str> {
-        use SelectorFlag::{Comm, Cpu, Machine, Pid, Snapshot, Space, Tid};
+        use SelectorFlag::*;
         let chooses_threads = matches!(flag, Pid | Tid | Comm | Cpu | Machine);
         Some(match self {
             Self::Events if flag == Space => "events are neither user nor kernel code",
@@ -117,6 +121,12 @@ impl Reads {
             }
             Self::CrashedThread if !chooses_threads && flag != Snapshot => {
                 "crash follows a thread to its death; choose it with --pid, --tid, --comm, --cpu, --machine or --snapshot"
+            }
+            Self::UserCode | Self::UserCalls if matches!(flag, Space | Syscall | Segment | NoRecorder) => {
+                "diverge compares user code only"
+            }
+            Self::UserCalls if matches!(flag, Function | Callees) => {
+                "--calls names the function, and always includes its callees"
             }
             _ => return None,
         })

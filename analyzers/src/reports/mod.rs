@@ -13,6 +13,7 @@ pub mod check;
 pub mod coverage;
 pub mod crash;
 pub mod diff;
+pub mod diverge;
 pub mod events;
 pub mod grep;
 pub mod html;

@@ -32,6 +32,7 @@ use crate::selectors::{GivenSelector, given};
 use crate::{Selection, Selectors};
 use baseline::Baseline;
 pub(super) use baseline::add_baseline_fields;
+pub(super) use conditions::{Conditions, Platform};
 use measure::Measure;
 use run::{FunctionKey, RunProfile};
 use verdict::MaxIncrease;
