@@ -141,7 +141,7 @@ fn unusual_operands() {
 
 #[test]
 fn code_that_may_change() {
-    Program::new("operands", &["-Wl,-N,--no-warn-rwx-segments"]).check_both_engines();
+    Program::new("operands", &["-Wl,-N"]).check_both_engines();
 }
 
 #[test]

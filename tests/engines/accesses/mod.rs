@@ -22,13 +22,20 @@ struct Retired {
 
 /// Visits each thread's instructions in turn.
 #[track_caller]
-fn for_each_retired(scratch: &Scratch, folder: &str, mut visit: impl FnMut(ThreadId, &Retired)) {
+fn for_each_retired(scratch: &Scratch, folder: &str, visit: impl FnMut(ThreadId, &Retired)) {
+    for_first_retired(scratch, folder, u64::MAX, visit);
+}
+
+/// The same, for no more than the first `most` of each thread.
+#[track_caller]
+fn for_first_retired(scratch: &Scratch, folder: &str, most: u64, mut visit: impl FnMut(ThreadId, &Retired)) {
     let trace = Trace::open(scratch.path(folder)).unwrap();
     assert!(trace.has_accesses());
     for thread in trace.threads() {
         let mut latest = Retired::default();
         for entry in trace.entries(thread.id, 0).with_accesses() {
             match entry.unwrap() {
+                ThreadEntry::Instruction(executed) if executed.number == most => break,
                 ThreadEntry::Instruction(executed) => {
                     if latest.flow.is_some() {
                         visit(thread.id, &latest);
@@ -88,7 +95,8 @@ pub fn assert_same_accesses(scratch: &Scratch, folder: &str, oracle: &str) {
 #[track_caller]
 pub fn assert_returns_read_what_calls_wrote(scratch: &Scratch, folder: &str) {
     let (mut thread, mut calls, mut returned_through, mut checked) = (None, Vec::new(), None, 0);
-    for_each_retired(scratch, folder, |id, retired| {
+    // A thread may spin for as long as the machine keeps the others waiting.
+    for_first_retired(scratch, folder, 100_000, |id, retired| {
         if thread.replace(id) != Some(id) {
             (calls, returned_through) = (Vec::new(), None);
         }

@@ -64,6 +64,26 @@ impl Source {
         }
     }
 
+    /// Makes two registers known to `soft`, does arithmetic on them, and shows the results. Among other statements, few
+    /// results are used before something that it does not follow has changed them.
+    pub fn chain_of_arithmetic(&mut self) {
+        let first = self.register();
+        let pair = [first, self.register_besides(&[first])];
+        let usual = std::mem::replace(&mut self.favourites, pair.to_vec());
+        for register in pair {
+            match self.random.u32(..4) {
+                0 => emit!(self, "movabs {register}, {}", self.random.i64(..)),
+                _ => emit!(self, "mov {register}, [rip + arena + {}]", self.random.u16(..20_000)),
+            }
+        }
+        self.forget(&pair);
+        let show = format!("prefetcht0 [{} + 2 * {}]", pair[0], pair[1]);
+        emit!(self, "{show}");
+        (0..self.random.u32(1..4)).for_each(|_| self.arithmetic());
+        emit!(self, "{show}");
+        self.favourites = usual;
+    }
+
     fn bounded_arithmetic(&mut self) {
         let (target, other) = (self.register(), if self.one_in(12) { RSP } else { self.register() });
         let bits = self.choose(&[64, 64, 64, 64, 32, 32, 32, 16, 8]);

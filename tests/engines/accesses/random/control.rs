@@ -9,17 +9,28 @@ use crate::accesses::{has_avx2, has_avx512};
 const STATEMENTS: u32 = 110;
 /// How often they run in a round, each time with other data.
 const TURNS: u32 = 16;
+const CHAINS: u32 = 2000;
 const FUNCTIONS: u32 = 3;
 const DEEPEST: u32 = 3;
 /// Statements this deep have no others inside, and call nothing.
 const IN_FUNCTION: u32 = DEEPEST;
 
 impl Source {
-    pub fn whole_program(mut self) -> String {
+    pub fn mixed_program(self) -> String {
+        self.program(|source| {
+            source.repeat(TURNS, |source| (0..STATEMENTS).for_each(|_| source.statement(0)))
+        })
+    }
+
+    pub fn program_of_arithmetic(self) -> String {
+        self.program(|source| (0..CHAINS).for_each(|_| source.chain_of_arithmetic()))
+    }
+
+    fn program(mut self, round: impl FnOnce(&mut Self)) -> String {
         self.text += "#include \"rounds.h\"\n";
         self.start_of_round();
         emit!(self, "BEGIN");
-        self.repeat(TURNS, |source| (0..STATEMENTS).for_each(|_| source.statement(0)));
+        round(&mut self);
         emit!(self, "jmp checked_to");
         for function in 0..FUNCTIONS {
             self.forget_all();
@@ -68,7 +79,8 @@ impl Source {
 
     fn statement(&mut self, depth: u32) {
         match self.random.u32(..if depth < DEEPEST { 40 } else { 33 }) {
-            0..17 => self.arithmetic(),
+            0..2 => self.chain_of_arithmetic(),
+            2..17 => self.arithmetic(),
             17..33 => self.access(),
             33..36 => self.branch(depth + 1),
             36 if depth < 2 => {

@@ -67,7 +67,7 @@ pub struct Source {
     pub text: String,
     pub bounds: [Option<Bounds>; 16],
     /// Most instructions name these, so that values flow from one to the next.
-    favourites: Vec<Register>,
+    pub favourites: Vec<Register>,
     labels: u32,
 }
 
