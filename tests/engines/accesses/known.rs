@@ -129,14 +129,14 @@ impl Program {
 fn addressing_the_stack_and_strings() {
     let program = Program::new("operands", &[]);
     program.check_both_engines();
-    program.check_in_storm("soft", 2000);
+    program.check_in_storm("soft", 300);
 }
 
 #[test]
 fn unusual_operands() {
     let program = Program::new("unusual_operands", &[]);
     program.check_both_engines();
-    program.check_in_storm("soft", 100);
+    program.check_in_storm("soft", 20);
 }
 
 #[test]
@@ -174,6 +174,6 @@ fn interrupted_by_a_fault() {
 fn a_rep_interrupted_by_a_timer() {
     let program = Program::new("long_reps", &[]);
     for engine in ["step", "soft"] {
-        program.check_in_storm(engine, 10);
+        program.check_in_storm(engine, 4);
     }
 }

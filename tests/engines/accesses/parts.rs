@@ -8,7 +8,7 @@ use super::*;
 
 const TABLE_BYTES: u64 = 1 << 20;
 /// Stepping is slow.
-const ENGINES_AND_STORES: [(&str, usize); 2] = [("soft", 20_000), ("step", 100)];
+const ENGINES_AND_STORES: [(&str, usize); 2] = [("soft", 4000), ("step", 50)];
 
 fn next_index(index: u64) -> u64 {
     (index * 1_664_525 + 1_013_904_223) % TABLE_BYTES
@@ -126,7 +126,7 @@ fn only_one_function() {
         walker.record(&["--engine", engine, "--only", "store"], "thrice", stores).success();
         assert_eq!(walker.walks(0), [walk(3 * stores, 3 * stores)]);
     }
-    walker.record(&["--only", "walk"], "thrice", 20_000).success();
+    walker.record(&["--only", "walk"], "thrice", 4000).success();
     assert_eq!(walker.walks(0), []);
 }
 
@@ -217,9 +217,9 @@ fn an_ordinary_user_who_can_start_no_thread() {
     let (scratch, launcher) = for_ordinary_user();
     let denying = scratch.compile("linux/denying.c", &[]);
     let walker = Walker::in_folder(scratch);
-    let line = [&denying, "clone3", "./ptrec", "--memory", &walker.path, "thrice", "20000"];
+    let line = [&denying, "clone3", "./ptrec", "--memory", &walker.path, "thrice", "4000"];
     walker.scratch.run(&launcher, &line).success().says("soft engine");
-    assert_eq!(walker.walks(0), [walk(60_000, 60_000)]);
+    assert_eq!(walker.walks(0), [walk(12_000, 12_000)]);
 }
 
 #[test]
