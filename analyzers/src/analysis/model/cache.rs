@@ -6,7 +6,7 @@
 //!
 //! A *line* here is an address without its offset in the line.
 
-use std::hint::select_unpredictable;
+use std::hint::{black_box, select_unpredictable};
 use std::ops::{Range, RangeInclusive};
 
 use super::geometry::Geometry;
@@ -87,17 +87,41 @@ impl Cache {
         let (tags, hints, bits) = (&self.tags[..], &self.hints[..], self.line_bits);
         let last_uses = &mut self.last_uses[..tags.len()];
         let Some(mask) = hints.len().checked_sub(1) else { return 0 };
-        let mut hits = 0;
+        let mut clock = self.clock;
         for (address, fit) in accesses {
             let way = hints[(address >> bits) as usize & mask] as usize;
             if !tags.get(way).is_some_and(|&tag| fit.holds(address, tag)) {
                 break;
             }
-            hits += 1;
-            last_uses[way] = self.clock + hits;
+            clock += 1;
+            last_uses[way] = clock;
         }
+        (clock - std::mem::replace(&mut self.clock, clock)) as usize
+    }
+
+    /// Sets aside times for this many hits, and gives the first.
+    #[inline(always)]
+    pub fn reserve_times(&mut self, hits: u64) -> u64 {
         self.clock += hits;
-        hits as usize
+        self.clock - hits + 1
+    }
+
+    /// Makes up for hits that were put off, at their reserved times. Their hints must still find these addresses.
+    pub fn touch_late(&mut self, addresses: &[u64], first_time: u64) {
+        for (&address, time) in addresses.iter().zip(first_time..) {
+            let way = self.hinted_way(address);
+            self.last_uses[way] = self.last_uses[way].max(time);
+        }
+    }
+
+    /// Has the real CPU load what touching these addresses will read. In a loop this short, its misses overlap.
+    pub fn preload(&self, addresses: impl Iterator<Item = u64>) {
+        black_box(addresses.fold(0, |all, address| all ^ self.tags[self.hinted_way(address)]));
+    }
+
+    #[inline]
+    fn hinted_way(&self, address: u64) -> usize {
+        self.hints[(address >> self.line_bits) as usize & (self.hints.len() - 1)] as usize
     }
 
     #[inline(always)]

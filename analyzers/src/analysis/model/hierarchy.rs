@@ -17,6 +17,9 @@ use super::cache::{Cache, Lookup};
 use super::costs::{Event, Occurrence};
 use super::geometry::Caches;
 
+/// LL's tables are larger than the real CPU's nearer caches, so their parts are loaded for this many requests at once.
+const PRELOADED_REQUESTS: usize = 64;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
     Fetch,
@@ -99,20 +102,35 @@ impl Hierarchy {
 
     /// Goes on by one part of the thread, and tells `found` of its misses.
     pub fn run(&mut self, log: &FirstLevelLog, found: &mut impl FnMut(Occurrence)) {
-        let (mut data, mut fetches) = (log.d1.requests.iter().peekable(), log.i1.requests.iter());
-        loop {
-            let fetch = fetches.next();
-            let until = fetch.map_or(u64::MAX, |fetch| fetch.number);
-            while let Some(request) = data.next_if(|it| it.number < until) {
+        let mut fetches = &log.i1.requests[..];
+        for requests in log.d1.requests.chunks(PRELOADED_REQUESTS) {
+            self.ll.iter().for_each(|cache| cache.preload(requests.iter().map(|it| it.first)));
+            for request in requests {
+                if fetches.first().is_some_and(|fetch| fetch.number <= request.number) {
+                    self.fetch_until(request.number, &mut fetches, log, found);
+                }
                 serve(request, 1, &mut self.d1, &mut self.ll, found);
             }
-            let Some(fetch) = fetch else { break };
-            serve(fetch, log.weight_at(fetch.number), &mut self.i1, &mut self.ll, found);
         }
+        self.fetch_until(u64::MAX, &mut fetches, log, found);
         for (cache, log) in [(&mut self.i1, &log.i1), (&mut self.d1, &log.d1)] {
             log.contents.iter().for_each(|&line| _ = cache.touch(line));
         }
         log.accesses.iter().copied().for_each(found);
+    }
+
+    /// Serves the fetches up to and including that of instruction `number`.
+    fn fetch_until(
+        &mut self,
+        number: u64,
+        fetches: &mut &[Request],
+        log: &FirstLevelLog,
+        found: &mut impl FnMut(Occurrence),
+    ) {
+        while let Some((fetch, rest)) = fetches.split_first().filter(|(fetch, _)| fetch.number <= number) {
+            serve(fetch, log.weight_at(fetch.number), &mut self.i1, &mut self.ll, found);
+            *fetches = rest;
+        }
     }
 }
 

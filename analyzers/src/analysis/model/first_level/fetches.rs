@@ -1,8 +1,12 @@
 //! The instruction cache.
+//!
+//! Hot code often runs for long without a miss. Call such a time an *epoch*. A run that has hit once in an epoch will hit
+//! for the rest of it, and only its last turn matters to the order of the lines. So further turns just note their time,
+//! and the lines are touched when the epoch ends.
 
 use std::ops::Range;
 
-use ptrec_trace::{InstructionId, Trace};
+use ptrec_trace::{InstructionId, RunId, Trace};
 
 use super::{Place, touch};
 use crate::analysis::model::cache::{Cache, Fit};
@@ -12,9 +16,23 @@ use crate::analysis::model::hierarchy::{FirstLevelLog, Purpose, Request};
 /// Guests have the host's addresses, so their machine goes into bits that only repeat the sign.
 const MACHINE_SHIFT: u32 = 48;
 
+#[derive(Clone, Default)]
+struct RunFetches {
+    /// Where its list is.
+    list: Range<u32>,
+    /// The latest epoch in which it has hit. They count from 1.
+    epoch: u64,
+    /// The time of its last turn, if that has yet to touch its lines. Times count from 1.
+    put_off: u64,
+}
+
 pub struct Fetches<'a> {
     trace: &'a Trace,
-    pub cache: Cache,
+    cache: Cache,
+    runs: Vec<RunFetches>,
+    epoch: u64,
+    /// The runs that have hit in this epoch.
+    resident: Vec<RunId>,
     /// For each run, the start of each line that it fetches, unless that is the line before again.
     lines: Vec<u64>,
     /// Beside each of those, the instruction that needs it.
@@ -22,12 +40,13 @@ pub struct Fetches<'a> {
 }
 
 impl<'a> Fetches<'a> {
-    pub fn new(trace: &'a Trace, geometry: Geometry) -> Self {
-        Self { trace, cache: Cache::new(geometry), lines: Vec::new(), places: Vec::new() }
+    pub fn new(trace: &'a Trace, run_count: usize, geometry: Geometry) -> Self {
+        let (cache, runs) = (Cache::new(geometry), vec![RunFetches::default(); run_count]);
+        Self { trace, cache, runs, epoch: 1, resident: Vec::new(), lines: Vec::new(), places: Vec::new() }
     }
 
-    /// Adds the list of a run with these instructions, and says where it is.
-    pub(super) fn prepare(&mut self, places: impl Iterator<Item = Place>) -> Range<u32> {
+    /// Adds the list of a run with these instructions, and says how long all lists now are.
+    pub(super) fn prepare(&mut self, run: RunId, places: impl Iterator<Item = Place>) -> usize {
         let (start, mask) = (self.lines.len() as u32, u64::MAX << self.cache.line_bits);
         let mut latest = u64::MAX;
         for place in places {
@@ -38,7 +57,8 @@ impl<'a> Fetches<'a> {
                 }
             }
         }
-        start..self.lines.len() as u32
+        self.runs[run.index()].list = start..self.lines.len() as u32;
+        self.lines.len()
     }
 
     /// The addresses of its first and last byte.
@@ -50,15 +70,45 @@ impl<'a> Fetches<'a> {
         [first, first.saturating_add(u64::from(instruction.length) - 1)]
     }
 
-    /// Fetches a run's list in the turn that begins with instruction `number`. Says whether all were plain hits.
+    /// Takes a turn through a run that is known to hit, or else says that it is not.
     #[inline(always)]
-    pub fn run(&mut self, list: Range<u32>, number: u64, log: &mut FirstLevelLog) -> bool {
+    pub fn repeat(&mut self, run: RunId) -> bool {
+        let RunFetches { list, epoch, put_off } = &mut self.runs[run.index()];
+        if *epoch == self.epoch {
+            *put_off = self.cache.reserve_times((list.end - list.start).into());
+        }
+        *epoch == self.epoch
+    }
+
+    /// Takes the turn that begins with instruction `number` through any run that has been prepared.
+    #[inline(always)]
+    pub fn run(&mut self, run: RunId, number: u64, log: &mut FirstLevelLog) {
+        let list = &self.runs[run.index()].list;
         let mut left = list.start as usize..list.end as usize;
-        let is_done = self.skip_hits(&mut left);
-        if !is_done {
+        if self.skip_hits(&mut left) {
+            self.runs[run.index()].epoch = self.epoch;
+            self.resident.push(run);
+        } else {
+            self.end_epoch();
             self.finish(left, number, log);
         }
-        is_done
+    }
+
+    fn end_epoch(&mut self) {
+        self.epoch += 1;
+        for run in self.resident.drain(..) {
+            let RunFetches { list, put_off, .. } = &mut self.runs[run.index()];
+            if *put_off != 0 {
+                self.cache
+                    .touch_late(&self.lines[list.start as usize..list.end as usize], std::mem::take(put_off));
+            }
+        }
+    }
+
+    /// As [`Cache::contents`].
+    pub fn contents(&mut self) -> Vec<u64> {
+        self.end_epoch();
+        self.cache.contents()
     }
 
     /// Says whether none are left.

@@ -34,18 +34,11 @@ struct Place {
     offset: u32,
 }
 
-/// Where a run's lists are.
-#[derive(Clone, Default)]
-struct PreparedRun {
-    /// Empty until it is prepared.
-    fetches: Range<u32>,
-    sites: Range<u32>,
-}
-
 pub struct FirstLevel<'a> {
     trace: &'a Trace,
     chunk: &'a Chunk<'a>,
-    runs: Vec<PreparedRun>,
+    /// By run, where its sites are, once it has been prepared.
+    sites: Vec<Option<Range<u32>>>,
     fetches: Fetches<'a>,
     data: Data<'a>,
     log: &'a mut FirstLevelLog,
@@ -67,8 +60,8 @@ impl<'a> FirstLevel<'a> {
         Ok(Self {
             trace,
             chunk,
-            runs: vec![PreparedRun::default(); chunk.runs().len()],
-            fetches: Fetches::new(trace, caches.i1),
+            sites: vec![None; chunk.runs().len()],
+            fetches: Fetches::new(trace, chunk.runs().len(), caches.i1),
             data: Data::new(trace, chunk, caches.d1)?,
             log,
             is_full: false,
@@ -78,41 +71,39 @@ impl<'a> FirstLevel<'a> {
     /// Fills the log, with the arguments and the result of [`visit_turns`].
     pub fn run(mut self, numbers: Range<u64>, edge: u64) -> u64 {
         let end = visit_turns(self.chunk, numbers, edge, &mut self);
-        self.log.i1.contents = self.fetches.cache.contents();
+        self.log.i1.contents = self.fetches.contents();
         self.log.d1.contents = self.data.cache.contents();
         end
     }
 
     #[inline(always)]
-    fn prepared(&mut self, run: &Run) -> PreparedRun {
-        if self.runs[run.id.index()].fetches.end == 0 {
-            self.prepare(run);
-        }
-        self.runs[run.id.index()].clone()
+    fn sites_of(&mut self, run: &Run) -> Range<u32> {
+        self.sites[run.id.index()].clone().unwrap_or_else(|| self.prepare(run))
     }
 
     #[cold]
-    fn prepare(&mut self, run: &Run) {
+    fn prepare(&mut self, run: &Run) -> Range<u32> {
         let trace = self.trace;
         let places = self.chunk.steps(run).iter().flat_map(|step| {
             let start = trace.block_start(step.block).0;
             start..start + trace.block(step.block).len() as u32
         });
         let places = places.zip(0..).map(|(id, offset)| Place { instruction: InstructionId(id), offset });
-        let (fetches, sites) = (self.fetches.prepare(places.clone()), self.data.prepare(places));
-        self.is_full |= fetches.end.max(sites.end) as usize >= MOST_ENTRIES;
-        self.runs[run.id.index()] = PreparedRun { fetches, sites };
+        let (fetches, sites) = (self.fetches.prepare(run.id, places.clone()), self.data.prepare(places));
+        self.is_full |= fetches.max(sites.end as usize) >= MOST_ENTRIES;
+        self.sites[run.id.index()].insert(sites).clone()
     }
 }
 
 impl TurnVisitor for FirstLevel<'_> {
     #[inline(always)]
     fn visit(&mut self, Turn { run, number, weight, .. }: Turn) -> ControlFlow<()> {
-        let PreparedRun { fetches, sites } = self.prepared(run);
+        let sites = self.sites_of(run);
         if weight > 1 {
             self.log.weights.push((number..number + run.instructions, weight));
         }
-        if !self.fetches.run(fetches, number, self.log) {
+        if !self.fetches.repeat(run.id) {
+            self.fetches.run(run.id, number, self.log);
             self.is_full |= self.log.entries() >= MOST_ENTRIES;
         }
         if !self.data.run(sites, number, self.log) {
@@ -122,7 +113,7 @@ impl TurnVisitor for FirstLevel<'_> {
     }
 
     fn varies(&mut self, run: &Run) -> bool {
-        !self.prepared(run).sites.is_empty()
+        !self.sites_of(run).is_empty()
     }
 
     fn skip(&mut self, run: &Run, turns: u64) {
