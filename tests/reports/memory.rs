@@ -88,6 +88,17 @@ fn accesses_stay_with_their_instructions_under_any_selector() {
 }
 
 #[test]
+fn each_turn_of_a_cycle_has_its_own_accesses() {
+    let addresses = Vec::from_iter((0..10).map(|index| 0x5000 + index));
+    let sketch = Sketch::new().with_memory().code(USER, "load store jmp", Some(USER)).turns(5, 3);
+    let scratch = sketch.words(&addresses).saved();
+    let shown = scratch.ptreport(&words("view trace --fields memory --skip 4 --limit 9")).success().text();
+    let shown = Vec::from_iter(shown.lines().filter_map(|line| Some(line.split_once(" 8 at ")?.1)));
+    assert_eq!(shown, ["5003", "5004", "5005", "5006", "5007", "5008"]);
+    assert_eq!(totals(&scratch, "--skip 1"), json!([4, 5]));
+}
+
+#[test]
 fn a_trace_without_accesses_says_so() {
     let scratch = with_kernel().saved();
     assert_eq!(totals(&scratch, ""), json!([null, null]));

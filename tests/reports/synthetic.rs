@@ -190,6 +190,13 @@ impl Sketch {
         self.code(USER, "jmp", Some(USER))
     }
 
+    /// The latest code, which must lead to its own start, runs this many times.
+    pub fn turns(mut self, times: u64, instructions_in_turn: u64) -> Self {
+        self.draft.repeats.push((self.draft.passes.len() as u32 - 1, times));
+        self.draft.instructions += (times - 1) * instructions_in_turn;
+        self
+    }
+
     pub fn gap(self) -> Self {
         self.marker(MarkerKind::Gap(Gap { cause: GapCause::Overflow, address: None }))
     }

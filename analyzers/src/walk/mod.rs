@@ -1,14 +1,15 @@
 //! Runs analyzers over the selected part of a trace.
 //!
 //! This file divides the work into jobs: a thread each, or a chunk each where an analyzer allows it. `walker` takes
-//! one analyzer through one job, and `prepared` does the part of that which can run ahead on another core. `counts`,
-//! `access_counts` and `first_use` answer questions that can skip most of a trace.
+//! one analyzer through one job, `reading` decides how much of each chunk it needs, and `prepared` does the part which
+//! can run ahead on another core. `counts`, `access_counts` and `first_use` answer questions that can skip most of a trace.
 
 mod access_counts;
 mod analyzer;
 mod counts;
 mod first_use;
 mod prepared;
+mod reading;
 mod stretch;
 mod walker;
 mod words;

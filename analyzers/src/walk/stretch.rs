@@ -127,7 +127,6 @@ impl<'a> Stretch<'a> {
     /// An index for what is the same whenever these instructions come in this chunk: all but their words, and where the
     /// last one leads. It is `None` if the stretch is cut by an edge of the selection.
     #[inline]
-    #[allow(dead_code, reason = "reports that are on their way use it")]
     pub(crate) fn part(&self) -> Option<usize> {
         self.part.map(|index| index as usize)
     }
@@ -164,6 +163,18 @@ impl<'a> Stretch<'a> {
     #[inline]
     pub(crate) fn slices(&self) -> impl Iterator<Item = BlockSlice<'a>> + use<'a> {
         slices(self.trace, self.steps, self.skip, self.length)
+    }
+
+    /// Makes its words agree with its instructions, where it has the words of a whole part that a window cuts.
+    /// `part_skip` instructions of its steps come before that part.
+    #[cold]
+    pub(super) fn cut_from(self, part_skip: u64) -> Self {
+        let Self { trace, steps, skip, length, mut words, .. } = self;
+        if let Addresses::Read(operands) = self.addresses {
+            let before = word_count(trace, operands, steps, part_skip, skip - part_skip);
+            words = &words[before..][..word_count(trace, operands, steps, skip, length)];
+        }
+        Self { part: None, words, ..self }
     }
 
     /// The caller fills in the number.

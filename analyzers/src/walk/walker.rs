@@ -5,9 +5,6 @@
 //! cuts each run once into *parts* that are selected or not as a whole. Each pass then costs a few comparisons for each
 //! part, and a selected part reaches the analyzer as one `Stretch`.
 //!
-//! A chunk's instructions are not even decompressed if the analyzer needs only markers, or says that nothing in the
-//! chunk's group matters to it. Markers are always read, since they keep the thread's context right.
-//!
 //! The call stack follows every instruction, selected or not, so that it is right when selection resumes. A walk with a
 //! stack therefore begins at the thread's start. If the thread begins or resumes in mid-stack, it is walked twice: see
 //! `infer_callers`.
@@ -16,20 +13,17 @@
 //! window, since wanted instructions may be missing there. And the end of a syscall goes with its start, although the
 //! thread may have another name or CPU by then.
 
-use std::cell::OnceCell;
 use std::ops::Range;
 
 use anyhow::Result;
-use ptrec_trace::{
-    BlockCount, BlockId, ChunkInfo, Entry, Group, Item, KernelSegment, MachineId, Marker, MarkerKind, Pass,
-    Thread, Trace,
-};
+use ptrec_trace::{ChunkInfo, Entry, Item, KernelSegment, MachineId, Marker, MarkerKind, Pass, Thread};
 use rustc_hash::FxHashMap;
 
 use super::analyzer::{Analyzer, Needs};
 use super::prepared::{PreparedChunk, RunPart};
-use super::stretch::{Stretch, word_count};
-use super::words::{Addresses, WordBuffers};
+use super::reading::{Reading, ReadingPlan};
+use super::stretch::Stretch;
+use super::words::WordBuffers;
 use crate::code::Functions;
 use crate::context::ThreadContext;
 use crate::filter::{CodeFilter, TraceFilter};
@@ -90,14 +84,6 @@ impl<A: Analyzer> Dispatcher<'_, A> {
     fn take_error(&mut self) -> Result<()> {
         self.error.take().map_or(Ok(()), Err)
     }
-}
-
-/// How much of a chunk is decompressed besides its markers.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Reading {
-    Instructions,
-    /// The instructions, and their addresses.
-    Addresses,
 }
 
 struct NoOpAnalyzer;
@@ -165,15 +151,16 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
         self.follow_machine(first.first_instruction);
         // A pool of one thread may be the thread that waits for this walk.
         let has_helpers = rayon::current_num_threads() > 1;
-        let mut counts = GroupCounts::default();
+        let window = self.window.clone();
+        let mut plan = ReadingPlan::new(filter.trace, self.needs, functions.is_some(), window);
         let mut prepared_ahead = None;
         for (index, info) in chunks.iter().enumerate() {
             let mut current = prepared_ahead.take();
             if current.is_none() {
-                current = self.reading(info, &mut counts).map(|reading| prepare(info, reading));
+                current = plan.reading(info, self.dispatcher.analyzer).map(|reading| prepare(info, reading));
             }
             let next = chunks.get(index + 1).filter(|_| has_helpers);
-            let next = next.and_then(|next| Some((next, self.reading(next, &mut counts)?)));
+            let next = next.and_then(|next| Some((next, plan.reading(next, self.dispatcher.analyzer)?)));
             rayon::in_place_scope(|scope| {
                 if let Some((next, reading)) = next {
                     let prepared_ahead = &mut prepared_ahead;
@@ -192,27 +179,6 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
             stack.clear(&mut |change| self.dispatcher.stack_changed(change, self.reached));
         }
         self.dispatcher.take_error()
-    }
-
-    /// How much of a chunk must be read, if more than its markers.
-    fn reading(&self, chunk: &ChunkInfo, counts: &mut GroupCounts) -> Option<Reading> {
-        let (trace, analyzer) = (self.filter.trace, &*self.dispatcher.analyzer);
-        // The stack, and the choice of markers by the code before them, depend on every instruction.
-        let least = self.functions.map(|_| Reading::Instructions);
-        // The counts are read only if the analyzer looks at them.
-        let counts = std::iter::once_with(|| counts.of(trace, chunk)).flatten().copied();
-        if self.needs == Needs::Markers || (least.is_none() && !analyzer.wants_chunk(counts)) {
-            return least;
-        }
-        let is_in_window = chunk.range().start < self.window.end && self.window.start < chunk.range().end;
-        if !(is_in_window && analyzer.wants_accesses() && trace.has_accesses()) {
-            return Some(Reading::Instructions);
-        }
-        // If the summary is damaged, the chunk may have any address.
-        match trace.access_summary(chunk) {
-            Ok(Some(summary)) if !analyzer.wants_addresses(&summary) => least,
-            _ => Some(Reading::Addresses),
-        }
     }
 
     fn walk_markers(&mut self, mut markers: &[Marker]) -> Result<()> {
@@ -290,7 +256,7 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
                     words: &prepared.words[first_word..self.words_passed],
                 };
                 if end - start < part.span.length {
-                    stretch = cut(stretch, part);
+                    stretch = stretch.cut_from(part.skip.into());
                 }
                 self.dispatcher.analyzer.instructions(&stretch, &self.context)?;
             }
@@ -404,42 +370,6 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
             _ => self.code_is_named && filter.context.accepts_marker(context),
         };
         is_in_window && is_chosen
-    }
-}
-
-/// Takes from a stretch the words of those instructions of its part that lie outside the window.
-#[cold]
-fn cut<'a>(stretch: Stretch<'a>, part: &RunPart) -> Stretch<'a> {
-    let Stretch { trace, steps, skip, length, mut words, .. } = stretch;
-    if let Addresses::Read(operands) = stretch.addresses {
-        let before = word_count(trace, operands, steps, part.skip.into(), skip - u64::from(part.skip));
-        words = &words[before..][..word_count(trace, operands, steps, skip, length)];
-    }
-    Stretch { part: None, words, ..stretch }
-}
-
-/// The stored counts of the group that was asked about last.
-#[derive(Default)]
-struct GroupCounts {
-    /// An index into the trace's groups.
-    group: usize,
-    counts: OnceCell<Vec<BlockCount>>,
-}
-
-impl GroupCounts {
-    fn of(&mut self, trace: &Trace, chunk: &ChunkInfo) -> &[BlockCount] {
-        let key = |chunk: &ChunkInfo| (chunk.thread, chunk.first_instruction);
-        let begins_no_later = |group: &Group| key(&trace.chunks()[group.chunks.start]) <= key(chunk);
-        let group = trace.groups().partition_point(begins_no_later) - 1;
-        if self.group != group {
-            *self = Self { group, counts: OnceCell::new() };
-        }
-        // If the counts are damaged, any block may have run in the group.
-        let every_block = |_| {
-            let blocks = (0..trace.block_count() as u32).map(BlockId);
-            blocks.map(|block| BlockCount { block, executed: 1, taken: 0 }).collect()
-        };
-        self.counts.get_or_init(|| trace.counts(&trace.groups()[group]).unwrap_or_else(every_block))
     }
 }
 
