@@ -47,6 +47,14 @@ TESTED int safe_aligned_frame(const byte *secret, byte *result) {
   return safe_sum(secret, copy) + safe_sum(copy, result);
 }
 
+// It aligns its frame as the code of NaCl does.
+__asm__(
+    ".pushsection .text; .type safe_aligned_by_hand, @function; safe_aligned_by_hand:"
+    "mov %rsp, %r11; and $31, %r11; add $192, %r11; sub %r11, %rsp; mov %r11, 8(%rsp); movzbl (%rdi), %eax;"
+    "mov %eax, (%rsp); add 8(%rsp), %rsp; ret; .size safe_aligned_by_hand, . - safe_aligned_by_hand;"
+    ".popsection");
+int safe_aligned_by_hand(const byte *secret, byte *result);
+
 TESTED int descend(const byte *secret, int depth) { return depth ? secret[depth] ^ descend(secret, depth - 1) : *secret; }
 
 TESTED int safe_recursion(const byte *secret, byte *result) { return *result = descend(secret, 3); }
@@ -108,10 +116,10 @@ TESTED int at_depth(int depth, int (*tested)(const byte *, byte *), const byte *
 
 int main(void) {
   int (*const all[])(const byte *, byte *) = {
-      safe_sum,         safe_scan,    safe_through_struct, safe_aligned_frame, safe_recursion,
-      branch_in_callee, branch_to_next_instruction,        index_static,       index_heap,
-      index_stack,      index_chosen_pointer,              index_stored_pointer, index_rep,
-      bank_static,      bank_thread_local,
+      safe_sum, safe_scan, safe_through_struct, safe_aligned_frame, safe_aligned_by_hand, safe_recursion,
+      branch_in_callee, branch_to_next_instruction,
+      index_static, index_heap, index_stack, index_chosen_pointer, index_stored_pointer, index_rep,
+      bank_static, bank_thread_local,
   };
   byte secrets[CALLS + LENGTH], *results = calloc(CALLS, LINE);
   heap_table = calloc(256, LINE);

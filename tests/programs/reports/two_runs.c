@@ -32,11 +32,18 @@ APART void in_aligned_frame(void) {
   touch(local, 16 * index_in('a'));
 }
 
+// As malloc makes an arena, but without its branch on whether the mapping was aligned already.
+static char *aligned_mapping(size_t size) {
+  char *larger = mmap(NULL, 2 * size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  char *aligned = (char *)(((size_t)larger + size - 1) & -size);
+  mprotect(aligned, size, PROT_READ | PROT_WRITE);
+  return aligned;
+}
+
 static void *in_thread(void *outer) {
   char byte;
   read(ready[0], &byte, 1);
   touch(own, index_in('t'));
-  touch(malloc(64), 0);
   touch(outer, 0);
   return (void *)syscall(SYS_exit, 0);
 }
@@ -55,6 +62,7 @@ int main(int count, char **arguments) {
   touch(local, 16 * index_in('s'));
   touch(malloc(64), index_in('h'));
   touch(mmap(NULL, 4 * PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), PAGE * index_in('m'));
+  touch(aligned_mapping(16 * PAGE), 0);
   in_aligned_frame();
   decide(index_in('p'));
   sink = strlen(&"a text that is not on the stack"[index_in('l')]);

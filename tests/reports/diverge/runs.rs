@@ -37,6 +37,14 @@ fn runs_that_do_the_same_are_the_same_wherever_their_memory_lies() {
 }
 
 #[test]
+fn so_are_those_of_a_static_program_which_reads_the_vdso_and_never_calls_it() {
+    let scratch = built(&["-static"]);
+    record(&scratch, &["--memory"], "x0");
+    record(&scratch, &["--memory"], "y0");
+    same(&scratch, "x0 y0");
+}
+
+#[test]
 fn another_index_shows_in_each_kind_of_memory() {
     let scratch = built(&[]);
     record(&scratch, &["--memory"], "x0");

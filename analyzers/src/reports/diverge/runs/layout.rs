@@ -11,7 +11,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use ptrec_trace::{ModuleId, ModuleKind, Trace};
+use ptrec_trace::{Instruction, ModuleId, ModuleKind, Trace};
 use ptrec_x86::PAGE_SIZE;
 use rustc_hash::FxHashMap;
 
@@ -32,6 +32,7 @@ const LONGEST_STRINGS: u64 = 8 << 20;
 const NEAR_MODULE: u64 = 1 << 20;
 /// How far the shift of unknown memory holds around its first access.
 const LEARNED_REACH: u64 = 1 << 30;
+const ELF_HEADER_BYTES: u64 = 64;
 const RECENT_SHIFTS: usize = 64;
 
 fn around(address: u64, reach: u64) -> Range<u64> {
@@ -49,8 +50,9 @@ pub struct Layout {
     second_modules: BTreeSet<(FileId, u64)>,
     /// The first stack pointer of each stack that has moved by no whole number of pages, in each run.
     unaligned_stacks: [BTreeSet<u64>; 2],
-    /// Present if the trace lacks the start of a run, and so does not show all memory: the memory that it does show.
-    shown: Option<Vec<Range<u64>>>,
+    /// The memory whose place the trace shows. If it has each run from its start, that is all but the vDSO.
+    shown: Vec<Range<u64>>,
+    is_partial: bool,
     /// How many regions were matched by their first access.
     pub learned: u64,
 }
@@ -62,16 +64,21 @@ impl Layout {
             let of_files = all.filter(|(module, _)| module.kind == ModuleKind::File);
             of_files.map(move |(module, id)| (module.bias, code.file(side, id)))
         };
-        let near_code = |block: &[ptrec_trace::Instruction]| around(block[0].address.0, NEAR_MODULE);
-        let by_page =
-            traces[0].instructions().chunk_by(|a, b| a.address.0 / NEAR_MODULE == b.address.0 / NEAR_MODULE);
+        // In a part of a run, the heap is unknown, and may lie within reach of the program's code.
+        let reach = if is_partial { NEAR_MODULE } else { MODULE_REACH };
+        let with_data = |code: &[Instruction]| {
+            code[0].address.0.saturating_sub(NEAR_MODULE)..code[0].address.0.saturating_add(reach)
+        };
+        let are_near =
+            |a: &Instruction, b: &Instruction| a.address.0 / NEAR_MODULE == b.address.0 / NEAR_MODULE;
         Self {
             regions: BTreeMap::new(),
             recent: std::array::from_fn(|_| (Shift(0), 0..0)),
             first_modules: modules(0).collect(),
             second_modules: modules(1).map(|(bias, file)| (file, bias)).collect(),
             unaligned_stacks: Default::default(),
-            shown: is_partial.then(|| by_page.map(near_code).collect()),
+            shown: traces[0].instructions().chunk_by(are_near).map(with_data).collect(),
+            is_partial,
             learned: 0,
         }
     }
@@ -82,18 +89,21 @@ impl Layout {
     }
 
     fn add_shown(&mut self, shift: Shift, range: Range<u64>) {
-        self.shown.iter_mut().for_each(|shown| shown.push(range.clone()));
+        self.shown.push(range.clone());
         self.add(shift, range);
     }
 
-    /// The Nth mapping of some kind and length that a thread makes goes with its partner's Nth.
+    /// The Nth mapping of some kind and length that a thread makes goes with its partner's Nth. One that has no
+    /// such partner, as for an input of another size, goes with the one at its place in the list.
     pub fn add_mappings(&mut self, [first, second]: [&[Mapping]; 2]) {
         let mut partners = FxHashMap::<(MappingKind, u64), Vec<u64>>::default();
         for mapping in second.iter().rev() {
             partners.entry((mapping.kind, mapping.length)).or_default().push(mapping.start);
         }
-        for &Mapping { kind, start, length } in first {
-            if let Some(partner) = partners.get_mut(&(kind, length)).and_then(Vec::pop) {
+        for (index, &Mapping { kind, start, length }) in first.iter().enumerate() {
+            let in_its_place = || second.get(index).filter(|it| it.kind == kind).map(|it| it.start);
+            if let Some(partner) = partners.get_mut(&(kind, length)).and_then(Vec::pop).or_else(in_its_place)
+            {
                 let length = if length == 0 { UNKNOWN_LENGTH } else { length.saturating_add(PAGE_SIZE) };
                 self.add_shown(Shift::between(start, partner), start..start.saturating_add(length));
             }
@@ -103,7 +113,10 @@ impl Layout {
     /// Takes a stack's first pointer in each run.
     pub fn add_stack(&mut self, pointers: [u64; 2]) {
         let shift = Shift::between(pointers[0], pointers[1]);
-        self.add_shown(shift, around(pointers[0], STACK_REACH));
+        let stack = around(pointers[0], STACK_REACH);
+        // Older kernels put the vDSO just above the stack.
+        self.shown.push(stack.start..if self.is_partial { stack.end } else { pointers[0] });
+        self.add(shift, stack);
         if !shift.keeps_alignment(PAGE_SIZE) {
             self.unaligned_stacks
                 .iter_mut()
@@ -188,14 +201,19 @@ impl Layout {
         if is_known(self) {
             return true;
         }
-        let is_unknown =
-            self.shown.as_ref().is_some_and(|shown| !shown.iter().any(|it| it.contains(&address)));
-        let is_new_region =
-            is_unknown && moved.keeps_alignment(PAGE_SIZE) && granularity.matches(bytes, moved);
-        if is_new_region {
+        let is_new = moved.keeps_alignment(PAGE_SIZE)
+            && granularity.matches(bytes, moved)
+            && !self.shown.iter().any(|shown| shown.contains(&address));
+        if is_new && self.is_partial {
             self.add_shown(moved, around(address, LEARNED_REACH));
             self.learned += 1;
+            return true;
         }
-        is_new_region
+        // A program reads the vDSO's ELF header as it starts, and unless it also calls it, that is no module here.
+        let is_vdso = is_new && address % PAGE_SIZE < ELF_HEADER_BYTES;
+        if is_vdso {
+            self.add_shown(moved, around(address, NEAR_MODULE));
+        }
+        is_vdso
     }
 }

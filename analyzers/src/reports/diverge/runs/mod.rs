@@ -106,8 +106,8 @@ fn advice(row: &Row, traces: [&Trace; 2], is_repeatable: bool) -> Vec<String> {
     }
     if !is_repeatable {
         advice.push(
-            "if the runs should be the same: random numbers, and code that hashes or aligns pointers, vary unless both are \
-             recorded with `ptrec --repeatable`. --from and --function narrow the comparison",
+            "random numbers, and code that hashes or aligns pointers, vary from run to run unless both are recorded with \
+             `ptrec --repeatable`; clocks and process ids vary even then. --from and --function narrow the comparison",
         );
     }
     advice.into_iter().map(str::to_owned).collect()
