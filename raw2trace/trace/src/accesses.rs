@@ -85,7 +85,9 @@ impl Trace {
     pub fn word_reader<'c>(&self, chunk: &'c Chunk) -> Result<Option<WordReader<'c>>> {
         let Some(operands) = self.operands()?.filter(|_| chunk.info.has_addresses()) else { return Ok(None) };
         let reader = match chunk.info.addresses {
-            Some(sections) => self.parse(sections.words, |it| WordReader::new(chunk, operands, Some(it))),
+            Some(sections) => {
+                self.parse_and_release(sections.words, |it| WordReader::new(chunk, operands, Some(it)))
+            }
             None => WordReader::new(chunk, operands, None).map_err(|error| error.in_file(self.path())),
         };
         reader.map(Some)

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use memmap2::Mmap;
+use memmap2::{Mmap, UncheckedAdvice};
 use ptrec_raw::stored::Stored;
 
 use crate::code_table::CodeTable;
@@ -286,6 +286,30 @@ impl Trace {
     /// Where the directory's first section of this kind is.
     pub(crate) fn listed(&self, kind: Kind) -> Option<Offset> {
         offsets_of(&self.directory, kind).next()
+    }
+
+    /// As [`Self::parse`], and then takes the section's pages out of this process's memory, so that reading a long
+    /// trace takes no more than reading a short one. They stay in the kernel's cache.
+    #[allow(unsafe_code)]
+    pub(crate) fn parse_and_release<T>(
+        &self,
+        offset: Offset,
+        parse: impl FnOnce(Section) -> Parsed<T>,
+    ) -> Result<T> {
+        /// A fault may map up to this much around its page.
+        const MARGIN: usize = 2 << 20;
+        let (value, end) = self.parse(offset, |section| {
+            let end = section.end;
+            Ok((parse(section)?, end))
+        })?;
+        let start = (offset.0 as usize).saturating_sub(MARGIN);
+        let length = (end.0 as usize + MARGIN).min(self.file.len()) - start;
+        if self.file.len() > 4 * MARGIN {
+            // SAFETY: the mapping is a read-only one of a file, so the next fault brings the same bytes back.
+            // If this fails, the pages only stay.
+            _ = unsafe { self.file.unchecked_advise_range(UncheckedAdvice::DontNeed, start, length) };
+        }
+        Ok(value)
     }
 
     pub(crate) fn parse<T>(&self, offset: Offset, parse: impl FnOnce(Section) -> Parsed<T>) -> Result<T> {
