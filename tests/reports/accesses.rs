@@ -71,6 +71,8 @@ fn variables_are_found_in_each_process_after_the_program_is_gone() {
 
     for (name, message) in [
         ("shop::order", "the nearest names are: shop::orders"),
+        ("Orders", "the nearest names are: orders"),
+        ("buffer[3]", "takes a whole variable, such as 'buffer'"),
         ("total", "2 variables are named 'total'"),
         ("total", "variables:bank::total (--address 0x"),
         ("own", "'own' is thread-local"),

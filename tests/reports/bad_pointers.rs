@@ -106,6 +106,18 @@ fn what_is_no_single_write_is_told_as_it_is() {
 
     let doubts = program.bad_pointer("readv")["origins"][0]["doubts"].to_string();
     assert!(doubts.contains("called readv"), "{doubts}");
+
+    let shared = program.bad_pointer("shared")["origins"][0].take();
+    assert!(shared["doubts"].to_string().contains("shared mapping"), "{shared:#}");
+    let address = shared["address"].as_str().unwrap();
+    program.scratch.ptreport(&["accesses", "--address", address, "out"]).success().says("shared mapping");
+
+    program.bad_pointer("runaway");
+    program
+        .scratch
+        .ptreport(&["accesses", "--variable", "slots", "out"])
+        .success()
+        .says("died in `rep stosb");
 }
 
 #[test]

@@ -102,6 +102,13 @@ KEPT long run(const char *way, const char *long_text) {
         unlink_next(node);
         if (fork()) return wait(NULL);
     }
+    if (!strcmp(way, "shared")) {
+        node = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+        node->next = &last;
+        if (!fork()) unlink_next(node), _exit(0);
+        wait(NULL);
+    }
+    if (!strcmp(way, "runaway")) __asm__ volatile("rep stosb" : : "D"(slots), "c"(1L << 40) : "memory");
     if (!strcmp(way, "unmapped")) {
         node->next = mmap(NULL, 4096, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         munmap(node->next, 4096); // culprit: unmapped

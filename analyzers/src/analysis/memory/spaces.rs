@@ -30,6 +30,7 @@ struct Space {
     /// The syscall of the parent whose memory it began with.
     forked_at: Option<ThreadPoint>,
     unmapped: Vec<Range<Address>>,
+    shared: Vec<Range<Address>>,
 }
 
 pub struct AddressSpaces {
@@ -74,7 +75,9 @@ impl AddressSpaces {
                     let point = ThreadPoint { thread: thread.id, number: call.number };
                     family.clones.entry(call.result).or_default().push((call.times.start, point));
                 }
-                self.spaces[own[own.len() - 1].1.0].unmapped.extend(call.unmapped());
+                let (_, current) = own[own.len() - 1];
+                self.spaces[current.0].unmapped.extend(call.unmapped());
+                self.spaces[current.0].shared.extend(call.shared());
             }
         }
         if own.is_empty() {
@@ -106,7 +109,7 @@ impl AddressSpaces {
         family: &mut Family,
     ) -> SpaceId {
         let id = SpaceId(self.spaces.len());
-        self.spaces.push(Space { pid, began, forked_at, unmapped: Vec::new() });
+        self.spaces.push(Space { pid, began, forked_at, unmapped: Vec::new(), shared: Vec::new() });
         family.spaces_of.entry(pid).or_default().push(id);
         id
     }
@@ -140,6 +143,12 @@ impl AddressSpaces {
     /// Whether these addresses were unmapped at some time, so that they have held different things.
     pub fn was_unmapped(&self, space: SpaceId, bytes: &Range<Address>) -> bool {
         self.spaces[space.0].unmapped.iter().any(|unmapped| overlaps(unmapped, bytes))
+    }
+
+    /// Whether these addresses were at some time in a shared mapping, which a child inherits.
+    pub fn was_shared(&self, space: SpaceId, bytes: &Range<Address>) -> bool {
+        let mut lineage = std::iter::successors(Some(space), |space| Some(self.at(self.forked_at(*space)?)));
+        lineage.any(|space| self.spaces[space.0].shared.iter().any(|shared| overlaps(shared, bytes)))
     }
 
     /// The modules whose code ran in each space, or in the one that it was forked from.

@@ -17,6 +17,7 @@ use crate::analysis::marker_text::call_text;
 use crate::linux::{is_error, result_text};
 
 const MADV_DONTNEED: u64 = 4;
+const MAP_SHARED: u64 = 1;
 
 /// A syscall that succeeded.
 #[derive(Clone)]
@@ -110,6 +111,11 @@ impl FinishedSyscall {
             "madvise" if third == MADV_DONTNEED => Some(pages(address, length)),
             _ => None,
         }
+    }
+
+    /// The pages that it mapped, if other processes can write to them.
+    pub fn shared(&self) -> Option<Range<Address>> {
+        self.replaced().filter(|_| self.name == "mmap" && self.arguments[3] & MAP_SHARED != 0)
     }
 
     pub fn unmapped(&self) -> Option<Range<Address>> {

@@ -152,7 +152,16 @@ impl<'a> Variables<'a> {
             }
             let known: FxHashSet<Cow<str>> =
                 self.symbols.iter().flatten().map(|symbol| source_name(&symbol.name)).collect();
-            let unknown = Pattern::new(typed).unknown("variable in this trace", known.iter().map(|it| &**it));
+            // A name may be typed without its namespaces, and so may be mistyped that way.
+            let spellings =
+                known.iter().flat_map(|name| [&**name, name.rsplit("::").next().unwrap_or_default()]);
+            let whole = typed.split(['[', '+']).next().unwrap_or_default().trim();
+            if whole != typed && spellings.clone().any(|name| name == whole) {
+                bail!(
+                    "--variable takes a whole variable, such as '{whole}'; for a part of one, use --address"
+                );
+            }
+            let unknown = Pattern::new(typed).unknown("variable in this trace", spellings);
             bail!(
                 "{unknown}. The names are those of globals and statics in the modules whose code ran; a stripped \
                  one needs --debug-dir, and anything else --address"

@@ -53,7 +53,7 @@ impl Reporter for Options {
     }
 
     fn run(&self, selection: &Selection, common: &CommonOptions) -> Result<Report> {
-        facts::accesses_needed(selection.trace(), "accesses")?;
+        facts::accesses_needed(selection.trace(), "`ptreport accesses`")?;
         let target = match &self.address {
             Some(bytes) => Target::Address(bytes.clone()),
             None => Target::variable(selection, self.variable.as_deref().unwrap_or_default())?,
@@ -77,7 +77,7 @@ impl Options {
         let seen = seen.into_inner().unwrap_or_else(PoisonError::into_inner);
         let listed: Vec<&Seen> = seen.iter().filter(|it| it.has_lines).collect();
         let order_remark = order_remark(selection)?;
-        let mut notes = [target.notes(), blind_spots(&seen)].concat();
+        let mut notes = [target.notes(selection)?, blind_spots(&seen)].concat();
         if matches!(target, Target::Address(_)) && listed.iter().any(|it| it.pid != listed[0].pid) {
             notes.push(
                 "several processes are listed, each with its own memory there; --pid chooses one".into(),
@@ -91,7 +91,8 @@ impl Options {
                     if self.writes { "wrote" } else { "touched" }
                 )?;
             }
-            write_remarks(&mut out, &[order_remark, KERNEL_REMARK.to_owned()])?;
+            let remarks = target.remark().into_iter().chain([order_remark, KERNEL_REMARK.to_owned()]);
+            write_remarks(&mut out, &Vec::from_iter(remarks))?;
         } else if listed.len() > 1 && self.order == Order::Time {
             notes.push(order_remark);
         }
@@ -120,6 +121,7 @@ fn blind_spots(seen: &[Seen]) -> Vec<String> {
             Vec::from_iter(syscalls).join(", ")
         ));
     }
+    notes.extend(seen.iter().filter_map(|it| it.unfinished.clone()).collect::<BTreeSet<_>>());
     if seen.iter().any(|it| it.is_partial) {
         notes.push("only a part of the run was recorded, and accesses in the rest are not listed".to_owned());
     }

@@ -45,11 +45,25 @@ impl Target {
         }
     }
 
-    pub fn notes(&self) -> Vec<String> {
-        match self {
-            Self::Address(_) => Vec::new(),
-            Self::Variable { notes, .. } => notes.clone(),
-        }
+    pub fn notes(&self, selection: &Selection) -> Result<Vec<String>> {
+        let bytes = match self {
+            Self::Address(bytes) => bytes,
+            Self::Variable { notes, .. } => return Ok(notes.clone()),
+        };
+        let spaces = AddressSpaces::of(selection.trace())?;
+        let mut selected = selection.threads().flat_map(|thread| spaces.of_thread(thread.id));
+        let is_shared = selected.any(|space| spaces.was_shared(space, bytes));
+        let note = "the bytes lie in a shared mapping, and accesses to it at other addresses, or by processes that were not recorded, are not listed";
+        Ok(Vec::from_iter(is_shared.then(|| note.to_owned())))
+    }
+
+    /// Where the variable is, if that is the same in all processes.
+    pub fn remark(&self) -> Option<String> {
+        let Self::Variable { places, .. } = self else { return None };
+        let mut all = places.values().flatten();
+        let first = all.next()?;
+        let size = first.end.0 - first.start.0;
+        all.all(|other| other == first).then(|| format!("the variable is at {}+{size}", first.start))
     }
 }
 

@@ -4,12 +4,15 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use anyhow::{Context, Result};
+use iced_x86::{Decoder, DecoderOptions};
 use ptrec_trace::operand::{ADDRESSES_LOST, OperandTable};
-use ptrec_trace::{AccessKind, AccessSummary, Address, Marker, MarkerKind, Pid, Thread, ThreadId};
+use ptrec_trace::{
+    AccessKind, AccessSummary, Address, FatalSignal, Marker, MarkerKind, Pid, Thread, ThreadId,
+};
 
 use super::line::{Hit, LineWriter};
 use super::target::Target;
-use crate::analysis::marker_text::describe;
+use crate::analysis::marker_text::{describe, unretired_text};
 use crate::analysis::memory::{
     Buffer, CallSites, FinishedSyscall, SyscallInstructions, SyscallPairer, ThreadPoint,
     any_operand_overlaps, overlaps,
@@ -25,6 +28,8 @@ pub struct Seen {
     pub is_partial: bool,
     /// The calls whose buffers are unknown.
     pub unseen_syscalls: BTreeSet<&'static str>,
+    /// What to say if it died in an instruction that had done a part of its work.
+    pub unfinished: Option<String>,
 }
 
 pub struct Watcher<'a, 't, 'o> {
@@ -121,7 +126,9 @@ impl Analyzer for Watcher<'_, '_, '_> {
     }
 
     fn wants_addresses(&self, summary: &AccessSummary) -> bool {
-        self.all_places.iter().any(|place| summary.may_touch(place.clone()))
+        self.all_places.iter().any(|place| {
+            if self.only_writes { summary.may_write(place.clone()) } else { summary.may_touch(place.clone()) }
+        })
     }
 
     fn instructions(&mut self, stretch: &Stretch, context: &ThreadContext) -> Result<()> {
@@ -151,6 +158,16 @@ impl Analyzer for Watcher<'_, '_, '_> {
 
     fn marker(&mut self, marker: &Marker, context: &ThreadContext) -> Result<()> {
         self.seen.is_partial |= marker.kind == MarkerKind::Filtered;
+        if let MarkerKind::FatalSignal(fatal) = &marker.kind
+            && works_in_parts(fatal)
+            && !self.all_places.is_empty()
+        {
+            self.seen.unfinished = Some(format!(
+                "thread {} died in `{}`, which may have touched these bytes before it stopped; an instruction that does not retire has no accesses in the trace",
+                context.thread.tid,
+                unretired_text(fatal).unwrap_or_default()
+            ));
+        }
         if let MarkerKind::Gap(gap) = &marker.kind {
             self.has_listed_loss |= gap.lacks_only_addresses();
             let text = describe(self.selection, marker, context, |_| None).text;
@@ -165,4 +182,11 @@ impl Analyzer for Watcher<'_, '_, '_> {
         }
         Ok(())
     }
+}
+
+/// A `rep`, a gather and a scatter keep what they did before they fault, as a runaway `memset` does.
+fn works_in_parts(fatal: &FatalSignal) -> bool {
+    let instruction = Decoder::new(64, &fatal.instruction, DecoderOptions::NONE).decode();
+    let repeats = instruction.has_rep_prefix() || instruction.has_repne_prefix();
+    (instruction.is_string_instruction() && repeats) || instruction.is_vsib()
 }

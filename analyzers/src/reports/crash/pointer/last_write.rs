@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use anyhow::Result;
+use ptrec_cli::counted;
 use ptrec_trace::operand::OperandTable;
 use ptrec_trace::{AccessKind, Address, ThreadId, Time, Trace};
 
@@ -80,6 +81,11 @@ impl<'t> WriteSearch<'t> {
     /// A process that has not written the bytes has them from its parent, where the search goes on.
     pub fn last_write(&mut self, mut load: ThreadPoint, bytes: &Range<Address>) -> Result<LastWrite> {
         let mut found = LastWrite::default();
+        if self.spaces.was_shared(self.spaces.at(load), bytes) {
+            found
+                .doubts
+                .push("the place is in a shared mapping, which another process may have written".to_owned());
+        }
         loop {
             let space = self.spaces.at(load);
             self.enter(space)?;
@@ -93,7 +99,7 @@ impl<'t> WriteSearch<'t> {
         found.writes.truncate(MOST_LISTED);
         if found.doubts.len() > MOST_LISTED {
             let more = found.doubts.split_off(MOST_LISTED).len();
-            found.doubts.push(format!("there are {more} more such reasons"));
+            found.doubts.push(format!("{} of this kind", counted(more as u64, "more reason")));
         }
         for write in found.writes.iter_mut().filter(|write| write.syscall.is_some()) {
             write.instruction = SyscallInstructions::default().at(self.trace, write.point)?;

@@ -121,7 +121,7 @@ impl Writer<'_> {
                 )
             }
             Source::Constant => {
-                (json!({"kind": "constant"}), "came from no register and no memory".to_owned())
+                (json!({"kind": "constant"}), "began as a constant or a fixed address".to_owned())
             }
             Source::Syscall(call) => (json!({"kind": "syscall"}), format!("came from a syscall: {call}")),
             Source::StackPointer => {
