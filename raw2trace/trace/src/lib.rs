@@ -58,12 +58,17 @@
 //! let trace = Trace::open("out")?;
 //! let wanted = Address(0x404020)..Address(0x404028);
 //! for info in trace.chunks() {
-//!     if !trace.access_summary(info)?.is_some_and(|summary| summary.may_write(wanted.clone())) {
+//!     let Some(summary) = trace.access_summary(info)? else {
+//!         eprintln!("some instructions have no addresses");
+//!         continue;
+//!     };
+//!     if !summary.may_write(wanted.clone()) {
 //!         continue;
 //!     }
 //!     let chunk = trace.read(info)?;
 //!     for (executed, access) in trace.accesses(&chunk)?.iter().flat_map(ChunkAccesses::iter) {
-//!         if access.kind == AccessKind::Write && access.range().contains(&wanted.start) {
+//!         let touched = access.range();
+//!         if access.kind == AccessKind::Write && touched.start < wanted.end && wanted.start < touched.end {
 //!             println!("{} {}", executed.number, executed.instruction.address);
 //!         }
 //!     }

@@ -77,6 +77,8 @@ pub(super) fn write(selection: &Selection, options: &Options) -> Result<Vec<Stri
 
 /// ChampSim too goes by the end of the name.
 fn write_compressed(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    /// A file with such a name must not hold plain records.
+    const COMPRESSED: [&str; 7] = ["gz", "xz", "bz2", "zst", "lz4", "lzma", "zip"];
     match path.extension().and_then(|extension| extension.to_str()) {
         Some("gz") => write_file(path, |out| {
             let mut compressed = GzEncoder::new(out, Compression::fast());
@@ -91,7 +93,9 @@ fn write_compressed(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()
         }),
         #[cfg(not(feature = "xz"))]
         Some("xz") => bail!("this ptreport cannot write .xz; build ptrec-analyzers with its feature `xz`"),
-        Some("bz2") => bail!("end the name in .gz or .xz, or pipe `-o -` through your compressor"),
+        Some(other) if COMPRESSED.iter().any(|ending| ending.eq_ignore_ascii_case(other)) => {
+            bail!("end the name in .gz or .xz, in small letters, or pipe `-o -` through your compressor")
+        }
         _ => write_file(path, |out| write(out)),
     }
 }
