@@ -1,17 +1,13 @@
 //! One chunk of a log, read back as the instructions that ran.
 
-use std::cmp::Reverse;
-
 use ptrec_raw::Address;
-use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
 
-use crate::engines::software::dbt::pack::{Exit, ExitKind, ExitTable, FragmentId, Fragments};
+use crate::engines::software::dbt::pack::{Exit, ExitKind, ExitTable, Fragments};
 use crate::engines::software::dbt::runtime::{CHUNK_BYTES, ENTRY_BYTES, ExitId, OVERRUN_BYTES};
 use crate::engines::software::shared::instruction::RetiredInstruction;
 
 /// The indices of the entries at which one fragment ran.
-pub type Visits = SmallVec<[u16; 12]>;
+pub type Visits = Vec<u16>;
 const _: () = assert!((CHUNK_BYTES + OVERRUN_BYTES) / ENTRY_BYTES <= u16::MAX as usize, "indices must fit");
 
 #[derive(Clone, Copy)]
@@ -52,25 +48,6 @@ impl VisitCursor<'_> {
 }
 
 impl<'a> LogSample<'a> {
-    /// The fragments with at least this many visits, those with the most first.
-    pub fn busiest_fragments(&self, min_visits: usize) -> Vec<(FragmentId, Visits)> {
-        // Grouping by id first means one lookup for each distinct exit, and not for each entry.
-        let mut by_exit = FxHashMap::<ExitId, Visits>::default();
-        for (entry, &id) in self.ids.iter().enumerate() {
-            by_exit.entry(id).or_default().push(entry as u16);
-        }
-        let mut by_fragment = FxHashMap::<FragmentId, Visits>::default();
-        for (id, visits) in by_exit {
-            if let Some(exit) = self.exits.exit(self.fragments, id) {
-                by_fragment.entry(exit.fragment).or_default().extend(visits);
-            }
-        }
-        let mut busiest: Vec<_> =
-            by_fragment.into_iter().filter(|(_, visits)| visits.len() >= min_visits).collect();
-        busiest.sort_unstable_by_key(|(fragment, visits)| (Reverse(visits.len()), fragment.0));
-        busiest
-    }
-
     /// `None` for a syscall, and beyond the end.
     pub fn exit(&self, entry: usize) -> Option<&'a Exit> {
         self.exits.exit(self.fragments, *self.ids.get(entry)?)

@@ -2,7 +2,8 @@
 //!
 //! All templates lie in one table of words, and an [`ExitId`] is the index of its template's first word. The table
 //! never moves and only grows, so the packer's inner loop reads it without a lock. The word before each template holds
-//! the index of the [`Exit`] in [`Fragments`], which is behind a lock and serves everything else.
+//! the fragment's id, and in its low half the index of the [`Exit`] in [`Fragments`], which is behind a lock and serves
+//! everything else.
 
 use std::io;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -55,8 +56,19 @@ impl ExitTable {
 
     /// The exit that a log entry names. `None` for a syscall's mark.
     pub fn exit<'a>(&self, fragments: &'a Fragments, id: ExitId) -> Option<&'a Exit> {
-        let before_template = (id.0 as usize).checked_sub(1).filter(|&index| index >= RESERVED_WORDS)?;
-        fragments.exits.get(self.words.get(before_template)?.load(Relaxed) as usize)
+        fragments.exits.get(self.word_before(id)? as u32 as usize)
+    }
+
+    /// The fragment that an entry has left. This needs no lock, and reads only what the packer is about to.
+    #[inline]
+    pub fn fragment_of(&self, id: ExitId) -> Option<FragmentId> {
+        Some(FragmentId((self.word_before(id)? >> 32) as u32))
+    }
+
+    #[inline]
+    fn word_before(&self, id: ExitId) -> Option<u64> {
+        let index = (id.0 as usize).checked_sub(1).filter(|&index| index >= RESERVED_WORDS)?;
+        Some(self.words.get(index)?.load(Relaxed))
     }
 
     /// Adds a fragment, and returns what adds its exits. `end` is the address after the last instruction.
@@ -117,7 +129,7 @@ impl ExitWriter<'_> {
             room[used].store(word, Relaxed);
             used += 1;
         };
-        put(self.fragments.exits.len() as u64);
+        put(u64::from(self.fragment.0) << 32 | self.fragments.exits.len() as u64);
         self.template.write(instructions[0].address, self.fragments.generation(self.fragment), branch, put);
         self.table.used_words.store(first + used, Relaxed);
         self.fragments.exits.push(exit);

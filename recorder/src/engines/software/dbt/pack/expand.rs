@@ -4,6 +4,7 @@
 //! it takes no lock, keeps the packet writer's state in registers, and has no inner loop on its usual way. Whatever is
 //! rare ends the loop, and is left to the caller.
 
+use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use ptrec_raw::packet::PacketWriter;
@@ -17,6 +18,16 @@ use crate::engines::software::shared::stream::Pending;
 
 /// The most entries that are packed without a look at the doorbell. That is a few microseconds' work.
 pub const BATCH: usize = 512;
+
+/// A large program's templates do not fit into the CPU's caches, so each is fetched this many entries ahead.
+const PREFETCH_DISTANCE: usize = 8;
+
+/// Asks the CPU to bring memory into its cache.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    // SAFETY: a prefetch touches nothing, whatever its address.
+    unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) };
+}
 
 /// Returns how many entries it took, and what the last of them leaves pending.
 ///
@@ -34,6 +45,9 @@ pub fn expand_templates(
     let mut previous = TemplateHeader::default();
     let address = |word: &AtomicU64| Address(word.load(Relaxed));
     for (count, entry) in entries.iter().enumerate() {
+        if let Some(later) = entries.get(count + PREFETCH_DISTANCE) {
+            prefetch(words.as_ptr().wrapping_add(later.load(Relaxed) as usize + FIRST_TNT));
+        }
         let template = words.get(entry.load(Relaxed) as usize..).unwrap_or_default();
         let Some(head) = template.first_chunk::<WORDS_ALWAYS_READ>() else {
             return (count, previous.pending());

@@ -78,6 +78,10 @@ impl Fragments {
         FragmentId(self.records.len() as u32 - 1)
     }
 
+    pub fn count(&self) -> usize {
+        self.records.len()
+    }
+
     /// There is at least one.
     pub fn instructions(&self, fragment: FragmentId) -> &[RetiredInstruction] {
         let range = &self.record(fragment).instructions;

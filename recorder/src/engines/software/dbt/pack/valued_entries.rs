@@ -1,11 +1,11 @@
 //! Reads the log of a thread under `--memory`, where an exit's id is followed by the values that its fragment logged.
 
-use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use ptrec_raw::addresses::{DefinedPrefix, PieceWriter, PrefixKey, RecipeKey};
 
 use super::exit_table::ExitTable;
+use super::expand::prefetch;
 use crate::engines::software::dbt::runtime::{ENTRY_BYTES, ExitId, syscall_record, valued_entry};
 
 /// An entry with values takes several times as long to pack as one without.
@@ -40,12 +40,7 @@ impl<'a> Values<'a> {
     #[inline]
     fn prefetch_later_ones(self) {
         for offset in (0..=size_of_val(self.0)).step_by(LINE_BYTES) {
-            // SAFETY: a prefetch touches nothing, whatever its address.
-            unsafe {
-                _mm_prefetch::<_MM_HINT_T0>(
-                    self.0.as_ptr().cast::<i8>().wrapping_add(PREFETCH_BYTES + offset),
-                )
-            };
+            prefetch(self.0.as_ptr().wrapping_byte_add(PREFETCH_BYTES + offset));
         }
     }
 }
