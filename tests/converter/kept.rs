@@ -11,8 +11,19 @@ use serde_json::Value;
 use crate::support::{Scratch, project_file};
 
 /// The folders of `tests/kept` that hold a recording, its trace and what ptreport said of that.
-pub const SETS: [&str; 10] =
-    ["family", "snapshots", "window", "only", "long", "kernel", "guest", "machine", "filter", "gaps"];
+pub const SETS: [&str; 11] = [
+    "family",
+    "snapshots",
+    "window",
+    "only",
+    "long",
+    "kernel",
+    "guest",
+    "machine",
+    "filter",
+    "gaps",
+    "memory",
+];
 /// Of these, only the last instructions are listed.
 const LONG_SETS: [&str; 2] = ["snapshots", "long"];
 
@@ -87,6 +98,16 @@ fn the_recordings_of_version_1_give_the_same_answers() {
         };
         scratch.raw2trace(&[&[&recording, "-o", set], options].concat()).success();
         assert_same_answers(&scratch, set, set);
+    }
+}
+
+#[test]
+fn the_first_recording_and_trace_with_addresses_give_the_same_accesses() {
+    let scratch = Scratch::new();
+    scratch.raw2trace(&[&kept("memory/recording"), "-o", "trace"]).success();
+    for trace in [&kept("memory/trace.itr"), "trace"] {
+        let listing = scratch.ptreport(&["view", "--fields", "tid,n,memory", "--format", "csv", trace]);
+        assert_eq!(listing.success().text(), text_of("memory/accesses.csv"));
     }
 }
 
