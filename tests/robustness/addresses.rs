@@ -39,7 +39,9 @@ fn damage_costs_only_the_addresses_of_its_piece() {
     let (scratch, whole) = recorded();
     let file = read(&scratch, FILE);
     let starts: Vec<usize> = frames(&file).iter().map(|frame| frame.0).collect();
-    for (count, at) in (starts[1]..starts[2] - 1).step_by(3).enumerate() {
+    // A zero that is added among those at the frame's end would leave it whole.
+    let end = file[..starts[2]].iter().rposition(|&byte| byte != 0).unwrap();
+    for (count, at) in (starts[1]..end).step_by(3).enumerate() {
         scratch.write(FILE, &damaged(&file, at)[count % 3]);
         assert_loses(&scratch, &whole, 1..2);
     }
