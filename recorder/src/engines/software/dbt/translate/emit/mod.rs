@@ -19,34 +19,25 @@
 //! program's takes effect in exactly one emitted instruction, which is the last of its translation that can fault. So
 //! wherever a thread stops, the instruction has either retired or not begun.
 
+mod exits;
+mod state;
+mod values;
+
 use anyhow::{Context, Result};
 use iced_x86::{Code, ConditionCode, Instruction, Register};
 use ptrec_raw::Address;
-use ptrec_raw::addresses::Recipe;
 
-use super::addresses::{Logged, Source};
+use super::addresses::Logged;
 use super::builder::{self, InstructionList, ListEnd, ListedInstruction};
 use super::code_writer::{CodeWriter, FragmentOffset, Unresolved};
 use super::operand;
 use crate::engines::software::dbt::pack::{ExitKind, ExitTable, ExitWriter, FragmentId};
 use crate::engines::software::dbt::runtime::Gpr::{self, R10, R11, Rax, Rcx, Rdx};
 use crate::engines::software::dbt::runtime::{
-    CacheAddress, ENTRY_BYTES, ExitId, OVERRUN_BYTES, Progress, RecoveryPoint, Routine, Slot, Spilled,
-    syscall_record, valued_entry,
+    CacheAddress, ExitId, Progress, RecoveryPoint, Routine, Slot, Spilled,
 };
 use crate::engines::software::shared::code::Stability;
 use crate::engines::software::shared::instruction::{ControlTransfer, Decoded};
-
-/// A direct exit that goes forward within one aligned region of this size does not test the log's limit.
-///
-/// Such exits cannot form a cycle. None logs more than [`ENTRY_BYTES`] for each byte that it goes forward, which bounds
-/// what is logged between two tests.
-const UNCHECKED_REGION: u64 = 4096;
-const _: () = assert!(
-    UNCHECKED_REGION as usize * ENTRY_BYTES
-        + 2 * (syscall_record::BYTES + valued_entry::bytes(Recipe::MOST_VALUES))
-        < OVERRUN_BYTES
-);
 
 pub const CHAIN_LINK: FragmentOffset = FragmentOffset(0);
 pub const INDIRECT_ENTRY: FragmentOffset = FragmentOffset(8);
@@ -187,57 +178,6 @@ impl Emitter<'_> {
             self.exit_stub(stub);
         }
         Ok(())
-    }
-
-    /// Stores what the plan logs before or after the instruction with this index.
-    fn log_values(&mut self, index: usize, is_after: bool) {
-        while let Some((logged, rest)) = self.to_log.split_first()
-            && (logged.instruction, logged.is_after) == (index, is_after)
-        {
-            self.to_log = rest;
-            self.reach(Progress::Retired(index as u16 + u16::from(is_after)));
-            self.hold_log_in_r11();
-            match logged.source {
-                Source::Register(R11) => {
-                    self.log_through_rcx(logged.value, |code| code.load(Rcx, Slot::of(R11)))
-                }
-                Source::Register(register) => {
-                    self.restore(register);
-                    self.code.log_register(logged.value, register);
-                }
-                Source::Mask(mask, elements) => {
-                    self.log_through_rcx(logged.value, |code| code.load_mask_into_rcx(mask, elements));
-                }
-                Source::Vector(vector) => self.code.log_vector(logged.value, vector),
-            }
-        }
-    }
-
-    fn log_through_rcx(&mut self, value: usize, load: impl FnOnce(&mut CodeWriter)) {
-        self.spill(Rcx);
-        load(&mut self.code);
-        self.code.log_register(value, Rcx);
-        self.restore(Rcx);
-    }
-
-    fn log_exit(&mut self, stub: ExitStub) {
-        match stub.values {
-            Some(values) => self.code.log_valued_exit(stub.id, values),
-            None => self.code.log_exit(stub.id),
-        }
-    }
-
-    fn side_exit_stubs(&mut self) {
-        let mut side_exits = std::mem::take(&mut self.side_exits).into_iter().peekable();
-        while let Some(side) = side_exits.next() {
-            self.code.bind(side.jump);
-            // The comparisons of one check for changed code share a stub.
-            if side_exits.peek().is_none_or(|next| next.stub.id != side.stub.id) {
-                self.state.spilled = side.spilled;
-                self.r11_changed = side.r11_changed;
-                self.exit_stub(side.stub);
-            }
-        }
     }
 
     /// Emits an instruction after which the fragment goes on.
@@ -443,94 +383,6 @@ impl Emitter<'_> {
         Ok(())
     }
 
-    /// Logs an exit whose instructions have retired, and goes on to its target.
-    fn exit_stub(&mut self, stub: ExitStub) {
-        let is_indirect = matches!(stub.destination, Destination::Indirect);
-        self.reach(Progress::Leaving(stub.id));
-        if !is_indirect {
-            for register in [Rax, Rcx, R10] {
-                self.restore(register);
-            }
-        }
-        self.hold_log_in_r11();
-        self.log_exit(stub);
-        self.reach(if is_indirect { Progress::AtR10 } else { Progress::AtLastExitTarget });
-        match stub.destination {
-            Destination::Direct(target) => {
-                self.linkable_jump(target, stub.values.map_or(ENTRY_BYTES, valued_entry::bytes))
-            }
-            // The supervisor makes room in the log if need be.
-            Destination::Supervisor => self.code.jump_to(self.routine(Routine::DirectMiss)),
-            Destination::Indirect => {
-                self.code.compare_log_with_limit();
-                let when_full = self.code.jump_if_rcx_zero();
-                self.code.jump_through_table(self.placement.indirect_table);
-                self.code.bind(when_full);
-                self.code.jump_to(self.routine(Routine::NextChunk));
-            }
-        }
-    }
-
-    /// Emits the jump that the code cache later points at the target's fragment.
-    fn linkable_jump(&mut self, target: Address, entry_bytes: usize) {
-        let start = self.list.start();
-        let goes_forward_in_region =
-            target > start && target.0 / UNCHECKED_REGION == start.0 / UNCHECKED_REGION;
-        if goes_forward_in_region && entry_bytes <= (target.0 - start.0) as usize * ENTRY_BYTES {
-            return self.unlinked_jump(target);
-        }
-        self.spill(Rcx);
-        self.code.compare_log_with_limit();
-        let when_full = self.code.jump_if_rcx_zero();
-        self.restore(Rcx);
-        self.unlinked_jump(target);
-
-        self.code.bind(when_full);
-        // This is reached from before RCX was restored.
-        self.state.spilled = self.state.spilled.with(Rcx);
-        self.note_point();
-        self.spill(R10);
-        self.code.constant(R10, target.0);
-        self.code.jump_to(self.routine(Routine::NextChunk));
-    }
-
-    fn unlinked_jump(&mut self, target: Address) {
-        let displacement = self.code.patchable_jump_to(self.routine(Routine::DirectMiss));
-        self.links.push((target, displacement));
-    }
-
-    fn add_exit(
-        &mut self,
-        instructions_before: usize,
-        kind: ExitKind,
-        target: Option<Address>,
-    ) -> Result<ExitStub> {
-        let id = self.exits.add(instructions_before, kind, target)?;
-        let destination = match (kind, target) {
-            (ExitKind::CodeChanged | ExitKind::CodeUnreadable, _) => Destination::Supervisor,
-            (_, Some(target)) => Destination::Direct(target),
-            (_, None) => Destination::Indirect,
-        };
-        let instructions = instructions_before + usize::from(kind == ExitKind::Branch);
-        let values = self.list.plan.as_ref().map(|plan| plan.addresses.prefix(instructions).values.into());
-        Ok(ExitStub { id, destination, values })
-    }
-
-    /// Emits a jump to a stub that follows the body.
-    fn leave_to(&mut self, stub: ExitStub) {
-        let jump = self.code.jump();
-        self.add_side_exit(jump, stub);
-    }
-
-    fn add_side_exit(&mut self, jump: Unresolved, stub: ExitStub) {
-        self.side_exits.push(SideExit {
-            jump,
-            stub,
-            spilled: self.state.spilled,
-            r11_changed: self.r11_changed,
-        });
-    }
-
     /// Pushes in one instruction. Two half stores would not be forwarded to the load of the return.
     fn push_return_address(&mut self, address: Address) {
         match i32::try_from(address.0) {
@@ -544,55 +396,6 @@ impl Emitter<'_> {
         self.code.constant(Rcx, value.wrapping_neg());
         self.code.add(Rcx, register);
         self.code.jump_if_rcx_zero()
-    }
-
-    fn hold_program_value_in_r11(&mut self) {
-        if self.state.spilled.has(R11) {
-            self.code.store(Slot::LOG_POSITION, R11);
-            self.state.spilled = self.state.spilled.with_log_position();
-            self.restore(R11);
-            self.r11_changed = false;
-        }
-    }
-
-    fn hold_log_in_r11(&mut self) {
-        if !self.state.spilled.has(R11) {
-            if self.r11_changed {
-                self.code.store(Slot::of(R11), R11);
-            }
-            self.code.load(R11, Slot::LOG_POSITION);
-            self.state.spilled = self.state.spilled.with(R11).without_log_position();
-            self.note_point();
-        }
-    }
-
-    fn spill(&mut self, register: Gpr) {
-        if !self.state.spilled.has(register) {
-            self.code.store(Slot::of(register), register);
-            self.state.spilled = self.state.spilled.with(register);
-            self.note_point();
-        }
-    }
-
-    fn restore(&mut self, register: Gpr) {
-        if self.state.spilled.has(register) {
-            self.code.load(register, Slot::of(register));
-            self.state.spilled = self.state.spilled.without(register);
-            self.note_point();
-        }
-    }
-
-    /// The program has come this far by the next instruction that is emitted.
-    fn reach(&mut self, progress: Progress) {
-        self.state.progress = progress;
-        self.note_point();
-    }
-
-    /// Makes the present state the recovery point of the next instruction that is emitted.
-    fn note_point(&mut self) {
-        let offset = self.code.offset();
-        self.points.pop_if(|(last, _)| *last == offset);
-        self.points.push((offset, self.state));
     }
 
     fn routine(&self, routine: Routine) -> CacheAddress {
