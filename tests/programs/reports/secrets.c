@@ -93,6 +93,13 @@ TESTED int index_stored_pointer(const byte *secret, byte *result) {
   return *result = *row;
 }
 
+TESTED int index_left_for_next_call(const byte *secret, byte *result) {
+  static const volatile byte *volatile row = table + LINE * LINE;
+  *result = *row;
+  row = table + *secret * LINE;
+  return 0;
+}
+
 TESTED int index_rep(const byte *secret, byte *result) {
   size_t count = *secret + 1;
   volatile byte *target = table;
@@ -119,7 +126,7 @@ int main(void) {
       safe_sum, safe_scan, safe_through_struct, safe_aligned_frame, safe_aligned_by_hand, safe_recursion,
       branch_in_callee, branch_to_next_instruction,
       index_static, index_heap, index_stack, index_chosen_pointer, index_stored_pointer, index_rep,
-      bank_static, bank_thread_local,
+      index_left_for_next_call, bank_static, bank_thread_local,
   };
   byte secrets[CALLS + LENGTH], *results = calloc(CALLS, LINE);
   heap_table = calloc(256, LINE);

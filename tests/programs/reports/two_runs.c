@@ -1,5 +1,6 @@
 // It uses each kind of memory that address randomisation moves. The first letter of its argument names one kind, in
-// which the digit after it is an index. With `p` the digit chooses a path, and with `l` where a string begins.
+// which the digit after it is an index. With `p` the digit chooses a path, with `l` where a string begins,
+// and with `d` where two strings differ.
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
@@ -68,6 +69,10 @@ int main(int count, char **arguments) {
   sink = strlen(&"a text that is not on the stack"[index_in('l')]);
   snprintf(text, sizeof text, "%500d", 1);
   sink = strcmp(strcpy(copy, text), text) + strlen(copy);
+  int place = 300 + 8 * index_in('d');
+  // Adding to every byte alike keeps the place of the difference out of this function's addresses.
+  for (volatile int i = 0; i < 320; i++) copy[i] += i == place;
+  sink = memcmp(copy, text, 500);
 
   signal(SIGUSR1, in_handler);
   raise(SIGUSR1);

@@ -1,4 +1,5 @@
 // Calls that are hard to tell apart, or that must not count as evidence.
+#include <errno.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -38,7 +39,7 @@ static void handle(int signal) {
   if (signal == SIGUSR2) reentered(getpid(), 0, 1);
 }
 
-TESTED void in_threads(int *result) { *result = own++; }
+TESTED void in_threads(int *result) { *result = errno + own++; }
 
 TESTED void leaks_in_a_thread(int index) { sink = table[index]; }
 
@@ -58,6 +59,7 @@ TESTED void lengthy(volatile int *counter, int index) {
 TESTED void may_exit(int process, int signal) { send_to(process, signal), sink = 3; }
 
 int main(int count, char **arguments) {
+  errno = 0;
   signal(SIGUSR1, handle);
   signal(SIGUSR2, handle);
   void (*volatile out_of_line)(int) = partly_inlined;

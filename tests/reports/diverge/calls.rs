@@ -37,7 +37,7 @@ fn assert_results_follow_names(scratch: &Scratch, module: &str, expected: usize)
 #[test]
 fn another_buffer_is_no_leak_and_another_index_always_is() {
     for flags in ["-O0", "-O2", "-O2 -fno-pie -no-pie"] {
-        assert_results_follow_names(&recorded("secrets.c", flags), "secrets", 19);
+        assert_results_follow_names(&recorded("secrets.c", flags), "secrets", 20);
     }
 }
 

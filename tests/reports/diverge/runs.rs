@@ -72,9 +72,11 @@ fn another_index_shows_in_each_kind_of_memory() {
     parting(&scratch, &format!("--tid {} x0 t1", threads[2]["tid"]), "address", "touch");
 
     // Only the stack's alignment excuses a string function.
-    record(&scratch, &["--memory"], "l1");
-    let first = diverge(&scratch, "x0 l1", 3).0["first"].take();
-    assert_eq!([&first["module"], &first["sides"][0]["frames"][0]["called_as"]], ["libc.so.6", "strlen"]);
+    for (argument, function) in [("l1", "strlen"), ("d1", "memcmp")] {
+        record(&scratch, &["--memory"], argument);
+        let first = diverge(&scratch, &format!("x0 {argument}"), 3).0["first"].take();
+        assert_eq!([&first["module"], &first["sides"][0]["frames"][0]["called_as"]], ["libc.so.6", function]);
+    }
 }
 
 #[test]

@@ -33,6 +33,8 @@ pub struct First {
 pub struct Findings {
     /// Such as `The runs`, to be followed by "take the same path".
     pub subject: String,
+    /// What "the same" must be followed by to be true.
+    pub exception: String,
     pub has_addresses: bool,
     pub rows: Vec<Row>,
     pub first: Option<First>,

@@ -37,7 +37,7 @@ pub struct Bytes {
 }
 
 impl Bytes {
-    fn of(access: Access) -> Self {
+    pub fn of(access: Access) -> Self {
         Self { first: access.address.0, last: access.address.0.wrapping_add(access.size).wrapping_sub(1) }
     }
 }

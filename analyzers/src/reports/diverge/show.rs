@@ -18,7 +18,8 @@ use crate::{Analyzer, Needs, Selection, StackChange, Stretch, ThreadContext};
 const MOST_LINES: usize = 24;
 
 pub fn report(findings: Findings, selections: [&Selection; 2], options: &Options) -> Result<Report> {
-    let Findings { subject, has_addresses, rows, first, failures, notes, limits, fields } = findings;
+    let Findings { subject, exception, has_addresses, rows, first, failures, notes, limits, fields } =
+        findings;
     let instructions: u64 = rows.iter().map(|row| row.instructions).sum();
     let is_same = first.is_none() && failures.is_empty() && instructions > 0;
     let granularity = options.granularity().bytes();
@@ -38,12 +39,12 @@ pub fn report(findings: Findings, selections: [&Selection; 2], options: &Options
         describe(parting, first, selections, &mut report)?;
     } else {
         let touched = match (has_addresses, granularity) {
-            (false, _) => "; only branches were seen".to_owned(),
+            (false, _) => " (only branches were seen)".to_owned(),
             (true, 1) => " and touch the same addresses".to_owned(),
             (true, _) => format!(" and touch the same addresses, to {granularity} bytes"),
         };
         report.heading.push(if is_same {
-            format!("{subject} take the same path{touched}")
+            format!("{subject} take the same path{touched}{exception}")
         } else {
             "No difference was found, but too little could be compared to call that the same".to_owned()
         });

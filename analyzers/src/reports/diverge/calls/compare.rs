@@ -10,6 +10,7 @@ use std::thread::{self, Scope};
 
 use anyhow::Result;
 use ptrec_trace::Address;
+use rustc_hash::FxHashSet;
 
 use super::gather::{self, CallRanges, Observations};
 use super::pointers::{Input, PointerId, Rules, Tracker};
@@ -30,7 +31,7 @@ pub struct Comparer<'a, 't> {
     pub granularity: Granularity,
     pub warm_up: u64,
     /// `None` if no address may move at all, which spares following the pointers.
-    pub rules: Option<Rules>,
+    pub rules: Option<Rules<'a>>,
 }
 
 #[derive(Default)]
@@ -49,6 +50,8 @@ pub struct Outcome {
     pub is_untraced: bool,
     /// The pointers that were not the same in all calls.
     pub moved: BTreeSet<Input>,
+    /// Those of them that the reference leaves behind for the next call, computed from data.
+    pub computed: FxHashSet<Input>,
     pub has_ordinary_caller: bool,
 }
 
@@ -64,6 +67,7 @@ struct Kept {
     /// For each word of the call, and what each of those pointers is.
     pointers: Vec<PointerId>,
     inputs: Vec<Input>,
+    computed: FxHashSet<Input>,
 }
 
 impl Comparer<'_, '_> {
@@ -158,13 +162,14 @@ impl Comparer<'_, '_> {
 
     fn keep(&self, call: &CallRanges, file: FileId) -> Result<Kept> {
         let batches = thread::scope(|scope| self.read_again(scope, call)?.collect::<Result<Vec<_>>>())?;
-        let (mut pointers, mut inputs) = (Vec::new(), Vec::new());
+        let (mut pointers, mut inputs, mut computed) = (Vec::new(), Vec::new(), FxHashSet::default());
         if let Some(rules) = self.rules {
             let mut tracker = Tracker::new(self.code, file, rules);
             batches.iter().for_each(|batch| tracker.follow(&batch.tokens, &batch.words, &mut pointers));
             inputs = tracker.pointers().to_vec();
+            computed = inputs.iter().copied().filter(|input| tracker.has_recomputed(*input)).collect();
         }
-        Ok(Kept { batches, pointers, inputs })
+        Ok(Kept { batches, pointers, inputs, computed })
     }
 
     /// Reads the second cursor's call to its end, unless it parts from the reference, which is the first cursor's.
@@ -221,7 +226,12 @@ impl Comparer<'_, '_> {
         }
         let kept_inputs = reference.kept.as_ref().map_or(&[][..], |kept| &kept.inputs);
         let inputs = tracker.as_ref().map_or(kept_inputs, |(tracker, _)| tracker.pointers());
-        outcome.moved.extend(shifts.moved(inputs).map(Input::without_details));
+        for input in shifts.moved(inputs) {
+            outcome.moved.insert(input.without_details());
+            let is_computed = reference.kept.as_ref().is_some_and(|kept| kept.computed.contains(&input))
+                || tracker.as_ref().is_some_and(|(tracker, _)| tracker.has_recomputed(input));
+            outcome.computed.extend(is_computed.then_some(input));
+        }
         Ok(())
     }
 }

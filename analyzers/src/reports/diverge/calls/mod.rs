@@ -2,7 +2,8 @@
 //!
 //! `gather` finds the calls, and `compare` holds each against the first. Most tests pass the same buffers every time, so
 //! the first attempt lets no address move. Only if one does are the calls compared again, with the `pointers` that tell
-//! another buffer from another index.
+//! another buffer from another index. A pointer that a call computes for the next one shows only at the call's end, and
+//! takes a third attempt.
 
 mod compare;
 mod gather;
@@ -14,6 +15,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use iced_x86::Register;
+use rustc_hash::FxHashSet;
 
 use super::code::Code;
 use super::findings::{Findings, First, Row};
@@ -36,16 +38,23 @@ pub fn compare(
     let code = Code::new(&[selection])?;
     let mut findings = Findings { has_addresses: code.has_addresses, ..Findings::default() };
     let (granularity, warm_up) = (options.granularity(), options.warm_up.unwrap_or(0));
-    let rules = Rules { same_buffers: options.same_buffers, is_coarse: granularity != Granularity::BYTE };
+    let (same_buffers, is_coarse) = (options.same_buffers, granularity != Granularity::BYTE);
+    let none = FxHashSet::default();
+    let rules = Rules { same_buffers, is_coarse, pinned: &none };
     let mut moved = BTreeSet::new();
     for function in &subjects.functions {
         let compare_after = |warm_up| {
             let subject = function.id;
             let comparer = Comparer { selection, code: &code, subject, granularity, warm_up, rules: None };
-            let outcome = comparer.run()?;
-            let has_moved =
-                outcome.parting.as_ref().is_some_and(|(parting, _)| parting.kind == Kind::Address);
-            if has_moved { Comparer { rules: Some(rules), ..comparer }.run() } else { Ok(outcome) }
+            let mut outcome = comparer.run()?;
+            if outcome.parting.as_ref().is_some_and(|(parting, _)| parting.kind == Kind::Address) {
+                outcome = Comparer { rules: Some(rules), ..comparer }.run()?;
+            }
+            if !outcome.computed.is_empty() {
+                let pinned = std::mem::take(&mut outcome.computed);
+                outcome = Comparer { rules: Some(Rules { pinned: &pinned, ..rules }), ..comparer }.run()?;
+            }
+            anyhow::Ok(outcome)
         };
         let mut outcome = compare_after(warm_up)?;
         let is_complete = judge(&function.name, &outcome, options, &mut findings);
@@ -96,6 +105,7 @@ pub fn compare(
     }
     let buffers = buffer_names(&moved);
     if !buffers.is_empty() {
+        findings.exception = ", relative to their buffers".to_owned();
         findings.limits.push(format!(
             "the calls were given different buffers ({}), which counts as the same. A secret that chose one before the \
              call does not show; --same-buffers forbids them",

@@ -194,7 +194,7 @@ impl<'a> AddressChecker<'a> {
     }
 
     #[inline]
-    fn matches(&mut self, bytes: [Bytes; 2]) -> bool {
+    pub fn matches(&mut self, bytes: [Bytes; 2]) -> bool {
         let address = bytes[0].first;
         let is_as_resumed = |(pointer, shift): (u64, Shift)| {
             pointer.abs_diff(address) < STACK_REACH && self.granularity.matches(bytes, shift)

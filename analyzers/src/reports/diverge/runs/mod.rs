@@ -219,7 +219,7 @@ impl<'t> Comparer<'_, 't> {
             let may_be_alignment =
                 |it: &&StringFunctions| it.may_part_by_alignment(cursors[0], parting.kind, code);
             match self.string_functions.as_ref().filter(may_be_alignment) {
-                Some(functions) if functions.step_over(cursors, code, &self.uses, checker.layout)? => {
+                Some(functions) if functions.step_over(cursors, code, &self.uses, &mut checker)? => {
                     self.set_aside += 1
                 }
                 _ => {
@@ -234,11 +234,14 @@ impl<'t> Comparer<'_, 't> {
     fn add_caveats(&self, findings: &mut Findings) {
         findings.fields.insert("set_aside".to_owned(), self.set_aside.into());
         if self.set_aside > 0 {
-            findings.limits.push(format!(
-                "{} of libc's string functions went another way because the stack's alignment is random, and did not \
-                 count; `ptrec --repeatable` lets them be compared too",
-                counted(self.set_aside, "call")
-            ));
+            let calls = counted(self.set_aside, "call");
+            findings.exception = format!(", apart from {calls} of libc's string functions");
+            findings.notes.extend(findings.first.is_none().then(|| {
+                format!(
+                    "warning: {calls} of libc's string functions differed and did not count, since the stack's random \
+                     alignment can cause that. So can their data; to tell, record both runs with `ptrec --repeatable`"
+                )
+            }));
         }
         if self.layout.learned > 0 {
             findings.limits.push(format!(

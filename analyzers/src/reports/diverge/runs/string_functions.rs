@@ -8,23 +8,26 @@
 //! - It has rounded a pointer already. Or the branch or address at which the runs part was computed from a pointer's
 //!   low bits, and from nothing that the function has loaded.
 //! - It goes on to touch a stack whose shift is no multiple of a page. A trace without addresses cannot show that.
+//! - Nothing shows that the data differed: both calls touch about as many bytes, and a comparison ends at the same two.
 
 use anyhow::Result;
 use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind};
-use ptrec_trace::{Flow, InstructionId};
+use ptrec_trace::{Access, AccessKind, Flow, InstructionId};
 use ptrec_x86::PAGE_SIZE;
 
-use super::frames::StackUse;
-use super::layout::Layout;
+use super::frames::{AddressChecker, StackUse};
 use crate::Selection;
 use crate::code::{Function, decode};
 use crate::reports::diverge::code::{Code, StaticInstruction, Token};
+use crate::reports::diverge::granularity::Bytes;
 use crate::reports::diverge::parting::Kind;
 use crate::reports::diverge::stream::Cursor;
 
 const LIBRARIES: [&str; 3] = ["libc.so", "libc-", "ld-"];
 /// How glibc's versions of the functions are named in a static program.
 const PREFIXES: [&str; 6] = ["__str", "__stp", "__mem", "__rawmem", "__wcs", "__wmem"];
+/// Another alignment can cost a turn or two of a loop over four vectors of two buffers, and more at each page's end.
+const MOST_EXTRA_BYTES: u64 = 1024;
 const SMALLEST_VECTOR: u64 = 16;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -134,10 +137,10 @@ impl StringFunctions {
         cursors: &mut [&mut Cursor; 2],
         code: &Code,
         uses: &[StackUse],
-        layout: &Layout,
+        checker: &mut AddressChecker,
     ) -> Result<bool> {
-        let mut touches_stack = !code.has_addresses;
-        for (side, cursor) in cursors.iter_mut().enumerate() {
+        let mut rests = [Rest::default(), Rest::default()];
+        for (side, (cursor, rest)) in cursors.iter_mut().zip(&mut rests).enumerate() {
             loop {
                 let Some(&token) = cursor.fill()?.then(|| &cursor.tokens()[0]) else { return Ok(false) };
                 let flow = code.flow(token);
@@ -146,18 +149,49 @@ impl StringFunctions {
                 {
                     return Ok(false);
                 }
-                let length = cursor.length_of(1, code);
-                touches_stack |= uses[token.index()].word.is_none()
-                    && cursor.words()[..length.words]
-                        .iter()
-                        .any(|word| layout.is_on_unaligned_stack(side, *word));
-                cursor.advance(length);
+                let mut words = cursor.words();
+                for operand in code.operands(token).iter().filter(|_| uses[token.index()].word.is_none()) {
+                    for access in operand.accesses(words) {
+                        rest.add(access, checker.layout.is_on_unaligned_stack(side, access.address.0));
+                    }
+                    words = &words[operand.word_count()..];
+                }
+                cursor.advance(cursor.length_of(1, code));
                 if flow == Some(Flow::Return) {
                     break;
                 }
             }
         }
-        Ok(touches_stack)
+        let [first, second] = rests;
+        let mut matches = |first, second| checker.matches([first, second]);
+        let end_alike = match (first.last_bytes, second.last_bytes) {
+            // Some paths load the two in the other order.
+            ([Some(a), Some(b)], [Some(c), Some(d)]) => {
+                (matches(a, c) && matches(b, d)) || (matches(a, d) && matches(b, c))
+            }
+            ([Some(_), Some(_)], _) | (_, [Some(_), Some(_)]) => false,
+            _ => true,
+        };
+        let are_as_long = first.bytes.abs_diff(second.bytes) <= MOST_EXTRA_BYTES + first.bytes / 8;
+        Ok(!code.has_addresses || ((first.touches_stack || second.touches_stack) && end_alike && are_as_long))
+    }
+}
+
+/// What a call touches after the runs have parted, besides its own frame.
+#[derive(Default)]
+struct Rest {
+    touches_stack: bool,
+    bytes: u64,
+    /// Its last two accesses, where they read one byte. That is how a comparison gets its result.
+    last_bytes: [Option<Bytes>; 2],
+}
+
+impl Rest {
+    fn add(&mut self, access: Access, is_on_stack: bool) {
+        self.touches_stack |= is_on_stack;
+        self.bytes = self.bytes.saturating_add(access.size);
+        let is_byte = access.kind == AccessKind::Read && access.size == 1;
+        self.last_bytes = [self.last_bytes[1], is_byte.then(|| Bytes::of(access))];
     }
 }
 

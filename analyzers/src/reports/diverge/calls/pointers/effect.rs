@@ -169,6 +169,11 @@ fn written_registers(instruction: &Instruction) -> u64 {
     written.filter_map(|used| Slot::of(used.register())).fold(vectors, |all, slot| all | 1 << slot.0)
 }
 
+fn is_thread_pointer(form: AddressForm) -> bool {
+    (form.segment, form.base, form.index, form.displacement)
+        == (Register::FS, Register::None, Register::None, 0)
+}
+
 fn place_of(register: Register) -> Place {
     Slot::of(register).map_or(Place::Constant(0), Place::Register)
 }
@@ -224,6 +229,12 @@ fn assignments(instruction: &Instruction, sum: impl Fn(AddressForm) -> Sum) -> O
     let immediate = instruction.try_immediate(1).ok();
     let is_alignment = |size: u64| !is_short && size.is_power_of_two() && size <= LARGEST_ALIGNMENT;
     let operation = match mnemonic {
+        // The psABI keeps the base of FS at its own address.
+        Mov if instruction.op1_kind() == OpKind::Memory
+            && is_thread_pointer(AddressForm::written_in(instruction)) =>
+        {
+            Operation::Address(sum(AddressForm::written_in(instruction)))
+        }
         Mov | Movq | Vmovq => Operation::Copy(source(1)?),
         Movsxd => Operation::SignExtend(source(1)?),
         Lea => Operation::Address(sum(AddressForm {

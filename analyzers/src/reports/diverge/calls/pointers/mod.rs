@@ -18,6 +18,7 @@ mod value;
 
 use ptrec_trace::AccessKind;
 use ptrec_trace::operand::Extent;
+use rustc_hash::FxHashSet;
 
 use crate::reports::diverge::code::{Code, FileId, Token};
 use effect::Effect;
@@ -43,16 +44,18 @@ impl PointerId {
 }
 
 #[derive(Clone, Copy)]
-pub struct Rules {
+pub struct Rules<'a> {
     /// Whether only the stack, thread-local storage and modules may move.
     pub same_buffers: bool,
     /// Whether addresses that pass for the same may differ a little, so that they load different values.
     pub is_coarse: bool,
+    /// Inputs that are no buffers, and must not move.
+    pub pinned: &'a FxHashSet<Input>,
 }
 
 pub struct Tracker<'a> {
     code: &'a Code<'a>,
-    rules: Rules,
+    rules: Rules<'a>,
     /// By token.
     effects: Vec<Option<Box<Effect>>>,
     state: State,
@@ -60,7 +63,7 @@ pub struct Tracker<'a> {
 
 impl<'a> Tracker<'a> {
     /// Begins before the first instruction of a function in this file.
-    pub fn new(code: &'a Code<'a>, file: FileId, rules: Rules) -> Self {
+    pub fn new(code: &'a Code<'a>, file: FileId, rules: Rules<'a>) -> Self {
         let state = State::new(file);
         Self { code, rules, effects: (0..code.token_count()).map(|_| None).collect(), state }
     }
@@ -68,6 +71,12 @@ impl<'a> Tracker<'a> {
     /// The input that each pointer so far is, by id.
     pub fn pointers(&self) -> &[Input] {
         &self.state.pointers
+    }
+
+    /// Whether the call has replaced this pointer in memory with one that depends on data, for the next call to use.
+    pub fn has_recomputed(&self, pointer: Input) -> bool {
+        let stored = pointer.address().map(|address| self.state.memory.load(address, 8));
+        stored.is_some_and(|value| value.sole_input().is_none() && value.as_constant().is_none())
     }
 
     /// Follows the call's next instructions, and appends a pointer for each of their words.

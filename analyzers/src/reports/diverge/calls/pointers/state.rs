@@ -28,7 +28,7 @@ pub struct Location {
 
 pub struct State {
     registers: [Value; REGISTERS],
-    memory: Memory,
+    pub memory: Memory,
     ids: FxHashMap<(Input, Rounding), PointerId>,
     /// By id.
     pub pointers: Vec<Input>,
@@ -73,7 +73,7 @@ impl State {
         words: &[u64],
         rules: Rules,
     ) -> PointerId {
-        let pointer = match address.sole_input() {
+        let pointer = match address.sole_input().or_else(|| address.thread_local_base()) {
             Some(input) => self
                 .ids
                 .get(&(input, address.rounding))
@@ -105,7 +105,7 @@ impl State {
         let is_near = address.constant.cast_signed().unsigned_abs() < LARGEST_OFFSET;
         let may_move = match input {
             Input::STACK | Input::Segment(_) | Input::Module(_) => true,
-            _ => is_near && !rules.same_buffers,
+            _ => is_near && !rules.same_buffers && !rules.pinned.contains(&input),
         };
         // The first word must be the address, and it holds anything if the operand touches nothing.
         let shows_address = operand.extent != Extent::Bounded && operand.accesses(words).next().is_some();

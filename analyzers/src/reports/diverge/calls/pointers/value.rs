@@ -35,6 +35,11 @@ impl Input {
         }
     }
 
+    pub fn address(self) -> Option<u64> {
+        let Self::Memory(lower, upper) = self else { return None };
+        Some((u64::from(upper) << 32) | u64::from(lower))
+    }
+
     /// `None` for an address of more than 48 bits, which a program gets only by asking for it.
     pub fn at(address: u64) -> Option<Self> {
         Some(Self::Memory(address as u32, u16::try_from(address >> 32).ok()?))
@@ -84,6 +89,18 @@ impl Value {
     pub fn sole_input(&self) -> Option<Input> {
         let is_sole = self.is_exact && self.added[1] == Input::None && self.subtracted == Input::None;
         Some(self.added[0]).filter(|input| is_sole && *input != Input::None)
+    }
+
+    /// The segment, if this is a library's thread-local variable, whose offset is loaded from the GOT. A table in the
+    /// program's own has a negative constant.
+    #[inline]
+    pub fn thread_local_base(&self) -> Option<Input> {
+        let ([base @ Input::Segment(_), Input::Memory(..)] | [Input::Memory(..), base @ Input::Segment(_)]) =
+            self.added
+        else {
+            return None;
+        };
+        (self.is_exact && self.subtracted == Input::None && self.constant.cast_signed() >= 0).then_some(base)
     }
 
     #[inline]
