@@ -91,6 +91,12 @@ pub fn judge_pair(
             named.join(", ")
         ));
     }
+    if traces[0].info().command.len() != traces[1].info().command.len() {
+        causes.push(
+            "the commands have different numbers of arguments; `--from main` leaves out the start-up"
+                .to_owned(),
+        );
+    }
     Ok(causes)
 }
 
