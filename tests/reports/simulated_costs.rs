@@ -77,6 +77,8 @@ fn a_gate_on_the_model_passes_only_on_evidence() {
         ("--column ll_misses plain.json far", 1, "in the earlier run"),
         ("--column cycles far plain", 1, "only one run has data addresses"),
         ("--D1 32K,8,64 far far", 1, "choose a column"),
+        ("--column instructions --D1 32K,8,64 far far", 1, "no count of instructions"),
+        ("--column reads --LL 1M,8,64 far far", 1, "no count of reads"),
         ("--column cycles plain.json plain", 3, "lack all data misses"),
         ("--column d1_misses far lost", 3, "--allow-gaps"),
         ("--column i1_misses lost.json far", 3, "--allow-gaps"),

@@ -68,9 +68,13 @@ impl Measure {
 }
 
 fn modelled_column(options: &Options) -> Result<Option<Metric>> {
+    let metric = options.column.unwrap_or(Metric::Instructions);
+    let uses_caches =
+        matches!(metric, Metric::I1Misses | Metric::D1Misses | Metric::LlMisses | Metric::Cycles);
     ensure!(
-        options.column.is_some() || !options.caches.is_given(),
-        "--I1, --D1 and --LL change no count of instructions; choose a column, as with --column d1_misses"
+        uses_caches || !options.caches.is_given(),
+        "--I1, --D1 and --LL change no count of {}; choose a column that they do, as with --column d1_misses",
+        metric.key()
     );
-    Ok(options.column.filter(|&metric| metric != Metric::Instructions))
+    Ok((metric != Metric::Instructions).then_some(metric))
 }
