@@ -6,23 +6,12 @@
 
 use super::varint::{unzigzag, zigzag};
 
-/// The most numbers that are written at once.
-const MOST_AT_ONCE: usize = 256;
-/// Their bytes fit into this, which is a power of two so that masking can replace a bounds check.
-const WINDOW: usize = 8 * MOST_AT_ONCE;
+/// Differences wait until there are this many, and are then encoded in one long loop.
+const ENCODED_AT_ONCE: usize = 512;
+/// That loop takes this many in each turn. Their lengths fill a word of 32 bits.
+const GROUP: usize = 8;
 /// The bytes end with this many zeros, so that the last number can be read as a whole word.
 const PADDING: usize = 8;
-
-/// For each position of the highest bit of twice a number plus one, how many bytes the number has.
-const LENGTHS: [u8; 64] = {
-    let mut lengths = [0; 64];
-    let mut bit = 0;
-    while bit < 64 {
-        lengths[bit] = (bit as u8).div_ceil(8);
-        bit += 1;
-    }
-    lengths
-};
 
 /// For each length, the bits of a word that belong to the number.
 const MASKS: [u64; 16] = {
@@ -35,11 +24,11 @@ const MASKS: [u64; 16] = {
     masks
 };
 
-/// Both lists have spare room after what is used.
 #[derive(Default)]
 pub struct DifferenceWriter {
-    lengths: Vec<u8>,
-    count: usize,
+    waiting: Vec<u64>,
+    lengths: Vec<[u8; GROUP / 2]>,
+    /// It has spare room after what is used.
     bytes: Vec<u8>,
     used: usize,
 }
@@ -51,55 +40,64 @@ pub struct DifferenceReader<'a> {
 }
 
 impl DifferenceWriter {
-    /// Writes how each of `latest` differs from its new value, and replaces it. There are [`MOST_AT_ONCE`] at most.
+    /// Writes how each of `latest` differs from its new value, and replaces it.
     #[inline]
     pub fn write(&mut self, latest: &mut [u64], values: impl Iterator<Item = u64>) {
-        if self.lengths.len() < self.count + MOST_AT_ONCE || self.bytes.len() < self.used + WINDOW + 8 {
-            self.grow();
+        let difference =
+            |(latest, value): (&mut u64, u64)| value.wrapping_sub(std::mem::replace(latest, value));
+        self.waiting.extend(latest.iter_mut().zip(values).map(difference));
+        if self.waiting.len() >= ENCODED_AT_ONCE {
+            self.encode_whole_groups();
         }
-        let lengths = &mut self.lengths[self.count..][..latest.len()];
-        let window = &mut self.bytes[self.used..][..WINDOW + 8];
-        self.count += latest.len();
-        let mut at = 0;
-        for ((latest, length), value) in latest.iter_mut().zip(lengths).zip(values) {
-            let number = zigzag(value.wrapping_sub(std::mem::replace(latest, value)));
-            window[at % WINDOW..][..8].copy_from_slice(&number.to_le_bytes());
-            // Doubling would lose the top bit, so that is copied down first.
-            let bytes = LENGTHS[((number | (number & 1 << 63) >> 1) << 1 | 1).ilog2() as usize];
-            *length = bytes;
-            at += usize::from(bytes);
-        }
-        self.used += at;
     }
 
     /// How many numbers it has.
     pub fn count(&self) -> usize {
-        self.count
+        GROUP * self.lengths.len() + self.waiting.len()
     }
 
+    /// About how many bytes they take.
     pub fn byte_count(&self) -> usize {
-        self.count.div_ceil(2) + self.used + PADDING
+        self.count().div_ceil(2) + self.used + PADDING
     }
 
     /// Moves all to the end of a body: the lengths, two in each byte, and then the bytes.
     pub fn finish(&mut self, body: &mut Vec<u8>) {
-        let (pairs, last) = self.lengths[..self.count].as_chunks();
-        body.extend(pairs.iter().map(|&pair| u16::from_le_bytes(pair)).map(|pair| (pair | pair >> 4) as u8));
-        body.extend(last);
-        body.extend(&self.bytes[..self.used]);
+        let count = self.count();
+        // Zeros take no bytes.
+        self.waiting.resize(self.waiting.len().next_multiple_of(GROUP), 0);
+        self.encode_whole_groups();
+        body.extend_from_slice(&self.lengths.as_flattened()[..count.div_ceil(2)]);
+        body.extend_from_slice(&self.bytes[..self.used]);
         body.extend([0; PADDING]);
-        (self.count, self.used) = (0, 0);
+        self.lengths.clear();
+        self.used = 0;
     }
 
-    #[cold]
-    fn grow(&mut self) {
-        for (list, needed) in
-            [(&mut self.lengths, self.count + MOST_AT_ONCE), (&mut self.bytes, self.used + WINDOW + 8)]
-        {
-            if list.len() < needed {
-                list.resize(needed + needed / 2, 0);
-            }
+    /// Where a number is stored depends on the lengths of all before it, and some CPUs let no load pass a store whose
+    /// address is not known yet. So a whole group is loaded before any of it is stored.
+    #[inline(never)]
+    fn encode_whole_groups(&mut self) {
+        let needed = self.used + 8 * self.waiting.len();
+        if self.bytes.len() < needed {
+            self.bytes.resize(needed + needed / 2, 0);
         }
+        let (groups, rest) = self.waiting.as_chunks::<GROUP>();
+        let (bytes, mut used) = (self.bytes.as_mut_slice(), self.used);
+        self.lengths.extend(groups.iter().map(|group| {
+            let room = &mut bytes[used..][..8 * GROUP];
+            let (mut at, mut lengths) = (0, 0);
+            for (index, number) in group.map(zigzag).into_iter().enumerate() {
+                let length = (u64::BITS + 7 - number.leading_zeros()) / 8;
+                room[at..at + 8].copy_from_slice(&number.to_le_bytes());
+                at += length as usize;
+                lengths |= length << (4 * index);
+            }
+            used += at;
+            lengths.to_le_bytes()
+        }));
+        self.used = used;
+        self.waiting.drain(..self.waiting.len() - rest.len());
     }
 }
 

@@ -95,7 +95,7 @@ impl Slots {
     }
 
     /// Appends the words, once the values are in their slots.
-    #[inline]
+    #[inline(always)]
     pub fn evaluate(&mut self, operations: &[Operation], sums: &[Sum], words: &mut Vec<u64>) {
         for (slot, operation) in (Slot::FIRST_RESULT..self.0.len()).zip(operations) {
             self.0[slot] = operation.apply_to(self.sum(&operation.sum));

@@ -132,9 +132,14 @@ impl ThreadLog {
         self.stream.try_lock().is_some_and(|mut stream| self.pack_chunk(&mut stream, has_time))
     }
 
-    /// Frees a chunk for a thread that has filled them all.
+    /// Frees chunks for a thread that has filled them all.
     pub fn make_room(&self) {
-        self.pack_chunk(&mut self.stream.lock(), || true);
+        // A chunk with values fills so soon that the thread would spin all the time, on a CPU that compressing needs.
+        let chunks = if self.has_values { CHUNKS / 2 } else { 1 };
+        let mut stream = self.stream.lock();
+        for _ in 0..chunks {
+            self.pack_chunk(&mut stream, || true);
+        }
     }
 
     pub fn pack_full_chunks(&self, stream: &mut ThreadStream) {
