@@ -290,7 +290,9 @@ fn the_options_that_need_a_real_recording() {
 fn each_option_of_export_is_honoured_by_one_format_and_refused_by_the_others() {
     let scratch = with_everything();
     let common = options_of("summary");
-    for option in options_of("export").difference(&common).filter(|it| *it != "to" && *it != "output") {
+    // Three formats take `--no-accesses`, which `access_exports.rs` tests on a trace that has some.
+    let others = ["to", "output", "no-accesses"];
+    for option in options_of("export").difference(&common).filter(|it| !others.contains(&it.as_str())) {
         let mut honouring = Vec::new();
         for format in export_formats() {
             let export = format!("export --to {format} -o written/output --tid 7 trace");

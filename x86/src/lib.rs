@@ -3,19 +3,20 @@
 //! This crate is internal to ptrec and promises no stable interface.
 #![forbid(unsafe_code)]
 
+mod detail;
 mod encoding;
 mod length;
 mod level;
 mod masking;
 mod operands;
 
+pub use detail::{Detail, Mask, SaveFormat};
 pub use encoding::{decode, flow_of};
 pub use length::measure;
 pub use level::Level;
-pub use masking::Mask;
 pub use operands::{
-    AddressForm, Detail, LINE_BYTES, MemoryUse, MemoryUses, SaveFormat, TILE_ROWS, memory_operands,
-    memory_uses, memory_uses_among, operands_of,
+    AddressForm, LINE_BYTES, MemoryUse, MemoryUses, TILE_ROWS, memory_operands, memory_uses,
+    memory_uses_among, operands_of,
 };
 
 /// The CPU refuses a longer instruction, however many prefixes it has.

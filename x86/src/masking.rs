@@ -1,23 +1,9 @@
 //! The vector instructions that touch only some elements of their memory operand.
 
-use iced_x86::{Instruction, MemorySize, Mnemonic, OpKind, Register, UsedMemory};
+use iced_x86::{Instruction, MemorySize, Mnemonic, OpKind, UsedMemory};
 use ptrec_trace::operand::Extent;
 
-use crate::operands::Detail;
-
-/// Where an instruction has its bit for each element.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Mask {
-    /// In one of AVX-512's mask registers.
-    Bits(Register),
-    /// In the signs of a vector's elements.
-    Signs {
-        /// An MMX, XMM or YMM register.
-        register: Register,
-        /// 1, 4 or 8.
-        element_bytes: u8,
-    },
-}
+use crate::detail::{Detail, Mask};
 
 /// The size of the operand's elements, and how a mask picks them. `None` if all its bytes are touched.
 pub fn masked_shape(instruction: &Instruction, used: &UsedMemory) -> Option<(u32, Extent, Detail)> {

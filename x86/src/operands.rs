@@ -12,7 +12,8 @@ use ptrec_trace::operand::{Extent, MemoryOperand};
 use ptrec_trace::{AccessKind, Encoding, Mode};
 use smallvec::SmallVec;
 
-use crate::masking::{self, Mask};
+use crate::detail::{Detail, SaveFormat};
+use crate::masking;
 
 /// The bytes of a cache line, of a tile's longest row and of the unit in which save areas are given.
 pub const LINE_BYTES: u32 = 64;
@@ -45,45 +46,6 @@ pub struct AddressForm {
     pub displacement: u64,
     /// Whether the sum in brackets wraps at 32 bits.
     pub is_32_bit: bool,
-}
-
-/// What is special about an operand.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Detail {
-    /// Nothing.
-    None,
-    /// `bt` and its kin move on to the element that has the bit with this register's signed number.
-    BitNumber(Register),
-    /// `clzero` rounds its address down to a cache line.
-    WholeLine,
-    /// A string instruction with a `rep`.
-    Repeated,
-    /// Only some elements of a vector are touched.
-    Mask(Mask),
-    /// A gather or scatter.
-    Gather {
-        /// Which elements are touched.
-        mask: Mask,
-        /// 4 or 8.
-        index_bytes: u8,
-    },
-    /// `xsave` and its kin.
-    SaveArea(SaveFormat),
-    /// The index is the distance between an AMX tile's rows.
-    TileRows,
-}
-
-/// The layout of the memory in which registers are saved.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum SaveFormat {
-    /// The 512 bytes of `fxsave`.
-    Legacy,
-    /// Each component that EAX asks for has a fixed place.
-    Standard,
-    /// Those components follow each other.
-    Compacted,
-    /// `xrstor` reads either of the last two, as the memory says.
-    Either,
 }
 
 /// An instruction's memory operands, reads before writes.

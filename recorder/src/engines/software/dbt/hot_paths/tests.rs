@@ -120,7 +120,7 @@ fn paths_follow_what_most_visits_do() {
             about: "a branch is predicted from the path before it",
             program: &[Conditional('C'), Jump('C'), Jump('A')],
             run: "ABCACAC".repeat(331),
-            paths: vec![format!("ACABC{} A", "ACACABC".repeat(15))],
+            paths: vec![format!("{}ACAC A", "ACACABC".repeat(15))],
         },
         Case {
             about: "an indirect branch with a favourite target is followed, until the template has no room for a TIP",
