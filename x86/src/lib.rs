@@ -15,8 +15,7 @@ pub use encoding::{decode, flow_of};
 pub use length::measure;
 pub use level::Level;
 pub use operands::{
-    AddressForm, LINE_BYTES, MemoryUse, MemoryUses, TILE_ROWS, memory_operands, memory_uses,
-    memory_uses_among, operands_of,
+    AddressForm, LINE_BYTES, MemoryUse, MemoryUses, TILE_ROWS, memory_uses, memory_uses_among, operands_of,
 };
 
 /// The CPU refuses a longer instruction, however many prefixes it has.

@@ -60,11 +60,6 @@ pub fn operands_of(encoding: &Encoding) -> Option<SmallVec<[MemoryOperand; 2]>> 
     Some(memory_uses(&instruction)?.iter().map(|used| used.operand).collect())
 }
 
-/// The operands of a decoded instruction. One whose accesses cannot be described is never recorded with addresses.
-pub fn memory_operands(instruction: &Instruction) -> SmallVec<[MemoryOperand; 2]> {
-    memory_uses(instruction).iter().flatten().map(|used| used.operand).collect()
-}
-
 /// `None` for the few instructions whose accesses have no size that registers show, such as VIA's ciphers.
 pub fn memory_uses(instruction: &Instruction) -> Option<MemoryUses> {
     let mut analyzer = InstructionInfoFactory::new();
