@@ -73,13 +73,13 @@ demo-kernel: build
 	ptreport opcode-mix --space kernel --top 15 out/
 	ptreport syscall-mix out/
 
-# DRRUN may name a build of DynamoRIO, and EARLIER the folder of an earlier build of ours.
-# PARTS picks from those that `bench/run.py --help` lists.
+# PARTS picks from those that `bench/run.py --help` lists, and DRRUN may name a build of DynamoRIO.
+# EARLIER names the build of ours to compare with, if not the last release: a commit, a folder of commands, or `none`.
 bench: $(WORKLOADS)/text
 	@scripts/install-packages build bench
 	cargo build --workspace --release --locked --bins --example libipt_count --example walk
 	$(SETTLE)
-	PATH="$(TARGET)/release/examples:$$PATH" python3 -B bench/run.py $(WORKLOADS) $(if $(PARTS),--parts $(PARTS))
+	python3 -B bench/run.py $(WORKLOADS) $(if $(PARTS),--parts $(PARTS)) $(if $(EARLIER),--earlier "$(EARLIER)")
 
 lint: $(VENV)/installed
 	@scripts/install-packages build

@@ -1,4 +1,4 @@
-"""Times commands in turns, and prints tables."""
+"""Times commands in turns."""
 
 import os
 import shlex
@@ -8,14 +8,27 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 ROUNDS = 7
-# A slow peer's noise is small beside its time, so it needs fewer rounds.
-SECONDS_A_COMMAND = 10
-DRMEMTRACE = os.environ.get("DRRUN") and f"{shlex.quote(os.environ['DRRUN'])} -t drmemtrace"
+# A slow command's noise is small beside its time, so it runs no more once it has used this many seconds.
+seconds_a_command = 3.0
+
+Key = TypeVar("Key")
+
+
+@dataclass(frozen=True)
+class Job:
+    command: str
+    # The folder or file that the command makes and must not find there. That of the last run stays.
+    makes: Path | None = None
+    # A folder that the command must find empty. What the last run wrote there stays.
+    fills: Path | None = None
+    # Where standard output goes, if it is not to be thrown away.
+    output: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -24,53 +37,87 @@ class Cost:
     peak_mebibytes: float
 
 
+_latest_costs: dict[Job, Cost] = {}
+
+
 def output_of(command: str) -> str:
-    return subprocess.run(shlex.split(command), check=True, capture_output=True, text=True).stdout
+    done = subprocess.run(shlex.split(command), capture_output=True, text=True)
+    if done.returncode != 0:
+        sys.exit(f"{command} failed:\n{done.stderr}")
+    return done.stdout
 
 
-def run(command: str) -> Cost:
-    """Runs a command without a shell, and discards its output. What it leaves in `scratch` is removed."""
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def run(job: Job | str) -> Cost:
+    """Runs a command without a shell, and ends the benchmark if it fails.
+
+    What it leaves in `scratch` is removed. The cache folder lies there too, so every run is a first run.
+    """
+    job = Job(job) if isinstance(job, str) else job
+    if job.makes:
+        remove(job.makes)
+    if job.fills:
+        remove(job.fills)
+        job.fills.mkdir()
     Path("scratch").mkdir(exist_ok=True)
-    with tempfile.TemporaryFile() as messages:
+    environment = os.environ | {"XDG_CACHE_HOME": str(Path("scratch/cache").resolve())}
+    # A child's peak memory begins as that of this script, so Linux is told to forget ours.
+    Path("/proc/self/clear_refs").write_text("5")
+    with tempfile.TemporaryFile() as messages, open(job.output or os.devnull, "wb") as output:
         started = time.perf_counter()
-        process = subprocess.Popen(shlex.split(command), stdout=subprocess.DEVNULL, stderr=messages)
+        process = subprocess.Popen(
+            shlex.split(job.command),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=messages,
+            env=environment,
+        )
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - started
         process.returncode = os.waitstatus_to_exitcode(status)
         if process.returncode != 0:
             messages.seek(0)
-            sys.exit(f"{command} failed:\n{messages.read().decode(errors='replace')}")
+            sys.exit(f"{job.command} failed:\n{messages.read().decode(errors='replace')}")
     shutil.rmtree("scratch")
     return Cost(seconds, usage.ru_maxrss / 1024)
 
 
-def median_seconds(commands: Mapping[str, str]) -> dict[str, float]:
-    """The commands take turns, so that a change in the machine's speed falls on all."""
-    times: dict[str, list[float]] = {name: [] for name in commands}
+def median_costs(jobs: Mapping[Key, Job | str]) -> dict[Key, Cost]:
+    """The jobs take turns, so that a change in the machine's speed falls on all."""
+    runs: dict[Key, list[Cost]] = {key: [] for key in jobs}
     for _ in range(ROUNDS):
-        for name, command in commands.items():
-            if sum(times[name]) < SECONDS_A_COMMAND:
-                times[name].append(run(command).seconds)
-    return {name: statistics.median(seconds) for name, seconds in times.items()}
+        for key, job in jobs.items():
+            if not runs[key] or sum(cost.seconds for cost in runs[key]) < seconds_a_command:
+                runs[key].append(run(job))
+    medians = {
+        key: Cost(
+            statistics.median(cost.seconds for cost in costs),
+            statistics.median(cost.peak_mebibytes for cost in costs),
+        )
+        for key, costs in runs.items()
+    }
+    _latest_costs.update({job: medians[key] for key, job in jobs.items() if isinstance(job, Job)})
+    return medians
 
 
-def figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+def median_seconds(jobs: Mapping[Key, Job | str]) -> dict[Key, float]:
+    return {key: cost.seconds for key, cost in median_costs(jobs).items()}
 
 
-def print_line(cells: Sequence[str]) -> None:
-    print("|", " | ".join(cells), "|", flush=True)
+def known_seconds(jobs: Mapping[Key, Job]) -> dict[Key, float]:
+    """As `median_seconds`, but a job that an earlier part has timed does not run again."""
+    median_costs({key: job for key, job in jobs.items() if job not in _latest_costs})
+    return {key: _latest_costs[job].seconds for key, job in jobs.items()}
 
 
-def print_table(title: str, rows: Mapping[str, Mapping[str, float]], averaged: Iterable[str] = ()) -> None:
-    """Prints Markdown. The rows named in `averaged` get a geometric mean."""
-    columns = list(dict.fromkeys(column for row in rows.values() for column in row))
-    if chosen := [rows[name] for name in averaged]:
-        shared = [column for column in columns if all(column in row for row in chosen)]
-        means = {column: statistics.geometric_mean(row[column] for row in chosen) for column in shared}
-        rows = {**rows, f"**geometric mean of {len(chosen)}**": means}
-    print(f"\n### {title}\n")
-    print_line(["", *columns])
-    print_line(["---", *["---:"] * len(columns)])
-    for name, row in rows.items():
-        print_line([name, *(figure(row[column]) if column in row else "" for column in columns)])
+def require_near(what: str, counts: Mapping[str, float], tolerance: float) -> None:
+    """Ends the benchmark unless the counts agree, since a command that does less work would look fast."""
+    if min(counts.values()) <= 0 or max(counts.values()) > min(counts.values()) * (1 + tolerance):
+        found = ", ".join(f"{name} {count:,.0f}" for name, count in counts.items())
+        sys.exit(f"{what} differ too much for a comparison: {found}")
