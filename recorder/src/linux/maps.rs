@@ -62,6 +62,11 @@ impl Region {
         (distance < self.length()).then(|| self.range.start.plus(distance))
     }
 
+    /// The offset in the file of an address in this region.
+    pub fn offset_of(&self, address: Address) -> u64 {
+        self.offset.wrapping_add(address.0 - self.range.start.0)
+    }
+
     /// As [`Self::try_open`], for callers that mark a file as missing whatever the reason.
     pub fn open(&self, tid: Tid) -> Option<File> {
         self.try_open(tid).ok().flatten()

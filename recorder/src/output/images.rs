@@ -26,6 +26,37 @@ pub struct Image {
     pub content: Mmap,
 }
 
+/// The copy of a module, for an engine that knows which of its pages run.
+pub struct ModuleCopy(pub Arc<Image>);
+
+impl ModuleCopy {
+    pub fn id(&self) -> ImageId {
+        self.0.id
+    }
+
+    pub fn length(&self) -> u64 {
+        self.0.content.len() as u64
+    }
+
+    pub fn content(&self) -> &[u8] {
+        &self.0.content
+    }
+
+    /// Makes sure that the recording has the page at this offset, and gives the bytes that it has.
+    pub fn keep_page(&self, offset: u64) -> std::borrow::Cow<'_, [u8]> {
+        let rest = self.0.content.get(offset as usize..).unwrap_or_default();
+        rest[..rest.len().min(ptrec_x86::PAGE_SIZE as usize)].into()
+    }
+
+    /// Fills as much of the buffer as the file has from this offset on, and returns that part.
+    pub fn read_original<'a>(&self, offset: u64, buffer: &'a mut [u8]) -> &'a [u8] {
+        let rest = self.0.content.get(offset as usize..).unwrap_or_default();
+        let length = rest.len().min(buffer.len());
+        buffer[..length].copy_from_slice(&rest[..length]);
+        &buffer[..length]
+    }
+}
+
 pub struct Images {
     folder: Arc<Folder>,
     copied: Mutex<FxHashMap<FileVersion, Arc<Image>>>,

@@ -30,8 +30,8 @@ use ptrec_raw::{Event, EventKind, GapCause, Header, Record, RecordedSettings, Sp
 
 use crate::linux::{Thread, procfs, tsc};
 use folder::Folder;
-pub use images::Image;
 use images::Images;
+pub use images::{Image, ModuleCopy};
 use log::Log;
 pub use streams::StreamOutput;
 use streams::Streams;

@@ -9,7 +9,6 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::rc::Rc;
-use std::sync::Arc;
 
 use ptrec_raw::{Address, Tid};
 use ptrec_x86::PAGE_SIZE;
@@ -18,7 +17,7 @@ use super::only_ranges::OnlyRanges;
 use crate::engines::software::shared::context::EngineContext;
 use crate::engines::software::shared::instruction::SYSCALL_BYTES;
 use crate::linux::{Maps, Memory, Region, SpaceFiles, limits};
-use crate::output::{Image, jit_files};
+use crate::output::{ModuleCopy, jit_files};
 
 const VDSO: &[u8] = b"[vdso]";
 
@@ -38,13 +37,13 @@ pub struct Mappings {
 pub struct ExecutableMapping {
     pub region: Region,
     /// The copy of its module, or `None` if it has no module. Unset until its code is first fetched.
-    image: OnceCell<Option<Arc<Image>>>,
+    copy: OnceCell<Option<ModuleCopy>>,
 }
 
 impl ExecutableMapping {
-    /// The copy of its module, if it has one that has begun to run.
-    pub fn image(&self) -> Option<&Arc<Image>> {
-        self.image.get()?.as_ref()
+    /// Its region and the copy of its module, if it has one that has begun to run.
+    pub fn module(&self) -> Option<(&Region, &ModuleCopy)> {
+        Some((&self.region, self.copy.get()?.as_ref()?))
     }
 }
 
@@ -90,7 +89,7 @@ impl Mappings {
 
     /// Whether `address` is in a module that has begun to run, and that no store can change.
     pub fn is_in_running_read_only_module(&self, address: Address) -> bool {
-        self.at(address).is_some_and(|it| !it.region.writable && !it.region.shared && it.image().is_some())
+        self.at(address).is_some_and(|it| !it.region.writable && !it.region.shared && it.module().is_some())
     }
 
     /// Whether `address` is in memory that `/proc/PID/maps` lists under this name.
@@ -110,7 +109,7 @@ impl Mappings {
             }
             let end = region.range.end;
             let unchanged = before.remove(&end).filter(|mapping| mapping.region == region);
-            self.known.insert(end, unchanged.unwrap_or(ExecutableMapping { region, image: OnceCell::new() }));
+            self.known.insert(end, unchanged.unwrap_or(ExecutableMapping { region, copy: OnceCell::new() }));
         }
         Ok(())
     }
@@ -141,12 +140,12 @@ impl Mappings {
                 None
             });
             if let (Some(only), Some(only_ranges)) = (&self.context.only, &self.only_ranges) {
-                let ranges = image.as_ref().map(|image| only.ranges(region, &image.content));
+                let ranges = image.as_ref().map(|image| only.ranges(region, image.content()));
                 only_ranges.replace(&region.range, ranges.unwrap_or_default());
             }
             image
         };
-        mapping.image.get_or_init(prepare).is_some()
+        mapping.copy.get_or_init(prepare).is_some()
     }
 
     /// Looks for two bytes that make a `syscall`, in code that no store can change. The small vDSO is tried first.
@@ -169,17 +168,17 @@ impl Mappings {
     }
 
     /// Copies the ELF file behind a mapping into the recording, if there is one.
-    fn copy_module(&self, tid: Tid, region: &Region) -> io::Result<Option<Arc<Image>>> {
+    fn copy_module(&self, tid: Tid, region: &Region) -> io::Result<Option<ModuleCopy>> {
         let output = &self.context.output;
         if region.path == VDSO {
             let mut bytes = vec![0; region.length() as usize];
             self.memory.read(region.range.start, &mut bytes)?;
-            return Ok(output.copy(bytes.as_slice()));
+            return Ok(output.copy(bytes.as_slice()).map(ModuleCopy));
         }
         let Some(file) = region.try_open(tid)? else { return Ok(None) };
         let mut magic = [0; 4];
         let is_elf = file.read_at(&mut magic, 0)? == magic.len() && magic == object::elf::ELFMAG;
-        Ok(if is_elf { output.copy_file(file) } else { None })
+        Ok(if is_elf { output.copy_file(file).map(ModuleCopy) } else { None })
     }
 }
 

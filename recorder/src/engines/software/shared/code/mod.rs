@@ -5,6 +5,7 @@ mod only_ranges;
 mod program_code;
 mod protection_keys;
 mod published;
+mod range_map;
 mod uprobes;
 
 pub use mappings::page_of;

@@ -5,7 +5,6 @@
 //! make sure that memory still holds it.
 
 use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
 use std::io;
 use std::ops::Range;
 use std::rc::Rc;
@@ -14,7 +13,7 @@ use std::sync::Arc;
 use ptrec_raw::{Address, Generation, SpaceId, Tid};
 use ptrec_x86::{MAX_INSTRUCTION_LENGTH, PAGE_SIZE};
 
-use super::mappings::{Mappings, page_of};
+use super::mappings::{ExecutableMapping, Mappings, page_of};
 use super::protection_keys::ProtectionKeys;
 use super::published::PublishedCode;
 use super::uprobes;
@@ -37,19 +36,22 @@ pub enum Stability {
     Unreadable,
 }
 
+#[derive(Clone)]
 struct CachedPage {
     start: Address,
     bytes: PageBytes,
     stability: Stability,
+    /// For a fixed page that the recording shows as its module's own, the first generation that does.
+    published: Option<Generation>,
 }
 
 pub struct ProgramCode {
     pub memory: Rc<Memory>,
     pub keys: ProtectionKeys,
     mappings: Mappings,
-    fixed_pages: BTreeMap<Address, PageBytes>,
+    fixed_pages: BTreeMap<Address, CachedPage>,
     /// As they were at some moment since [`Self::refresh`].
-    volatile_pages: BTreeMap<Address, PageBytes>,
+    volatile_pages: BTreeMap<Address, CachedPage>,
     /// The page that was last fetched from.
     recent: Option<CachedPage>,
     published: PublishedCode,
@@ -132,8 +134,14 @@ impl ProgramCode {
         while !bytes.is_empty() {
             let left_in_page = (PAGE_SIZE - address.0 % PAGE_SIZE) as usize;
             let (here, rest) = bytes.split_at(bytes.len().min(left_in_page));
-            let module = self.mappings.at(address).and_then(|it| Some((&it.region, it.image()?)));
-            generation = generation.max(self.published.publish(module, address, here, &mut self.outdated));
+            let published = self.published_page(address, here).unwrap_or_else(|| {
+                let module = self.mappings.at(address).and_then(ExecutableMapping::module);
+                let already_outdated = self.outdated.len();
+                let published = self.published.publish(module, address, here, &mut self.outdated);
+                self.forget_replaced_pages(already_outdated);
+                published
+            });
+            generation = generation.max(published);
             address = address.plus(here.len() as u64);
             bytes = rest;
         }
@@ -173,12 +181,31 @@ impl ProgramCode {
         }
     }
 
+    /// The generation that shows these bytes, if they are on the recent page and that is its module's own.
+    fn published_page(&self, address: Address, bytes: &[u8]) -> Option<Generation> {
+        let page = self.recent.as_ref().filter(|page| page.start == page_of(address))?;
+        page.published.filter(|_| page.bytes[(address.0 % PAGE_SIZE) as usize..].starts_with(bytes))
+    }
+
+    /// Publishing has added the outdated ranges from this index on, so their pages may no longer be a module's own.
+    fn forget_replaced_pages(&mut self, first_range: usize) {
+        for range in &self.outdated[first_range..] {
+            self.recent = None;
+            for (_, page) in self.fixed_pages.range_mut(page_of(range.start)..range.end) {
+                page.published = None;
+            }
+        }
+    }
+
     /// Compares an instruction that has just been fetched with the module's file.
     fn beneath_probe(&self, tid: Tid, found: &Decoded) -> Option<Decoded> {
         let address = found.address();
-        let mapping = self.mappings.at(address)?;
-        let file_offset = mapping.region.offset + (address.0 - mapping.region.range.start.0);
-        let in_file = mapping.image()?.content.get(usize::try_from(file_offset).ok()?..)?;
+        if self.published_page(address, &[]).is_some() {
+            return None;
+        }
+        let (region, module) = self.mappings.at(address)?.module()?;
+        let mut buffer = [0; MAX_INSTRUCTION_LENGTH];
+        let in_file = module.read_original(region.offset_of(address), &mut buffer);
         // If the instruction crosses into the next page, that is the recent one, and nothing is compared with the file.
         let page = self.recent.as_ref()?;
         let in_memory =
@@ -208,12 +235,18 @@ impl ProgramCode {
             _ => Stability::Writable,
         };
         let start = page_of(address);
-        let pages =
-            if stability == Stability::Fixed { &mut self.fixed_pages } else { &mut self.volatile_pages };
-        let bytes = match pages.entry(start) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert(Rc::new(self.memory.read_array(start).ok()?)),
-        };
-        Some(CachedPage { start, bytes: Rc::clone(bytes), stability })
+        let is_fixed = stability == Stability::Fixed;
+        if let Some(known) = if is_fixed { &self.fixed_pages } else { &self.volatile_pages }.get(&start) {
+            return Some(CachedPage { stability, ..known.clone() });
+        }
+        let bytes: PageBytes = Rc::new(self.memory.read_array(start).ok()?);
+        let already_outdated = self.outdated.len();
+        let module = mapping.module().filter(|_| is_fixed);
+        let published =
+            module.and_then(|it| self.published.publish_page(it, start, &bytes, &mut self.outdated));
+        self.forget_replaced_pages(already_outdated);
+        let page = CachedPage { start, bytes, stability, published };
+        if is_fixed { &mut self.fixed_pages } else { &mut self.volatile_pages }.insert(start, page.clone());
+        Some(page)
     }
 }
