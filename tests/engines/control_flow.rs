@@ -116,6 +116,30 @@ fn cold_code_is_translated_ahead_of_the_program() {
 }
 
 #[test]
+fn later_runs_of_a_program_are_translated_from_its_history() {
+    let scratch = Scratch::new();
+    let program = scratch.compile("flow/sorting.c", &["-O1", "-pie", "-fPIE"]);
+    let misses_of = |runs: usize| {
+        let script = format!("{program};").repeat(runs) + ":";
+        let recorded =
+            scratch.record("out", &["--engine", "soft", "--stats"], &["sh", "-c", &script]).success();
+        assert_eq!(statistic(&recorded, "fragments-translated-from-history") > 1000, runs > 1);
+        statistic(&recorded, "direct-miss-requests") + statistic(&recorded, "indirect-miss-requests")
+    };
+    let (once, six_times) = (misses_of(1), misses_of(6));
+    assert!(six_times < 2 * once, "{once} requests became {six_times}");
+
+    // Each run has its modules at other addresses, and its own code runs the same instructions.
+    convert_whole(&scratch, "out");
+    let own_code = scratch.addresses(&["out", "--module", "sorting"]);
+    let runs: Vec<Vec<u64>> = own_code
+        .chunks(own_code.len() / 6)
+        .map(|run| run.iter().map(|it| it.wrapping_sub(run[0])).collect())
+        .collect();
+    assert!(runs.len() == 6 && runs.iter().all(|run| *run == runs[0]));
+}
+
+#[test]
 fn a_dynamic_program_from_the_loaders_first_instruction() {
     let scratch = Scratch::new();
     let program = scratch.compile("flow/sorting.c", &["-O1", "-pie", "-fPIE"]);

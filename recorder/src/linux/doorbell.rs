@@ -19,6 +19,7 @@ use super::signal::SignalSet;
 
 /// How long [`Doorbell::spin`] spins: about as long as sleeping and being woken would take.
 const SPINNING_TIME: Duration = Duration::from_micros(60);
+const PAUSES_PER_READING: usize = 32;
 /// How many threads can have a request flag. With the state, they fill 256 KiB.
 const FLAG_COUNT: usize = (256 << 10) - size_of::<State>();
 
@@ -63,8 +64,8 @@ pub struct DoorbellMemory {
     flags: [AtomicU8; FLAG_COUNT],
 }
 
-/// The futex, on a cache line of its own.
-#[repr(C, align(64))]
+/// The futex. The first threads' flags share its cache line, so that one transfer between CPUs brings both.
+#[repr(C)]
 struct State(AtomicU32);
 
 // SAFETY: it holds only atomics.
@@ -139,8 +140,9 @@ impl Doorbell {
     /// Spins for a short while, or until the doorbell rings. Returns whether it has.
     pub fn spin(&self) -> bool {
         let started = Instant::now();
+        // Reading the clock would take more from a hyperthread of the same core than pausing does.
         while !self.has_rung() && started.elapsed() < SPINNING_TIME {
-            std::hint::spin_loop();
+            (0..PAUSES_PER_READING).take_while(|_| !self.has_rung()).for_each(|_| std::hint::spin_loop());
         }
         self.has_rung()
     }

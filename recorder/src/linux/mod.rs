@@ -18,6 +18,7 @@ pub mod procfs;
 mod registers;
 mod shared_memory;
 mod signal;
+mod sparse_array;
 mod spin_policy;
 mod tracee;
 pub mod tsc;
@@ -41,6 +42,7 @@ pub use process::{
 pub use registers::{Registers, TRAP_FLAG};
 pub use shared_memory::{MadeOfAtomics, SharedMemory};
 pub use signal::{SignalInfo, SignalSet, signal_bit};
+pub use sparse_array::SparseArray;
 pub use spin_policy::SpinPolicy;
 pub use tracee::{Thread, Tracee};
 pub use user::User;

@@ -7,9 +7,9 @@
 //! write by another thread or process, however wild, can break a rule of Rust's.
 
 use std::io;
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::ptr::NonNull;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use super::checked;
 
@@ -22,6 +22,8 @@ pub unsafe trait MadeOfAtomics: Sync {}
 
 // SAFETY: it is an atomic integer.
 unsafe impl MadeOfAtomics for AtomicU64 {}
+// SAFETY: as above.
+unsafe impl MadeOfAtomics for AtomicU32 {}
 
 /// A zeroed array, which costs nothing until it is touched and vanishes with its last user.
 pub struct SharedMemory<T: MadeOfAtomics> {
@@ -68,6 +70,16 @@ impl<T: MadeOfAtomics> SharedMemory<T> {
         self.count * size_of::<T>()
     }
 
+    /// Makes the pages of these bytes in one go, from a page's start on. A process that then touches one of them has
+    /// its neighbours mapped too.
+    pub fn populate(&self, bytes: Range<usize>) {
+        let length = bytes.end.min(self.byte_length()).saturating_sub(bytes.start);
+        let start = self.start.as_ptr().wrapping_byte_add(bytes.start).cast();
+        // SAFETY: the range is ours, and this advice changes no content. Before Linux 5.14 it fails, and each page is
+        // made when it is touched.
+        unsafe { libc::madvise(start, length, libc::MADV_POPULATE_WRITE) };
+    }
+
     /// Lets this user attach the memory, as well as ours.
     pub fn grant(&self, user: u32) -> io::Result<()> {
         let mut about = self.describe()?;
@@ -79,6 +91,12 @@ impl<T: MadeOfAtomics> SharedMemory<T> {
     /// Whether any other process has attached the memory.
     pub fn is_attached_elsewhere(&self) -> io::Result<bool> {
         Ok(self.describe()?.shm_nattch > 1)
+    }
+
+    /// Whether no other process has the memory, and no other user could attach it.
+    pub fn is_ours_alone(&self) -> io::Result<bool> {
+        let about = self.describe()?;
+        Ok(about.shm_nattch == 1 && about.shm_perm.uid == about.shm_perm.cuid)
     }
 
     fn describe(&self) -> io::Result<libc::shmid_ds> {

@@ -6,6 +6,8 @@
 //!
 //! TNT bits wait in a word. They leave as a long TNT when 47 have gathered, and as short TNTs before any other packet.
 
+use std::hint::select_unpredictable;
+
 use super::opcode::{
     EXTENDED, FUP, IP_BYTES_SHIFT, LONG_TNT_BITS, MODE, SHORT_TNT_BITS, TIP, TIP_PGD, TIP_PGE, extended,
     ip_bytes, mode,
@@ -36,7 +38,7 @@ pub struct PacketWriter {
 struct State {
     /// How much of the buffer is written.
     length: usize,
-    /// The TNT bits that wait, the newest lowest. There are fewer than a long TNT holds.
+    /// The TNT bits that wait, the newest lowest. There are fewer than a long TNT holds, and higher bits mean nothing.
     tnt: u64,
     tnt_count: u32,
     /// The address that the next one is compressed against.
@@ -101,27 +103,44 @@ impl Burst<'_> {
     /// Adds the TNT bits of `count` conditional branches or compressed returns: 1 for taken, the oldest in the highest bit.
     #[inline(always)]
     pub fn tnt(&mut self, bits: u64, count: u32) {
-        // Each `% 64` changes nothing, but lets the compiler shift without testing for a count of 64 or more.
-        let all = u128::from(self.state.tnt) << (count % 64) | u128::from(bits);
-        let total = self.state.tnt_count + count;
+        let State { tnt: waiting, tnt_count: waiting_count, .. } = self.state;
+        let total = waiting_count + count;
         let is_full = total >= LONG_TNT_BITS;
-        let left = (total - LONG_TNT_BITS * u32::from(is_full)) % 64;
-        let oldest = (all >> left) as u64;
+        let left = select_unpredictable(is_full, total.wrapping_sub(LONG_TNT_BITS), total);
+        let oldest = waiting.wrapping_shl(LONG_TNT_BITS - waiting_count) | bits.wrapping_shr(left);
         // A long TNT is its header, the oldest 47 bits and the stop bit. It is kept only if there were that many.
-        self.put_part(
-            (LONG_TNT_HEADER | (oldest | 1 << LONG_TNT_BITS) << 16).to_le_bytes(),
-            8 * usize::from(is_full),
-        );
-        self.state.tnt = all as u64 & ((1 << left) - 1);
+        self.put_part((oldest << 16 | LONG_TNT_HEADER | 1 << 63).to_le_bytes(), 8 * usize::from(is_full));
+        self.state.tnt = waiting.wrapping_shl(count) | bits;
         self.state.tnt_count = left;
     }
 
-    /// Adds whole packets that another writer made, which leave `last_ip` as the last address. No TNT bits may wait.
-    /// The packets are the first `length` bytes of the words, and each word counts as a call.
+    /// Writes the TNT bits that wait, with one more for a compressed return if there was one, and then short TNTs that
+    /// another writer made. They are the first `length` bytes of `packets`.
     #[inline(always)]
-    pub fn splice(&mut self, words: impl Iterator<Item = u64>, length: usize, last_ip: Address) {
+    pub fn whole_tnt_packets(&mut self, follows_return: bool, packets: u64, length: usize) {
+        self.state.tnt = select_unpredictable(follows_return, self.state.tnt << 1 | 1, self.state.tnt);
+        self.state.tnt_count += u32::from(follows_return);
+        self.flush_tnt();
+        self.put_part(packets.to_le_bytes(), length);
+    }
+
+    /// Adds `length` bytes of whole packets that another writer made, which leave `last_ip` as the last address. No TNT
+    /// bits may wait. `word` gives each eight bytes, and is asked for some beyond the end. Each 64 count as a call.
+    #[inline(always)]
+    pub fn splice(&mut self, word: impl Fn(usize) -> u64, length: usize, last_ip: Address) {
+        /// Copying this many at a time spares most splices a loop of unpredictable length.
+        const WORDS_AT_ONCE: usize = 3;
         let end = self.state.length + length;
-        words.for_each(|word| self.put(word.to_le_bytes()));
+        for first in (0..).step_by(WORDS_AT_ONCE) {
+            let mut words = [[0; 8]; WORDS_AT_ONCE];
+            // The last comes first, so that one bounds check does for all.
+            (0..WORDS_AT_ONCE).rev().for_each(|index| words[index] = word(first + index).to_le_bytes());
+            self.buffer[self.state.length..][..8 * WORDS_AT_ONCE].copy_from_slice(words.as_flattened());
+            self.state.length += 8 * WORDS_AT_ONCE;
+            if self.state.length >= end {
+                break;
+            }
+        }
         self.state.length = end;
         self.state.last_ip = last_ip.0;
     }
@@ -186,8 +205,14 @@ impl Burst<'_> {
     fn flush_tnt(&mut self) {
         /// The stop bit of a full packet, in each byte.
         const FULL_STOP_BITS: u64 = 0x4040_4040_4040_4040;
-        let bits = std::mem::take(&mut self.state.tnt);
         let count = std::mem::take(&mut self.state.tnt_count);
+        if count == 0 {
+            return;
+        }
+        let bits = self.state.tnt & !u64::MAX.wrapping_shl(count);
+        if count <= SHORT_TNT_BITS {
+            return self.put([(bits as u8 | 1 << count) << 1]);
+        }
         let packets = count.div_ceil(SHORT_TNT_BITS);
 
         // Each step halves every group of bits, and moves its upper half up to the middle of the group's lane.
@@ -197,8 +222,7 @@ impl Burst<'_> {
         let by_6 = by_12 & 0x003f_003f_003f_003f | (by_12 & 0x0fc0_0fc0_0fc0_0fc0) << 2;
 
         // The first packet's stop bit is just above the oldest bit, which has moved up by two for each later packet.
-        // Without any bits the shifts wrap, which does no harm, since no byte is kept.
-        let first_stop_bit = 1u64.wrapping_shl((count + 2 * packets).wrapping_sub(2));
+        let first_stop_bit = 1u64.wrapping_shl(count + 2 * packets - 2);
         let stop_bits = first_stop_bit | FULL_STOP_BITS & (first_stop_bit - 1);
         let with_opcodes = (by_6 | stop_bits) << 1;
         let first_packet_on_top = with_opcodes.wrapping_shl(64 - 8 * packets);
@@ -228,7 +252,9 @@ impl Burst<'_> {
     /// Stores all the bytes, and keeps the first `kept`. The next write goes over the rest.
     #[inline(always)]
     fn put_part<const N: usize>(&mut self, bytes: [u8; N], kept: usize) {
-        self.buffer[self.state.length..self.state.length + N].copy_from_slice(&bytes);
+        // The buffer is far shorter than 4 GiB. Saying so spares a test for overflow.
+        let start = self.state.length as u32 as usize;
+        self.buffer[start..start + N].copy_from_slice(&bytes);
         self.state.length += kept;
     }
 }

@@ -9,7 +9,7 @@ use anyhow::Result;
 use ptrec_raw::{Address, EventKind, Tid};
 use rustc_hash::FxHashMap;
 
-use super::dbt::{Dispatcher, Translator};
+use super::dbt::{Dispatcher, Histories, ProgramHistory, SpareMemory, Translator};
 use super::driver::ThreadDriver;
 use super::shared::context::{EngineContext, SoftwareSettings};
 use super::shared::counters::Counters;
@@ -24,6 +24,8 @@ pub struct Software {
     context: Rc<EngineContext>,
     dispatcher: Dispatcher,
     threads: FxHashMap<Tid, ThreadDriver>,
+    histories: Histories,
+    spare_memory: SpareMemory,
 }
 
 impl Software {
@@ -33,11 +35,15 @@ impl Software {
         output: Arc<Output>,
         doorbell: Arc<Doorbell>,
     ) -> Self {
+        // Each process's tables grow to about the size of the last one's.
+        ptrec_cli::keep_freed_memory();
         let counters = if settings.measures_time { Counters::with_timers() } else { Counters::default() };
         Self {
             context: Rc::new(EngineContext::new(settings, only, output, counters)),
             dispatcher: Dispatcher::new(doorbell),
             threads: FxHashMap::default(),
+            histories: Histories::default(),
+            spare_memory: SpareMemory::default(),
         }
     }
 
@@ -70,8 +76,12 @@ impl Software {
     }
 }
 
-fn new_translator(space: RecordedSpace) -> Rc<RefCell<Translator>> {
-    Rc::new(RefCell::new(Translator::new(space)))
+fn new_translator(
+    space: RecordedSpace,
+    history: ProgramHistory,
+    spare: &SpareMemory,
+) -> Rc<RefCell<Translator>> {
+    Rc::new(RefCell::new(Translator::new(space, history, spare.clone())))
 }
 
 impl Engine for Software {
@@ -82,7 +92,14 @@ impl Engine for Software {
         };
         let translator = match (origin, parent) {
             (Origin::Sharing(_), Some(sibling)) => Rc::clone(&sibling.translator),
-            _ => new_translator(self.new_space(thread, origin, files)?),
+            _ => {
+                let history = parent.map(|parent| parent.translator.borrow().history.for_child());
+                new_translator(
+                    self.new_space(thread, origin, files)?,
+                    history.unwrap_or_default(),
+                    &self.spare_memory,
+                )
+            }
         };
         let mut driver = ThreadDriver::new(thread, translator);
         driver.recorded.only_steps |= parent.is_some_and(|parent| parent.recorded.only_steps);
@@ -96,7 +113,11 @@ impl Engine for Software {
         let driver = self.threads.entry(thread.tid()).insert_entry(driver).into_mut();
         driver.leave_program(thread, path, &mut self.dispatcher);
         match space {
-            Some(space) => driver.enter_program(new_translator(space)),
+            Some(space) => driver.enter_program(new_translator(
+                space,
+                self.histories.of_program(path),
+                &self.spare_memory,
+            )),
             None => Ok(()),
         }
     }

@@ -19,6 +19,7 @@
 //! | [`translate`] | choosing a fragment's instructions, and emitting its code |
 //! | [`cache`] | placing, linking and invalidating fragments |
 //! | [`hot_paths`] | finding the paths that are worth a longer fragment |
+//! | [`history`] | what earlier processes of the same program have run |
 //! | [`translator`] | all of these for one address space, and look-ahead |
 //! | [`dispatcher`] | which threads have a request |
 //! | [`recovery`] | giving a stopped thread the program's own state |
@@ -26,6 +27,7 @@
 
 mod cache;
 mod dispatcher;
+mod history;
 mod hot_paths;
 mod pack;
 mod recovery;
@@ -35,6 +37,8 @@ mod translate;
 mod translated_thread;
 mod translator;
 
+pub use cache::SpareMemory;
 pub use dispatcher::Dispatcher;
+pub use history::{Histories, ProgramHistory};
 pub use translated_thread::{Served, TranslatedThread};
 pub use translator::Translator;

@@ -105,8 +105,8 @@ fn next_instruction(
         Progress::Retired(count) | Progress::Begun(count) => {
             log.exits.fragments().address_after(fragment?, count)
         }
-        Progress::Leaving(id) => Some(log.exit(id)?.target.unwrap_or(in_r10)),
-        Progress::AtLastExitTarget => log.exit_before(log_position)?.target,
+        Progress::Leaving(id) => Some(log.exit(id)?.target().unwrap_or(in_r10)),
+        Progress::AtLastExitTarget => log.exit_before(log_position)?.target(),
         Progress::AtR10 | Progress::Entering => Some(in_r10),
         Progress::Restarting => Some(syscall_ending_at(in_r10)),
         Progress::AtTargetSlot | Progress::SyscallReturning | Progress::AfterSyscall => Some(in_target_slot),
@@ -217,7 +217,7 @@ impl Recovered {
                 }
             }
             (Progress::Leaving(id), _) => {
-                let exit = log.exits.exit(&fragments, id).context(LOG_OVERWRITTEN)?;
+                let exit = fragments.exit(id).context(LOG_OVERWRITTEN)?;
                 let values =
                     self.values(log, fragments.addresses(exit.fragment), exit.instruction_count())?;
                 Visit { fragments: &fragments, fragment: exit.fragment, values: &values }

@@ -13,7 +13,8 @@ use super::pack::{ExitKind, ThreadLog};
 use super::recovery::{self, LOG_OVERWRITTEN, Recovered};
 use super::runtime::{Gpr, LogPosition, Request, SyscallClass};
 use super::seccomp;
-use super::translator::{Lookup, Successors, Translator};
+use super::translate::Entrances;
+use super::translator::{Lookup, Translator};
 use crate::engines::software::shared::counters::Counters;
 use crate::engines::software::shared::recorded_thread::RecordedThread;
 use crate::engines::software::shared::syscall_effects;
@@ -62,9 +63,9 @@ impl TranslatedThread {
         dispatcher: &mut Dispatcher,
     ) -> Result<Self> {
         let thread = recorded.thread;
-        translator.ensure_unit(thread, thread.tracee.registers()?.ip())?;
+        let address = thread.tracee.registers()?.ip();
+        let (memory, doorbell) = translator.take_thread_memory(thread, address, dispatcher.doorbell())?;
         let shared = translator.cache.shared_addresses()?;
-        let (memory, doorbell) = translator.take_thread_memory(thread, dispatcher.doorbell())?;
         // Packers may look at the log from now on, and the memory may have been another thread's.
         memory.reset();
         let exits = Arc::clone(translator.cache.exits()?);
@@ -150,8 +151,8 @@ impl TranslatedThread {
         match request {
             Request::DirectMiss => self.serve_direct_miss(tid, position, translator, doorbell),
             Request::IndirectMiss => {
-                translator.cache.add_indirect_target(in_target_slot);
-                self.send_to(tid, in_target_slot, translator, doorbell)
+                translator.cache.require_entrances(in_target_slot, Entrances::INDIRECT);
+                self.send_to(tid, in_target_slot, position, translator, doorbell)
             }
             Request::StepSyscall => Ok(Served::MustStep(recovery::syscall_ending_at(in_target_slot))),
             Request::LogFull => {
@@ -185,17 +186,13 @@ impl TranslatedThread {
         doorbell: &Doorbell,
     ) -> Result<Served> {
         let exit = self.log.exit_before(position).context(LOG_OVERWRITTEN)?;
-        let target = exit.target.context(LOG_OVERWRITTEN)?;
+        let target = exit.target().context(LOG_OVERWRITTEN)?;
         match exit.kind {
             ExitKind::CodeChanged => translator.cache.invalidate_fragment(exit.fragment),
             ExitKind::CodeUnreadable => return Ok(Served::MustStep(target)),
             ExitKind::FallThrough | ExitKind::Branch => {}
         }
-        // The exits for changed code do not test the log's limit themselves. A stop empties the log.
-        if self.log.memory.is_past_limit(position) {
-            return Ok(Served::MustStop);
-        }
-        self.send_to(tid, target, translator, doorbell)
+        self.send_to(tid, target, position, translator, doorbell)
     }
 
     /// Lets the thread go on at the translation of `target`, and then translates ahead of it.
@@ -203,20 +200,24 @@ impl TranslatedThread {
         &self,
         tid: Tid,
         target: Address,
+        position: LogPosition,
         translator: &mut Translator,
         doorbell: &Doorbell,
     ) -> Result<Served> {
-        let mut successors = Successors::default();
-        match translator.look_up(tid, target, &mut successors)? {
-            Lookup::NeedsUnit => Ok(Served::MustStop),
-            Lookup::MustStep => Ok(Served::MustStep(target)),
-            Lookup::Found(entry) => {
-                self.log.memory.tls().answer.set(entry.0);
-                self.release(&translator.counters);
-                translator.look_ahead(tid, successors, doorbell)?;
-                Ok(Served::Answered)
-            }
-        }
+        let fragment = match translator.look_up(tid, target)? {
+            Lookup::NeedsUnit => return Ok(Served::MustStop),
+            Lookup::MustStep => return Ok(Served::MustStep(target)),
+            Lookup::Found(fragment) => fragment,
+        };
+        // An exit that is not linked has passed no test of the log's limit. A stop empties the log too.
+        let is_checked = self.log.memory.is_past_limit(position);
+        let Some(entrance) = translator.cache.entrance(fragment, is_checked) else {
+            return Ok(Served::MustStop);
+        };
+        self.log.memory.tls().answer.set(entrance.0);
+        self.release(&translator.counters);
+        translator.look_ahead(tid, doorbell)?;
+        Ok(Served::Answered)
     }
 
     /// Ends the thread's wait, and decides whether it spins in its next one.

@@ -7,6 +7,8 @@
 //! does so only in read-only modules that have begun to run. Reading those has no effect that running them would not
 //! have.
 //!
+//! **From history.** If earlier processes have run the same program, a miss also brings what they ran next.
+//!
 //! **Again.** Hot code is retranslated along its hot paths.
 //!
 //! A fragment may be installed only after those that its bytes replace have been invalidated. Otherwise a thread could
@@ -17,12 +19,13 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use ptrec_raw::{Address, Generation, Tid};
 
-use super::cache::{CodeCache, Mapper, NoRoom, ThreadMemoryPool, UnitId, needs_near_unit};
+use super::cache::{CodeCache, Mapper, SpareMemory, ThreadMemoryPool, UnitId};
+use super::history::ProgramHistory;
 use super::hot_paths::{HotPath, HotPathSelector};
-use super::pack::ThreadLog;
-use super::runtime::{CacheAddress, SyscallClass, ThreadMemory};
-use super::translate::{FetchCode, FragmentBuilder};
-use crate::engines::software::shared::code::{ProgramCode, Stability};
+use super::pack::{FragmentId, ThreadLog};
+use super::runtime::{SyscallClass, ThreadMemory};
+use super::translate::{Entrances, FetchCode, FragmentBuilder};
+use crate::engines::software::shared::code::{ModulePage, ProgramCode, Stability};
 use crate::engines::software::shared::counters::Counters;
 use crate::engines::software::shared::instruction::Decoded;
 use crate::engines::software::shared::recorded_space::RecordedSpace;
@@ -39,20 +42,19 @@ pub struct Translator {
     pub(super) counters: Arc<Counters>,
     thread_memory: ThreadMemoryPool,
     hot_paths: HotPathSelector,
+    pub history: ProgramHistory,
+    /// The addresses that the fragments since the last miss lead to, with the likeliest last.
+    successors: Vec<Address>,
 }
 
 /// What has come of a miss.
 pub(super) enum Lookup {
-    Found(CacheAddress),
+    Found(FragmentId),
     /// The instruction there is not one that is translated.
     MustStep,
     /// A cache unit must be mapped first, which takes a stopped thread.
     NeedsUnit,
 }
-
-/// The addresses that the latest fragments lead to, with the likeliest last.
-#[derive(Default)]
-pub(super) struct Successors(Vec<Address>);
 
 /// Reads code through one of the address space's threads.
 struct LiveCode<'a> {
@@ -61,6 +63,10 @@ struct LiveCode<'a> {
 }
 
 impl FetchCode for LiveCode<'_> {
+    fn module_page(&mut self, address: Address) -> Option<ModulePage> {
+        self.code.module_page(self.tid, address)
+    }
+
     fn fetch(&mut self, address: Address) -> Option<(Decoded, Stability)> {
         self.code.fetch(self.tid, address)
     }
@@ -75,14 +81,16 @@ impl FetchCode for LiveCode<'_> {
 }
 
 impl Translator {
-    pub fn new(space: RecordedSpace) -> Self {
+    pub fn new(space: RecordedSpace, history: ProgramHistory, spare: SpareMemory) -> Self {
         let counters = Arc::clone(&space.context.counters);
         Self {
             space,
-            cache: CodeCache::new(Arc::clone(&counters)),
+            cache: CodeCache::new(spare, Arc::clone(&counters)),
             counters,
             thread_memory: ThreadMemoryPool::default(),
             hot_paths: HotPathSelector::default(),
+            history,
+            successors: Vec::new(),
         }
     }
 
@@ -111,53 +119,39 @@ impl Translator {
     /// Lets go of all memory, when the last thread has left. The process may have exec'd, and have none of ours any
     /// more.
     pub fn close(&mut self) {
+        self.history.remember(self.space.code.mappings(), self.cache.take_starts_that_ran());
         self.space.our_mappings.clear();
-        self.cache = CodeCache::new(Arc::clone(&self.counters));
+        // No thread will want another unit here.
+        self.cache = CodeCache::new(SpareMemory::default(), Arc::clone(&self.counters));
         self.thread_memory = ThreadMemoryPool::default();
         self.hot_paths = HotPathSelector::default();
     }
 
     /// Maps a cache unit into a stopped thread's process, if the code at `address` wants one.
     pub(super) fn ensure_unit(&mut self, thread: Thread, address: Address) -> Result<()> {
-        if self.cache.entry(address).is_some() {
-            return Ok(());
-        }
-        let code = &mut self.space.code;
-        code.refresh(thread.tid(), address)?;
-        if self.cache.units.choose(code, address).is_some() {
-            return Ok(());
-        }
-        // If any unit will do, it goes near the vDSO, and so near the libraries, which will want one anyway.
-        let near_libraries = match self.cache.start() {
-            Some(start) => start,
-            None => code.syscall_instruction(thread.tid())?,
-        };
-        let neighbour = if needs_near_unit(code, address) { address } else { near_libraries };
-        let added = self.cache.units.add(&mut Mapper::new(thread, &mut self.space)?, address, neighbour);
-        match added {
-            Err(error) if error.is::<NoRoom>() && self.cache.units.has_room() => {
-                self.cache.units.give_up_on_near_unit(address);
-            }
-            added => added?,
-        }
+        Mapper::run(thread, &mut self.space, |mapper| self.cache.ensure_unit(mapper, address))?;
         // A fork's child may have `comm` files open before it has a table of syscall classes.
         self.catch_up();
         Ok(())
     }
 
-    /// Memory for a stopped thread, and where its process has the doorbell. There must be a cache unit.
+    /// Memory for a thread that is stopped at `address`, and where its process has the doorbell.
     pub(super) fn take_thread_memory(
         &mut self,
         thread: Thread,
+        address: Address,
         doorbell: &Doorbell,
     ) -> Result<(ThreadMemory, Address)> {
-        loop {
-            if let Some(taken) = self.thread_memory.take() {
-                return Ok(taken);
-            }
+        Mapper::run(thread, &mut self.space, |mapper| {
+            self.cache.ensure_unit(mapper, address)?;
             let neighbour = self.cache.start().context("it has no code cache")?;
-            self.thread_memory.grow(&mut Mapper::new(thread, &mut self.space)?, doorbell, neighbour)?;
-        }
+            loop {
+                if let Some(taken) = self.thread_memory.take() {
+                    return Ok(taken);
+                }
+                self.thread_memory.grow(mapper, doorbell, neighbour)?;
+            }
+        })
     }
 
     pub(super) fn give_back_thread_memory(&mut self, memory: ThreadMemory) {
@@ -165,45 +159,39 @@ impl Translator {
     }
 
     /// Finds or makes the fragment for an address that a thread has reached.
-    pub(super) fn look_up(
-        &mut self,
-        tid: Tid,
-        address: Address,
-        successors: &mut Successors,
-    ) -> Result<Lookup> {
-        if let Some(entry) = self.cache.entry(address) {
-            return Ok(Lookup::Found(entry));
+    pub(super) fn look_up(&mut self, tid: Tid, address: Address) -> Result<Lookup> {
+        self.successors.clear();
+        if let Some(id) = self.cache.fragment_at(address) {
+            return Ok(Lookup::Found(id));
         }
-        let counters = Arc::clone(&self.counters);
-        let _timing = counters.translating.start();
+        let started = self.counters.translating.now();
         self.space.code.refresh(tid, address)?;
-        let Some(unit) = self.cache.units.choose(&self.space.code, address) else {
+        let Some(unit) = self.cache.units().choose(&self.space.code, address) else {
             return Ok(Lookup::NeedsUnit);
         };
-        self.translate(tid, address, unit, successors)?;
-        Ok(self.cache.entry(address).map_or(Lookup::MustStep, Lookup::Found))
+        self.translate(tid, address, unit)?;
+        // The thread would run these faster than they can be translated, so it may as well wait.
+        if let Some(expected) = self.history.expected_from(self.space.code.mappings(), address) {
+            for (address, entrances) in expected {
+                self.cache.require_entrances(address, entrances);
+                if self.translate_ahead(tid, address)? {
+                    self.counters.fragments_translated_from_history.increment();
+                }
+            }
+            self.successors.clear();
+        }
+        self.counters.translating.add_since(started);
+        Ok(self.cache.fragment_at(address).map_or(Lookup::MustStep, Lookup::Found))
     }
 
-    /// Translates some of what may run next, depth first, until the doorbell rings.
-    pub(super) fn look_ahead(
-        &mut self,
-        tid: Tid,
-        mut successors: Successors,
-        doorbell: &Doorbell,
-    ) -> Result<()> {
-        let counters = Arc::clone(&self.counters);
-        let _timing = counters.translating.start();
+    /// Translates some of what may run after the latest miss, depth first, until the doorbell rings.
+    pub(super) fn look_ahead(&mut self, tid: Tid, doorbell: &Doorbell) -> Result<()> {
+        let started = self.counters.translating.now();
         for _ in 0..LOOK_AHEAD {
-            let Some(address) = successors.0.pop().filter(|_| !doorbell.has_rung()) else { break };
-            if self.cache.entry(address).is_none()
-                && self.space.code.mappings().is_in_running_read_only_module(address)
-                && let Some(unit) = self.cache.units.choose(&self.space.code, address)
-                && let Some(instructions) = self.translate(tid, address, unit, &mut successors)?
-            {
-                counters.fragments_translated_ahead.increment();
-                counters.instructions_translated_ahead.add(instructions);
-            }
+            let Some(address) = self.successors.pop().filter(|_| !doorbell.has_rung()) else { break };
+            self.translate_ahead(tid, address)?;
         }
+        self.counters.translating.add_since(started);
         Ok(())
     }
 
@@ -212,50 +200,59 @@ impl Translator {
         if !self.hot_paths.count_chunk(log) {
             return;
         }
-        let counters = Arc::clone(&self.counters);
-        let _timing = counters.hot_paths.start();
+        let started = self.counters.hot_paths.now();
         let Some(ids) = log.sample() else { return };
         for path in self.hot_paths.select(log, &ids, |fragment| self.cache.is_live(fragment)) {
             // After a failure the present fragment stays, which is only slower.
             match self.retranslate(tid, &path) {
-                Some(()) => counters.hot_paths_retranslated.increment(),
-                None => counters.failed_retranslations.increment(),
+                Some(()) => self.counters.hot_paths_retranslated.increment(),
+                None => self.counters.failed_retranslations.increment(),
             }
         }
+        self.counters.hot_paths.add_since(started);
     }
 
     /// Makes a straight fragment, and returns the number of its instructions. `None` if the first must be stepped.
-    fn translate(
-        &mut self,
-        tid: Tid,
-        address: Address,
-        unit: UnitId,
-        successors: &mut Successors,
-    ) -> Result<Option<usize>> {
+    fn translate(&mut self, tid: Tid, address: Address, unit: UnitId) -> Result<Option<usize>> {
         panic_point("translate");
-        let list =
-            builder(tid, &mut self.space).straight(address, |address| self.cache.entry(address).is_some());
+        let is_translated = |address| self.cache.fragment_at(address).is_some();
+        let list = builder(tid, &mut self.space).straight(address, is_translated);
         self.catch_up();
         let Some(list) = list else { return Ok(None) };
         // A return will come there, and it need not miss once the fragment exists.
         if let Some(return_address) = list.return_address() {
-            self.cache.add_indirect_target(return_address);
-            successors.0.push(return_address);
+            self.cache.require_entrances(return_address, Entrances::INDIRECT);
+            self.successors.push(return_address);
         }
-        successors.0.extend(self.cache.install(&list, unit)?.rev());
+        let instructions = list.instructions.len();
+        self.cache.install(list, unit, |target| self.successors.push(target))?;
         self.counters.fragments_translated.increment();
-        self.counters.instructions_translated.add(list.instructions.len());
-        Ok(Some(list.instructions.len()))
+        self.counters.instructions_translated.add(instructions);
+        Ok(Some(instructions))
+    }
+
+    /// Translates code that no thread has asked for, if that is of use and has no effect. Returns whether it has.
+    fn translate_ahead(&mut self, tid: Tid, address: Address) -> Result<bool> {
+        if self.cache.fragment_at(address).is_none()
+            && self.space.code.mappings().is_in_running_read_only_module(address)
+            && let Some(unit) = self.cache.units().choose(&self.space.code, address)
+            && let Some(instructions) = self.translate(tid, address, unit)?
+        {
+            self.counters.fragments_translated_ahead.increment();
+            self.counters.instructions_translated_ahead.add(instructions);
+            return Ok(true);
+        }
+        Ok(false)
     }
 
     /// Translates as much of a path as still is the program's code.
     fn retranslate(&mut self, tid: Tid, path: &HotPath) -> Option<()> {
-        let start = path.instructions.first()?.address;
-        let unit = self.cache.units.choose(&self.space.code, start)?;
+        let start = path.instructions.first()?.address();
+        let unit = self.cache.units().choose(&self.space.code, start)?;
         self.space.code.refresh_pages(tid, start).ok()?;
         let list = builder(tid, &mut self.space).along(&path.instructions, path.next);
         self.catch_up();
-        self.cache.install(&list?, unit).ok().map(drop)
+        self.cache.install(list?, unit, |_| {}).ok()
     }
 }
 

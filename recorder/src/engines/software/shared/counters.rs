@@ -8,9 +8,19 @@ use std::time::{Duration, Instant};
 
 use crate::statistics::Statistics;
 
-/// A count that the supervisor and the packer threads may add to.
+/// A count that only the supervisor's thread adds to. That takes no locked instruction.
 #[derive(Default)]
 pub struct Counter(AtomicU64);
+
+/// A count that the packer threads add to as well.
+#[derive(Default)]
+pub struct SharedCounter(Counter);
+
+impl SharedCounter {
+    pub fn add(&self, count: usize) {
+        self.0.0.fetch_add(count as u64, Relaxed);
+    }
+}
 
 impl Counter {
     pub fn increment(&self) {
@@ -18,7 +28,7 @@ impl Counter {
     }
 
     pub fn add(&self, count: usize) {
-        self.0.fetch_add(count as u64, Relaxed);
+        self.0.store(self.get() + count as u64, Relaxed);
     }
 
     pub fn get(&self) -> u64 {
@@ -30,7 +40,7 @@ impl Counter {
 #[derive(Default)]
 pub struct WorkTimer {
     is_enabled: bool,
-    nanoseconds: Counter,
+    nanoseconds: SharedCounter,
 }
 
 impl WorkTimer {
@@ -38,24 +48,19 @@ impl WorkTimer {
         Self { is_enabled: true, ..Self::default() }
     }
 
-    /// Counts the time until the result is dropped.
-    pub fn start(&self) -> Option<RunningWorkTimer<'_>> {
-        self.is_enabled.then(|| RunningWorkTimer { total: &self.nanoseconds, started: Instant::now() })
+    /// The start of some work, for [`Self::add_since`].
+    pub fn now(&self) -> Option<Instant> {
+        self.is_enabled.then(Instant::now)
+    }
+
+    pub fn add_since(&self, started: Option<Instant>) {
+        if let Some(started) = started {
+            self.nanoseconds.add(started.elapsed().as_nanos() as usize);
+        }
     }
 
     fn total(&self) -> Duration {
-        Duration::from_nanos(self.nanoseconds.get())
-    }
-}
-
-pub struct RunningWorkTimer<'a> {
-    total: &'a Counter,
-    started: Instant,
-}
-
-impl Drop for RunningWorkTimer<'_> {
-    fn drop(&mut self) {
-        self.total.add(self.started.elapsed().as_nanos() as usize);
+        Duration::from_nanos(self.nanoseconds.0.get())
     }
 }
 
@@ -67,6 +72,7 @@ pub struct Counters {
     pub instructions_translated: Counter,
     pub fragments_translated_ahead: Counter,
     pub instructions_translated_ahead: Counter,
+    pub fragments_translated_from_history: Counter,
     pub fragments_invalidated: Counter,
     pub code_cache_bytes: Counter,
     pub hot_paths_retranslated: Counter,
@@ -79,7 +85,7 @@ pub struct Counters {
     pub futex_sleeps: Counter,
     pub recoveries: Counter,
     pub mid_fragment_recoveries: Counter,
-    pub log_entries_packed: Counter,
+    pub log_entries_packed: SharedCounter,
     pub translating: WorkTimer,
     pub packing: WorkTimer,
     pub hot_paths: WorkTimer,
@@ -107,6 +113,7 @@ impl Counters {
             ("instructions-translated", &self.instructions_translated),
             ("fragments-translated-ahead", &self.fragments_translated_ahead),
             ("instructions-translated-ahead", &self.instructions_translated_ahead),
+            ("fragments-translated-from-history", &self.fragments_translated_from_history),
             ("fragments-invalidated", &self.fragments_invalidated),
             ("code-cache-bytes", &self.code_cache_bytes),
             ("hot-paths-retranslated", &self.hot_paths_retranslated),
@@ -119,7 +126,7 @@ impl Counters {
             ("futex-sleeps", &self.futex_sleeps),
             ("recoveries", &self.recoveries),
             ("mid-fragment-recoveries", &self.mid_fragment_recoveries),
-            ("log-entries-packed", &self.log_entries_packed),
+            ("log-entries-packed", &self.log_entries_packed.0),
         ] {
             statistics.add_count(name, counter.get());
         }

@@ -29,6 +29,25 @@ pub enum ControlTransfer {
     Trap,
 }
 
+impl ControlTransfer {
+    /// An instruction with this transfer. `taken` matters only for a conditional branch.
+    #[inline]
+    pub fn retired(self, address: Address, length: u8, taken: bool) -> RetiredInstruction {
+        let effect = match self {
+            Self::Next | Self::Jump(_) => PacketEffect::None,
+            // A call to the next instruction only reads RIP, and PT hardware leaves it out of return compression.
+            Self::Call(target) if target == address.plus(length.into()) => PacketEffect::None,
+            Self::Call(_) => PacketEffect::Call,
+            Self::Conditional(_) => PacketEffect::Tnt(taken),
+            Self::IndirectJump | Self::Far => PacketEffect::Indirect,
+            Self::IndirectCall => PacketEffect::IndirectCall,
+            Self::Return => PacketEffect::Return,
+            Self::Syscall | Self::Trap => PacketEffect::LeaveUserSpace,
+        };
+        RetiredInstruction::new(address, length, effect)
+    }
+}
+
 /// What a retired instruction does to the packet stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum PacketEffect {
@@ -47,30 +66,83 @@ pub enum PacketEffect {
     LeaveUserSpace,
 }
 
-/// An instruction that has run, or will have when a thread gets past it in a fragment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RetiredInstruction {
-    pub address: Address,
-    pub length: u8,
-    pub effect: PacketEffect,
+impl PacketEffect {
+    /// All of them, in the order of their numbers.
+    const ALL: [Self; 8] = {
+        use PacketEffect::*;
+        [None, Call, Tnt(false), Tnt(true), Indirect, IndirectCall, Return, LeaveUserSpace]
+    };
+
+    #[inline]
+    fn number(self) -> u64 {
+        match self {
+            Self::None => 0,
+            Self::Call => 1,
+            Self::Tnt(taken) => 2 + u64::from(taken),
+            Self::Indirect => 4,
+            Self::IndirectCall => 5,
+            Self::Return => 6,
+            Self::LeaveUserSpace => 7,
+        }
+    }
 }
 
+/// An instruction that has run, or will have when a thread gets past it in a fragment.
+///
+/// The translator keeps millions of these, so each is one word. From the top it holds the address, of which a CPU uses
+/// at most 57 bits, then the length and the effect's number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RetiredInstruction(u64);
+
 impl RetiredInstruction {
+    const LENGTH_SHIFT: u32 = 3;
+    const ADDRESS_SHIFT: u32 = 7;
+
+    #[inline]
+    pub fn new(address: Address, length: u8, effect: PacketEffect) -> Self {
+        Self(address.0 << Self::ADDRESS_SHIFT | u64::from(length) << Self::LENGTH_SHIFT | effect.number())
+    }
+
+    #[inline]
+    pub fn address(self) -> Address {
+        Address((self.0.cast_signed() >> Self::ADDRESS_SHIFT).cast_unsigned())
+    }
+
+    #[inline]
+    pub fn length(self) -> usize {
+        (self.0 >> Self::LENGTH_SHIFT) as usize % (MAX_INSTRUCTION_LENGTH + 1)
+    }
+
+    #[inline]
+    pub fn effect(self) -> PacketEffect {
+        PacketEffect::ALL[self.0 as usize % PacketEffect::ALL.len()]
+    }
+
+    #[inline]
     pub fn end(self) -> Address {
-        self.address.plus(self.length.into())
+        self.address().plus(self.length() as u64)
+    }
+
+    #[inline]
+    pub fn is_conditional(self) -> bool {
+        self.0 & 0b110 == PacketEffect::Tnt(false).number()
+    }
+
+    #[inline]
+    pub fn is_taken(self) -> bool {
+        self.0 & 0b111 == PacketEffect::Tnt(true).number()
     }
 
     /// The same instruction, going the other way if it is a conditional branch.
+    #[inline]
     pub fn other_way(self) -> Self {
-        match self.effect {
-            PacketEffect::Tnt(taken) => Self { effect: PacketEffect::Tnt(!taken), ..self },
-            _ => self,
-        }
+        Self(self.0 ^ u64::from(self.is_conditional()))
     }
 
     /// Whether no packet shows that it ran.
+    #[inline]
     pub fn is_packetless(self) -> bool {
-        matches!(self.effect, PacketEffect::None | PacketEffect::Call)
+        self.0 & 0b111 <= PacketEffect::Call.number()
     }
 }
 
@@ -145,18 +217,7 @@ impl Decoded {
 
     /// `taken` matters only for a conditional branch.
     pub fn retired(&self, taken: bool) -> RetiredInstruction {
-        let effect = match self.transfer {
-            ControlTransfer::Next | ControlTransfer::Jump(_) => PacketEffect::None,
-            // A call to the next instruction only reads RIP, and PT hardware leaves it out of return compression.
-            ControlTransfer::Call(target) if target == self.end() => PacketEffect::None,
-            ControlTransfer::Call(_) => PacketEffect::Call,
-            ControlTransfer::Conditional(_) => PacketEffect::Tnt(taken),
-            ControlTransfer::IndirectJump | ControlTransfer::Far => PacketEffect::Indirect,
-            ControlTransfer::IndirectCall => PacketEffect::IndirectCall,
-            ControlTransfer::Return => PacketEffect::Return,
-            ControlTransfer::Syscall | ControlTransfer::Trap => PacketEffect::LeaveUserSpace,
-        };
-        RetiredInstruction { address: self.address(), length: self.instruction.len() as u8, effect }
+        self.transfer.retired(self.address(), self.instruction.len() as u8, taken)
     }
 
     /// Whether a conditional branch was taken, from the registers after it.
@@ -232,6 +293,21 @@ mod tests {
     use ptrec_trace::Flow;
 
     use super::*;
+
+    #[test]
+    fn a_retired_instruction_keeps_all_its_parts() {
+        for address in [0, 0x7fff_ffff_fff0, 0xff_ffff_ffff_f000, 0xffff_ffff_ff60_0000].map(Address) {
+            for (effect, length) in PacketEffect::ALL.into_iter().zip([1, 15].into_iter().cycle()) {
+                let it = RetiredInstruction::new(address, length, effect);
+                assert_eq!((it.address(), it.length(), it.effect()), (address, length.into(), effect));
+                assert_eq!(it.is_packetless(), matches!(effect, PacketEffect::None | PacketEffect::Call));
+                assert_eq!(it.is_taken(), effect == PacketEffect::Tnt(true));
+                let other =
+                    if let PacketEffect::Tnt(taken) = effect { PacketEffect::Tnt(!taken) } else { effect };
+                assert_eq!(it.other_way(), RetiredInstruction::new(address, length, other));
+            }
+        }
+    }
 
     /// If the two disagreed, the converter would give an instruction's packets to another.
     #[test]

@@ -153,19 +153,19 @@ impl ThreadStream {
 
     /// Adds one instruction, whose bytes are those of `generation` and later generations.
     pub fn retire(&mut self, instruction: RetiredInstruction, generation: Generation) {
-        if !self.passes_filter(instruction.address) {
+        if !self.passes_filter(instruction.address()) {
             if !self.is_outside_filter {
                 self.is_outside_filter = true;
-                self.pause(instruction.address);
+                self.pause(instruction.address());
                 self.event(self.time, EventKind::Filtered);
             }
             return;
         }
         self.is_outside_filter = false;
         self.work_since_psb += 1;
-        self.begin_code(instruction.address, generation);
+        self.begin_code(instruction.address(), generation);
         if instruction.is_packetless() {
-            self.count_packetless(instruction.address, 1);
+            self.count_packetless(instruction.address(), 1);
         } else {
             self.clear_packetless();
         }
@@ -221,12 +221,12 @@ impl ThreadStream {
     #[inline]
     pub fn write_packets_of(&mut self, instruction: RetiredInstruction) {
         if self.pending != Pending::Nothing {
-            self.arrive(instruction.address);
+            self.arrive(instruction.address());
         }
-        if matches!(instruction.effect, PacketEffect::Call | PacketEffect::IndirectCall) {
+        if matches!(instruction.effect(), PacketEffect::Call | PacketEffect::IndirectCall) {
             self.returns.call(instruction.end());
         }
-        match instruction.effect {
+        match instruction.effect() {
             PacketEffect::None | PacketEffect::Call => {}
             PacketEffect::Tnt(taken) => self.packets.burst(1).tnt(taken.into(), 1),
             PacketEffect::Indirect | PacketEffect::IndirectCall => self.pending = Pending::Tip,

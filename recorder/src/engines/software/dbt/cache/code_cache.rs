@@ -7,68 +7,72 @@
 //! and nothing more is done: a thread that is inside runs on to an exit, and its log entry and recovery points stay
 //! valid.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use ptrec_raw::Address;
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
 
-use super::indirect_table::IndirectTable;
-use super::syscall_classes;
-use super::unit::{CacheUnit, Occupant};
+use super::mapper::Mapper;
+use super::page_index::PageIndex;
+use super::placed::{Fragment, PlacedFragments};
+use super::spare_memory::SpareMemory;
+use super::unit::CacheUnit;
 use super::units::{UnitId, Units};
+use super::{indirect_table, syscall_classes};
 use crate::engines::software::dbt::pack::{ExitTable, FragmentId};
-use crate::engines::software::dbt::runtime::{
-    CacheAddress, Progress, RecoveryPoint, Routine, Spilled, SyscallClass, routines,
-};
-use crate::engines::software::dbt::translate::{self, Emitted, FragmentOffset, InstructionList, Placement};
-use crate::engines::software::shared::code::page_of;
+use crate::engines::software::dbt::runtime::{CacheAddress, RecoveryPoint, Routine, SyscallClass};
+use crate::engines::software::dbt::translate::{Entrances, FragmentOffset, InstructionList, Link};
 use crate::engines::software::shared::counters::Counters;
 
 pub struct CodeCache {
-    pub units: Units,
+    fragments: PlacedFragments,
     /// Made when it is first needed, since a process that is only stepped has no use for it.
     exits: Option<Arc<ExitTable>>,
-    /// By [`FragmentId`].
-    fragments: Vec<Fragment>,
-    points: Vec<(FragmentOffset, RecoveryPoint)>,
     targets: FxHashMap<Address, BranchTarget>,
-    indirect_table: IndirectTable,
-    /// The fragments with code on each of the program's pages. Dead ones are dropped when a page is next looked at.
-    by_page: BTreeMap<Address, Vec<FragmentId>>,
+    /// Those of each target form a list.
+    incoming: Vec<Incoming>,
+    by_page: PageIndex,
+    /// The direct exits of the latest fragment.
+    links: Vec<Link>,
     descriptor_syscalls: SyscallClass,
     counters: Arc<Counters>,
 }
 
-struct Fragment {
-    /// The program's address.
-    start: Address,
-    unit: UnitId,
-    address: CacheAddress,
-    entry: FragmentOffset,
-    /// Its part of [`CodeCache::points`].
-    points: Range<u32>,
-    is_live: bool,
-}
-
-impl Fragment {
-    fn at(&self, offset: FragmentOffset) -> CacheAddress {
-        self.address.plus(offset.0.into())
-    }
-}
-
 /// An address that the program goes to.
-#[derive(Default)]
+#[derive(Clone, Copy)]
 struct BranchTarget {
     /// The live fragment that starts there.
     fragment: Option<FragmentId>,
-    /// The direct exits that lead there, each with the displacement of its jump.
-    incoming: SmallVec<[(FragmentId, FragmentOffset); 2]>,
-    /// Whether it belongs in the indirect branch table.
-    is_indirect: bool,
+    /// The newest direct exit that leads there.
+    incoming: IncomingId,
+    /// What its fragments are known to need. With an indirect entrance, it belongs in the indirect branch table.
+    entrances: Entrances,
+}
+
+impl Default for BranchTarget {
+    fn default() -> Self {
+        Self { fragment: None, incoming: IncomingId::NONE, entrances: Entrances::default() }
+    }
+}
+
+/// A direct exit, as its target knows it.
+#[derive(Clone, Copy)]
+struct Incoming {
+    source: FragmentId,
+    /// Its displacement, counted from the source's body.
+    jump: FragmentOffset,
+    is_checked: bool,
+    older: IncomingId,
+}
+
+/// An index into [`CodeCache::incoming`].
+#[derive(Clone, Copy)]
+struct IncomingId(u32);
+
+impl IncomingId {
+    const NONE: Self = Self(u32::MAX);
 }
 
 /// The addresses that a thread needs in order to run any translated code.
@@ -79,18 +83,26 @@ pub struct SharedAddresses {
 }
 
 impl CodeCache {
-    pub fn new(counters: Arc<Counters>) -> Self {
+    pub fn new(spare: SpareMemory, counters: Arc<Counters>) -> Self {
         Self {
-            units: Units::default(),
+            fragments: PlacedFragments::new(Units::new(spare), Arc::clone(&counters)),
             exits: None,
-            fragments: Vec::new(),
-            points: Vec::new(),
             targets: FxHashMap::default(),
-            indirect_table: IndirectTable::default(),
-            by_page: BTreeMap::new(),
+            incoming: Vec::new(),
+            by_page: PageIndex::default(),
+            links: Vec::new(),
             descriptor_syscalls: SyscallClass::Ordinary,
             counters,
         }
+    }
+
+    pub fn units(&mut self) -> &mut Units {
+        &mut self.fragments.units
+    }
+
+    /// Maps a unit, if the code at `address` wants one.
+    pub fn ensure_unit(&mut self, mapper: &mut Mapper, address: Address) -> Result<()> {
+        if self.fragment_at(address).is_some() { Ok(()) } else { self.units().ensure(mapper, address) }
     }
 
     /// Fails until the first unit has been mapped.
@@ -124,72 +136,78 @@ impl CodeCache {
     }
 
     pub fn is_live(&self, id: FragmentId) -> bool {
-        self.fragment(id).is_live
+        self.fragments[id].is_live
     }
 
-    /// Where the translation of `address` is entered, if it has one.
-    pub fn entry(&self, address: Address) -> Option<CacheAddress> {
-        let fragment = self.fragment(self.targets.get(&address)?.fragment?);
-        Some(fragment.at(fragment.entry))
+    /// The live fragment that starts at `address`.
+    #[inline]
+    pub fn fragment_at(&self, address: Address) -> Option<FragmentId> {
+        self.targets.get(&address)?.fragment
     }
 
-    /// Emits a fragment, and makes all ways to its start lead to it. Returns its direct exits' targets.
+    /// Where a thread enters a fragment from a miss. `None` if there is no room for the entrance that it needs.
+    pub fn entrance(&mut self, id: FragmentId, is_checked: bool) -> Option<CacheAddress> {
+        self.fragments.direct_entrance(id, is_checked)
+    }
+
+    /// Emits a fragment, and makes all ways to its start lead to it.
+    ///
+    /// `untranslated` is given the targets of its direct exits that have no fragment, the last first.
     pub fn install(
         &mut self,
-        list: &InstructionList,
+        mut list: InstructionList,
         unit: UnitId,
-    ) -> Result<impl DoubleEndedIterator<Item = Address> + use<>> {
-        let address = self.units[unit].next_address();
-        let indirect_table = self.shared_addresses()?.indirect_table;
-        let placement = Placement { address, routines: self.units[unit].routines(), indirect_table };
-        let emitted = translate::emit(list, placement, self.exits()?);
-        // The exit table has given out an id even if emitting has failed, and this list must stay in step with the ids.
+        mut untranslated: impl FnMut(Address),
+    ) -> Result<()> {
         let start = list.start();
-        self.fragments.push(Fragment {
-            start,
-            unit,
-            address,
-            entry: FragmentOffset(0),
-            points: 0..0,
-            is_live: false,
-        });
-        let Emitted { fragment: id, bytes, entry, points, links } = emitted?;
-
-        self.units[unit].append(Occupant::Fragment(id), &bytes);
-        self.counters.code_cache_bytes.add(bytes.len());
-        let first_point = self.points.len() as u32;
-        self.points.extend(points);
-        let points = first_point..self.points.len() as u32;
-        self.fragments[id.0 as usize] = Fragment { start, unit, address, entry, points, is_live: true };
-        self.link_exits(id, &links);
-        self.note_pages(id, list);
+        let entrances = self.targets.get(&start).map(|target| target.entrances).unwrap_or_default();
+        let exits = self.exits.as_ref().context("it has no code cache")?;
+        let id = self.fragments.add(&mut list, (unit, entrances), exits, &mut self.links)?;
+        for &Link { target: address, jump, is_checked } in self.links.iter().rev() {
+            let target = self.targets.entry(address).or_default();
+            let incoming = Incoming { source: id, jump, is_checked, older: target.incoming };
+            target.incoming = IncomingId(self.incoming.len() as u32);
+            target.entrances.checked |= is_checked;
+            self.incoming.push(incoming);
+            match target.fragment {
+                _ if address == start => {}
+                Some(translated) => link(&mut self.fragments, incoming, Some(translated)),
+                None => untranslated(address),
+            }
+        }
+        self.by_page.add(id, &list);
         // This comes last, because running threads may enter the fragment at once.
         self.retarget(start, Some(id));
-        Ok(links.into_iter().map(|(target, _)| target))
+        Ok(())
     }
 
-    /// Lets indirect branches find the translation of `address`, now and after any retranslation.
-    pub fn add_indirect_target(&mut self, address: Address) {
+    /// Gives the fragments for `address` these entrances, now or from the next one on.
+    ///
+    /// With an indirect one, indirect branches find them.
+    pub fn require_entrances(&mut self, address: Address, entrances: Entrances) {
         let target = self.targets.entry(address).or_default();
-        if !target.is_indirect {
-            target.is_indirect = true;
-            let fragment = target.fragment;
-            self.replace_in_indirect_table(address, None, fragment);
+        let is_newly_indirect = entrances.indirect && !target.entrances.indirect;
+        target.entrances = target.entrances.and(entrances);
+        if let Some(id) = target.fragment.filter(|_| is_newly_indirect) {
+            self.enter_in_indirect_table(address, id);
         }
+    }
+
+    /// The starts of the fragments that have run, in the order in which they first did, with the entrances that they
+    /// have needed. Some come several times.
+    pub fn take_starts_that_ran(&self) -> impl Iterator<Item = (Address, Entrances)> {
+        let ids = self.exits.iter().flat_map(|exits| exits.take_fragments_that_ran());
+        ids.map(|id| (self.fragments[id].start, self.fragments[id].entrances))
     }
 
     /// Invalidates the fragments that hold any byte of this range.
     pub fn invalidate(&mut self, range: Range<Address>) {
         let Some(exits) = self.exits.as_ref().filter(|_| !range.is_empty()) else { return };
+        let mut outdated = self.by_page.near(&range, |id| self.fragments[id].is_live);
         let fragments = exits.fragments();
-        let overlaps = |id: &&FragmentId| {
-            fragments.instructions(**id).iter().any(|it| it.address < range.end && range.start < it.end())
-        };
-        let mut outdated = Vec::new();
-        for (_, ids) in self.by_page.range_mut(page_of(range.start)..range.end) {
-            ids.retain(|id| self.fragments[id.0 as usize].is_live);
-            outdated.extend(ids.iter().filter(overlaps));
-        }
+        outdated.retain(|&id| {
+            fragments.instructions(id).iter().any(|it| it.address() < range.end && range.start < it.end())
+        });
         drop(fragments);
         for id in outdated {
             self.invalidate_fragment(id);
@@ -197,7 +215,7 @@ impl CodeCache {
     }
 
     pub fn invalidate_fragment(&mut self, id: FragmentId) {
-        let Fragment { start, is_live, .. } = *self.fragment(id);
+        let Fragment { start, is_live, .. } = self.fragments[id];
         if is_live {
             self.counters.fragments_invalidated.increment();
             self.retarget(start, None);
@@ -206,59 +224,11 @@ impl CodeCache {
 
     /// The state at an address, and the fragment that it belongs to. `None` unless the address is in translated code.
     pub fn recovery_point_at(&self, address: CacheAddress) -> Option<(RecoveryPoint, Option<FragmentId>)> {
-        let (start, occupant) = self.units.all().iter().find_map(|unit| unit.occupant_at(address))?;
-        let offset = address.0 - start.0;
-        match occupant {
-            Occupant::Routines => Some((routines::recovery_point_at(offset)?, None)),
-            Occupant::Trampoline => {
-                let point = RecoveryPoint {
-                    progress: Progress::AtLastExitTarget,
-                    spilled: Spilled::BETWEEN_FRAGMENTS,
-                };
-                Some((point, None))
-            }
-            Occupant::Fragment(id) => {
-                let Range { start, end } = self.fragment(id).points;
-                let points = &self.points[start as usize..end as usize];
-                let (_, point) = points.iter().rfind(|(at, _)| u64::from(at.0) <= offset)?;
-                Some((*point, Some(id)))
-            }
-        }
+        self.fragments.recovery_point_at(address, &self.exits.as_ref()?.fragments())
     }
 
     fn first_unit(&self) -> Option<&CacheUnit> {
-        self.units.all().first()
-    }
-
-    fn fragment(&self, id: FragmentId) -> &Fragment {
-        &self.fragments[id.0 as usize]
-    }
-
-    /// Links a new fragment's exits to the targets that are translated, and registers them with all targets.
-    fn link_exits(&mut self, id: FragmentId, links: &[(Address, FragmentOffset)]) {
-        let source = &self.fragments[id.0 as usize];
-        for &(address, jump) in links {
-            let target = self.targets.entry(address).or_default();
-            target.incoming.push((id, jump));
-            if let Some(translated) = target.fragment {
-                let translated = &self.fragments[translated.0 as usize];
-                self.units[source.unit].link(source.at(jump), translated.at(translated.entry));
-            }
-        }
-    }
-
-    fn note_pages(&mut self, id: FragmentId, list: &InstructionList) {
-        let ends = list.instructions.iter().flat_map(|it| [it.decoded.address(), it.decoded.last_byte()]);
-        let mut previous = None;
-        for page in ends.map(page_of) {
-            // Most instructions are on the page of the one before, and need no lookup.
-            if previous.replace(page) != Some(page) {
-                let ids = self.by_page.entry(page).or_default();
-                if ids.last() != Some(&id) {
-                    ids.push(id);
-                }
-            }
-        }
+        self.fragments.units.all().first()
     }
 
     /// Makes all ways to `address` lead to this fragment, or else to the supervisor. The one that was there dies.
@@ -266,30 +236,40 @@ impl CodeCache {
         let target = self.targets.entry(address).or_default();
         let old = std::mem::replace(&mut target.fragment, new);
         if let Some(old) = old {
-            self.fragments[old.0 as usize].is_live = false;
+            self.fragments.mark_as_dead(old);
         }
-        let entry = new.map(|id| &self.fragments[id.0 as usize]).map(|fragment| fragment.at(fragment.entry));
-        target.incoming.retain(|(source, jump)| {
-            let source = &self.fragments[source.0 as usize];
-            match entry {
-                Some(entry) if source.is_live => self.units[source.unit].link(source.at(*jump), entry),
-                // A dead fragment's exit is forgotten here, and a thread may still take it. So it must not stay linked.
-                _ => self.units[source.unit].unlink(source.at(*jump)),
+        let mut next = std::mem::replace(&mut target.incoming, IncomingId::NONE);
+        while let Some(incoming) = self.incoming.get_mut(next.0 as usize) {
+            // A dead fragment's exit is forgotten here, and a thread may still take it. So it must not stay linked.
+            let is_live = self.fragments[incoming.source].is_live;
+            link(&mut self.fragments, *incoming, new.filter(|_| is_live));
+            let this = std::mem::replace(&mut next, incoming.older);
+            if is_live {
+                incoming.older = std::mem::replace(&mut target.incoming, this);
             }
-            source.is_live
-        });
-        if target.is_indirect {
-            self.replace_in_indirect_table(address, old, new);
+        }
+        if let Some(new) = new.filter(|_| target.entrances.indirect) {
+            self.enter_in_indirect_table(address, new);
+        }
+        if let Some(entrance) = old.and_then(|old| self.fragments[old].indirect_entrance()) {
+            indirect_table::remove(self.fragments.units.all(), address, entrance);
         }
     }
 
-    fn replace_in_indirect_table(
-        &mut self,
-        target: Address,
-        old: Option<FragmentId>,
-        new: Option<FragmentId>,
-    ) {
-        let [old, new] = [old, new].map(|id| Some(self.fragment(id?).address));
-        self.indirect_table.replace(self.units.all(), target, old, new);
+    /// Without room for an entrance, each indirect branch to the fragment costs a request, which is slow and right.
+    fn enter_in_indirect_table(&mut self, address: Address, id: FragmentId) {
+        if let Some(entrance) = self.fragments.ensure_indirect_entrance(id) {
+            indirect_table::insert(self.fragments.units.all(), address, entrance);
+        }
+    }
+}
+
+/// Points a direct exit at a fragment, or else at the supervisor.
+fn link(fragments: &mut PlacedFragments, exit: Incoming, target: Option<FragmentId>) {
+    let Fragment { body, unit, .. } = fragments[exit.source];
+    let displacement = body.plus(exit.jump.0.into());
+    match target.and_then(|target| fragments.direct_entrance(target, exit.is_checked)) {
+        Some(entrance) => fragments.units[unit].link(displacement, entrance),
+        None => fragments.units[unit].unlink(displacement),
     }
 }

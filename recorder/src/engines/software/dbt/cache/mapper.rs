@@ -2,10 +2,13 @@
 //!
 //! We choose the address ourselves, well away from the program's mappings. The kernel then puts the program's later
 //! mappings where it would have put them without us.
+//!
+//! Each injected syscall takes two ptrace stops, and a short process has few others. So segments that are mapped at one
+//! stop lie side by side, where one `madvise` does for all.
 
 use std::fs;
 use std::io;
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use anyhow::{Context, Result, bail, ensure};
 use ptrec_raw::{Address, Tid};
@@ -43,14 +46,30 @@ pub enum Protection {
 
 pub struct Mapper<'a> {
     thread: Thread,
-    injector: Injector,
-    space: &'a mut RecordedSpace,
+    /// Made when it is first needed.
+    injector: Option<Injector>,
+    /// Whether the process is known to share our IPC namespace.
+    shares_namespace: bool,
+    /// What has been mapped and still lacks its advice.
+    unadvised: Option<Range<Address>>,
+    pub space: &'a mut RecordedSpace,
 }
 
 impl<'a> Mapper<'a> {
-    /// The thread must be stopped.
-    pub fn new(thread: Thread, space: &'a mut RecordedSpace) -> io::Result<Self> {
-        Ok(Self { thread, injector: space.injector(thread)?, space })
+    /// Lets `map` map memory into a stopped thread's process.
+    pub fn run<T>(
+        thread: Thread,
+        space: &'a mut RecordedSpace,
+        map: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let mut mapper = Self { thread, injector: None, shares_namespace: false, unadvised: None, space };
+        let mapped = map(&mut mapper);
+        let advised = mapper.advise();
+        mapped.and_then(|mapped| Ok(advised.map(|()| mapped)?))
+    }
+
+    pub fn tid(&self) -> Tid {
+        self.thread.tid()
     }
 
     pub fn settings(&self) -> &SoftwareSettings {
@@ -62,30 +81,50 @@ impl<'a> Mapper<'a> {
         self.space.locks_new_mappings
     }
 
-    /// Maps the memory at the free address that is nearest to [`DISTANCE`] below `neighbour`, and returns that.
+    /// Maps the memory just below the last, or else at the free address that is nearest to [`DISTANCE`] below
+    /// `neighbour`. Returns that address.
     pub fn map<T: MadeOfAtomics>(
         &mut self,
         memory: &SharedMemory<T>,
         neighbour: Address,
         protection: Protection,
     ) -> Result<Address> {
-        let tid = self.thread.tid();
-        let shares_namespace = shares_ipc_namespace(tid);
-        ensure!(shares_namespace != Some(false), IN_OTHER_NAMESPACE);
-        let length = memory.byte_length() as u64;
+        if !self.shares_namespace {
+            let shares_namespace = shares_ipc_namespace(self.tid());
+            ensure!(shares_namespace != Some(false), IN_OTHER_NAMESPACE);
+            self.shares_namespace = shares_namespace.is_some();
+        }
+        let length = (memory.byte_length() as u64).next_multiple_of(PAGE_SIZE);
         let start = self.attach(memory, neighbour, protection)?;
         // In a namespace that is hidden from us, the id may have been another segment's.
-        if shares_namespace.is_none() && !memory.is_attached_elsewhere()? {
-            self.injector.syscall(libc::SYS_munmap, &[start.0, length])?;
+        if !self.shares_namespace && !memory.is_attached_elsewhere()? {
+            self.syscall(libc::SYS_munmap, &[start.0, length])?;
             bail!(IN_OTHER_NAMESPACE);
         }
-        // A fork's child gets memory of its own.
-        self.injector.syscall(libc::SYS_madvise, &[start.0, length, libc::MADV_DONTFORK as u64])?;
-        if self.locks_new_mappings() {
-            self.injector.syscall(libc::SYS_munlock, &[start.0, length])?;
+        let range = start..start.plus(length);
+        self.space.our_mappings.push(range.clone());
+        if self.unadvised.as_ref().is_some_and(|above| above.start != range.end) {
+            self.advise()?;
         }
-        self.space.our_mappings.push(start..start.plus(length));
+        self.unadvised.get_or_insert(range).start = start;
+        if self.locks_new_mappings() {
+            self.syscall(libc::SYS_munlock, &[start.0, length])?;
+        }
         Ok(start)
+    }
+
+    /// A fork's child gets memory of its own.
+    fn advise(&mut self) -> io::Result<()> {
+        let Some(Range { start, end }) = self.unadvised.take() else { return Ok(()) };
+        self.syscall(libc::SYS_madvise, &[start.0, end.0 - start.0, libc::MADV_DONTFORK as u64]).map(drop)
+    }
+
+    fn syscall(&mut self, number: i64, arguments: &[u64]) -> io::Result<u64> {
+        let injector = match &mut self.injector {
+            Some(injector) => injector,
+            none => none.insert(self.space.injector(self.thread)?),
+        };
+        injector.syscall(number, arguments)
     }
 
     fn attach<T: MadeOfAtomics>(
@@ -99,12 +138,17 @@ impl<'a> Mapper<'a> {
             Protection::Write => 0,
             Protection::Execute => libc::SHM_RDONLY | libc::SHM_EXEC,
         };
+        let length = (memory.byte_length() as u64).next_multiple_of(PAGE_SIZE);
+        // Only code needs to be aligned, and near to anything.
+        let above = self.unadvised.as_ref().filter(|_| matches!(protection, Protection::Write));
+        let mut just_below = above.and_then(|above| above.start.0.checked_sub(length)).map(Address);
         for _ in 0..ATTEMPTS {
-            let regions = self.space.code.mappings().read_all(tid)?;
-            let start = free_address(&regions, neighbour, memory.byte_length() as u64)
-                .context("its address space is full")?;
-            let Err(error) = self.injector.syscall(libc::SYS_shmat, &[memory.id(), start.0, flags as u64])
-            else {
+            let start = match just_below.take().filter(|start| start.0 >= LOWEST) {
+                Some(start) => start,
+                None => free_address(&self.space.code.mappings().read_all(tid)?, neighbour, length)
+                    .context("its address space is full")?,
+            };
+            let Err(error) = self.syscall(libc::SYS_shmat, &[memory.id(), start.0, flags as u64]) else {
                 return Ok(start);
             };
             match error.raw_os_error() {
@@ -113,7 +157,7 @@ impl<'a> Mapper<'a> {
                 Some(libc::EACCES | libc::EPERM) => {
                     memory.grant(procfs::Status::of(tid)?.effective("Uid"))?
                 }
-                // Another thread has just taken the address.
+                // Something is at the address, perhaps only since another thread has just put it there.
                 Some(libc::EINVAL) => {}
                 _ => return Err(error).context(CANNOT_MAP),
             }

@@ -7,18 +7,23 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
+use super::spare_memory::UnitMemory;
 use crate::engines::software::dbt::pack::FragmentId;
 use crate::engines::software::dbt::runtime::{CacheAddress, Routine, routines};
-use crate::engines::software::dbt::translate::CodeWriter;
+use crate::engines::software::dbt::translate::{CodeWriter, Entrances};
 use crate::linux::SharedMemory;
 
 pub const WORD_BYTES: usize = size_of::<u64>();
+/// Pages are made this far ahead of the code, which takes far fewer page faults in both processes.
+const POPULATED_AHEAD: usize = 64 << 10;
 
 /// What lies in a unit.
 #[derive(Clone, Copy)]
 pub enum Occupant {
     Routines,
-    Fragment(FragmentId),
+    Fragment(FragmentId, Entrances),
+    /// An entrance that the fragment was found to need after it had been emitted.
+    Entrance(FragmentId, Entrances),
     /// A far jump, through which an exit reaches a fragment in a distant unit.
     Trampoline,
 }
@@ -29,17 +34,27 @@ pub struct CacheUnit {
     routines: CacheAddress,
     /// A multiple of [`WORD_BYTES`].
     used: usize,
+    /// How many bytes have their pages.
+    populated: usize,
     /// In ascending order.
     occupants: Vec<(CacheAddress, Occupant)>,
 }
 
 impl CacheUnit {
     /// The traced process has the memory at `start`. Its first `reserved` bytes are for tables.
-    pub fn new(memory: SharedMemory<AtomicU64>, start: CacheAddress, reserved: usize) -> Self {
+    pub fn new(
+        UnitMemory { words: memory, populated }: UnitMemory,
+        start: CacheAddress,
+        reserved: usize,
+    ) -> Self {
         let routines = start.plus(reserved as u64);
-        let mut unit = Self { memory, start, routines, used: reserved, occupants: Vec::new() };
+        let mut unit = Self { memory, start, routines, used: reserved, populated, occupants: Vec::new() };
         unit.append(Occupant::Routines, routines::code());
         unit
+    }
+
+    pub fn into_memory(self) -> UnitMemory {
+        UnitMemory { words: self.memory, populated: self.populated }
     }
 
     pub fn start(&self) -> CacheAddress {
@@ -69,13 +84,18 @@ impl CacheUnit {
 
     /// Adds code that fits. No thread can reach it until a later store links it.
     pub fn append(&mut self, occupant: Occupant, bytes: &[u8]) {
+        if self.used + bytes.len() > self.populated {
+            let end = (self.used + bytes.len()).next_multiple_of(POPULATED_AHEAD);
+            self.memory.populate(std::mem::replace(&mut self.populated, end)..end);
+        }
         self.occupants.push((self.next_address(), occupant));
         let words = &self.memory[self.used / WORD_BYTES..][..bytes.len().div_ceil(WORD_BYTES)];
         let (whole, rest) = bytes.as_chunks();
-        let mut last = [0; WORD_BYTES];
-        last[..rest.len()].copy_from_slice(rest);
-        for (word, bytes) in words.iter().zip(whole.iter().chain([&last])) {
+        for (word, bytes) in words.iter().zip(whole) {
             word.store(u64::from_le_bytes(*bytes), Relaxed);
+        }
+        if let Some(last) = words.get(whole.len()) {
+            last.store(rest.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)), Relaxed);
         }
         self.used += words.len() * WORD_BYTES;
     }
@@ -84,6 +104,15 @@ impl CacheUnit {
     pub fn occupant_at(&self, address: CacheAddress) -> Option<(CacheAddress, Occupant)> {
         let after = self.occupants.partition_point(|(start, _)| *start <= address);
         self.occupants[..after].last().copied().filter(|_| address < self.next_address())
+    }
+
+    /// Makes this many words at the unit's start point to `destination`.
+    pub fn fill_with_pointer(&self, words: usize, destination: CacheAddress) {
+        self.memory[..words].iter().for_each(|word| word.store(destination.0, Relaxed));
+    }
+
+    pub fn pointer(&self, pointer: CacheAddress) -> CacheAddress {
+        CacheAddress(self.memory[self.offset_of(pointer) / WORD_BYTES].load(Relaxed))
     }
 
     /// Changes an aligned word that threads may jump through.
@@ -95,9 +124,11 @@ impl CacheUnit {
     pub fn patch<const N: usize>(&self, address: CacheAddress, new: [u8; N]) {
         let offset = self.offset_of(address);
         let word = &self.memory[offset / WORD_BYTES];
-        let mut bytes = word.load(Relaxed).to_le_bytes();
-        bytes[offset % WORD_BYTES..][..N].copy_from_slice(&new);
-        word.store(u64::from_le_bytes(bytes), Release);
+        debug_assert!(offset % WORD_BYTES + N <= WORD_BYTES);
+        let in_place = |bytes: [u8; N]| {
+            bytes.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)) << (8 * (offset % WORD_BYTES))
+        };
+        word.store(word.load(Relaxed) & !in_place([u8::MAX; N]) | in_place(new), Release);
     }
 
     /// Points an exit's jump at `destination`. The jump is named by the address of its displacement.
@@ -106,11 +137,11 @@ impl CacheUnit {
             return;
         }
         let start = self.next_address();
-        let mut trampoline = CodeWriter::new(start);
-        trampoline.far_jump_to(destination);
-        let trampoline = trampoline.into_bytes();
-        if self.room() >= trampoline.len() {
-            self.append(Occupant::Trampoline, &trampoline);
+        let mut trampoline = CodeWriter::default();
+        trampoline.restart(start);
+        trampoline.jump_anywhere(destination);
+        if self.room() >= trampoline.bytes().len() {
+            self.append(Occupant::Trampoline, trampoline.bytes());
             self.redirect(displacement, start);
         } else {
             // The exit then costs a request each time, which is slow and right.

@@ -13,12 +13,12 @@ use ptrec_raw::Address;
 
 use super::sample::{LogSample, Move, VisitCursor};
 use crate::engines::software::dbt::pack::{FragmentId, TemplateBuilder};
-use crate::engines::software::shared::instruction::{PacketEffect, RetiredInstruction};
+use crate::engines::software::shared::instruction::RetiredInstruction;
 
 /// At most this many visits are followed, spread over the sample. More would predict better, and take longer.
 const MAX_CURSORS: usize = 32;
 /// Longer paths mean fewer log entries, and more translating and more room in the CPU's caches.
-const MAX_INSTRUCTIONS: usize = 256;
+const MAX_INSTRUCTIONS: usize = 512;
 /// A path ends where less than one in this many visits is still on it.
 const SMALLEST_SHARE: usize = 8;
 /// It also ends where fewer visits than this are, since one visit shows no habit.
@@ -46,8 +46,7 @@ pub fn grow(
     mut absorb: impl FnMut(FragmentId, usize),
 ) -> Option<HotPath> {
     let stride = visits.len().div_ceil(MAX_CURSORS);
-    let cursors: Vec<_> =
-        visits.iter().step_by(stride).filter_map(|&entry| sample.cursor(entry.into())).collect();
+    let cursors: Vec<_> = visits.iter().step_by(stride).filter_map(|&entry| sample.cursor(entry)).collect();
     let covered_now: usize = cursors.iter().map(VisitCursor::length_in_fragment).sum();
     let min_cursors = (cursors.len() / SMALLEST_SHARE).max(MIN_CURSORS);
 
@@ -115,7 +114,7 @@ impl<'a, F: Fn(Address) -> bool> Growth<'a, F> {
         self.moves.clear();
         self.moves.extend(self.on_path.iter_mut().map(|cursor| self.sample.advance(cursor, stretch)));
         // If the code has changed during the sample, the visits may not even agree on where the branch is.
-        let Some(favourite) = commonest(&self.moves).filter(|it| Some(it.instruction.address) == branch)
+        let Some(favourite) = commonest(&self.moves).filter(|it| Some(it.instruction.address()) == branch)
         else {
             return false;
         };
@@ -125,7 +124,7 @@ impl<'a, F: Fn(Address) -> bool> Growth<'a, F> {
 
         // A conditional branch must go one way or the other. An indirect one is followed only if most visits agree,
         // since each of the others then pays for a comparison before its lookup.
-        let is_conditional = matches!(favourite.instruction.effect, PacketEffect::Tnt(_));
+        let is_conditional = favourite.instruction.is_conditional();
         let has_majority = 2 * self.on_path.len() > self.moves.len();
         if is_conditional || has_majority {
             self.push(favourite);
@@ -144,7 +143,7 @@ impl<'a, F: Fn(Address) -> bool> Growth<'a, F> {
                 return StretchEnd::PathIsFull;
             }
             if !next.instruction.is_packetless() {
-                return StretchEnd::Branch(next.instruction.address);
+                return StretchEnd::Branch(next.instruction.address());
             }
             self.covered += self.on_path.len();
             self.push(next);

@@ -22,13 +22,15 @@ const MAX_ATTEMPTS: u8 = 5;
 /// A fragment with fewer visits in a sample is ignored, since they could not show a favourite way.
 const MIN_VISITS_IN_SAMPLE: usize = 3;
 /// This bounds the time for which the supervisor serves no request.
-const MAX_PATHS_PER_SAMPLE: usize = 24;
+const MAX_PATHS_PER_SAMPLE: usize = 64;
 
 /// After a sample with more paths than this, the interval between samples is divided by [`INTERVAL_DIVISOR`]. After any
 /// other it is about doubled.
 const FEW_PATHS: usize = 2;
 const INTERVAL_DIVISOR: u32 = 4;
-/// In chunks. This bounds how long a new phase of the program goes unnoticed.
+/// In chunks. Sampling a chunk takes as long as packing it, and a large program always has more paths to find.
+const MIN_INTERVAL: u32 = 3;
+/// This bounds how long a new phase of the program goes unnoticed.
 const MAX_INTERVAL: u32 = 64;
 
 /// What is known of an address space's hot code.
@@ -69,11 +71,11 @@ impl HotPathSelector {
         ids: &[ExitId],
         is_live: impl Fn(FragmentId) -> bool,
     ) -> Vec<HotPath> {
-        let sample = LogSample { ids, exits: &log.exits, fragments: &log.exits.fragments() };
+        let sample = LogSample { ids, fragments: &log.exits.fragments() };
         let chunks = std::mem::take(&mut self.chunks_since_sample);
         let paths = self.select_in(sample, chunks, is_live);
         self.interval = if paths.len() > FEW_PATHS {
-            self.interval / INTERVAL_DIVISOR
+            (self.interval / INTERVAL_DIVISOR).max(MIN_INTERVAL)
         } else {
             MAX_INTERVAL.min(2 * self.interval + 1)
         };
@@ -121,8 +123,7 @@ impl HotPathSelector {
         // Syscalls are counted under one more id.
         let no_fragment = FragmentId(sample.fragments.count() as u32);
         self.heat.resize(sample.fragments.count() + 1, Heat::default());
-        let fragment_of =
-            |&id| sample.exits.fragment_of(id).filter(|it| it.0 < no_fragment.0).unwrap_or(no_fragment);
+        let fragment_of = |&id| sample.fragments.exit(id).map_or(no_fragment, |exit| exit.fragment);
         let visited: Vec<_> = sample.ids.iter().map(fragment_of).collect();
 
         // Whether a fragment is new to the list is hard to predict. So each is stored, and only some are kept.

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use super::growth::HotPath;
 use super::sample::LogSample;
 use super::selector::{HOT_VISITS, HotPathSelector, RETRY_FACTOR};
-use crate::engines::software::dbt::pack::{ExitKind, ExitTable};
+use crate::engines::software::dbt::pack::{Exit, ExitKind, ExitTable, FragmentId, NewFragment};
 use crate::engines::software::dbt::runtime::{ExitId, syscall_record};
 use crate::engines::software::shared::instruction::{PacketEffect, RetiredInstruction};
 
@@ -52,15 +52,25 @@ impl Profile {
                 Indirect => (PacketEffect::Indirect, None),
             };
             let instructions = [
-                RetiredInstruction { address: start, length: 2, effect: PacketEffect::None },
-                RetiredInstruction { address: start.plus(2), length: 2, effect },
+                RetiredInstruction::new(start, 2, PacketEffect::None),
+                RetiredInstruction::new(start.plus(2), 2, effect),
             ];
-            let mut writer = exits.add_fragment(instructions.into_iter(), end, Generation(0));
-            by_branch.insert(block, writer.add(1, ExitKind::Branch, target).unwrap());
+            let (id, first_exit) = (FragmentId(by_branch.len() as u32), exits.fragments().next_exit());
+            by_branch.insert(block, first_exit);
             if let Conditional(_) = branch {
-                by_fall_through
-                    .insert((block, block_at(end)), writer.add(2, ExitKind::FallThrough, Some(end)).unwrap());
+                by_fall_through.insert((block, block_at(end)), first_exit.plus(1));
             }
+            let new = NewFragment {
+                instructions: instructions.into_iter(),
+                end,
+                generation: Generation(0),
+                exits: &[
+                    Exit::new(id, 1, ExitKind::Branch, target),
+                    Exit::new(id, 2, ExitKind::FallThrough, Some(end)),
+                ],
+                addresses: None,
+            };
+            exits.add(new).unwrap();
         }
         let entry = |(block, next)| match block {
             '!' => ExitId(syscall_record::MARK),
@@ -72,14 +82,14 @@ impl Profile {
 
     /// Takes the log as a sample that stands for this many chunks.
     fn select(&self, selector: &mut HotPathSelector, chunks: u32) -> Vec<String> {
-        let sample = LogSample { ids: &self.log, exits: &self.exits, fragments: &self.exits.fragments() };
+        let sample = LogSample { ids: &self.log, fragments: &self.exits.fragments() };
         selector.select_in(sample, chunks, |_| true).iter().map(describe).collect()
     }
 }
 
 /// The blocks of a path, and then where it goes on, with `?` for anywhere.
 fn describe(path: &HotPath) -> String {
-    let blocks: String = path.instructions.iter().step_by(2).map(|first| block_at(first.address)).collect();
+    let blocks: String = path.instructions.iter().step_by(2).map(|first| block_at(first.address())).collect();
     format!("{blocks} {}", path.next.map_or('?', block_at))
 }
 
@@ -102,25 +112,25 @@ fn paths_follow_what_most_visits_do() {
             about: "a loop is unrolled until its template has no room for another TNT bit",
             program: &[Conditional('A')],
             run: "A".repeat(1000),
-            paths: vec!["A".repeat(47) + " A"],
+            paths: vec!["A".repeat(46) + " A"],
         },
         Case {
             about: "a loop without packets is unrolled to the longest fragment",
             program: &[Jump('A')],
             run: "A".repeat(1000),
-            paths: vec!["A".repeat(128) + " A"],
+            paths: vec!["A".repeat(256) + " A"],
         },
         Case {
             about: "a fragment inside another's path gets none of its own",
             program: &[Conditional('C'), Jump('C'), Jump('A')],
             run: "AC".repeat(1000),
-            paths: vec!["AC".repeat(47) + " A"],
+            paths: vec!["AC".repeat(46) + " A"],
         },
         Case {
             about: "a branch is predicted from the path before it",
             program: &[Conditional('C'), Jump('C'), Jump('A')],
             run: "ABCACAC".repeat(331),
-            paths: vec![format!("{}ACAC A", "ACACABC".repeat(15))],
+            paths: vec![format!("{}AC A", "ACACABC".repeat(15))],
         },
         Case {
             about: "an indirect branch with a favourite target is followed, until the template has no room for a TIP",
@@ -163,6 +173,6 @@ fn visits_add_up_and_a_second_path_needs_many_more() {
 #[test]
 fn a_fragment_that_has_been_replaced_gets_no_path() {
     let Profile { exits, log } = Profile::new(&[Conditional('A')], &"A".repeat(1000));
-    let sample = LogSample { ids: &log, exits: &exits, fragments: &exits.fragments() };
+    let sample = LogSample { ids: &log, fragments: &exits.fragments() };
     assert!(HotPathSelector::default().select_in(sample, 1, |_| false).is_empty());
 }

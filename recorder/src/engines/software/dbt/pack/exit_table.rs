@@ -1,138 +1,119 @@
 //! What the exit ids of one address space stand for. The translator adds to this, and packers read it.
 //!
-//! All templates lie in one table of words, and an [`ExitId`] is the index of its template's first word. The table
-//! never moves and only grows, so the packer's inner loop reads it without a lock. The word before each template holds
-//! the fragment's id, and in its low half the index of the [`Exit`] in [`Fragments`], which is behind a lock and serves
-//! everything else.
+//! Most exits are never taken. So an exit gets its template only when a packer first meets it, and the templates lie in
+//! that order, in one table of words. The few that a large program keeps using are then close together, and stay in the
+//! CPU's caches. That table and its index never move and only grow, so the packer's inner loop reads them without a
+//! lock. All else is in [`Fragments`], which is behind one.
 
 use std::io;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use anyhow::{Context, Result, ensure};
-use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
-use ptrec_raw::{Address, Generation};
+use anyhow::{Result, ensure};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
-use super::addresses::FragmentAddresses;
-use super::fragments::{Exit, ExitKind, FragmentId, Fragments};
-use super::template::{self, TemplateBuilder, TemplateHeader};
-use crate::engines::software::dbt::runtime::{ExitId, syscall_record, valued_entry};
+use super::fragments::{FragmentId, Fragments, NewFragment};
+use super::template::{self, TemplateBuilder};
+use crate::engines::software::dbt::runtime::{ExitId, valued_entry};
 use crate::engines::software::shared::instruction::RetiredInstruction;
-use crate::linux::SharedMemory;
+use crate::linux::SparseArray;
 use crate::linux::limits::Resource;
 
-/// Enough for some six million exits. Only what is used takes memory.
+/// For the index and the templates together. Only what is used takes memory.
 const TABLE_BYTES: usize = 256 << 20;
-const _: () = assert!(TABLE_BYTES / size_of::<u64>() <= 1 << valued_entry::ID_BITS);
+/// The index gets one in this many of those bytes, which is enough for sixteen million exits.
+const SHARE_OF_INDEX: usize = 4;
+const _: () = assert!(TABLE_BYTES / SHARE_OF_INDEX / size_of::<u32>() <= 1 << valued_entry::ID_BITS);
 /// Under `ulimit -v`, each process's table takes at most one in this many bytes of our own address space.
 const SHARE_OF_LIMIT: usize = 32;
-/// The first words are kept free, since low numbers mean other things in a log.
-const RESERVED_WORDS: usize = 4;
+
+/// The index of a template's first word.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct TemplateStart(pub u32);
+
+impl TemplateStart {
+    /// No template begins at the first word.
+    pub const NONE: Self = Self(0);
+}
 
 pub struct ExitTable {
-    /// No other process maps this. It is shared memory for its pages that cost nothing until they are used.
-    words: SharedMemory<AtomicU64>,
-    used_words: AtomicUsize,
+    /// Each exit's [`TemplateStart`], by its id.
+    starts: SparseArray<AtomicU32>,
+    words: SparseArray<AtomicU64>,
+    built: Mutex<Built>,
     fragments: RwLock<Fragments>,
+}
+
+struct Built {
+    used_words: usize,
+    /// The fragment of each template, in their order.
+    fragments: Vec<FragmentId>,
 }
 
 impl ExitTable {
     pub fn new() -> io::Result<Self> {
         let share =
             Resource::AddressSpace.our_limit().map_or(usize::MAX, |limit| limit as usize / SHARE_OF_LIMIT);
-        let words = SharedMemory::<AtomicU64>::new(TABLE_BYTES.min(share) / size_of::<u64>())?;
-        // The packer's loop takes a syscall's mark for an id like any other. This stops it there at no extra cost.
-        words[syscall_record::MARK as usize + template::HEADER].store(TemplateHeader::STOP.0, Relaxed);
-        Ok(Self { words, used_words: AtomicUsize::new(RESERVED_WORDS), fragments: RwLock::default() })
-    }
-
-    /// The templates, for the packer.
-    pub fn words(&self) -> &[AtomicU64] {
-        &self.words
+        let bytes = TABLE_BYTES.min(share);
+        Ok(Self {
+            starts: SparseArray::with_bytes(bytes / SHARE_OF_INDEX)?,
+            words: SparseArray::with_bytes(bytes - bytes / SHARE_OF_INDEX)?,
+            built: Mutex::new(Built { used_words: 1, fragments: Vec::new() }),
+            fragments: RwLock::default(),
+        })
     }
 
     pub fn fragments(&self) -> RwLockReadGuard<'_, Fragments> {
         self.fragments.read()
     }
 
-    /// The exit that a log entry names. `None` for a syscall's mark.
-    pub fn exit<'a>(&self, fragments: &'a Fragments, id: ExitId) -> Option<&'a Exit> {
-        fragments.exits.get(self.word_before(id)? as u32 as usize)
-    }
-
-    /// The fragment that an entry has left. This needs no lock, and reads only what the packer is about to.
-    #[inline]
-    pub fn fragment_of(&self, id: ExitId) -> Option<FragmentId> {
-        Some(FragmentId((self.word_before(id)? >> 32) as u32))
-    }
-
-    #[inline]
-    fn word_before(&self, id: ExitId) -> Option<u64> {
-        let index = (id.0 as usize).checked_sub(1).filter(|&index| index >= RESERVED_WORDS)?;
-        Some(self.words.get(index)?.load(Relaxed))
-    }
-
-    /// Adds a fragment, and returns what adds its exits. `end` is the address after the last instruction.
-    pub fn add_fragment(
-        &self,
-        instructions: impl Iterator<Item = RetiredInstruction>,
-        end: Address,
-        generation: Generation,
-    ) -> ExitWriter<'_> {
+    /// Gives a fragment and its exits the next ids.
+    pub fn add(&self, new: NewFragment<impl Iterator<Item = RetiredInstruction>>) -> Result<()> {
         let mut fragments = self.fragments.write();
-        let fragment = fragments.add(instructions, end, generation);
-        ExitWriter { table: self, fragments, fragment, template: TemplateBuilder::default(), in_template: 0 }
-    }
-}
-
-/// Adds the exits of one fragment, in the order of their instructions.
-pub struct ExitWriter<'a> {
-    table: &'a ExitTable,
-    fragments: RwLockWriteGuard<'a, Fragments>,
-    fragment: FragmentId,
-    /// Each exit's template goes on from the one before.
-    template: TemplateBuilder,
-    /// How many instructions it has been given.
-    in_template: usize,
-}
-
-impl ExitWriter<'_> {
-    pub fn fragment(&self) -> FragmentId {
-        self.fragment
+        ensure!(
+            fragments.next_exit().0 as usize + new.exits.len() <= self.starts.len(),
+            "it has run more distinct code than the soft engine can hold"
+        );
+        fragments.add(new);
+        Ok(())
     }
 
-    /// Under `--memory`, this is called once for every fragment.
-    pub fn set_addresses(&mut self, addresses: FragmentAddresses) {
-        self.fragments.addresses.push(addresses);
+    /// The fragments that have run, in the order in which they first did. Some come several times.
+    pub fn take_fragments_that_ran(&self) -> Vec<FragmentId> {
+        std::mem::take(&mut self.built.lock().fragments)
     }
 
-    pub fn add(
-        &mut self,
-        instructions_before: usize,
-        kind: ExitKind,
-        target: Option<Address>,
-    ) -> Result<ExitId> {
-        let exit =
-            Exit { fragment: self.fragment, instructions_before: instructions_before as u16, kind, target };
-        let instructions = self.fragments.instructions(self.fragment);
-        let branch = self.fragments.branch(&exit);
-        let length = exit.instruction_count();
-        let fits =
-            instructions[self.in_template..length].iter().all(|&instruction| self.template.add(instruction));
-        ensure!(fits, "a fragment has more branches than its packet template can hold");
-        self.in_template = length;
+    /// The templates, for the packer.
+    pub(super) fn words(&self) -> &[AtomicU64] {
+        &self.words
+    }
 
-        let first = self.table.used_words.load(Relaxed);
-        let room = (self.table.words.get(first..=first + template::MAX_WORDS))
-            .context("it has run more distinct code than the soft engine can hold")?;
-        let mut used = 0;
-        let mut put = |word| {
-            room[used].store(word, Relaxed);
-            used += 1;
-        };
-        put(u64::from(self.fragment.0) << 32 | self.fragments.exits.len() as u64);
-        self.template.write(instructions[0].address, self.fragments.generation(self.fragment), branch, put);
-        self.table.used_words.store(first + used, Relaxed);
-        self.fragments.exits.push(exit);
-        Ok(ExitId(first as u32 + 1))
+    /// Where each exit's template is, or [`TemplateStart::NONE`] until [`Self::build_template`] has made it.
+    pub(super) fn starts(&self) -> &[AtomicU32] {
+        &self.starts
+    }
+
+    /// `None` for what is no exit, and when the table is full. Such an exit is packed the slow way.
+    #[cold]
+    pub(super) fn build_template(&self, id: ExitId) -> Option<TemplateStart> {
+        let fragments = self.fragments();
+        let exit = fragments.exit(id)?;
+        let mut template = TemplateBuilder::default();
+        fragments.instructions_through(exit).all(|instruction| template.add(instruction)).then_some(())?;
+
+        let mut built = self.built.lock();
+        let start = &self.starts[id.0 as usize];
+        // Another packer may have been quicker.
+        if start.load(Acquire) == TemplateStart::NONE.0 {
+            let first = built.used_words;
+            let mut room = self.words.get(first..first + template::MAX_WORDS)?.iter();
+            template.write(fragments.start(exit.fragment), fragments.generation(exit.fragment), |word| {
+                room.next().expect("no template is longer").store(word, Relaxed);
+            });
+            built.used_words += template::MAX_WORDS - room.len();
+            built.fragments.push(exit.fragment);
+            start.store(first as u32, Release);
+        }
+        Some(TemplateStart(start.load(Acquire)))
     }
 }

@@ -8,20 +8,20 @@
 //! instructions one by one, and is for returns that cannot be compressed, for `--only`, and for a `rep` that goes on
 //! after a signal.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::Mutex;
-use ptrec_raw::{Address, EventKind, GapCause, Ticks};
+use ptrec_raw::{EventKind, GapCause, Ticks};
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
-use super::exit_table::ExitTable;
-use super::expand::{BATCH, expand_templates};
+use super::exit_table::{ExitTable, TemplateStart};
+use super::expand::{BATCH, Templates, expand_templates};
 use super::fragments::Exit;
 use super::retire::Visit;
 use super::syscall_record::SyscallRecord;
-use super::template::{self, TemplateHeader};
 use super::valued_entries::{self, ValuedBatch, Values};
 use crate::engines::software::dbt::runtime::{
     CHUNK_BYTES, CHUNKS, ENTRY_BYTES, ExitId, LogPosition, ThreadMemory, syscall_record, valued_entry,
@@ -89,7 +89,7 @@ impl ThreadLog {
     }
 
     pub fn exit(&self, id: ExitId) -> Option<Exit> {
-        self.exits.exit(&self.exits.fragments(), id).copied()
+        self.exits.fragments().exit(id).copied()
     }
 
     /// The exit that was logged just before `position`.
@@ -149,7 +149,7 @@ impl ThreadLog {
     /// Packs all that a stopped thread has logged before `position`. Its memory must be reset before it runs again.
     pub fn drain(&self, stream: &mut ThreadStream, position: LogPosition) {
         self.pack_full_chunks(stream);
-        let _timing = self.counters.packing.start();
+        let started = self.counters.packing.now();
         // If the thread has just handed a chunk over, `position` is still in that one, and all has been packed.
         let current = self.next_chunk.swap(0, Relaxed);
         let mut entries = self.memory.entries_until(current, position).unwrap_or_default();
@@ -157,6 +157,7 @@ impl ThreadLog {
         while !entries.is_empty() {
             entries = &entries[self.pack_batch(stream, entries)..];
         }
+        self.counters.packing.add_since(started);
     }
 
     fn full_chunk(&self) -> Option<FullChunk> {
@@ -168,16 +169,18 @@ impl ThreadLog {
     /// Returns false if there is no full chunk.
     fn pack_chunk(&self, stream: &mut ThreadStream, has_time: impl Fn() -> bool) -> bool {
         let Some(chunk) = self.full_chunk() else { return false };
-        let _timing = self.counters.packing.start();
+        let started = self.counters.packing.now();
         let entries = self.memory.entries_until(chunk.index, chunk.end).unwrap_or_default();
         let mut packed = self.packed.swap(0, Relaxed);
         while packed < entries.len() {
             packed += self.pack_batch(stream, &entries[packed..]);
             if packed < entries.len() && !has_time() {
                 self.packed.store(packed, Relaxed);
+                self.counters.packing.add_since(started);
                 return true;
             }
         }
+        self.counters.packing.add_since(started);
         // Packers share the counter's cache line, so it is touched once for each chunk.
         self.counters.log_entries_packed.add(entries.len());
         // A PSB+ carries the chunk's time into the stream.
@@ -199,7 +202,7 @@ impl ThreadLog {
         } else if stream.is_filtered() {
             self.pack_filtered_exits(stream, batch)
         } else {
-            self.pack_exits(stream, batch)
+            self.pack_exits(stream, batch, |_, _| Some(()))
         };
         let Some(packed) = packed else {
             let cause = GapCause::Unsupported("the program has overwritten the recorder's log".to_owned());
@@ -217,28 +220,40 @@ impl ThreadLog {
         Some(SyscallRecord::ENTRIES)
     }
 
-    fn pack_exits(&self, stream: &mut ThreadStream, entries: &[AtomicU32]) -> Option<usize> {
-        let words = self.exits.words();
-        let first = id_of(&entries[0]);
-        let word = |index: usize| Some(words.get(first.0 as usize + index)?.load(Relaxed));
-        stream.begin_code(
-            Address(word(template::START)?),
-            TemplateHeader(word(template::HEADER)?).generation(),
-        );
-        let generation = stream.generation();
-        let mut count = stream.write_packets_with(|packets, returns| {
-            expand_templates(words, entries, generation, packets, returns)
-        });
-        if count == 0 {
-            // The first exit's returns cannot all be compressed.
-            let fragments = self.exits.fragments();
-            for instruction in fragments.instructions_through(self.exits.exit(&fragments, first)?) {
-                stream.write_packets_of(instruction);
+    /// A PSB+ may come before any exit. So `after_packets` is told of each run of entries before that can happen.
+    fn pack_exits(
+        &self,
+        stream: &mut ThreadStream,
+        entries: &[AtomicU32],
+        mut after_packets: impl FnMut(&mut ThreadStream, Range<usize>) -> Option<()>,
+    ) -> Option<usize> {
+        let mut room = [TemplateStart::NONE; BATCH];
+        let mut templates = Templates::find(&self.exits, entries, &mut room);
+        let total = templates.starts.len().max(1);
+        let mut packed = 0;
+        while packed < total {
+            let mut count = 0;
+            if let Some((start, generation)) = templates.first_code() {
+                stream.begin_code(start, generation);
+                let generation = stream.generation();
+                count = stream.write_packets_with(|packets, returns| {
+                    expand_templates(&templates, generation, packets, returns)
+                });
             }
-            count = 1;
+            if count == 0 {
+                // The exit has no template, or its returns cannot all be compressed.
+                let fragments = self.exits.fragments();
+                let exit = fragments.exit(id_of(&entries[packed]))?;
+                stream.begin_code(fragments.start(exit.fragment), fragments.generation(exit.fragment));
+                fragments.instructions_through(exit).for_each(|it| stream.write_packets_of(it));
+                count = 1;
+            }
+            self.count_packetless(stream, &entries[packed..packed + count])?;
+            after_packets(stream, packed..packed + count)?;
+            templates.starts = templates.starts.get(count..).unwrap_or_default();
+            packed += count;
         }
-        self.count_packetless(stream, &entries[..count])?;
-        Some(count)
+        Some(total)
     }
 
     /// Under `--memory`, the ids are packed as ever, and their values go into the stream's piece of addresses.
@@ -248,8 +263,9 @@ impl ThreadLog {
         let interrupted = stream.interruptions().addresses();
         // A thread comes back to a half-done instruction by an indirect branch, and so at the start of a fragment.
         let may_resume = |id: &AtomicU32| {
-            let start = self.exits.words().get(id_of(id).0 as usize + template::START);
-            start.is_some_and(|start| interrupted.binary_search(&Address(start.load(Relaxed))).is_ok())
+            let fragments = self.exits.fragments();
+            let start = fragments.exit(id_of(id)).map(|exit| fragments.start(exit.fragment));
+            start.is_some_and(|start| interrupted.binary_search(&start).is_ok())
         };
         let mut packed = 0;
         while packed < ids.len() {
@@ -259,9 +275,9 @@ impl ThreadLog {
                 _ => ids[packed..].iter().position(may_resume).map_or(ids.len(), |count| packed + count),
             };
             while packed < next_slow {
-                let count = self.pack_exits(stream, &ids[packed..next_slow])?;
-                batch.add_values(packed..packed + count, &self.exits, stream.addresses()?)?;
-                packed += count;
+                packed += self.pack_exits(stream, &ids[packed..next_slow], |stream, run| {
+                    batch.add_values(packed + run.start..packed + run.end, &self.exits, stream.addresses()?)
+                })?;
             }
             if let Some(id) = ids.get(packed) {
                 self.pack_slowly(stream, id_of(id), batch.values(packed), &mut self.filtered_out.lock())?;
@@ -294,7 +310,7 @@ impl ThreadLog {
             return Some(());
         }
         let fragments = self.exits.fragments();
-        let exit = self.exits.exit(&fragments, id)?;
+        let exit = fragments.exit(id)?;
         let values: SmallVec<[u64; 16]> = values.iter().collect();
         let expected =
             fragments.addresses(exit.fragment).map(|it| it.prefix(exit.instruction_count()).values);
@@ -304,7 +320,7 @@ impl ThreadLog {
         Visit { fragments: &fragments, fragment: exit.fragment, values: &values }
             .retire_through(stream, exit);
         if stream.is_outside_filter()
-            && !fragments.instructions_through(exit).any(|it| stream.passes_filter(it.address))
+            && !fragments.instructions_through(exit).any(|it| stream.passes_filter(it.address()))
         {
             filtered_out.insert(id);
         }
@@ -314,20 +330,23 @@ impl ThreadLog {
     /// Tells the stream what has run since the last packet. Looking back after a batch keeps this out of the inner
     /// loop.
     fn count_packetless(&self, stream: &mut ThreadStream, entries: &[AtomicU32]) -> Option<()> {
-        let has_packets = |entry: &AtomicU32| {
-            let header = self.exits.words().get(id_of(entry).0 as usize + template::HEADER);
-            header.is_none_or(|word| !TemplateHeader(word.load(Relaxed)).is_packetless())
-        };
-        let last_with_packets = entries.iter().rposition(has_packets);
-        if last_with_packets.is_some() {
-            stream.clear_packetless();
-        }
         let fragments = self.exits.fragments();
-        // A cycle of direct jumps repeats one id, so equal entries are counted together.
-        for run in entries[last_with_packets.unwrap_or(0)..].chunk_by(|a, b| id_of(a) == id_of(b)) {
-            let instructions = fragments.instructions_through(self.exits.exit(&fragments, id_of(&run[0]))?);
+        // A cycle of direct jumps repeats one id, so equal entries are looked at together.
+        let is_repeat = |a: &AtomicU32, b: &AtomicU32| id_of(a) == id_of(b);
+        let mut first = entries.len();
+        for run in entries.chunk_by(is_repeat).rev() {
+            let mut instructions = fragments.instructions_through(fragments.exit(id_of(&run[0]))?);
+            if instructions.rfind(|instruction| !instruction.is_packetless()).is_some() {
+                stream.clear_packetless();
+                first -= 1;
+                break;
+            }
+            first -= run.len();
+        }
+        for run in entries[first..].chunk_by(is_repeat) {
+            let instructions = fragments.instructions_through(fragments.exit(id_of(&run[0]))?);
             for instruction in instructions.rev().take_while(|instruction| instruction.is_packetless()) {
-                stream.count_packetless(instruction.address, run.len() as u64);
+                stream.count_packetless(instruction.address(), run.len() as u64);
             }
         }
         Some(())

@@ -12,10 +12,12 @@ mod template;
 mod valued_entries;
 
 pub use addresses::FragmentAddresses;
-pub use exit_table::{ExitTable, ExitWriter};
+pub use exit_table::ExitTable;
 #[cfg(test)]
-pub use expand::expand_templates;
-pub use fragments::{Exit, ExitKind, FragmentId, Fragments};
+pub use exit_table::TemplateStart;
+#[cfg(test)]
+pub use expand::{BATCH, Templates, expand_templates};
+pub use fragments::{Exit, ExitKind, FragmentId, Fragments, NewFragment};
 pub use log::ThreadLog;
 pub use retire::Visit;
 pub use scheduler::PackScheduler;

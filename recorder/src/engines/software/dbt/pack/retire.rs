@@ -31,7 +31,7 @@ impl Visit<'_> {
     pub fn interrupt(&self, stream: &mut ThreadStream, index: usize, remainder: Remainder) {
         if let Some(addresses) = self.fragments.addresses(self.fragment) {
             let words = self.words(stream, addresses, index + 1);
-            let address: Address = self.fragments.instructions(self.fragment)[index].address;
+            let address: Address = self.fragments.instructions(self.fragment)[index].address();
             stream.interrupt(address, Words::from_slice(&words[addresses.words_of(index)]), remainder);
         }
     }
@@ -50,7 +50,7 @@ impl Visit<'_> {
         for (index, instruction) in instructions.enumerate() {
             let words = &mut words[addresses.words_of(index)];
             if addresses.resumable(index).is_some() {
-                stream.interruptions().complete(instruction.address, words);
+                stream.interruptions().complete(instruction.address(), words);
             }
             stream.retire_with_words(instruction, generation, words);
         }

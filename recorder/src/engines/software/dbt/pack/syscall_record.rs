@@ -42,11 +42,9 @@ impl<'a> SyscallRecord<'a> {
 
     pub fn pack_without_result(&self, stream: &mut ThreadStream) {
         let call = self.call();
-        let instruction = RetiredInstruction {
-            address: Address(call.next.0.wrapping_sub(SYSCALL_LENGTH)),
-            length: SYSCALL_LENGTH as u8,
-            effect: PacketEffect::LeaveUserSpace,
-        };
+        let address = Address(call.next.0.wrapping_sub(SYSCALL_LENGTH));
+        let instruction =
+            RetiredInstruction::new(address, SYSCALL_LENGTH as u8, PacketEffect::LeaveUserSpace);
         // The exit before the record is of the same fragment, and has brought the generation up to date.
         stream.retire(instruction, stream.generation());
         stream.event(Ticks(self.field(offsets::BEGAN)), call.event());

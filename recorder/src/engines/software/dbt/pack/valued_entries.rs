@@ -121,7 +121,7 @@ impl<'a> ValuedBatch<'a> {
 #[cold]
 fn define(id: ExitId, exits: &ExitTable, piece: &mut PieceWriter) -> Option<DefinedPrefix> {
     let fragments = exits.fragments();
-    let exit = exits.exit(&fragments, id)?;
+    let exit = fragments.exit(id)?;
     let addresses = fragments.addresses(exit.fragment)?;
     let prefix = addresses.prefix(exit.instruction_count());
     Some(piece.define(PrefixKey(id.0), prefix, RecipeKey(exit.fragment.0), addresses.recipe()))

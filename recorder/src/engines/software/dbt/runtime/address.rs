@@ -1,7 +1,7 @@
 //! Addresses of our own memory in a traced process. A plain `Address` is one of the program's.
 
 /// An address in the code cache.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CacheAddress(pub u64);
 
 impl CacheAddress {

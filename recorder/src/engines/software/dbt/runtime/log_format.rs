@@ -19,6 +19,16 @@ pub const OVERRUN_BYTES: usize = 20 << 10;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ExitId(pub u32);
 
+impl ExitId {
+    /// The exits of an address space are numbered from here on, since lower numbers mean other things in a log.
+    pub const FIRST: Self = Self(2);
+
+    #[must_use]
+    pub fn plus(self, count: usize) -> Self {
+        Self(self.0 + count as u32)
+    }
+}
+
 /// An exit's entry under `--memory`: a header of eight bytes, and then the values that its fragment has logged.
 ///
 /// Values are stored as the fragment runs, at fixed distances from the write position. The exit then stores the header's

@@ -37,15 +37,26 @@ struct LogEntries([AtomicU32; CHUNKS * CHUNK_STRIDE / ENTRY_BYTES]);
 pub struct Tls {
     /// The program's value of each register, while the register holds something of ours.
     registers: [Word64; 16],
+
+    // A request and its answer take only the next seven, which share a cache line.
     /// The log's write position, while R11 holds something else.
     pub log_position: Word64,
+    /// The program's next address, while no register holds it.
+    pub target: Word64,
+    /// How often to look for an answer before sleeping.
+    pub spins: Word32,
+    /// The [`Request`] that the thread waits for, or 0. It is a futex.
+    pub(super) request: Word32,
+    /// Nonzero if the thread has stopped spinning, and must be woken.
+    pub(super) asleep: Word32,
+    /// Where the thread goes on after a miss.
+    pub answer: Word64,
     /// Minus the position at which the current chunk is full. Adding is the only arithmetic that leaves the flags
     /// alone.
     pub minus_limit: Word64,
+
     /// The program's GS base.
     pub program_gs: Word64,
-    /// The program's next address, while no register holds it.
-    pub target: Word64,
     /// The address that `rt_sigreturn` was about to restore.
     pub resumed: Word64,
     /// The [`SyscallClass`] of the latest syscall.
@@ -64,18 +75,10 @@ pub struct Tls {
     pub doorbell_flag: Word64,
     /// What gets our own syscalls past the program's seccomp filters.
     pub seccomp_cookie: Word64,
-    /// How often to look for an answer before sleeping.
-    pub spins: Word32,
     /// The address of these slots, since `futex` takes no segment.
     pub(super) own_address: Word64,
     /// A [`SyscallState`].
     pub(super) syscall_state: Word32,
-    /// The [`Request`] that the thread waits for, or 0. It is a futex.
-    pub(super) request: Word32,
-    /// Nonzero if the thread has stopped spinning, and must be woken.
-    pub(super) asleep: Word32,
-    /// Where the thread goes on after a miss.
-    pub answer: Word64,
 }
 
 /// What the thread and the packer tell each other about one chunk of the log.

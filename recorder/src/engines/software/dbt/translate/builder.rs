@@ -5,16 +5,16 @@
 //!
 //! Either kind ends before an instruction that must be stepped, and where its recipe for addresses is full.
 
-use iced_x86::{Code, InstructionInfoFactory, OpAccess, Register};
+use iced_x86::Code;
 use ptrec_raw::{Address, Generation};
+use ptrec_x86::PAGE_SIZE;
 use rustc_hash::FxHashSet;
-use smallvec::SmallVec;
 
-use super::addresses::AddressPlan;
+use super::list::{self, InstructionList, ListEnd, ListedInstruction};
 use super::operand;
-use crate::engines::software::shared::code::Stability;
+use crate::engines::software::shared::code::{ModulePage, Stability, page_of};
 use crate::engines::software::shared::instruction::{
-    ControlTransfer, Decoded, PacketEffect, RetiredInstruction, SYSCALL_BYTES,
+    ControlTransfer, Decoded, RetiredInstruction, SYSCALL_BYTES,
 };
 
 // The limits of a straight fragment. Larger ones mean fewer misses and log entries, and more translating of code after
@@ -24,6 +24,9 @@ const MAX_CONDITIONALS: usize = 6;
 
 /// Where the builder gets the program's code from.
 pub trait FetchCode {
+    /// The page with `address`, if it is fixed and the recording has all of it. That is so for nearly all code.
+    fn module_page(&mut self, address: Address) -> Option<ModulePage>;
+
     /// The instruction at `address`, if there is a valid one in executable memory.
     fn fetch(&mut self, address: Address) -> Option<(Decoded, Stability)>;
 
@@ -34,65 +37,29 @@ pub trait FetchCode {
     fn publish(&mut self, address: Address, bytes: &[u8]) -> Generation;
 }
 
-/// The program's instructions for one fragment.
-pub struct InstructionList {
-    /// There is at least one.
-    pub instructions: Vec<ListedInstruction>,
-    pub end: ListEnd,
-    /// The first generation that shows all their bytes.
-    pub generation: Generation,
-    /// Present under `--memory`.
-    pub plan: Option<AddressPlan>,
-}
-
-pub struct ListedInstruction {
-    pub decoded: Decoded,
-    pub stability: Stability,
-    /// The bits of PKRU that would forbid reading the instruction, if it is one that must be checked.
-    pub forbidding_keys: u32,
-    /// Whether the fragment goes on at a conditional branch's target.
-    pub taken: bool,
-}
-
-pub enum ListEnd {
-    /// The last instruction is a jump, call or return that leaves the fragment.
-    Branch,
-    /// The program goes on at this address.
-    At(Address),
-    /// The last instruction is a `syscall`, which the shared routine runs.
-    Syscall,
-}
-
-impl InstructionList {
-    pub fn start(&self) -> Address {
-        self.instructions[0].decoded.address()
-    }
-
-    /// Where the program goes after an instruction, if that is not a branch that ends the list.
-    pub fn address_after(&self, index: usize) -> Address {
-        match (self.instructions.get(index + 1), &self.end) {
-            (Some(next), _) => next.decoded.address(),
-            (None, ListEnd::At(next)) => *next,
-            (None, _) => self.instructions[index].decoded.end(),
-        }
-    }
-
-    /// Where the program will come back to, if the list ends in a call or a syscall.
-    pub fn return_address(&self) -> Option<Address> {
-        let last = &self.instructions.last()?.decoded;
-        matches!(
-            last.transfer,
-            ControlTransfer::Call(_) | ControlTransfer::IndirectCall | ControlTransfer::Syscall
-        )
-        .then(|| last.end())
-    }
-}
-
 pub struct FragmentBuilder<'a, R> {
     pub code: R,
     pub breakpoints: &'a FxHashSet<Address>,
     pub emulates_cpuid: bool,
     pub logs_addresses: bool,
+}
+
+/// What has been read for one list.
+struct Reading {
+    instructions: Vec<ListedInstruction>,
+    /// The start of the latest instruction's page, and that page if it is a module's own.
+    page: Option<(Address, Option<ModulePage>)>,
+    /// The first generation that shows all those pages.
+    generation: Generation,
+    /// Whether any instruction has been read in another way, so that the recording may still lack it.
+    needs_publishing: bool,
+}
+
+impl Reading {
+    fn with_capacity(instructions: usize) -> Self {
+        let instructions = Vec::with_capacity(instructions);
+        Self { instructions, page: None, generation: Generation(0), needs_publishing: false }
+    }
 }
 
 impl<R: FetchCode> FragmentBuilder<'_, R> {
@@ -103,61 +70,77 @@ impl<R: FetchCode> FragmentBuilder<'_, R> {
         start: Address,
         is_translated: impl Fn(Address) -> bool,
     ) -> Option<InstructionList> {
-        let mut instructions = Vec::with_capacity(12);
+        let mut reading = Reading::with_capacity(MAX_INSTRUCTIONS / 4);
         let mut address = start;
         let mut conditionals = 0;
         let end = loop {
-            if instructions.len() == MAX_INSTRUCTIONS
-                || conditionals == MAX_CONDITIONALS
-                || is_translated(address)
-            {
-                break ListEnd::At(address);
-            }
-            let Some(instruction) = self.read(address) else { break ListEnd::At(address) };
-            let transfer = instruction.decoded.transfer;
-            address = instruction.decoded.end();
-            instructions.push(instruction);
-            match transfer {
+            let Some(instruction) = self.read(address, &mut reading) else { break ListEnd::At(address) };
+            address = instruction.end();
+            reading.instructions.push(instruction);
+            match instruction.transfer {
                 ControlTransfer::Next => {}
                 ControlTransfer::Conditional(_) => conditionals += 1,
                 ControlTransfer::Syscall => break ListEnd::Syscall,
                 _ => break ListEnd::Branch,
             }
+            let is_full = reading.instructions.len() == MAX_INSTRUCTIONS || conditionals == MAX_CONDITIONALS;
+            if is_full || is_translated(address) {
+                break ListEnd::At(address);
+            }
         };
-        self.finish(instructions, end)
+        self.finish(reading, end)
     }
 
     /// The instructions of a path that has run, as far as they are still the program's code.
     ///
     /// The path goes on at `next`, or else ends in an indirect branch.
     pub fn along(&mut self, path: &[RetiredInstruction], next: Option<Address>) -> Option<InstructionList> {
-        let mut instructions = Vec::with_capacity(path.len());
+        let mut reading = Reading::with_capacity(path.len());
         for (index, &seen) in path.iter().enumerate() {
-            let went_to = path.get(index + 1).map(|following| following.address).or(next);
-            let taken = seen.effect == PacketEffect::Tnt(true);
-            match self.read(seen.address).filter(|now| can_repeat(&now.decoded, seen, went_to)) {
-                Some(instruction) => instructions.push(ListedInstruction { taken, ..instruction }),
-                None => return self.finish(instructions, ListEnd::At(seen.address)),
+            let went_to = path.get(index + 1).map(|following| following.address()).or(next);
+            match self.read(seen.address(), &mut reading).filter(|now| can_repeat(now, seen, went_to)) {
+                Some(instruction) => {
+                    reading.instructions.push(ListedInstruction { retired: seen, ..instruction })
+                }
+                None => return self.finish(reading, ListEnd::At(seen.address())),
             }
         }
-        self.finish(instructions, next.map_or(ListEnd::Branch, ListEnd::At))
+        self.finish(reading, next.map_or(ListEnd::Branch, ListEnd::At))
     }
 
     /// The instruction at `address`, if it can be translated.
-    fn read(&mut self, address: Address) -> Option<ListedInstruction> {
-        let (decoded, stability) = self.code.fetch(address)?;
-        if self.breakpoints.contains(&address)
-            || self.must_step(&decoded)
-            || stability == Stability::Unreadable
-        {
+    #[inline(always)]
+    fn read(&mut self, address: Address, reading: &mut Reading) -> Option<ListedInstruction> {
+        if self.breakpoints.contains(&address) {
             return None;
         }
-        let forbidding_keys = if stability == Stability::Fixed {
-            0
-        } else {
-            self.code.forbidding_keys(address) | self.code.forbidding_keys(decoded.last_byte())
+        if reading.page.as_ref().is_none_or(|(start, _)| *start != page_of(address)) {
+            let page = self.code.module_page(address);
+            reading.generation = page.iter().fold(reading.generation, |newest, it| newest.max(it.generation));
+            reading.page = Some((page_of(address), page));
+        }
+        let page = reading.page.as_ref().and_then(|(_, page)| page.as_ref());
+        let Some(bytes) = page.and_then(|page| page.bytes[(address.0 % PAGE_SIZE) as usize..].first_chunk())
+        else {
+            reading.needs_publishing = true;
+            return self.fetch(address);
         };
-        Some(ListedInstruction { decoded, stability, forbidding_keys, taken: false })
+        ListedInstruction::if_common(address, bytes).or_else(|| self.list(&Decoded::new(address, bytes)?))
+    }
+
+    /// As [`Self::read`], for any kind of memory.
+    fn fetch(&mut self, address: Address) -> Option<ListedInstruction> {
+        let (decoded, stability) = self.code.fetch(address)?;
+        let forbidding_keys = match stability {
+            Stability::Fixed => 0,
+            Stability::Unreadable => return None,
+            _ => self.code.forbidding_keys(address) | self.code.forbidding_keys(decoded.last_byte()),
+        };
+        Some(ListedInstruction { stability, forbidding_keys, ..self.list(&decoded)? })
+    }
+
+    fn list(&self, decoded: &Decoded) -> Option<ListedInstruction> {
+        (!self.must_step(decoded)).then(|| ListedInstruction::new(decoded))
     }
 
     fn must_step(&self, decoded: &Decoded) -> bool {
@@ -178,63 +161,31 @@ impl<R: FetchCode> FragmentBuilder<'_, R> {
     }
 
     /// Puts the instructions' bytes into the recording. `None` if there are none.
-    fn finish(
-        &mut self,
-        mut instructions: Vec<ListedInstruction>,
-        mut end: ListEnd,
-    ) -> Option<InstructionList> {
-        let plan = self
-            .logs_addresses
-            .then(|| AddressPlan::new(instructions.iter().map(|it| &it.decoded.instruction)));
+    fn finish(&mut self, reading: Reading, mut end: ListEnd) -> Option<InstructionList> {
+        let Reading { mut instructions, mut generation, needs_publishing, .. } = reading;
+        let plan = self.logs_addresses.then(|| list::plan_addresses(&instructions));
         let planned = plan.as_ref().map_or(instructions.len(), |plan| plan.addresses.instruction_count());
         if let Some(left_out) = instructions.get(planned) {
-            end = ListEnd::At(left_out.decoded.address());
+            end = ListEnd::At(left_out.address());
             instructions.truncate(planned);
         }
-        let generation = instructions
-            .chunk_by(|a, b| a.decoded.end() == b.decoded.address())
-            .map(|run| self.code.publish(run[0].decoded.address(), &bytes_of(run)))
-            .max()?;
-        Some(InstructionList { instructions, end, generation, plan })
+        if needs_publishing {
+            for run in instructions.chunk_by(|a, b| a.end() == b.address()) {
+                generation = generation.max(self.code.publish(run[0].address(), &list::bytes_of(run)));
+            }
+        }
+        (!instructions.is_empty()).then_some(InstructionList { instructions, end, generation, plan })
     }
 }
 
-/// Whether the instruction that is in memory now can do as was `seen`, and go to `next`.
-fn can_repeat(decoded: &Decoded, seen: RetiredInstruction, next: Option<Address>) -> bool {
-    let taken = seen.effect == PacketEffect::Tnt(true);
-    let leads_there = match decoded.transfer {
-        ControlTransfer::Conditional(target) if taken => next == Some(target),
+/// Whether the instruction that is in memory `now` can do as was `seen`, and go to `next`.
+fn can_repeat(now: &ListedInstruction, seen: RetiredInstruction, next: Option<Address>) -> bool {
+    let leads_there = match now.transfer {
+        ControlTransfer::Conditional(target) if seen.is_taken() => next == Some(target),
         ControlTransfer::Jump(target) | ControlTransfer::Call(target) => next == Some(target),
-        ControlTransfer::Next | ControlTransfer::Conditional(_) => next == Some(decoded.end()),
+        ControlTransfer::Next | ControlTransfer::Conditional(_) => next == Some(now.end()),
         ControlTransfer::IndirectJump | ControlTransfer::IndirectCall | ControlTransfer::Return => true,
         ControlTransfer::Far | ControlTransfer::Syscall | ControlTransfer::Trap => false,
     };
-    leads_there && decoded.retired(taken) == seen
-}
-
-pub fn bytes_of(instructions: &[ListedInstruction]) -> SmallVec<[u8; 256]> {
-    let mut bytes = SmallVec::new();
-    for instruction in instructions {
-        bytes.extend_from_slice(instruction.decoded.bytes());
-    }
-    bytes
-}
-
-/// How many of these instructions can be compared with memory at once, just before the first runs.
-///
-/// They must be adjacent. A store may change the next instruction, and a serializing instruction makes other threads'
-/// changes take effect, so either is the last.
-pub fn checked_together(instructions: &[ListedInstruction]) -> usize {
-    let mut analyzer = InstructionInfoFactory::new();
-    let is_last = |listed: &ListedInstruction| {
-        let instruction = &listed.decoded.instruction;
-        let writes = |access| !matches!(access, OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess);
-        let may_reach_code = |base| base != Register::RSP || listed.stability == Stability::OnStack;
-        let memory = analyzer.info(instruction).used_memory();
-        listed.taken
-            || !matches!(listed.decoded.transfer, ControlTransfer::Next | ControlTransfer::Conditional(_))
-            || matches!(instruction.code(), Code::Cpuid | Code::Serialize)
-            || memory.iter().any(|used| writes(used.access()) && may_reach_code(used.base()))
-    };
-    instructions.iter().position(is_last).map_or(instructions.len(), |last| last + 1)
+    leads_there && (now.retired == seen || now.retired.other_way() == seen)
 }

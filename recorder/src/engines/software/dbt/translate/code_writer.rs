@@ -6,14 +6,17 @@ use iced_x86::{Code, Instruction, MemoryOperand, Register};
 use ptrec_raw::Address;
 use ptrec_x86::Mask;
 
+use super::common::PaddedBytes;
 use super::operand;
 use crate::engines::software::dbt::runtime::{CacheAddress, ENTRY_BYTES, ExitId, Gpr, Slot, valued_entry};
 
 const GS: u8 = 0x65;
 const REX_W: u8 = 0x48;
+/// The low bits of a ModRM byte, and the SIB byte, that mean an absolute address.
+const ABSOLUTE: [u8; 2] = [4, 0x25];
 
 /// A position in a fragment, in bytes from its start.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct FragmentOffset(pub u32);
 
 /// The end of an instruction whose last bytes are a displacement that is not known yet.
@@ -23,18 +26,21 @@ pub struct Unresolved {
     width: usize,
 }
 
+#[derive(Default)]
 pub struct CodeWriter {
     bytes: Vec<u8>,
     start: CacheAddress,
 }
 
 impl CodeWriter {
-    pub fn new(start: CacheAddress) -> Self {
-        Self { bytes: Vec::with_capacity(1000), start }
+    /// Forgets what has been written. What comes next is to lie at `start`.
+    pub fn restart(&mut self, start: CacheAddress) {
+        self.bytes.clear();
+        self.start = start;
     }
 
-    pub fn into_bytes(self) -> Vec<u8> {
-        self.bytes
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
     }
 
     pub fn offset(&self) -> FragmentOffset {
@@ -45,8 +51,34 @@ impl CodeWriter {
         self.start.plus(self.bytes.len() as u64)
     }
 
+    #[inline(always)]
     pub fn put(&mut self, bytes: &[u8]) {
         self.bytes.extend_from_slice(bytes);
+    }
+
+    /// Copies an instruction. Copying a constant length and cutting that back needs no call.
+    #[inline(always)]
+    pub fn put_padded(&mut self, bytes: &PaddedBytes, length: usize) {
+        let end = self.bytes.len() + length;
+        self.put(bytes);
+        self.bytes.truncate(end);
+    }
+
+    /// Copies an instruction without REX.X, whose ModRM byte is at `modrm` and stands for a RIP-relative operand at
+    /// `data`. Returns false if that is out of reach, both from here and as an absolute address.
+    pub fn put_relative(&mut self, instruction: &[u8], modrm: usize, data: Address) -> bool {
+        let end = self.address().plus(instruction.len() as u64);
+        if let Ok(distance) = i32::try_from(data.0.wrapping_sub(end.0).cast_signed()) {
+            self.put_with_displacement(instruction, modrm + 1, distance);
+        } else if let Ok(absolute) = i32::try_from(data.0.cast_signed()) {
+            let [a, b, c, d] = absolute.to_le_bytes();
+            self.put(&instruction[..modrm]);
+            self.put(&[instruction[modrm] & 0x38 | ABSOLUTE[0], ABSOLUTE[1], a, b, c, d]);
+            self.put(&instruction[modrm + 1 + size_of::<i32>()..]);
+        } else {
+            return false;
+        }
+        true
     }
 
     /// Copies an instruction, with another value in the 32-bit field that begins at its byte `field`.
@@ -67,14 +99,13 @@ impl CodeWriter {
     }
 
     fn slot_access(&mut self, opcode: u8, register: Gpr, slot: Slot) {
-        // A ModRM byte that ends in 4 and the SIB byte 0x25 mean an absolute address.
         let [a, b, c, d] = slot.0.to_le_bytes();
         self.put(&[
             GS,
             REX_W | register.high_bit() << 2,
             opcode,
-            register.low_bits() << 3 | 4,
-            0x25,
+            register.low_bits() << 3 | ABSOLUTE[0],
+            ABSOLUTE[1],
             a,
             b,
             c,
@@ -99,11 +130,21 @@ impl CodeWriter {
         self.put(&[rex, 0x8d, 0x44 | sum.low_bits() << 3, sum.low_bits() << 3 | base.low_bits(), 0]);
     }
 
+    /// Makes RCX the sum of another register and a value.
+    pub fn add_constant_into_rcx(&mut self, register: Gpr, value: u64) {
+        let Ok(small) = i32::try_from(value.cast_signed()) else {
+            self.constant(Gpr::Rcx, value);
+            return self.add(Gpr::Rcx, register);
+        };
+        // `lea rcx, [register + small]`. The SIB byte has no index, and lets any register be the base.
+        let [a, b, c, d] = small.to_le_bytes();
+        self.put(&[REX_W | register.high_bit(), 0x8d, 0x8c, 0x20 | register.low_bits(), a, b, c, d]);
+    }
+
     /// `mov dword [r11], id` and `lea r11, [r11 + 4]`. The entry is part of the log only after the second.
     pub fn log_exit(&mut self, id: ExitId) {
-        self.put(&[0x41, 0xc7, 0x03]);
-        self.put(&id.0.to_le_bytes());
-        self.put(&[0x4d, 0x8d, 0x5b, ENTRY_BYTES as u8]);
+        let [a, b, c, d] = id.0.to_le_bytes();
+        self.put(&[0x41, 0xc7, 0x03, a, b, c, d, 0x4d, 0x8d, 0x5b, ENTRY_BYTES as u8]);
     }
 
     /// As [`Self::log_exit`], for an entry whose values have been stored.
@@ -251,10 +292,20 @@ impl CodeWriter {
     }
 
     /// A jump that reaches any address, through a word that follows it.
-    pub fn far_jump_to(&mut self, address: CacheAddress) {
+    fn far_jump_to(&mut self, address: CacheAddress) {
         let jump = self.relative(&[0xff, 0x25], 4);
         self.bind(jump);
         self.put(&address.0.to_le_bytes());
+    }
+
+    /// As [`Self::jump_to`], for any address.
+    pub fn jump_anywhere(&mut self, address: CacheAddress) {
+        const SAFE_REACH: u64 = 1 << 30;
+        if address.0.abs_diff(self.start.0) < SAFE_REACH {
+            self.jump_to(address)
+        } else {
+            self.far_jump_to(address)
+        }
     }
 
     pub fn jump(&mut self) -> Unresolved {
@@ -295,6 +346,7 @@ impl CodeWriter {
     }
 
     /// An instruction that ends in a displacement of `width` bytes.
+    #[inline(always)]
     pub fn relative(&mut self, opcode: &[u8], width: usize) -> Unresolved {
         self.put(opcode);
         self.put(&[0; 4][..width]);
@@ -302,14 +354,19 @@ impl CodeWriter {
     }
 
     /// Makes a displacement lead to what is written next.
+    #[inline(always)]
     pub fn bind(&mut self, unresolved: Unresolved) {
         self.bind_to(unresolved, self.address());
     }
 
-    fn bind_to(&mut self, Unresolved { end, width }: Unresolved, target: CacheAddress) {
+    #[inline(always)]
+    pub fn bind_to(&mut self, Unresolved { end, width }: Unresolved, target: CacheAddress) {
         let distance = target.0.wrapping_sub(self.start.0 + u64::from(end.0)).cast_signed();
         // No instruction of the program's lies under a short jump, and a long one stays within its cache unit.
         assert!(matches!(distance >> (8 * width - 1), 0 | -1), "our own jumps stay within reach");
-        self.bytes[end.0 as usize - width..][..width].copy_from_slice(&distance.to_le_bytes()[..width]);
+        match &mut self.bytes[end.0 as usize - width..end.0 as usize] {
+            [short] => *short = distance as u8,
+            long => long.copy_from_slice(&(distance as u32).to_le_bytes()),
+        }
     }
 }

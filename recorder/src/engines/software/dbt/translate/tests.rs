@@ -1,8 +1,10 @@
 //! A few instructions beside the fragment that they become, and the packets that its exits make.
 //!
 //! In a listing, the right-hand column is the recovery point: the progress, and what is in its slot. It is shown where
-//! it changes. An exit's jump has the program's target after it, until it is linked.
+//! it changes. An exit's jump has the program's target after it until it is linked, and a `?` if it will lead to
+//! that target's checked entrance.
 
+use std::cell::RefCell;
 use std::fmt::Write;
 use std::sync::atomic::AtomicU32;
 
@@ -12,9 +14,11 @@ use ptrec_raw::{Address, Generation};
 use rustc_hash::FxHashSet;
 
 use super::*;
-use crate::engines::software::dbt::pack::{ExitTable, expand_templates};
-use crate::engines::software::dbt::runtime::{CacheAddress, Gpr, RecoveryPoint, Routine, Slot};
-use crate::engines::software::shared::code::Stability;
+use crate::engines::software::dbt::pack::{
+    BATCH, ExitTable, FragmentId, NewFragment, TemplateStart, Templates, expand_templates,
+};
+use crate::engines::software::dbt::runtime::{CacheAddress, ExitId, Gpr, RecoveryPoint, Routine, Slot};
+use crate::engines::software::shared::code::{ModulePage, Stability};
 use crate::engines::software::shared::instruction::Decoded;
 use crate::engines::software::shared::return_stack::ReturnStack;
 use crate::engines::software::shared::stream::Pending;
@@ -32,9 +36,14 @@ struct Program {
     breakpoints: FxHashSet<Address>,
     logs_addresses: bool,
     exits: ExitTable,
+    saved: RefCell<SavedLists>,
 }
 
 impl FetchCode for &Program {
+    fn module_page(&mut self, _address: Address) -> Option<ModulePage> {
+        None
+    }
+
     fn fetch(&mut self, address: Address) -> Option<(Decoded, Stability)> {
         let rest = self.bytes.get(address.0.checked_sub(START)? as usize..)?;
         Some((Decoded::new(address, rest)?, self.stability))
@@ -66,6 +75,7 @@ impl Program {
             breakpoints: FxHashSet::default(),
             logs_addresses: false,
             exits,
+            saved: RefCell::default(),
         }
     }
 
@@ -94,9 +104,33 @@ impl Program {
     }
 
     fn emit(&self, list: &InstructionList) -> Emitted {
-        let placement =
-            Placement { address: FRAGMENT, routines: ROUTINES, indirect_table: CacheAddress(CACHE) };
-        emit(list, placement, &self.exits).unwrap()
+        self.emit_with(list, Entrances::default())
+    }
+
+    /// Whatever is emitted must come out the same from what is saved of it.
+    fn emit_with(&self, list: &InstructionList, entrances: Entrances) -> Emitted {
+        let (fragment, first_exit) = {
+            let fragments = self.exits.fragments();
+            (FragmentId(fragments.count() as u32), fragments.next_exit())
+        };
+        let placement = Placement { fragment, first_exit, ..placement(entrances) };
+        let mut emitted = Emitted::with_points();
+        emitted.emit_fragment(list, placement).unwrap();
+        let new = NewFragment {
+            instructions: list.instructions.iter().map(|listed| listed.retired),
+            end: list.end_address(),
+            generation: list.generation,
+            exits: &emitted.exits,
+            addresses: list.plan.as_ref().map(|plan| plan.addresses.clone()),
+        };
+        self.exits.add(new).unwrap();
+
+        let mut saved = self.saved.borrow_mut();
+        saved.add(list);
+        let mut again = Emitted::default();
+        again.emit_fragment(&saved.restore(fragment, &self.exits.fragments()).unwrap(), placement).unwrap();
+        assert_eq!(again.code.bytes(), emitted.code.bytes());
+        emitted
     }
 
     /// The packets for a log, and what its last entry leaves pending.
@@ -104,19 +138,24 @@ impl Program {
         let entries: Vec<_> = log.iter().copied().map(AtomicU32::new).collect();
         let mut writer = PacketWriter::default();
         let mut returns = ReturnStack::default();
-        let (count, pending) =
-            expand_templates(self.exits.words(), &entries, Generation(0), &mut writer, &mut returns);
+        let mut room = [TemplateStart::NONE; BATCH];
+        let templates = Templates::find(&self.exits, &entries, &mut room);
+        let (count, pending) = expand_templates(&templates, Generation(0), &mut writer, &mut returns);
 
         let bytes = writer.take();
         let mut reader = PacketReader::new(bytes, 0);
         let mut last_ip = 0;
         let mut parts = Vec::new();
         while reader.offset < bytes.len() {
-            parts.push(match reader.read().unwrap() {
-                Packet::Tnt { bits, count } => format!("TNT {bits:0width$b}", width = count as usize),
+            let part = match reader.read().unwrap() {
+                Packet::Tnt { bits, count } => {
+                    let before = parts.pop_if(|last: &mut String| last.starts_with("TNT"));
+                    format!("{}{bits:0width$b}", before.unwrap_or("TNT ".into()), width = count as usize)
+                }
                 Packet::Tip(ip) => format!("TIP {:#x}", ip.expand(&mut last_ip).unwrap().0),
                 other => panic!("no template has {other:?}"),
-            });
+            };
+            parts.push(part);
         }
         if pending != Pending::Nothing {
             parts.push(format!("{pending:?} pending"));
@@ -125,6 +164,17 @@ impl Program {
             parts.push(format!("stopped after {count}"));
         }
         parts.join(", ")
+    }
+}
+
+fn placement(entrances: Entrances) -> Placement {
+    Placement {
+        address: FRAGMENT,
+        routines: ROUTINES,
+        indirect_table: CacheAddress(CACHE),
+        entrances,
+        fragment: FragmentId(0),
+        first_exit: ExitId::FIRST,
     }
 }
 
@@ -175,23 +225,22 @@ fn point_text(point: RecoveryPoint) -> String {
     format!("{progress} {}", spilled.join(" "))
 }
 
-/// The fragment from its direct entry on.
+/// The fragment from its body on.
 fn listing(emitted: &Emitted) -> String {
-    listing_from(emitted, emitted.entry)
+    listing_from(emitted, emitted.body)
 }
 
 fn listing_from(emitted: &Emitted, first: FragmentOffset) -> String {
-    let code = &emitted.bytes[first.0 as usize..];
+    let code = &emitted.code.bytes()[first.0 as usize..];
     let mut text = String::from("\n");
     let mut shown = None;
     for instruction in Decoder::with_ip(64, code, FRAGMENT.0 + u64::from(first.0), DecoderOptions::NONE) {
         let offset = (instruction.ip() - FRAGMENT.0) as u32;
-        let (_, point) = *emitted.points.iter().rfind(|(at, _)| at.0 <= offset).unwrap();
+        let point = emitted.recovery_point_at(FragmentOffset(offset)).unwrap();
         let point = if shown.replace(point) == Some(point) { String::new() } else { point_text(point) };
         let mut meaning = with_names(text_of(&instruction));
-        if let Some((target, _)) = emitted.links.iter().find(|(_, displacement)| displacement.0 == offset + 1)
-        {
-            write!(meaning, " ({:#x})", target.0).unwrap();
+        if let Some(link) = emitted.links.iter().find(|link| link.jump.0 == offset + 1) {
+            write!(meaning, " ({:#x}{})", link.target.0, if link.is_checked { "?" } else { "" }).unwrap();
         }
         writeln!(text, "{}", format!("{offset:03x}  {meaning:<34}{point}").trim_end()).unwrap();
     }
@@ -219,36 +268,102 @@ fn the_example_in_the_manual() {
     let is_shown = std::fs::read_to_string(page).unwrap().contains(&format!("```text{listing}```"));
     assert!(is_shown, "docs/soft-engine.md should show:{listing}");
 
-    // The first fragment's exits are 5 and 9, and those of the loop's own fragment are 13 and 17.
+    // The first fragment's exits are 2 and 3, and those of the loop's own fragment are 4 and 5.
     program.translate(0x401005);
-    assert_eq!(program.packets(&[5]), "TNT 1");
-    assert_eq!(program.packets(&[9]), "TNT 0");
-    assert_eq!(program.packets(&[5, 13, 17]), "TNT 110");
+    assert_eq!(program.packets(&[2]), "TNT 1");
+    assert_eq!(program.packets(&[3]), "TNT 0");
+    assert_eq!(program.packets(&[2, 4, 5]), "TNT 110");
     // A syscall's mark ends the packer's loop.
-    assert_eq!(program.packets(&[5, 13, 17, 1]), "TNT 110, stopped after 3");
+    assert_eq!(program.packets(&[2, 4, 5, 1]), "TNT 110, stopped after 3");
 }
 
 #[test]
-fn the_indirect_entry_compares_r10_with_the_start() {
+fn the_indirect_entrance_compares_r10_with_the_start() {
     let program = Program::new(&[("eb 00", "jmp 0x401002")]);
     let list = program.builder().straight(Address(START), |_| false).unwrap();
-    let emitted = program.emit(&list);
-    assert_eq!(emitted.bytes[..8], Routine::IndirectMiss.address(ROUTINES).0.to_le_bytes());
+    let emitted = program.emit_with(&list, Entrances::INDIRECT);
+    assert_eq!(emitted.code.bytes()[..8], Routine::IndirectMiss.address(ROUTINES).0.to_le_bytes());
     assert_listing(
-        &listing_from(&emitted, INDIRECT_ENTRY),
+        &listing_from(&emitted, INDIRECT_ENTRANCE),
         "
-008  mov rcx, 0xffffffffffbff000       AtR10 rcx r10 r11
-00f  lea rcx, [r10+rcx]
-014  jrcxz +01c
-016  jmp [+000]
-01c  mov rcx, gs:[rcx]                 Retired(0) rcx r10 r11
-025  mov r10, gs:[r10]                 Retired(0) r10 r11
-02e  mov [r11], 5                      Leaving(5) r11
-035  lea r11, [r11+4]
-039  jmp DirectMiss (0x401002)         AtLastExitTarget r11
+008  lea rcx, [r10-0x401000]           AtR10 rcx r10 r11
+010  jrcxz +018
+012  jmp [+000]
+018  mov rcx, gs:[rcx]                 Retired(0) rcx r10 r11
+021  mov r10, gs:[r10]                 Retired(0) r10 r11
+02a  mov [r11], 2                      Leaving(2) r11
+031  lea r11, [r11+4]
+035  xchg ax, ax                       AtLastExitTarget r11
+037  jmp DirectMiss (0x401002)
 ",
     );
-    assert_eq!(program.packets(&[5]), "");
+    assert_eq!(program.packets(&[2]), "");
+}
+
+#[test]
+fn the_checked_entrance_tests_the_limit_of_the_log() {
+    let mut emitted = Emitted::with_points();
+    emitted.emit_entrances(Address(START), FRAGMENT.plus(0x800), placement(Entrances::CHECKED));
+    assert_eq!(emitted.checked_entrance, FragmentOffset(0x15));
+    assert_listing(
+        &listing_from(&emitted, FragmentOffset(0)),
+        "
+000  mov gs:[r10], r10                 Retired(0) rcx r11
+009  mov r10, 0x401000                 Retired(0) rcx r10 r11
+010  jmp NextChunk
+015  mov gs:[rcx], rcx                 Retired(0) r11
+01e  mov rcx, gs:[minus_limit]         Retired(0) rcx r11
+027  lea ecx, [rcx+r11]
+02b  bswap ecx
+02d  movzx ecx, cl
+030  jrcxz +000
+032  mov rcx, gs:[rcx]
+03b  jmp +800                          Retired(0) r11
+",
+    );
+}
+
+#[test]
+fn both_entrances_end_in_the_same_instructions() {
+    let mut emitted = Emitted::with_points();
+    let both = Entrances::CHECKED.and(Entrances::INDIRECT);
+    emitted.emit_entrances(Address(START), FRAGMENT.plus(0x800), placement(both));
+    assert_eq!(emitted.checked_entrance, FragmentOffset(0x24));
+    assert_listing(
+        &listing_from(&emitted, INDIRECT_ENTRANCE),
+        "
+008  lea rcx, [r10-0x401000]           AtR10 rcx r10 r11
+010  jrcxz +04a
+012  jmp [+000]
+018  mov r10, 0x401000                 Retired(0) rcx r10 r11
+01f  jmp NextChunk
+024  mov gs:[rcx], rcx                 Retired(0) r11
+02d  mov gs:[r10], r10                 Retired(0) rcx r11
+036  mov rcx, gs:[minus_limit]         Retired(0) rcx r10 r11
+03f  lea ecx, [rcx+r11]
+043  bswap ecx
+045  movzx ecx, cl
+048  jrcxz +018
+04a  mov rcx, gs:[rcx]
+053  mov r10, gs:[r10]                 Retired(0) r10 r11
+05c  jmp +800                          Retired(0) r11
+",
+    );
+}
+
+#[test]
+fn an_indirect_branch_loads_its_operand_into_r10() {
+    for (branch, load) in [
+        (("ff e0", "jmp rax"), "mov r10, rax"),
+        (("41 ff d4", "call r12"), "mov r10, r12"),
+        (("43 ff 64 c8 10", "jmp [r8+r9*8+0x10]"), "mov r10, [r8+r9*8+0x10]"),
+        (("ff 15 fa 0f 00 00", "call [0x402000]"), "mov r10, [0x402000]"),
+        (("3e ff e0", "notrack jmp rax"), "mov r10, rax"),
+        (("41 ff 22", "jmp [r10]"), "mov r10, [r10]"),
+    ] {
+        let listing = Program::new(&[branch]).translate(START);
+        assert!(listing.contains(&format!("  {load}  ")), "{listing}");
+    }
 }
 
 #[test]
@@ -257,35 +372,34 @@ fn a_call_pushes_the_programs_address_and_a_return_is_looked_up() {
     assert_listing(
         &program.translate(0x401000),
         "
-02e  push 0x401005                     Retired(0) r11
-033  mov [r11], 5                      Leaving(5) r11
-03a  lea r11, [r11+4]
-03e  nop                               AtLastExitTarget r11
-03f  jmp DirectMiss (0x401007)
+000  push 0x401005                     Retired(0) r11
+005  mov [r11], 2                      Leaving(2) r11
+00c  lea r11, [r11+4]
+010  jmp DirectMiss (0x401007)         AtLastExitTarget r11
 ",
     );
     assert_listing(
         &program.translate(0x401007),
         "
-02e  mov gs:[rcx], rcx                 Retired(0) r11
-037  mov gs:[r10], r10                 Retired(0) rcx r11
-040  pop r10                           Retired(0) rcx r10 r11
-042  mov [r11], 0xa                    Leaving(10) rcx r10 r11
-049  lea r11, [r11+4]
-04d  mov rcx, gs:[minus_limit]         AtR10 rcx r10 r11
-056  lea ecx, [rcx+r11]
-05a  bswap ecx
-05c  movzx ecx, cl
-05f  jrcxz +076
-061  mov rcx, table/8
-06b  mov cx, r10w
-06f  jmp [rcx*8]
-076  jmp NextChunk
+000  mov gs:[rcx], rcx                 Retired(0) r11
+009  mov gs:[r10], r10                 Retired(0) rcx r11
+012  pop r10                           Retired(0) rcx r10 r11
+014  mov [r11], 3                      Leaving(3) rcx r10 r11
+01b  lea r11, [r11+4]
+01f  mov rcx, gs:[minus_limit]         AtR10 rcx r10 r11
+028  lea ecx, [rcx+r11]
+02c  bswap ecx
+02e  movzx ecx, cl
+031  jrcxz +048
+033  mov rcx, table/8
+03d  mov cx, r10w
+041  jmp [rcx*8]
+048  jmp NextChunk
 ",
     );
     program.translate(0x401005);
 
-    let (call, ret, jump) = (5, 10, 14);
+    let (call, ret, jump) = (2, 3, 4);
     assert_eq!(program.packets(&[call, ret]), "Return pending");
     // The next entry shows where the return went. That is after the call, so one bit is enough.
     assert_eq!(program.packets(&[call, ret, jump]), "TNT 1, Tip pending");
@@ -302,20 +416,21 @@ fn operands_that_name_r11_rip_or_gs_keep_their_meaning() {
     assert_listing(
         &program.translate(0x401000),
         "
-02e  mov gs:[log_position], r11        Retired(0) r11
-037  mov r11, gs:[r11]
-040  inc r11                           Retired(0) log_position
-043  mov eax, [0x402000]               Retired(1) log_position
-04a  mov gs:[rsi], rsi                 Retired(2) log_position
-053  mov rsi, gs:[program_gs]          Retired(2) rsi log_position
-05c  lea rsi, [rbx+rsi]
-061  mov rax, [rsi+0x10]
-065  mov rsi, gs:[rsi]                 Retired(3) rsi log_position
-06e  mov gs:[r11], r11                 Leaving(5) log_position
-077  mov r11, gs:[log_position]
-080  mov [r11], 5                      Leaving(5) r11
-087  lea r11, [r11+4]
-08b  jmp DirectMiss (0x40100e)         AtLastExitTarget r11
+000  mov gs:[log_position], r11        Retired(0) r11
+009  mov r11, gs:[r11]
+012  inc r11                           Retired(0) log_position
+015  mov eax, [0x402000]               Retired(1) log_position
+01c  mov gs:[rsi], rsi                 Retired(2) log_position
+025  mov rsi, gs:[program_gs]          Retired(2) rsi log_position
+02e  lea rsi, [rbx+rsi]
+033  mov rax, [rsi+0x10]
+037  mov rsi, gs:[rsi]                 Retired(3) rsi log_position
+040  mov gs:[r11], r11                 Leaving(2) log_position
+049  mov r11, gs:[log_position]
+052  mov [r11], 2                      Leaving(2) r11
+059  lea r11, [r11+4]
+05d  xchg ax, ax                       AtLastExitTarget r11
+05f  jmp DirectMiss (0x40100e)
 ",
     );
 }
@@ -327,41 +442,40 @@ fn writable_code_is_compared_with_memory_again_after_each_store() {
     assert_listing(
         &program.translate(0x401000),
         "
-02e  mov gs:[rcx], rcx                 Retired(0) r11
-037  mov gs:[rax], rax                 Retired(0) rcx r11
-040  mov eax, [0x401000]               Retired(0) rax rcx r11
-049  mov rcx, 0xfffffffffc773fcf
-050  lea rcx, [rax+rcx]
-055  jrcxz +05c
-057  jmp +0c8
-05c  mov rcx, gs:[rcx]
-065  mov rax, gs:[rax]                 Retired(0) rax r11
-06e  xor eax, eax                      Retired(0) r11
-070  mov [rbx], al                     Retired(1) r11
-072  mov gs:[rcx], rcx                 Retired(2) r11
-07b  mov gs:[rax], rax                 Retired(2) rcx r11
-084  mov eax, 0                        Retired(2) rax rcx r11
-089  mov al, [0x401004]
-092  mov rcx, 0xffffffffffffff70
-099  lea rcx, [rax+rcx]
-09e  jrcxz +0a5
-0a0  jmp +0ea
-0a5  mov rcx, gs:[rcx]
-0ae  mov rax, gs:[rax]                 Retired(2) rax r11
-0b7  nop                               Retired(2) r11
-0b8  mov [r11], 0xd                    Leaving(13) r11
-0bf  lea r11, [r11+4]
-0c3  jmp DirectMiss (0x401005)         AtLastExitTarget r11
-0c8  mov rax, gs:[rax]                 Leaving(5) rax rcx r11
-0d1  mov rcx, gs:[rcx]                 Leaving(5) rcx r11
-0da  mov [r11], 5                      Leaving(5) r11
-0e1  lea r11, [r11+4]
-0e5  jmp DirectMiss                    AtLastExitTarget r11
-0ea  mov rax, gs:[rax]                 Leaving(9) rax rcx r11
-0f3  mov rcx, gs:[rcx]                 Leaving(9) rcx r11
-0fc  mov [r11], 9                      Leaving(9) r11
-103  lea r11, [r11+4]
-107  jmp DirectMiss                    AtLastExitTarget r11
+000  mov gs:[rcx], rcx                 Retired(0) r11
+009  mov gs:[rax], rax                 Retired(0) rcx r11
+012  mov eax, [0x401000]               Retired(0) rax rcx r11
+01b  lea rcx, [rax-0x388c031]
+023  jrcxz +02a
+025  jmp +094
+02a  mov rcx, gs:[rcx]
+033  mov rax, gs:[rax]                 Retired(0) rax r11
+03c  xor eax, eax                      Retired(0) r11
+03e  mov [rbx], al                     Retired(1) r11
+040  mov gs:[rcx], rcx                 Retired(2) r11
+049  mov gs:[rax], rax                 Retired(2) rcx r11
+052  mov eax, 0                        Retired(2) rax rcx r11
+057  mov al, [0x401004]
+060  lea rcx, [rax-0x90]
+068  jrcxz +06f
+06a  jmp +0b6
+06f  mov rcx, gs:[rcx]
+078  mov rax, gs:[rax]                 Retired(2) rax r11
+081  nop                               Retired(2) r11
+082  mov [r11], 4                      Leaving(4) r11
+089  lea r11, [r11+4]
+08d  xchg ax, ax                       AtLastExitTarget r11
+08f  jmp DirectMiss (0x401005)
+094  mov rax, gs:[rax]                 Leaving(2) rax rcx r11
+09d  mov rcx, gs:[rcx]                 Leaving(2) rcx r11
+0a6  mov [r11], 2                      Leaving(2) r11
+0ad  lea r11, [r11+4]
+0b1  jmp DirectMiss                    AtLastExitTarget r11
+0b6  mov rax, gs:[rax]                 Leaving(3) rax rcx r11
+0bf  mov rcx, gs:[rcx]                 Leaving(3) rcx r11
+0c8  mov [r11], 3                      Leaving(3) r11
+0cf  lea r11, [r11+4]
+0d3  jmp DirectMiss                    AtLastExitTarget r11
 ",
     );
 }
@@ -377,69 +491,57 @@ fn a_hot_path_runs_through_branches_and_logs_once() {
     assert_listing(
         &program.translate_along(&[0x401000, 0x401006, 0x401002, 0x401004, 0x401000]),
         "
-02e  mov gs:[rcx], rcx                 Retired(0) r11
-037  mov gs:[r10], r10                 Retired(0) rcx r11
-040  mov r10, rax                      Retired(0) rcx r10 r11
-043  push 0x401002
-048  mov rcx, 0xffffffffffbfeffa       Leaving(5) rcx r10 r11
-04f  lea rcx, [r10+rcx]
-054  jrcxz +05b
-056  jmp +0e9
-05b  mov rcx, gs:[rcx]                 Retired(1) rcx r10 r11
-064  mov gs:[rcx], rcx                 Retired(1) r10 r11
-06d  pop r10                           Retired(1) rcx r10 r11
-06f  mov rcx, 0xffffffffffbfeffe       Leaving(10) rcx r10 r11
-076  lea rcx, [r10+rcx]
-07b  jrcxz +082
-07d  jmp +122
-082  mov rcx, gs:[rcx]                 Retired(2) rcx r10 r11
-08b  dec ecx                           Retired(2) r10 r11
-08d  je +15b                           Retired(3) r10 r11
-093  mov r10, gs:[r10]                 Leaving(27) r10 r11
-09c  mov [r11], 0x1b                   Leaving(27) r11
-0a3  lea r11, [r11+4]
-0a7  mov gs:[rcx], rcx                 AtLastExitTarget r11
-0b0  mov rcx, gs:[minus_limit]         AtLastExitTarget rcx r11
-0b9  lea ecx, [rcx+r11]
-0bd  bswap ecx
-0bf  movzx ecx, cl
-0c2  jrcxz +0d4
-0c4  mov rcx, gs:[rcx]
-0cd  xchg ax, ax                       AtLastExitTarget r11
-0cf  jmp DirectMiss (0x401000)
-0d4  mov gs:[r10], r10                 AtLastExitTarget rcx r11
-0dd  mov r10, 0x401000                 AtLastExitTarget rcx r10 r11
-0e4  jmp NextChunk
-0e9  mov [r11], 5                      Leaving(5) rcx r10 r11
-0f0  lea r11, [r11+4]
-0f4  mov rcx, gs:[minus_limit]         AtR10 rcx r10 r11
-0fd  lea ecx, [rcx+r11]
-101  bswap ecx
-103  movzx ecx, cl
-106  jrcxz +11d
-108  mov rcx, table/8
-112  mov cx, r10w
-116  jmp [rcx*8]
-11d  jmp NextChunk
-122  mov [r11], 0xa                    Leaving(10) rcx r10 r11
-129  lea r11, [r11+4]
-12d  mov rcx, gs:[minus_limit]         AtR10 rcx r10 r11
-136  lea ecx, [rcx+r11]
-13a  bswap ecx
-13c  movzx ecx, cl
-13f  jrcxz +156
-141  mov rcx, table/8
-14b  mov cx, r10w
-14f  jmp [rcx*8]
-156  jmp NextChunk
-15b  mov r10, gs:[r10]                 Leaving(19) r10 r11
-164  mov [r11], 0x13                   Leaving(19) r11
-16b  lea r11, [r11+4]
-16f  jmp DirectMiss (0x401006)         AtLastExitTarget r11
+000  mov gs:[rcx], rcx                 Retired(0) r11
+009  mov gs:[r10], r10                 Retired(0) rcx r11
+012  mov r10, rax                      Retired(0) rcx r10 r11
+015  push 0x401002
+01a  lea rcx, [r10-0x401006]           Leaving(2) rcx r10 r11
+022  jrcxz +029
+024  jmp +076
+029  mov rcx, gs:[rcx]                 Retired(1) rcx r10 r11
+032  mov gs:[rcx], rcx                 Retired(1) r10 r11
+03b  pop r10                           Retired(1) rcx r10 r11
+03d  lea rcx, [r10-0x401002]           Leaving(3) rcx r10 r11
+045  jrcxz +04c
+047  jmp +0af
+04c  mov rcx, gs:[rcx]                 Retired(2) rcx r10 r11
+055  dec ecx                           Retired(2) r10 r11
+057  je +0e8                           Retired(3) r10 r11
+05d  mov r10, gs:[r10]                 Leaving(5) r10 r11
+066  mov [r11], 5                      Leaving(5) r11
+06d  lea r11, [r11+4]
+071  jmp DirectMiss (0x401000?)        AtLastExitTarget r11
+076  mov [r11], 2                      Leaving(2) rcx r10 r11
+07d  lea r11, [r11+4]
+081  mov rcx, gs:[minus_limit]         AtR10 rcx r10 r11
+08a  lea ecx, [rcx+r11]
+08e  bswap ecx
+090  movzx ecx, cl
+093  jrcxz +0aa
+095  mov rcx, table/8
+09f  mov cx, r10w
+0a3  jmp [rcx*8]
+0aa  jmp NextChunk
+0af  mov [r11], 3                      Leaving(3) rcx r10 r11
+0b6  lea r11, [r11+4]
+0ba  mov rcx, gs:[minus_limit]         AtR10 rcx r10 r11
+0c3  lea ecx, [rcx+r11]
+0c7  bswap ecx
+0c9  movzx ecx, cl
+0cc  jrcxz +0e3
+0ce  mov rcx, table/8
+0d8  mov cx, r10w
+0dc  jmp [rcx*8]
+0e3  jmp NextChunk
+0e8  mov r10, gs:[r10]                 Leaving(4) r10 r11
+0f1  mov [r11], 4                      Leaving(4) r11
+0f8  lea r11, [r11+4]
+0fc  nop [rax]                         AtLastExitTarget r11
+0ff  jmp DirectMiss (0x401006)
 ",
     );
 
-    let (other_callee, other_return, loop_ends, whole_path) = (5, 10, 19, 27);
+    let (other_callee, other_return, loop_ends, whole_path) = (2, 3, 4, 5);
     assert_eq!(program.packets(&[other_callee]), "Tip pending");
     assert_eq!(program.packets(&[other_return]), "TIP 0x401006, Return pending");
     assert_eq!(program.packets(&[loop_ends]), "TIP 0x401006, TNT 10");

@@ -8,6 +8,6 @@ mod published;
 mod range_map;
 mod uprobes;
 
-pub use mappings::page_of;
+pub use mappings::{Mappings, page_of};
 pub use only_ranges::OnlyRanges;
-pub use program_code::{ProgramCode, Stability};
+pub use program_code::{ModulePage, ProgramCode, Stability};

@@ -45,6 +45,13 @@ struct CachedPage {
     published: Option<Generation>,
 }
 
+/// A fixed page that the recording shows as its module's own, so that it has neither a patch nor a probe.
+pub struct ModulePage {
+    pub bytes: PageBytes,
+    /// The first generation that shows it.
+    pub generation: Generation,
+}
+
 pub struct ProgramCode {
     pub memory: Rc<Memory>,
     pub keys: ProtectionKeys,
@@ -111,6 +118,18 @@ impl ProgramCode {
             && stability == Stability::Fixed;
         let beneath = if may_be_probe { self.beneath_probe(tid, &found) } else { None };
         Some((beneath.unwrap_or(found), stability))
+    }
+
+    /// The page with `address`, if it is of that kind. What is taken from it need not be published.
+    pub fn module_page(&mut self, tid: Tid, address: Address) -> Option<ModulePage> {
+        let of = |page: &CachedPage| {
+            Some(ModulePage { generation: page.published?, bytes: Rc::clone(&page.bytes) })
+        };
+        if let Some(known) = self.fixed_pages.get(&page_of(address)) {
+            return of(known);
+        }
+        self.page(tid, address)?;
+        of(self.recent.as_ref()?)
     }
 
     /// The instruction that memory holds at `address`, be it a probe or not.

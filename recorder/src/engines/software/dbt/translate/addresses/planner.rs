@@ -51,7 +51,7 @@ struct Planner {
 
 impl AddressPlan {
     /// Plans as many of these instructions as one fragment can hold. If that is none, the first must be stepped.
-    pub fn new<'a>(instructions: impl ExactSizeIterator<Item = &'a Instruction>) -> Self {
+    pub fn new(instructions: impl ExactSizeIterator<Item = Instruction>) -> Self {
         let mut planner = Planner {
             known: KnownRegisters::new(),
             recipe: Recipe::default(),
@@ -61,6 +61,7 @@ impl AddressPlan {
         let mut addresses = FragmentAddresses::with_capacity(instructions.len());
         let mut analyzer = InstructionInfoFactory::new();
         for instruction in instructions.take_while(|instruction| !changes_fs(instruction)) {
+            let instruction = &instruction;
             let info = analyzer.info(instruction);
             let Some(uses) = ptrec_x86::memory_uses_among(instruction, info.used_memory()) else { break };
             let Some(prefix) = planner.add_instruction(&uses).and_then(|()| planner.recipe.whole()) else {

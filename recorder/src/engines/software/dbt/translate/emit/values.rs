@@ -21,20 +21,20 @@ impl Emitter<'_> {
                 }
                 Source::Register(register) => {
                     self.restore(register);
-                    self.code.log_register(logged.value, register);
+                    self.out.code.log_register(logged.value, register);
                 }
                 Source::Mask(mask, elements) => {
                     self.log_through_rcx(logged.value, |code| code.load_mask_into_rcx(mask, elements));
                 }
-                Source::Vector(vector) => self.code.log_vector(logged.value, vector),
+                Source::Vector(vector) => self.out.code.log_vector(logged.value, vector),
             }
         }
     }
 
     fn log_through_rcx(&mut self, value: usize, load: impl FnOnce(&mut CodeWriter)) {
         self.spill(Rcx);
-        load(&mut self.code);
-        self.code.log_register(value, Rcx);
+        load(&mut self.out.code);
+        self.out.code.log_register(value, Rcx);
         self.restore(Rcx);
     }
 }
