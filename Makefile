@@ -10,7 +10,7 @@ export PATH := $(TARGET)/release:$(PATH)
 # it a second time. An old date on that header prevents this.
 SETTLE := @touch -c -d 2000-01-01 "$(TARGET)"/*/build/libipt-sys-*/out/include/intel-pt.h
 
-.PHONY: build dist test test-long test-install test-ecosystem test-platforms demo demo-kernel bench lint
+.PHONY: build dist manuals test test-long install-from-git test-install test-ecosystem test-platforms demo demo-kernel bench lint
 
 build:
 	@scripts/install-packages build
@@ -18,10 +18,14 @@ build:
 	$(SETTLE)
 
 # A tarball and a .deb, in target/dist.
-dist: build
+dist: build manuals
 	@scripts/install-packages dist
+	packaging/dist "$(TARGET)/release" "$(TARGET)"
+
+# The program that writes the manual pages and the completions.
+manuals:
+	@scripts/install-packages build
 	cargo build --workspace --locked --example manuals
-	packaging/dist "$(TARGET)"
 
 test:
 	@scripts/install-packages build test
@@ -36,9 +40,15 @@ test-long:
 	@scripts/fetch-guest-kernel
 	cargo test --workspace --locked --test guest --test self_test -- --ignored
 
-# All builds share one folder, so that the libraries are compiled for release only once.
-test-install: dist
+install-from-git:
+	@scripts/install-packages build dist
+	packaging/install-from-git "$(TARGET)"
+	$(SETTLE)
+
+# A build for release takes minutes, so the packages are made from the one that `cargo install` has made.
+test-install: install-from-git manuals
 	@scripts/install-packages guest && scripts/fetch-guest-kernel || echo "The vm engine cannot be tested." >&2
+	packaging/dist "$(TARGET)/installed/bin" "$(TARGET)"
 	cargo package --workspace --locked --allow-dirty --no-verify
 	packaging/test-install "$(TARGET)"
 
@@ -87,6 +97,7 @@ lint: $(VENV)/installed
 	$(VENV)/bin/python scripts/check_layers.py $(wildcard */src/lib.rs */*/src/lib.rs) recorder/emulator/lib.rs
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	$(SETTLE)
+	cargo clippy --workspace --all-targets --no-default-features --locked -- -D warnings
 	cargo clippy -p ptrec-analyzers --no-default-features --locked -- -D warnings
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
