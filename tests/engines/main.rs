@@ -43,6 +43,16 @@ fn convert_whole(scratch: &Scratch, folder: &str) -> Value {
     summary
 }
 
+/// As [`convert_whole`], without libipt, which takes many times as long as our own decoder.
+#[track_caller]
+fn convert_whole_quickly(scratch: &Scratch, folder: &str) -> Value {
+    scratch.raw2trace(&[folder]).success();
+    scratch.ptreport(&["check", folder]).success();
+    let summary = scratch.json(&["summary", folder]);
+    assert_eq!(summary["gaps"], 0, "gaps in {folder}");
+    summary
+}
+
 /// Records at fixed addresses into a folder named for the engine.
 #[track_caller]
 fn record_with(scratch: &Scratch, engine: &str, command: &[&str]) -> Outcome {

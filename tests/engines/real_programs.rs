@@ -14,11 +14,7 @@ fn threads_of(scratch: &Scratch, command: &[&str]) -> usize {
 #[track_caller]
 fn jit_runs_unchanged(scratch: &Scratch, command: &[&str]) -> Value {
     record_unchanged(scratch, "soft", command);
-    scratch.raw2trace(&["soft"]).success();
-    scratch.ptreport(&["check", "soft"]).success();
-    let summary = scratch.json(&["summary", "soft"]);
-    assert_eq!(summary["gaps"], 0);
-    summary
+    convert_whole_quickly(scratch, "soft")
 }
 
 #[test]

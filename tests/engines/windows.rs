@@ -135,7 +135,8 @@ fn attaching_fifty_times_loses_no_request() {
                 let engine = if round % 10 == 5 { "step" } else { "soft" };
                 scratch.ptrec(&["--engine", engine, "-p", &pid, "--duration", "60ms"]).success();
                 assert!(server.is_native(), "after round {round}");
-                assert!(convert_whole(&scratch, "out")["threads"].as_array().unwrap().len() >= 6);
+                let convert = if round % 5 == 0 { convert_whole } else { convert_whole_quickly };
+                assert!(convert(&scratch, "out")["threads"].as_array().unwrap().len() >= 6);
             }
         });
         for number in (0..).take_while(|_| !attacher.is_finished()) {

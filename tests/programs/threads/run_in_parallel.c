@@ -4,8 +4,9 @@
 static _Atomic long turn;
 
 static void *play(void *side) {
-    for (long round = 0; round < 100; round++) {
-        while (turn != 2 * round + (long)side) LET_OTHERS_STEP();
+    for (long round = 0; round < 40; round++) {
+        // On a busy machine a turn takes a time slice, in which a bare loop would run millions of instructions.
+        while (turn != 2 * round + (long)side) __builtin_ia32_pause(), LET_OTHERS_STEP();
         turn++;
     }
     return NULL;
