@@ -1,4 +1,4 @@
-//! Overflows and deferred TIPs, in the smallest streams that show each case.
+//! Overflows, deferred TIPs and stays in guests, in the smallest streams that show each case.
 
 use crate::support::Scratch;
 use crate::{DECODERS, convert};
@@ -98,5 +98,41 @@ fn an_overflow_begins_where_the_last_packet_led() {
             .success();
         let listing = scratch.ptreport(&["view", "trace"]).success().text();
         assert!(listing.contains("overflow in the CPU, from 0x1003"), "{decoder}: {listing}");
+    }
+}
+
+#[test]
+fn a_stay_in_an_unexplained_guest_is_a_gap_even_without_a_branch() {
+    const HOST: u64 = 0xffff_ffff_e000_0000;
+    const GUEST: u64 = 0xffff_ffff_d000_0000;
+    let pip = |is_guest: bool| (0x4302 | u64::from(is_guest) << 16 | 0x80 << 17).to_le_bytes().to_vec();
+    let code = [(0x1000, b"\xff\xe0".to_vec()), (HOST, b"\x0f\x01\xc3\x90\x90".to_vec())];
+    let enter = [ip(TIP, HOST), pip(true), ip(TIP, GUEST)].concat();
+    let exit_at = |address| [ip(FUP, address), pip(false), ip(TIP, HOST + 3)].concat();
+    let interrupt = [ip(FUP, GUEST), ip(TIP, GUEST + 64)].concat();
+    let branch = ip(TIP, GUEST + 64);
+    let end = [ip(FUP, HOST + 4), TIP_PGD.to_vec()].concat();
+    let other_code = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/kept/family/recording");
+    let scratch = Scratch::new();
+    let markers = || {
+        let listing = scratch.ptreport(&["view", "trace"]).success().text();
+        let lines = listing.lines().filter(|line| line.contains("[kernel "));
+        lines.map(str::to_owned).collect::<Vec<_>>()
+    };
+    for stay in
+        [exit_at(GUEST), [interrupt, exit_at(GUEST + 64)].concat(), [branch, exit_at(GUEST + 64)].concat()]
+    {
+        let packets = stream(&[&enter, &stay, &end]);
+        convert(&scratch, &packets, &code, &[]).success().says("1 gap: guest code not supplied");
+        let without_code = markers();
+        assert!(!without_code.is_empty());
+        for decoder in DECODERS {
+            let converted =
+                convert(&scratch, &packets, &code, &["--guest", other_code, "--decoder", decoder]);
+            converted.success().says("1 gap: guest code not supplied");
+            assert_eq!(scratch.addresses(&["trace"]), [0x1000, HOST, HOST + 3], "{decoder}");
+            // The exit is no interrupt of the host's.
+            assert_eq!(markers(), without_code, "{decoder}");
+        }
     }
 }

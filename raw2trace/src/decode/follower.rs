@@ -296,6 +296,11 @@ impl Follower<'_, '_> {
     /// Control left the current address before its instruction. `event` is the index of that flow event.
     pub fn async_branch(&mut self, to: Option<IpId>, cause: AsyncCause, event: usize) {
         let progress = self.scanned.flow_events[event].cursor_after().progress();
+        // If the event comes where a guest was entered, no block has been looked for, and so no gap is marked yet. The
+        // guest may still have gone round a loop of direct jumps, and the event is not one of the host's.
+        if self.ip != IpId::NONE && self.is_in_unexplained_guest() {
+            self.lose(GapCause::Guest);
+        }
         let Some(from) = self.address() else {
             // The path was lost, and the event's target says where it goes on.
             if let Some(to) = to {
@@ -330,6 +335,10 @@ impl Follower<'_, '_> {
         }
         self.interrupted = self.ip;
         self.ip = next;
+    }
+
+    fn is_in_unexplained_guest(&self) -> bool {
+        self.scopes.guest_at(self.cursor.progress()).is_some_and(|guest| guest.machine == HOST)
     }
 
     /// Whether an asynchronous event at this block is really its `int` or `int3`, which then counts as executed.
