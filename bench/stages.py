@@ -53,7 +53,7 @@ class Build:
         """Ends the benchmark unless the trace is that of a whole and successful run."""
         folder = self.traced(program)
         summary = json.loads(output_of(self.line(f"ptreport summary --format json {folder}")))
-        if summary["gaps"] or summary["unmarked_losses"] or summary["status"] != 0:
+        if summary["gaps"] or summary.get("unmarked_losses") or summary["status"] != 0:
             sys.exit(f"{folder} has gaps, or its program failed, so its figures would mean nothing")
         return int(summary["instructions"])
 
