@@ -13,7 +13,7 @@ use ptrec_raw::{Address, EventKind, StreamOffset};
 
 use super::expand::RecordedPeriod;
 use super::needs::Needs;
-use crate::decode::{DecodedPath, Note, NoteKind, PeriodStart};
+use crate::decode::{Bodies, DecodedPath, Note, NoteKind, PeriodStart};
 use crate::source::{Batch, BatchEnd};
 
 /// Each stretch becomes a chunk with tables of its own. So once a batch has this many, the rest of it gets no words.
@@ -43,8 +43,8 @@ pub struct Miscount {
 }
 
 /// Divides all of a path's passes into stretches, none of them empty.
-pub fn fit(batch: &Batch, path: &DecodedPath, recorded: &[RecordedPeriod]) -> Vec<Stretch> {
-    let needs = Needs::of(path);
+pub fn fit(batch: &Batch, path: &DecodedPath, bodies: &Bodies, recorded: &[RecordedPeriod]) -> Vec<Stretch> {
+    let needs = Needs::of(path, bodies);
     let mut stretches = Stretches::default();
     for (index, &PeriodStart { psb, pass: start, note }) in path.periods.iter().enumerate() {
         let next = path.periods.get(index + 1);

@@ -22,14 +22,21 @@ pub use buffers::WordBuffers;
 pub use fit::Miscount;
 use fit::{Fit, Stretch};
 
-use crate::decode::DecodedPath;
+use crate::decode::{Bodies, DecodedPath, PathSizes};
 use crate::source::Batch;
 
 /// What becomes one chunk.
 #[derive(Default)]
 pub struct PathPart {
     pub path: DecodedPath,
+    pub sizes: PathSizes,
     pub addresses: Addresses,
+}
+
+impl PathPart {
+    fn new(path: DecodedPath, addresses: Addresses) -> Self {
+        Self { sizes: PathSizes::of(&path), path, addresses }
+    }
 }
 
 /// The addresses of a path's memory accesses.
@@ -46,27 +53,32 @@ pub enum Addresses {
 
 impl From<DecodedPath> for PathPart {
     fn from(path: DecodedPath) -> Self {
-        Self { path, addresses: Addresses::None }
+        Self::new(path, Addresses::None)
     }
 }
 
 /// Pairs a batch's path with its words. Unless some are lost, that makes one part. An error means that memory ran out.
-pub fn attach(batch: &Batch, path: DecodedPath, buffers: &WordBuffers) -> io::Result<Vec<PathPart>> {
+pub fn attach(
+    batch: &Batch,
+    path: DecodedPath,
+    bodies: &Bodies,
+    buffers: &WordBuffers,
+) -> io::Result<Vec<PathPart>> {
     if path.passes.is_empty() {
         return Ok(vec![path.into()]);
     }
     let mut words = buffers.take();
     let recorded = expand::expand(&batch.spans, &mut words)?;
-    let stretches = fit::fit(batch, &path, &recorded);
+    let stretches = fit::fit(batch, &path, bodies, &recorded);
     if let [Stretch { fit: Fit::Words(range), .. }] = stretches.as_slice() {
         words.truncate(range.end);
         words.drain(..range.start);
-        return Ok(vec![PathPart { path, addresses: Addresses::Words(words) }]);
+        return Ok(vec![PathPart::new(path, Addresses::Words(words))]);
     }
     let paths = path.split(stretches.iter().map(|stretch| stretch.end));
     let part = |(path, stretch): (DecodedPath, Stretch)| match stretch.fit {
-        Fit::Words(range) => PathPart { path, addresses: Addresses::Words(words[range].to_vec()) },
-        Fit::Lost(miscount) => PathPart { path, addresses: Addresses::Lost(miscount) },
+        Fit::Words(range) => PathPart::new(path, Addresses::Words(words[range].to_vec())),
+        Fit::Lost(miscount) => PathPart::new(path, Addresses::Lost(miscount)),
     };
     let parts = paths.into_iter().zip(stretches).map(part).collect();
     buffers.give_back(words);

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use ptrec_trace::RunId;
 
-use crate::decode::{DecodedPath, NoteKind};
+use crate::decode::{Bodies, DecodedPath, NoteKind};
 
 pub struct Needs<'p> {
     path: &'p DecodedPath,
@@ -13,9 +13,11 @@ pub struct Needs<'p> {
 }
 
 impl<'p> Needs<'p> {
-    pub fn of(path: &'p DecodedPath) -> Self {
+    pub fn of(path: &'p DecodedPath, bodies: &Bodies) -> Self {
         let blocks: Vec<Option<u32>> = (path.blocks.iter())
-            .map(|block| Some(block.operands()?.iter().map(|operand| operand.word_count() as u32).sum()))
+            .map(|block| {
+                Some(bodies.operands(block.body)?.iter().map(|operand| operand.word_count() as u32).sum())
+            })
             .collect();
         let run = |run| path.runs.get(run).iter().map(|edge| blocks[edge.block()]).sum();
         Self { path, runs: path.runs.ids().map(run).collect() }

@@ -5,9 +5,8 @@ use std::mem::take;
 
 use anyhow::Result;
 use ptrec_raw::{Event, Ticks, Tid};
-use ptrec_trace::write::{ChunkAddresses, ChunkDraft, CodeTables};
-use ptrec_trace::{BlockId, Gap, GapCause, ModuleId, Step, Thread, ThreadId};
-use rustc_hash::FxHashMap;
+use ptrec_trace::write::{BodyIndex, ChunkAddresses, ChunkDraft, CodeTables, Steps};
+use ptrec_trace::{BlockId, Gap, GapCause, ModuleId, Thread, ThreadId};
 
 use super::chunk::ChunkBuilder;
 use super::failures::{FailureSite, Failures};
@@ -16,7 +15,7 @@ use super::thread::{ThreadEnvironment, ThreadInput, ThreadState};
 use super::totals::Totals;
 use super::turns::ThreadSplitter;
 use crate::addresses::{Addresses, PathPart};
-use crate::decode::{Block, DecodedPath, Note, NoteKind};
+use crate::decode::{Block, Bodies, DecodedPath, Note, NoteKind};
 use crate::memory::OriginId;
 use crate::source::{Batch, BatchEnd, PacketSource, Task, TaskId};
 
@@ -55,12 +54,15 @@ pub struct TraceBuilder<'s> {
     /// Present until it has given the last chunks.
     losses: Option<Losses>,
     open: BTreeMap<TaskId, OpenThread<'s>>,
-    module_ids: FxHashMap<OriginId, ModuleId>,
+    bodies: &'s Bodies,
+    /// What the trace calls each origin and each body, once it has it.
+    module_ids: Vec<Option<ModuleId>>,
+    body_indexes: Vec<Option<BodyIndex>>,
     tables: TraceTables,
 }
 
 impl<'s> TraceBuilder<'s> {
-    pub fn new(source: &'s PacketSource, on_failure: OnFailure) -> Self {
+    pub fn new(source: &'s PacketSource, bodies: &'s Bodies, on_failure: OnFailure) -> Self {
         let splitter = || ThreadSplitter::new(&source.streams, &source.tasks, source.kernels.host.switch_to);
         Self {
             tasks: &source.tasks,
@@ -70,7 +72,9 @@ impl<'s> TraceBuilder<'s> {
             splitter: source.capabilities.has_turns.then(splitter),
             losses: Some(Losses::of(source)),
             open: BTreeMap::new(),
-            module_ids: FxHashMap::default(),
+            bodies,
+            module_ids: Vec::new(),
+            body_indexes: Vec::new(),
             tables: TraceTables::default(),
         }
     }
@@ -182,7 +186,7 @@ impl<'s> TraceBuilder<'s> {
         &mut self,
         id: ThreadId,
         thread: &mut ThreadState<'s>,
-        PathPart { mut path, addresses }: PathPart,
+        PathPart { mut path, sizes, addresses }: PathPart,
         end: BatchEnd,
     ) -> Result<ChunkDraft> {
         let tid = self.tables.threads[id.index()].tid;
@@ -200,7 +204,7 @@ impl<'s> TraceBuilder<'s> {
             }
             thread.take(ThreadInput::AddressesLost);
         }
-        let kept = ChunkBuilder::new(thread, &path, &mut draft).build(notes)?;
+        let kept = ChunkBuilder::new(thread, &path, &sizes, self.bodies, &mut draft).build(notes)?;
         match end {
             BatchEnd::Damaged => {
                 thread.take(ThreadInput::Gap(Gap { cause: GapCause::Damaged, address: None }))
@@ -215,16 +219,20 @@ impl<'s> TraceBuilder<'s> {
             path = DecodedPath::new(passes, Vec::new(), &path.runs, &path.blocks);
         }
 
-        let blocks = path.blocks.iter().map(|block| self.block_id(tid, block)).collect::<Result<Vec<_>>>()?;
+        let mut blocks = Vec::with_capacity(path.blocks.len());
+        for block in &path.blocks {
+            blocks.push(self.block_id(tid, block)?);
+        }
         if let Addresses::Words(words) = addresses {
-            let operands =
-                path.blocks.iter().map(|block| block.operands().filter(|it| !it.is_empty()).cloned());
+            let operands = path
+                .blocks
+                .iter()
+                .map(|block| self.bodies.operands(block.body).filter(|it| !it.is_empty()).cloned());
             let operands = blocks.iter().zip(operands).filter_map(|(id, operands)| Some((*id, operands?)));
             draft.addresses = Some(ChunkAddresses { words, operands: operands.collect() });
         }
-        let edges = path.runs.edges.iter();
-        draft.steps =
-            edges.map(|edge| Step { block: blocks[edge.block()], taken: edge.is_taken() }).collect();
+        let steps = path.runs.edges.into_iter().map(|edge| (edge.block() as u32, edge.is_taken()));
+        draft.steps = Steps::numbered(blocks, steps);
         draft.run_ends = path.runs.ends;
         draft.passes = path.passes;
         draft.instructions = thread.position - draft.first_instruction;
@@ -252,13 +260,12 @@ impl<'s> TraceBuilder<'s> {
         Ok(())
     }
 
-    /// A block's id in the trace. The block keeps it, so a worker's later paths need no look-up.
+    /// A block's id in the trace.
     fn block_id(&mut self, tid: Tid, block: &Block) -> Result<BlockId> {
-        if let Some(id) = block.id.get() {
-            return Ok(*id);
-        }
         let TraceTables { modules, code, totals, .. } = &mut self.tables;
-        if let Some((address, encoding)) = block.instructions().find(|(_, encoding)| encoding.unknown) {
+        if block.shape.has_unknown
+            && let Some((address, encoding)) = block.instructions(self.bodies).next()
+        {
             if self.on_failure == OnFailure::Fail {
                 let site = FailureSite {
                     tid,
@@ -270,12 +277,22 @@ impl<'s> TraceBuilder<'s> {
             }
             totals.has_unknown_instructions = true;
         }
-        let module = *self.module_ids.entry(block.origin).or_insert_with(|| {
+        let module = *entry(&mut self.module_ids, block.origin.0).get_or_insert_with(|| {
             modules.push(block.origin);
             ModuleId(modules.len() as u32 - 1)
         });
-        Ok(*block.id.get_or_init(|| code.block(module, block.address, &block.encodings)))
+        let add_body = || code.add_body(self.bodies.get(block.body).encodings());
+        let body = *entry(&mut self.body_indexes, block.body.0).get_or_insert_with(add_body);
+        Ok(code.block_with_body(module, block.address, body))
     }
+}
+
+/// An entry of a list that grows as needed.
+fn entry<T: Clone>(list: &mut Vec<Option<T>>, index: u32) -> &mut Option<T> {
+    if list.len() <= index as usize {
+        list.resize(index as usize + 1, None);
+    }
+    &mut list[index as usize]
 }
 
 /// The first time that a path's notes give. A time of 0 is none.

@@ -12,7 +12,7 @@ use ptrec_trace::write::ChunkDraft;
 
 use super::syscall_number::infer_number;
 use super::thread::{ThreadInput, ThreadState};
-use crate::decode::{Block, DecodedPath, Note, NoteKind};
+use crate::decode::{Bodies, Body, DecodedPath, Note, NoteKind, PathSizes};
 use crate::memory::KernelEntry;
 
 /// FRED's entry code reaches the handler of an event within this many blocks.
@@ -20,19 +20,13 @@ const BLOCKS_TO_HANDLER: usize = 1024;
 /// No real thread runs this many instructions. Refusing more keeps later sums from overflowing.
 const MOST_INSTRUCTIONS: u64 = 1 << 56;
 
-/// How many instructions a run has.
-#[derive(Clone, Copy, Default)]
-struct RunSize {
-    all: u32,
-    kernel: u32,
-}
-
 /// The passes of a path, on their way into a chunk.
 pub struct ChunkBuilder<'a, 's> {
     thread: &'a mut ThreadState<'s>,
     path: &'a DecodedPath,
     draft: &'a mut ChunkDraft,
-    sizes: Vec<RunSize>,
+    sizes: &'a PathSizes,
+    bodies: &'a Bodies,
     /// How many passes have been dealt with.
     done: usize,
     /// Which of those belong in the trace, and how many that makes.
@@ -41,18 +35,14 @@ pub struct ChunkBuilder<'a, 's> {
 }
 
 impl<'a, 's> ChunkBuilder<'a, 's> {
-    pub fn new(thread: &'a mut ThreadState<'s>, path: &'a DecodedPath, draft: &'a mut ChunkDraft) -> Self {
-        let size = |run| {
-            let mut size = RunSize::default();
-            for block in path.blocks_of(run) {
-                let length = block.encodings.len() as u32;
-                size.all += length;
-                size.kernel += length * u32::from(block.address.is_kernel());
-            }
-            size
-        };
-        let sizes = path.runs.ids().map(size).collect();
-        Self { thread, path, draft, sizes, done: 0, kept: Vec::new(), kept_count: 0 }
+    pub fn new(
+        thread: &'a mut ThreadState<'s>,
+        path: &'a DecodedPath,
+        sizes: &'a PathSizes,
+        bodies: &'a Bodies,
+        draft: &'a mut ChunkDraft,
+    ) -> Self {
+        Self { thread, path, draft, sizes, bodies, done: 0, kept: Vec::new(), kept_count: 0 }
     }
 
     /// Applies the notes, and gives the passes that belong in the trace.
@@ -73,7 +63,7 @@ impl<'a, 's> ChunkBuilder<'a, 's> {
             NoteKind::Event(event) => self.thread.take(ThreadInput::Event(event)),
             NoteKind::Enable(address) => {
                 let address = self.fred_handler(address).unwrap_or(address);
-                let follows_xbegin = self.latest_block().is_some_and(Block::ends_in_xbegin);
+                let follows_xbegin = self.latest_body().is_some_and(Body::ends_in_xbegin);
                 self.thread.take(ThreadInput::Enable { address, follows_xbegin });
             }
             NoteKind::Disable => self.thread.take(ThreadInput::Disable),
@@ -91,16 +81,17 @@ impl<'a, 's> ChunkBuilder<'a, 's> {
         Ok(())
     }
 
-    fn latest_block(&self) -> Option<&'a Block> {
-        self.path.blocks_of(self.path.passes[self.done.checked_sub(1)?]).next_back()
+    fn latest_body(&self) -> Option<&'a Body> {
+        let block = self.path.blocks_of(self.path.passes[self.done.checked_sub(1)?]).next_back()?;
+        Some(self.bodies.get(block.body))
     }
 
     fn far_branch(&mut self, flow: Flow, after: Address, to: Option<Address>) {
         let to = to.map(|to| self.fred_handler(to).unwrap_or(to));
         if flow == Flow::Syscall {
-            let is_native = self.latest_block().is_some_and(Block::ends_in_native_syscall);
+            let is_native = self.latest_body().is_some_and(Body::ends_in_native_syscall);
             let abi = if is_native { Abi::X86_64 } else { Abi::I386 };
-            let infer_number = &|| infer_number(self.path, &self.path.passes[..self.done]);
+            let infer_number = &|| infer_number(self.path, self.bodies, &self.path.passes[..self.done]);
             self.thread.take(ThreadInput::Syscall { abi, after, to, infer_number });
         } else {
             self.thread.take(ThreadInput::FarBranch { flow, after, to });
@@ -116,8 +107,8 @@ impl<'a, 's> ChunkBuilder<'a, 's> {
         if !self.thread.is_kept() {
             return Ok(());
         }
-        let size = self.sizes[self.path.passes[self.done].index()];
-        let more = |size: u32| (iterations - 1).checked_mul(size.into());
+        let size = self.sizes.of_passes(&self.path.passes, self.done..self.done + 1);
+        let more = |size| (iterations - 1).checked_mul(size);
         let position = more(size.all).and_then(|more| self.thread.position.checked_add(more));
         self.thread.position = position
             .filter(|position| *position < MOST_INSTRUCTIONS)
@@ -182,11 +173,9 @@ impl<'a, 's> ChunkBuilder<'a, 's> {
         if passes.is_empty() || !self.thread.is_kept() {
             return;
         }
-        let sizes = self.path.passes[passes.clone()].iter().map(|run| self.sizes[run.index()]);
-        let (all, kernel) = sizes
-            .fold((0, 0), |(all, kernel), size| (all + u64::from(size.all), kernel + u64::from(size.kernel)));
-        self.thread.position += all;
-        self.draft.kernel_instructions += kernel;
+        let size = self.sizes.of_passes(&self.path.passes, passes.clone());
+        self.thread.position += size.all;
+        self.draft.kernel_instructions += size.kernel;
         self.kept_count += passes.len();
         match self.kept.last_mut() {
             Some(last) if last.end == passes.start => last.end = passes.end,

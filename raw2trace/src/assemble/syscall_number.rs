@@ -6,18 +6,18 @@
 use iced_x86::{Decoder, DecoderOptions, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
 use ptrec_trace::{Flow, RunId};
 
-use crate::decode::DecodedPath;
+use crate::decode::{Block, Bodies, DecodedPath};
 
 /// How far back a syscall's number is looked for.
 const SEARCHED_INSTRUCTIONS: usize = 200;
 
 /// The constant in RAX at the syscall instruction with which `passes` end.
-pub fn infer_number(path: &DecodedPath, passes: &[RunId]) -> Option<u32> {
+pub fn infer_number(path: &DecodedPath, bodies: &Bodies, passes: &[RunId]) -> Option<u32> {
     let blocks = passes.iter().rev().flat_map(|run| path.blocks_of(*run).rev());
     let mut wanted = Register::RAX;
     let mut factory = InstructionInfoFactory::new();
-    for encoding in blocks.flat_map(|block| block.encodings.iter().rev()).skip(1).take(SEARCHED_INSTRUCTIONS)
-    {
+    let backwards = |block: &Block| Vec::from_iter(bodies.get(block.body).encodings()).into_iter().rev();
+    for encoding in blocks.flat_map(backwards).skip(1).take(SEARCHED_INSTRUCTIONS) {
         let instruction = Decoder::new(encoding.mode.bits(), encoding.bytes(), DecoderOptions::NONE).decode();
         let is_kernel_boundary = matches!(encoding.flow, Flow::FarReturn | Flow::FarCall);
         // An unknown instruction may write any register, and an earlier syscall leaves its result in RAX.

@@ -10,16 +10,16 @@ mod modules;
 mod pipeline;
 
 use std::io::{self, Write};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 use indicatif::ProgressBar;
-use ptrec_trace::write::{ChunkDraft, EncodedChunk, Writer};
+use ptrec_trace::write::{ChunkDraft, EncodedChunk, EncodedCode, Writer};
 
 use self::pipeline::{JOBS_IN_FLIGHT, Stages};
 use crate::addresses::{self, PathPart, WordBuffers};
 use crate::assemble::{OnFailure, Totals, TraceBuilder, TraceTables};
-use crate::decode::{BatchDecoder, DecodeInputs, DecoderSettings};
+use crate::decode::{BatchDecoder, Bodies, DecodeInputs, DecoderSettings};
 use crate::source::{Batch, Batches, PacketSource};
 
 const CANNOT_WRITE: &str = "cannot write the trace";
@@ -38,13 +38,13 @@ pub fn convert<W: Write + Send>(
     settings: ConvertSettings,
     output: W,
 ) -> Result<Totals> {
-    if source.capabilities.has_addresses {
-        ptrec_cli::keep_freed_memory();
-    }
+    ptrec_cli::keep_freed_memory();
+    let bodies = Bodies::new(source.stored_length());
     let conversion = Conversion {
         inputs: DecodeInputs::of(source),
+        bodies: &bodies,
         decoder: settings.decoder,
-        builder: Mutex::new(TraceBuilder::new(source, settings.on_failure)),
+        builder: Mutex::new(TraceBuilder::new(source, &bodies, settings.on_failure)),
         writer: Mutex::new(Writer::new(output).context(CANNOT_WRITE)?),
         word_buffers: WordBuffers::new(JOBS_IN_FLIGHT * settings.jobs),
         progress: ptrec_cli::progress_bar("Converting", source.stored_length()),
@@ -61,19 +61,21 @@ pub fn convert<W: Write + Send>(
     }
     let tables = conversion.builder.into_inner().unwrap_or_else(PoisonError::into_inner).into_tables();
     let writer = conversion.writer.into_inner().unwrap_or_else(PoisonError::into_inner);
-    // The pool reads the modules' symbols, one module to a thread.
-    ptrec_cli::start_thread_pool(Some(settings.jobs.min(tables.modules.len())));
+    drop(bodies);
+    // The pool reads the modules' symbols, one module to a thread, and compresses the code meanwhile.
+    ptrec_cli::start_thread_pool(Some(settings.jobs.min(tables.modules.len() + 1)));
     write_tables(writer, source, tables).context(CANNOT_WRITE)
 }
 
 /// Writes all that follows the chunks.
-fn write_tables<W: Write>(
+fn write_tables<W: Write + Send>(
     mut writer: Writer<W>,
     source: &PacketSource,
     tables: TraceTables,
 ) -> io::Result<Totals> {
     let TraceTables { modules, code, threads, totals } = tables;
-    let modules = modules::write(&mut writer, source, &modules, &code)?;
+    let (encoded_code, modules) =
+        rayon::join(|| EncodedCode::new(&code), || modules::write(&mut writer, source, &modules, &code));
     if source.capabilities.has_addresses {
         // An unknown instruction is only in chunks whose addresses count as lost.
         writer.declare_accesses(|encoding| ptrec_x86::operands_of(encoding).unwrap_or_default().to_vec());
@@ -86,13 +88,14 @@ fn write_tables<W: Write>(
     for (text, number) in totals.describe_guests().into_iter().zip(1..) {
         info.facts.push((format!("guest-cpu-{number}"), text));
     }
-    writer.finish(info, threads, modules, &code)?.flush()?;
+    writer.finish_with(info, threads, modules?, encoded_code?)?.flush()?;
     Ok(totals)
 }
 
 /// The stages. The pipeline never runs an ordered stage twice at once, so the locks are never waited for.
 struct Conversion<'s, W> {
     inputs: DecodeInputs<'s>,
+    bodies: &'s Arc<Bodies>,
     decoder: DecoderSettings,
     builder: Mutex<TraceBuilder<'s>>,
     writer: Mutex<Writer<W>>,
@@ -108,13 +111,14 @@ impl<'s, W: Write + Send> Stages for Conversion<'s, W> {
     type Encoded = Vec<EncodedChunk>;
 
     fn worker(&self) -> BatchDecoder<'s> {
-        BatchDecoder::new(self.inputs, self.decoder)
+        BatchDecoder::new(self.inputs, Arc::clone(self.bodies), self.decoder)
     }
 
     fn decode(&self, decoder: &mut BatchDecoder<'s>, batch: Batch) -> Result<(Batch, Vec<PathPart>)> {
         let path = decoder.decode(&batch)?;
         let parts = if self.inputs.capabilities.has_addresses {
-            addresses::attach(&batch, path, &self.word_buffers).context("cannot hold the memory addresses")?
+            addresses::attach(&batch, path, self.bodies, &self.word_buffers)
+                .context("cannot hold the memory addresses")?
         } else {
             vec![path.into()]
         };

@@ -1,116 +1,59 @@
 //! Reads instructions up to the next branch.
 
-use std::hash::{Hash, Hasher};
-use std::sync::{Arc, OnceLock};
-
 use iced_x86::{Decoder, DecoderError, DecoderOptions};
 use ptrec_raw::{Address, Generation, SpaceId};
-use ptrec_trace::operand::MemoryOperand;
-use ptrec_trace::{BlockId, Encoding, Flow, GapCause, Mode};
+use ptrec_trace::{Encoding, Flow, GapCause, Mode};
 use ptrec_x86::{MAX_INSTRUCTION_LENGTH, decode};
 
+use super::body::{Bodies, BodyId, BodyShape, Hint};
 use crate::memory::{Generations, Memory, NoCode, OriginId};
 
 /// Longer straight-line code is cut into several blocks. This bounds the work that one jump into padding can cause.
 const LONGEST_BLOCK: usize = 256;
 
 /// Instructions at consecutive addresses, of which only the last may branch.
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Block {
     pub origin: OriginId,
     pub address: Address,
-    pub encodings: Box<[Encoding]>,
-    pub end: Address,
-    /// Its id in the trace, once it has one.
-    pub id: OnceLock<BlockId>,
-    operands: OnceLock<Option<Arc<[MemoryOperand]>>>,
-}
-
-impl PartialEq for Block {
-    fn eq(&self, other: &Self) -> bool {
-        (self.origin, self.address, &self.encodings) == (other.origin, other.address, &other.encodings)
-    }
-}
-
-impl Eq for Block {}
-
-impl Hash for Block {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        (self.origin, self.address).hash(state);
-        for encoding in &self.encodings {
-            state.write(encoding.bytes());
-        }
-    }
+    pub body: BodyId,
+    pub shape: BodyShape,
 }
 
 impl Block {
-    pub fn new(origin: OriginId, address: Address, encodings: &[Encoding]) -> Self {
-        let end = address.plus(encodings.iter().map(|encoding| encoding.bytes().len() as u64).sum());
-        Self {
-            origin,
-            address,
-            encodings: encodings.into(),
-            end,
-            id: OnceLock::new(),
-            operands: OnceLock::new(),
-        }
-    }
-
-    pub fn last(&self) -> &Encoding {
-        &self.encodings[self.encodings.len() - 1]
+    /// The address after its last instruction.
+    pub fn end(&self) -> Address {
+        self.address.plus(self.shape.length.into())
     }
 
     /// Where its last instruction goes if that is a direct branch.
     pub fn target(&self) -> Option<Address> {
-        let address = self.end.plus((self.last().bytes().len() as u64).wrapping_neg());
-        // The ids that an instruction has in a trace play no part in its target.
-        self.last().at(address, Default::default(), Default::default()).direct_target()
+        let target = self.end().plus(i64::from(self.shape.displacement) as u64);
+        let mask = if self.shape.mode == Mode::Bits64 { u64::MAX } else { u32::MAX.into() };
+        self.shape.flow.is_direct().then_some(Address(target.0 & mask))
     }
 
     /// Whether it ends in a call that a compressed return can go back to. The CPU does not count a call to the next
     /// instruction, since code makes those only to learn its own address.
     pub fn pushes(&self) -> bool {
-        self.last().flow == Flow::IndirectCall
-            || (self.last().flow == Flow::Call && self.last().displacement != 0)
-    }
-
-    /// Whether it is only a `vmlaunch` or `vmresume`.
-    pub fn is_vm_entry(&self) -> bool {
-        matches!(self.encodings[0].bytes(), [0x0f, 0x01, 0xc2 | 0xc3])
-    }
-
-    /// Whether it is only an `int3` or an `int N`.
-    pub fn is_software_interrupt(&self) -> bool {
-        let [only] = &*self.encodings else { return false };
-        matches!(only.flow, Flow::FarCall | Flow::Syscall) && matches!(only.bytes(), [0xcc] | [0xcd, _])
-    }
-
-    /// Whether it ends in the `syscall` instruction of 64-bit code, which uses the x86-64 table.
-    pub fn ends_in_native_syscall(&self) -> bool {
-        self.last().mode == Mode::Bits64 && self.last().bytes().ends_with(&[0x0f, 0x05])
-    }
-
-    pub fn ends_in_xbegin(&self) -> bool {
-        self.last().bytes().starts_with(&[0xc7, 0xf8])
-    }
-
-    /// The memory operands of all its instructions, in order. `None` if one of them is unknown.
-    pub fn operands(&self) -> Option<&Arc<[MemoryOperand]>> {
-        let find = || {
-            let mut operands = Vec::new();
-            for encoding in &self.encodings {
-                operands.extend(ptrec_x86::operands_of(encoding)?);
-            }
-            Some(operands.into())
-        };
-        self.operands.get_or_init(find).as_ref()
+        self.shape.flow == Flow::IndirectCall
+            || (self.shape.flow == Flow::Call && self.shape.displacement != 0)
     }
 
     /// Each instruction with its address.
-    pub fn instructions(&self) -> impl Iterator<Item = (Address, &Encoding)> {
-        self.encodings.iter().scan(self.address, |next, encoding| {
+    pub fn instructions<'b>(
+        &self,
+        bodies: &'b Bodies,
+    ) -> impl Iterator<Item = (Address, Encoding)> + use<'b> {
+        bodies.get(self.body).encodings().scan(self.address, |next, encoding| {
             Some((std::mem::replace(next, next.plus(encoding.bytes().len() as u64)), encoding))
         })
+    }
+
+    /// Its first `length` instructions, which are at least one.
+    pub fn prefix(&self, length: usize, bodies: &Bodies) -> Self {
+        let (body, shape) = bodies.intern(&Vec::from_iter(bodies.get(self.body).encodings().take(length)));
+        Self { body, shape, ..*self }
     }
 
     /// The block at an address, or why there is none, and the generations in which that holds.
@@ -118,6 +61,7 @@ impl Block {
     /// A block ends before anything that cannot be read, which is an error only if control really gets there.
     pub fn read(
         memory: &Memory,
+        bodies: &Bodies,
         space: SpaceId,
         generation: Generation,
         start: Address,
@@ -129,6 +73,11 @@ impl Block {
             Err(NoCode::Missing) => return (Err(GapCause::MissingCode), first.generations),
             Err(NoCode::Uncertain) => return (Err(GapCause::UncertainCode), first.generations),
         };
+        let block = |(body, shape)| Self { origin, address: start, body, shape };
+        let hint = Hint::new(start, bytes);
+        if let Some(body) = bodies.recognize(hint, bytes, mode) {
+            return (Ok(block(body)), first.generations);
+        }
         let mut encodings = Vec::with_capacity(16);
         let mut generations = first.generations;
         let mut address = start;
@@ -172,10 +121,12 @@ impl Block {
                 _ => break GapCause::MissingCode,
             }
         };
-        (
-            if encodings.is_empty() { Err(cause) } else { Ok(Self::new(origin, start, &encodings)) },
-            generations,
-        )
+        if encodings.is_empty() {
+            return (Err(cause), generations);
+        }
+        let block = block(bodies.intern(&encodings));
+        bodies.remember(hint, block.body);
+        (Ok(block), generations)
     }
 }
 

@@ -13,10 +13,11 @@
 use std::sync::Arc;
 
 use ptrec_raw::{Address, Generation, SpaceId};
-use ptrec_trace::{Encoding, Flow, GapCause};
+use ptrec_trace::{Flow, GapCause};
 use rustc_hash::FxHashMap;
 
 use super::block::Block;
+use super::body::{Bodies, Body};
 use super::ips::{IpId, IpTable};
 use crate::memory::{Generations, KernelSymbols, Memory};
 
@@ -39,6 +40,7 @@ pub struct Node {
     /// Whether a run must begin here. Assembling cuts paths only between runs, and it cuts where the kernel switches
     /// threads and where it enters the recorder's own code.
     pub begins_run: bool,
+    pub is_kernel: bool,
     /// The address after it.
     pub next: IpId,
     /// Its last instruction's target, if that is a direct branch.
@@ -84,12 +86,18 @@ impl CodeScope {
     }
 }
 
-/// What was read at an address, and where that is valid.
-#[derive(Clone)]
+/// What was read at an address, and where that is valid. It is aligned so that it lies in one cache line.
+#[derive(Clone, Copy)]
+#[repr(align(32))]
 struct Known {
-    node: Result<Node, GapCause>,
+    node: Node,
     space: SpaceId,
     generations: Generations,
+}
+
+impl Known {
+    /// No scope has only these.
+    const NO_GENERATIONS: Generations = Generations { first: Generation(u32::MAX), last: Generation(0) };
 }
 
 /// An epoch of address spaces that are not the current ones.
@@ -103,10 +111,12 @@ pub struct BlockCache<'s> {
     memory: &'s Memory,
     host_kernel: &'s KernelSymbols,
     pub ips: IpTable,
-    pub blocks: Vec<Arc<Block>>,
-    nodes: FxHashMap<Arc<Block>, Node>,
+    pub bodies: Arc<Bodies>,
+    pub blocks: Vec<Block>,
     /// By [`IpId`].
     known: Vec<Option<Known>>,
+    /// All blocks at those addresses that have had more than one.
+    rivals: FxHashMap<Block, Node>,
     pub scope: CodeScope,
     /// Changes when a node that was given out may no longer be valid.
     pub epoch: u32,
@@ -115,18 +125,17 @@ pub struct BlockCache<'s> {
     /// The epochs of other spaces, which apply again when their threads return.
     suspended: FxHashMap<[SpaceId; 2], SuspendedEpoch>,
     epochs_used: u32,
-    /// Whether the latest node is what several generations share, and so is valid only for this very scope.
-    pub is_mixed: bool,
 }
 
 impl<'s> BlockCache<'s> {
-    pub fn new(memory: &'s Memory, host_kernel: &'s KernelSymbols) -> Self {
+    pub fn new(memory: &'s Memory, host_kernel: &'s KernelSymbols, bodies: Arc<Bodies>) -> Self {
         Self {
             memory,
             host_kernel,
             ips: IpTable::default(),
             blocks: Vec::new(),
-            nodes: FxHashMap::default(),
+            bodies,
+            rivals: FxHashMap::default(),
             known: Vec::new(),
             scope: CodeScope {
                 spaces: [SpaceId(0), SpaceId::KERNEL],
@@ -136,20 +145,45 @@ impl<'s> BlockCache<'s> {
             epoch_generations: [Generations::ALL; 2],
             suspended: FxHashMap::default(),
             epochs_used: 1,
-            is_mixed: false,
         }
     }
 
-    pub fn is_full(&self) -> bool {
-        self.ips.count().max(self.blocks.len()) > TABLE_LIMIT
+    /// How many entries its largest table has.
+    pub fn size(&self) -> usize {
+        self.ips.count().max(self.blocks.len())
+    }
+
+    /// Forgets all addresses and blocks, and keeps their memory for the next ones.
+    pub fn clear(&mut self) {
+        self.ips.clear();
+        self.blocks.clear();
+        self.known.clear();
+        self.rivals.clear();
+        self.end_epochs();
     }
 
     pub fn epochs_used(&self) -> u32 {
         self.epochs_used
     }
 
-    pub fn block(&self, block: LocalBlock) -> &Arc<Block> {
+    /// No epoch so far will be used again.
+    pub fn end_epochs(&mut self) {
+        self.suspended.clear();
+        self.begin_epoch();
+    }
+
+    fn begin_epoch(&mut self) {
+        self.epochs_used += 1;
+        self.epoch = self.epochs_used;
+        self.epoch_generations = [Generations::ALL; 2];
+    }
+
+    pub fn block(&self, block: LocalBlock) -> &Block {
         &self.blocks[block.0 as usize]
+    }
+
+    pub fn body(&self, block: LocalBlock) -> &Body {
+        self.bodies.get(self.block(block).body)
     }
 
     /// Makes this the scope of later look-ups. Its spaces keep their epoch if all its nodes are still valid.
@@ -165,11 +199,7 @@ impl<'s> BlockCache<'s> {
                 self.epoch = epoch.number;
                 self.epoch_generations = epoch.generations;
             }
-            _ => {
-                self.epochs_used += 1;
-                self.epoch = self.epochs_used;
-                self.epoch_generations = [Generations::ALL; 2];
-            }
+            _ => self.begin_epoch(),
         }
         self.scope = scope;
     }
@@ -177,33 +207,51 @@ impl<'s> BlockCache<'s> {
     /// The block at an address in the current scope, or why there is none.
     #[inline]
     pub fn node(&mut self, ip: IpId) -> Result<Node, GapCause> {
-        let address = self.ips.address(ip);
-        let (space, wanted) = self.scope.at(address);
-        self.is_mixed = false;
-        let known = match self.known.get(ip.0 as usize) {
-            Some(Some(known)) if known.space == space && known.generations.covers(wanted) => known.clone(),
-            _ => self.learn(ip, space, wanted),
-        };
-        let generations = &mut self.epoch_generations[usize::from(address.is_kernel())];
-        *generations = generations.and(known.generations);
-        known.node
+        self.known_node(ip).map_or_else(|| self.learn(ip), Ok)
     }
 
-    /// Reads the block at an address in each of the wanted generations, and keeps the instructions that they share.
-    #[cold]
-    fn learn(&mut self, ip: IpId, space: SpaceId, wanted: Generations) -> Known {
+    /// As [`Self::node`], but only for a block that is valid all through the epoch. What several generations share is
+    /// valid only for this very scope.
+    #[inline]
+    pub fn lasting_node(&mut self, ip: IpId) -> Option<Node> {
+        self.known_node(ip).or_else(|| {
+            self.learn(ip).ok()?;
+            self.known_node(ip)
+        })
+    }
+
+    #[inline(always)]
+    fn known_node(&mut self, ip: IpId) -> Option<Node> {
+        let known = self.known.get(ip.0 as usize)?.as_ref()?;
+        let half = usize::from(known.node.is_kernel);
+        if known.space != self.scope.spaces[half] || !known.generations.covers(self.scope.generations[half]) {
+            return None;
+        }
+        if !known.generations.covers(self.epoch_generations[half]) {
+            self.epoch_generations[half] = self.epoch_generations[half].and(known.generations);
+        }
+        Some(known.node)
+    }
+
+    /// Reads the block at an address in each of the scope's generations, and keeps the instructions that they share.
+    #[inline(never)]
+    fn learn(&mut self, ip: IpId) -> Result<Node, GapCause> {
         let (address, mode) = self.ips.get(ip);
-        let read = |generation| Block::read(self.memory, space, generation, address, mode);
+        let (space, wanted) = self.scope.at(address);
+        let bodies = &*self.bodies;
+        let read = |generation| Block::read(self.memory, bodies, space, generation, address, mode);
         let (mut block, mut generations) = read(wanted.first);
         let is_one_block = generations.covers(wanted);
         while generations.last < wanted.last && !matches!(block, Err(GapCause::UncertainCode)) {
             let (later, later_generations) = read(Generation(generations.last.0 + 1));
             generations.last = later_generations.last;
             block = match (block, later) {
+                (Ok(one), Ok(other)) if one.body == other.body => Ok(one),
                 (Ok(one), Ok(other)) => {
-                    match one.encodings.iter().zip(&other.encodings).take_while(|(a, b)| a == b).count() {
+                    let pairs = one.instructions(bodies).zip(other.instructions(bodies));
+                    match pairs.take_while(|(a, b)| a == b).count() {
                         0 => Err(GapCause::UncertainCode),
-                        shared => Ok(Block::new(one.origin, address, &one.encodings[..shared])),
+                        shared => Ok(one.prefix(shared, bodies)),
                     }
                 }
                 (_, Err(GapCause::UncertainCode)) => Err(GapCause::UncertainCode),
@@ -211,34 +259,53 @@ impl<'s> BlockCache<'s> {
                 (Err(_), block) | (block, Err(_)) => block,
             };
         }
-        let known = Known { node: block.map(|block| self.intern(block)), space, generations };
-        self.is_mixed = !is_one_block;
-        if is_one_block {
-            self.known.resize(self.known.len().max(self.ips.count()), None);
-            self.known[ip.0 as usize] = Some(known.clone());
+        let of_epoch = &mut self.epoch_generations[usize::from(address.is_kernel())];
+        *of_epoch = of_epoch.and(generations);
+        let node = self.intern(ip, block?);
+        let generations = if is_one_block { generations } else { Known::NO_GENERATIONS };
+        if self.known.len() <= ip.0 as usize {
+            self.known.resize(self.ips.count(), None);
         }
-        known
+        self.known[ip.0 as usize] = Some(Known { node, space, generations });
+        Ok(node)
     }
 
     /// Part of a block: `length` instructions, fewer than it has.
     pub fn prefix(&mut self, block: LocalBlock, length: usize) -> Node {
-        let block = self.block(block);
-        self.intern(Block::new(block.origin, block.address, &block.encodings[..length]))
+        let prefix = self.block(block).prefix(length, &self.bodies);
+        let ip = self.ips.look_up(prefix.address, prefix.shape.mode);
+        self.intern(ip, prefix)
     }
 
-    fn intern(&mut self, block: Block) -> Node {
-        *self.nodes.entry(Arc::new(block)).or_insert_with_key(|block| {
-            let Encoding { flow, mode, .. } = *block.last();
-            self.blocks.push(Arc::clone(block));
-            Node {
-                block: LocalBlock(self.blocks.len() as u32 - 1),
-                flow,
-                pushes: block.pushes(),
-                begins_run: self.host_kernel.recorder_functions.contains(&block.address)
-                    || self.host_kernel.switch_to == Some(block.address),
-                next: self.ips.at(block.end, mode),
-                target: block.target().map_or(IpId::NONE, |target| self.ips.at(target, mode)),
-            }
+    /// The one node of a block at `ip`. Most addresses only ever have one block, and those need no look-up by content.
+    fn intern(&mut self, ip: IpId, block: Block) -> Node {
+        let Some(Some(Known { node: former, .. })) = self.known.get(ip.0 as usize).copied() else {
+            return self.add(block);
+        };
+        let former_block = *self.block(former.block);
+        if former_block == block {
+            return former;
+        }
+        self.rivals.insert(former_block, former);
+        self.rivals.get(&block).copied().unwrap_or_else(|| {
+            let node = self.add(block);
+            self.rivals.insert(block, node);
+            node
         })
+    }
+
+    fn add(&mut self, block: Block) -> Node {
+        self.blocks.push(block);
+        let mode = block.shape.mode;
+        Node {
+            block: LocalBlock(self.blocks.len() as u32 - 1),
+            flow: block.shape.flow,
+            pushes: block.pushes(),
+            begins_run: self.host_kernel.recorder_functions.contains(&block.address)
+                || self.host_kernel.switch_to == Some(block.address),
+            is_kernel: block.address.is_kernel(),
+            next: self.ips.look_up(block.end(), mode),
+            target: block.target().map_or(IpId::NONE, |target| self.ips.look_up(target, mode)),
+        }
     }
 }

@@ -1,7 +1,12 @@
 //! Takes a batch through scanning and walking, one PSB period after another.
 
+use std::ops::Range;
+use std::sync::Arc;
+
+use ptrec_raw::Pid;
 use ptrec_trace::GapCause;
 
+use super::body::Bodies;
 use super::cache::{BlockCache, TABLE_LIMIT};
 use super::follower::Follower;
 use super::inputs::DecodeInputs;
@@ -10,7 +15,10 @@ use super::memo::Memo;
 use super::path::{DecodedPath, PathBuilder};
 use super::scan::{GuestPackets, ScannedPeriod};
 use super::{verify, walk};
-use crate::source::Batch;
+use crate::source::{Batch, StreamOwner};
+
+/// Tables up to this size stay in the CPU's caches, and so are kept for the next process, which may be a fork.
+const SMALL_TABLE: usize = 1 << 14;
 
 /// Which decoder finds the path.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -38,40 +46,32 @@ pub struct BatchDecoder<'s> {
     scanned: ScannedPeriod,
     memo: Memo,
     libipt: Libipt,
+    /// The process of the latest batch, if the batches come one thread after another.
+    process: Option<Pid>,
 }
 
 impl<'s> BatchDecoder<'s> {
-    pub fn new(inputs: DecodeInputs<'s>, settings: DecoderSettings) -> Self {
+    pub fn new(inputs: DecodeInputs<'s>, bodies: Arc<Bodies>, settings: DecoderSettings) -> Self {
         Self {
             inputs,
             settings,
-            cache: BlockCache::new(inputs.memory, &inputs.kernels.host),
+            cache: BlockCache::new(inputs.memory, &inputs.kernels.host, bodies),
             path: PathBuilder::default(),
             scanned: ScannedPeriod::default(),
             memo: Memo::default(),
             libipt: Libipt::default(),
+            process: None,
         }
     }
 
     /// What cannot be decoded becomes a gap in the path. The only error is a difference between the decoders.
     pub fn decode(&mut self, batch: &Batch) -> anyhow::Result<DecodedPath> {
-        // Half of the epochs are kept in reserve, because one batch may use many.
-        let is_out_of_epochs = self.cache.epochs_used() > Memo::LAST_EPOCH / 2;
-        if self.cache.is_full() || is_out_of_epochs || self.path.runs.ends.len() > TABLE_LIMIT {
-            *self = Self::new(self.inputs, self.settings);
-        }
-        let path = self.decode_with(batch, self.settings.kind);
-        if self.settings.verify {
-            let owner = self.inputs.streams[batch.stream].owner;
-            match self.settings.kind {
-                DecoderKind::Fast => {
-                    verify::compare(&path, &self.decode_with(batch, DecoderKind::Libipt), owner, batch)?
-                }
-                DecoderKind::Libipt => {
-                    verify::compare(&self.decode_with(batch, DecoderKind::Fast), &path, owner, batch)?
-                }
-            }
-        }
+        self.drop_old_tables(batch);
+        let path = if self.settings.verify {
+            self.decode_and_verify(batch)?
+        } else {
+            self.decode_with(batch, self.settings.kind)
+        };
         // libipt knows the errata of each CPU, and most of them look like contradictions to us.
         if cfg!(feature = "libipt")
             && self.settings.kind == DecoderKind::Fast
@@ -86,11 +86,62 @@ impl<'s> BatchDecoder<'s> {
         Ok(path)
     }
 
+    fn drop_old_tables(&mut self, batch: &Batch) {
+        // Half of the epochs are kept in reserve, because one batch may use many.
+        if self.cache.epochs_used() > Memo::LAST_EPOCH / 2 {
+            *self = Self::new(self.inputs, Arc::clone(&self.cache.bodies), self.settings);
+        }
+        let process = match self.inputs.streams[batch.stream].owner {
+            StreamOwner::Thread(pid, _) if !self.inputs.capabilities.has_turns => Some(pid),
+            _ => None,
+        };
+        let is_same_process = std::mem::replace(&mut self.process, process) == process;
+        if self.cache.size() > if is_same_process { TABLE_LIMIT } else { SMALL_TABLE } {
+            self.cache.clear();
+        }
+    }
+
+    fn decode_and_verify(&mut self, batch: &Batch) -> anyhow::Result<DecodedPath> {
+        let wants_ours = self.settings.kind == DecoderKind::Fast;
+        let ours = match wants_ours.then(|| self.decode_and_confirm(batch, &batch.bytes)) {
+            Some((ours, true)) => return Ok(ours),
+            Some((ours, false)) => ours,
+            None => self.decode_with(batch, DecoderKind::Fast),
+        };
+        let theirs = self.decode_with(batch, DecoderKind::Libipt);
+        verify::compare(&ours, &theirs, &self.cache.bodies, self.inputs.streams[batch.stream].owner, batch)?;
+        Ok(if wants_ours { ours } else { theirs })
+    }
+
+    /// Gives our decoder's path, and whether libipt is sure to find the same in `packets`, which stand for the batch's.
+    pub(super) fn decode_and_confirm(&mut self, batch: &Batch, packets: &[u8]) -> (DecodedPath, bool) {
+        let mut is_confirmed = true;
+        let path = self.decode_periods(batch, |follower, memo, libipt, period| {
+            walk::walk(follower, memo);
+            is_confirmed = is_confirmed && libipt.confirms(follower, &packets[period]);
+        });
+        (path, is_confirmed)
+    }
+
     fn decode_with(&mut self, batch: &Batch, kind: DecoderKind) -> DecodedPath {
+        self.decode_periods(batch, |follower, memo, libipt, period| match kind {
+            DecoderKind::Fast => walk::walk(follower, memo),
+            DecoderKind::Libipt => libipt.walk(follower, &batch.bytes[period.clone()], period.start),
+        })
+    }
+
+    /// Scans each period, and lets `walk` find the path through it.
+    fn decode_periods(
+        &mut self,
+        batch: &Batch,
+        mut walk: impl FnMut(&mut Follower, &mut Memo, &mut Libipt, Range<usize>),
+    ) -> DecodedPath {
         let guest_packets = if self.inputs.has_guests() { GuestPackets::Keep } else { GuestPackets::Drop };
         // A guess at the number of passes, so that the list seldom has to grow.
         self.path.passes.reserve(batch.length + batch.length / 2);
         self.scanned.annotations.clear();
+        self.cache.end_epochs();
+        self.memo.begin_batch();
         let mut follower =
             Follower::new(self.inputs, &mut self.cache, &mut self.path, &mut self.scanned, batch);
         let mut clock = batch.clock.clone();
@@ -104,12 +155,7 @@ impl<'s> BatchDecoder<'s> {
                 guest_packets,
             );
             follower.begin_period(period.start);
-            match kind {
-                DecoderKind::Fast => walk::walk(&mut follower, &mut self.memo),
-                DecoderKind::Libipt => {
-                    self.libipt.walk(&mut follower, &batch.bytes[period.clone()], period.start)
-                }
-            }
+            walk(&mut follower, &mut self.memo, &mut self.libipt, period);
         }
         follower.path.exit(follower.address());
         follower.catch_up(usize::MAX);

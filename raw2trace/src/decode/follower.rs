@@ -17,10 +17,10 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use ptrec_raw::{Address, Event, EventKind, StreamOffset};
-use ptrec_trace::{Flow, Gap, GapCause, MachineId, RunId, Transaction};
+use ptrec_trace::{Flow, Gap, GapCause, MachineId, Transaction};
 use ptrec_x86::MAX_INSTRUCTION_LENGTH;
 
-use super::cache::{BlockCache, Node};
+use super::cache::{BlockCache, CodeScope, Node};
 use super::inputs::DecodeInputs;
 use super::ips::IpId;
 use super::path::{DecodeGap, Edge, NoteKind, PathBuilder};
@@ -47,6 +47,8 @@ pub struct Follower<'a, 's> {
     pub is_changing: bool,
     /// The range of progress in which the cache's scope is the right one.
     pub scope_holds: Range<u32>,
+    /// Each scope of this period so far, with the pass at which it began. It is `None` while the code changes.
+    pub period_scopes: Vec<(usize, Option<CodeScope>)>,
     scopes: ScopeTracker<'s>,
     /// The batch's offset in its stream.
     offset: StreamOffset,
@@ -81,6 +83,7 @@ impl<'a, 's> Follower<'a, 's> {
             ip: IpId::NONE,
             is_changing: false,
             scope_holds: 0..0,
+            period_scopes: Vec::new(),
             scopes: ScopeTracker::new(inputs.memory, &inputs.streams[batch.stream], batch),
             offset: batch.offset,
             events: batch.anchored.iter().cloned().collect(),
@@ -106,6 +109,7 @@ impl<'a, 's> Follower<'a, 's> {
         self.scopes.begin_period(self.scanned, self.in_stream(offset));
         self.cursor = Cursor::default();
         self.next_annotation = 0;
+        self.period_scopes.clear();
         self.choose_scope();
     }
 
@@ -137,6 +141,7 @@ impl Follower<'_, '_> {
         let (scope, is_changing) = self.scopes.widest();
         self.is_changing = is_changing;
         self.scope_holds = if is_changing { 0..0 } else { 0..u32::MAX };
+        self.period_scopes.push((self.path.passes.len(), (!is_changing).then_some(scope)));
         self.cache.enter(scope);
     }
 
@@ -159,7 +164,11 @@ impl Follower<'_, '_> {
 
     /// The part of a block before `address`, if that is one of its instructions and not its first.
     pub fn before(&mut self, node: Node, address: Address) -> Option<Node> {
-        let length = self.cache.block(node.block).instructions().position(|(at, _)| at == address)?;
+        let block = self.cache.block(node.block);
+        if address.0.wrapping_sub(block.address.0) >= block.shape.length.into() {
+            return None;
+        }
+        let length = block.instructions(&self.cache.bodies).position(|(at, _)| at == address)?;
         (length > 0).then(|| self.cache.prefix(node.block, length))
     }
 
@@ -224,6 +233,7 @@ impl Follower<'_, '_> {
     fn apply(&mut self, event: Event) {
         match event.kind {
             EventKind::Generation { space, generation } => {
+                self.path.end_run();
                 self.scopes.generation = (space, generation);
                 self.choose_scope();
             }
@@ -245,31 +255,28 @@ impl Follower<'_, '_> {
 /// The path.
 impl Follower<'_, '_> {
     /// Adds a block whose last instruction went to `next`, which is none if tracing ended there.
-    ///
-    /// Gives the run that it completes, if that can be replayed. One that ends in a far branch cannot: it needs a note.
     #[inline]
-    pub fn step(&mut self, node: &Node, taken: bool, next: IpId) -> Option<RunId> {
-        let run = self.path.step(node, taken);
+    pub fn step(&mut self, node: &Node, taken: bool, next: IpId) {
+        self.path.step(node, taken);
         self.ip = next;
         if !node.is_far() {
-            return run;
+            return;
         }
         if next == IpId::NONE {
             self.path.exit(None);
         }
         self.pass_annotations();
         if !self.cross_machines(self.cursor.progress(), next) {
-            let after = self.cache.block(node.block).end;
+            let after = self.cache.block(node.block).end();
             self.path.note(NoteKind::Far { flow: node.flow, after, to: self.address() });
         }
-        None
     }
 
     /// Adds the block at whose last instruction tracing ended.
     pub fn disable(&mut self, node: &Node, to: Option<Address>) {
         // A TIP.PGD replaces a conditional branch's TNT bit, so only its address says which way that went.
         let falls_through = node.flow == Flow::Next
-            || (node.flow == Flow::Conditional && to == Some(self.cache.block(node.block).end));
+            || (node.flow == Flow::Conditional && to == Some(self.cache.block(node.block).end()));
         self.step(node, !falls_through, IpId::NONE);
         if !node.is_far() {
             self.path.exit(to);
@@ -346,7 +353,7 @@ impl Follower<'_, '_> {
     /// Hardware shows such an instruction just as it shows an interrupt that came before it. If the kernel is traced,
     /// the entry point tells them apart. If not, an interrupt returns to the instruction, and an `int` does not.
     fn is_executed_int(&self, node: &Node, to: Option<Address>, event: usize) -> bool {
-        if !self.cache.block(node.block).is_software_interrupt() {
+        if !self.cache.body(node.block).is_software_interrupt() {
             return false;
         }
         match to {

@@ -4,12 +4,10 @@
 
 use ptrec_raw::Address;
 use ptrec_trace::Mode;
-use rustc_hash::FxHashMap;
+use ptrec_trace::write::{HASH_MULTIPLIER, IdTable};
 
-/// The table of recent addresses takes 64 KiB. A miss in it costs a look-up in a hash map.
-const RECENT_BITS: u32 = 12;
-/// 2 to the power 64, divided by the golden ratio. Multiplying by it spreads nearby addresses over the top bits.
-const HASH_MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
+/// A table of recent addresses takes 128 KiB. A miss in it costs a look-up in a hash table.
+const RECENT_BITS: u32 = 13;
 
 /// An instruction pointer and a CPU mode, in whatever address space.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,48 +18,79 @@ impl IpId {
     pub const NONE: Self = Self(0);
 }
 
-#[derive(Clone, Copy)]
-struct Recent {
-    address: Address,
-    ip: IpId,
-    /// `None` in an empty slot.
-    mode: Option<Mode>,
+/// The addresses that were asked for lately in one mode. Every TIP needs a look-up, and this one takes a single probe.
+pub struct RecentIps([(Address, IpId); 1 << RECENT_BITS]);
+
+impl RecentIps {
+    /// An empty slot has an address that belongs in another one.
+    fn new() -> Box<Self> {
+        let mut recent = Box::new(Self([(Address(0), IpId::NONE); _]));
+        recent.0[Self::slot(Address(0))].0 = Address(1);
+        recent
+    }
+
+    #[inline]
+    fn slot(address: Address) -> usize {
+        (address.0.wrapping_mul(HASH_MULTIPLIER) >> (u64::BITS - RECENT_BITS)) as usize
+    }
+
+    #[inline]
+    pub fn get(&self, address: Address) -> Option<IpId> {
+        let (recent, ip) = self.0[Self::slot(address)];
+        (recent == address).then_some(ip)
+    }
 }
 
 pub struct IpTable {
     all: Vec<(Address, Mode)>,
-    numbers: FxHashMap<(Address, Mode), IpId>,
-    /// Every TIP needs a look-up, and this one takes a single probe.
-    recent: Box<[Recent; 1 << RECENT_BITS]>,
+    numbers: IdTable,
+    /// By mode.
+    recent: [Option<Box<RecentIps>>; 3],
 }
 
 impl Default for IpTable {
     fn default() -> Self {
-        let recent = Box::new([Recent { address: Address(0), ip: IpId::NONE, mode: None }; 1 << RECENT_BITS]);
-        Self { all: vec![(Address(0), Mode::Bits64)], numbers: FxHashMap::default(), recent }
+        Self {
+            all: vec![(Address(0), Mode::Bits64)],
+            numbers: IdTable::default(),
+            recent: Default::default(),
+        }
     }
 }
 
 impl IpTable {
     #[inline]
+    pub fn recent(&mut self, mode: Mode) -> &mut RecentIps {
+        self.recent[mode as usize].get_or_insert_with(RecentIps::new)
+    }
+
+    #[inline]
     pub fn at(&mut self, address: Address, mode: Mode) -> IpId {
-        let slot = (address.0.wrapping_mul(HASH_MULTIPLIER) >> (u64::BITS - RECENT_BITS)) as usize;
-        let recent = self.recent[slot];
-        if recent.address == address && recent.mode == Some(mode) {
-            recent.ip
-        } else {
-            self.look_up(address, mode, slot)
-        }
+        self.recent(mode).get(address).unwrap_or_else(|| self.make_recent(address, mode))
     }
 
     #[cold]
-    fn look_up(&mut self, address: Address, mode: Mode, slot: usize) -> IpId {
-        let ip = *self.numbers.entry((address, mode)).or_insert_with(|| {
-            self.all.push((address, mode));
-            IpId(self.all.len() as u32 - 1)
-        });
-        self.recent[slot] = Recent { address, ip, mode: Some(mode) };
+    fn make_recent(&mut self, address: Address, mode: Mode) -> IpId {
+        let ip = self.look_up(address, mode);
+        self.recent(mode).0[RecentIps::slot(address)] = (address, ip);
         ip
+    }
+
+    /// As [`Self::at`], for an address that will not be asked for again soon.
+    #[inline]
+    pub fn look_up(&mut self, address: Address, mode: Mode) -> IpId {
+        let new = self.all.len() as u32;
+        let id = self.numbers.find_or_add(address.0, new, |id| self.all[id as usize] == (address, mode));
+        if id == new {
+            self.all.push((address, mode));
+        }
+        IpId(id)
+    }
+
+    pub fn clear(&mut self) {
+        self.all.truncate(1);
+        self.numbers.clear();
+        self.recent = Default::default();
     }
 
     pub fn get(&self, ip: IpId) -> (Address, Mode) {

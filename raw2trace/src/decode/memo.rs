@@ -1,186 +1,164 @@
 //! The fast path: a table that repeats whole runs of blocks.
 //!
 //! From a given address, the next few TNT bits decide every block up to the next indirect branch. A program spends
-//! nearly all its time in code that it has run before, with the same bits. So whenever the walker completes a run, it
-//! stores the run's [effect](RunEffect) under the run's address and a *window* of the next 8 bits. [`Memo::replay`]
-//! then needs one look-up for each run, and never touches the code.
+//! nearly all its time in code that it has run before, with the same bits. So a run's [effect](RunEffect) is stored
+//! under its address and a [window](Window) of the next 8 bits. [`Memo::replay`] then needs one look-up for each run,
+//! and never touches the code.
 //!
-//! The table is only a cache. It is direct-mapped, a collision overwrites, and a miss sends the walker through the same
-//! blocks one by one. Runs are cut by a rule that looks only at the path, so the result does not depend on what the
-//! table holds. `replay` handles only the common cases, and stops before anything else.
+//! The table is only a cache. It is direct-mapped, a collision overwrites, and after a miss the run is followed block by
+//! block again. Runs are cut by a rule that looks only at the path, so the result does not depend on what the table
+//! holds. `replay` handles only the common cases, and stops before anything else.
 //!
 //! Nothing is ever removed. Each key includes the block cache's epoch, which changes when the code may have, and so
-//! entries for other code just fail to match.
+//! entries for other code just fail to match. It changes with each batch too. A chunk lists all of its runs anyway, so
+//! little is lost by finding them again, and the table can hold the very ids that the chunk uses.
 
 use ptrec_trace::RunId;
 
+use super::effect::{RunEffect, Window};
+use super::follower::Follower;
 use super::ips::IpId;
-use super::path::{RUN_CALLS, RUN_CONDITIONALS};
-use super::return_stack::{ReturnStack, STACK_DEPTH};
-use super::scan::{Cursor, ScannedPeriod, Tip, tnt_byte};
+use super::path::{Edge, RUN_BLOCKS};
+use super::return_stack::ReturnStack;
+use super::scan::{Cursor, ScannedPeriod, tnt_word};
 
-/// With 32 bytes a slot, the table takes 1 MiB. A larger one has fewer collisions, and fits the CPU's caches less well.
-const SLOT_BITS: u32 = 15;
-/// A window has a TNT bit for each conditional branch that a run can hold, and a leading 1.
-const WINDOW_BITS: u32 = RUN_CONDITIONALS as u32 + 1;
+/// With 32 bytes a slot, the table takes from 32 KiB to 4 MiB.
+const FEWEST_SLOTS: usize = 1 << 10;
+const MOST_SLOTS: usize = 1 << 17;
+/// It grows by this factor, once a batch has had a miss for one in so many slots.
+const GROWTH: usize = 8;
 /// 2 to the power 32, divided by the golden ratio. Multiplying by it spreads consecutive ids over the top bits.
 const HASH_MULTIPLIER: u32 = 0x9e37_79b1;
 
-/// What says where control goes after a run.
-#[derive(Clone, Copy, Default)]
-pub enum Ending {
-    /// The code and the window: [`RunEffect::next`].
-    #[default]
-    Direct,
-    /// The return stack.
-    CompressedReturn,
-    /// The next TIP, before which the run has used all TNT bits.
-    Tip,
-    /// The next TIP, which the CPU deferred: bits of later branches come before it.
-    DeferredTip,
-}
-
-/// What a run does. It is aligned so that it lies in one cache line.
+/// It is aligned so that it lies in one cache line.
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(32))]
-pub struct RunEffect {
+struct Slot {
     /// See [`key`]. An empty slot's is 0, which matches nothing, because a window is never 0.
     key: u64,
-    pub run: RunId,
-    /// Where it goes, if its ending is direct.
-    pub next: IpId,
-    pub ending: Ending,
-    /// The return addresses of its calls, and how many those are.
-    pub pushed: [IpId; RUN_CALLS],
-    pub pushes: u8,
-    /// How many TNT bits it uses.
-    pub tnt_bits: u8,
-    /// Whether it ends in a return.
-    pub returns: bool,
+    run: RunId,
+    effect: RunEffect,
 }
 
-impl RunEffect {
-    /// An effect to be filled in, for the run that begins at `ip`.
-    pub fn begin(epoch: u32, ip: IpId, scanned: &ScannedPeriod, cursor: Cursor) -> Option<Self> {
-        let window = window(&scanned.tnt_bits, cursor.tnt, scanned.tips.get(cursor.tip as usize)?);
-        Some(Self { key: key(epoch, ip, window), ..Self::default() })
-    }
-
-    pub fn epoch(&self) -> u32 {
-        (self.key >> (u32::BITS + WINDOW_BITS)) as u32
-    }
-
-    fn slot(&self) -> usize {
-        slot(IpId((self.key >> WINDOW_BITS) as u32), self.key as u32 % (1 << WINDOW_BITS))
-    }
-}
-
-/// The next TNT bits, but at most 8 and none from after `tip`, below a leading 1 that shows their number.
-/// So taken, not taken and then a TIP is `0b110`. Bits after the TIP would only spread one run over more slots.
+/// From the top: 23 bits of epoch, 9 of window, and 32 of the address's id.
 #[inline]
-fn window(tnt_bits: &[u8], position: u32, tip: &Tip) -> u32 {
-    let eight = u32::from(tnt_byte(tnt_bits, position)) | 1 << 8;
-    eight >> 8u32.saturating_sub(tip.tnt.wrapping_sub(position))
+fn key(epoch: u32, ip: IpId, window: Window) -> u64 {
+    u64::from(epoch << Window::BITS | window.0) << u32::BITS | u64::from(ip.0)
 }
 
-/// From the top: 23 bits of epoch, 32 of the address's id, and 9 of window.
+/// `mask` is the last slot.
 #[inline]
-fn key(epoch: u32, ip: IpId, window: u32) -> u64 {
-    (u64::from(epoch) << u32::BITS | u64::from(ip.0)) << WINDOW_BITS | u64::from(window)
-}
-
-#[inline]
-fn slot(ip: IpId, window: u32) -> usize {
-    (ip.0.wrapping_mul(HASH_MULTIPLIER) >> (u32::BITS - SLOT_BITS) ^ window) as usize % (1 << SLOT_BITS)
+fn slot(ip: IpId, window: Window, mask: usize) -> usize {
+    (ip.0.wrapping_mul(HASH_MULTIPLIER) >> (u32::BITS - MOST_SLOTS.ilog2()) ^ window.0) as usize & mask
 }
 
 /// The effects of recent runs.
 pub struct Memo {
-    slots: Box<[RunEffect; 1 << SLOT_BITS]>,
+    slots: Vec<Slot>,
+    /// How many runs this batch has had to find.
+    misses: usize,
 }
 
 impl Default for Memo {
     fn default() -> Self {
-        // Going through a vector keeps the array off the stack.
-        let slots = vec![RunEffect::default(); 1 << SLOT_BITS].into_boxed_slice().try_into();
-        Self { slots: slots.unwrap_or_else(|_| unreachable!("the length is the array's")) }
+        Self { slots: vec![Slot::default(); FEWEST_SLOTS], misses: 0 }
     }
 }
 
 /// The state of the walk, which a replay moves on.
-pub struct ReplayState<'a> {
-    pub ip: &'a mut IpId,
-    pub cursor: &'a mut Cursor,
-    pub stack: &'a mut ReturnStack,
+struct ReplayState<'a> {
+    ip: &'a mut IpId,
+    cursor: &'a mut Cursor,
+    stack: &'a mut ReturnStack,
+    passes: &'a mut Vec<RunId>,
 }
 
 impl Memo {
     /// Epochs beyond this do not fit in a key.
-    pub const LAST_EPOCH: u32 = (1 << (u32::BITS - WINDOW_BITS)) - 1;
+    pub const LAST_EPOCH: u32 = (1 << (u32::BITS - Window::BITS)) - 1;
 
-    pub fn remember(&mut self, effect: RunEffect) {
-        self.slots[effect.slot()] = effect;
+    pub fn begin_batch(&mut self) {
+        self.misses = 0;
     }
 
-    /// Adds known runs to `passes` while the cursor's progress stays below `limit`.
+    /// Adds runs to the path while the cursor's progress stays below `limit`, and nothing else needs attention.
+    pub fn replay(&mut self, follower: &mut Follower, stack: &mut ReturnStack, limit: u32) {
+        let Follower { cache, path, scanned, ip, cursor, .. } = follower;
+        let epoch = cache.epoch;
+        let mut edges = [Edge::default(); RUN_BLOCKS];
+        // Even a run that uses no packet must end before the limit.
+        while cursor.progress() < limit {
+            let state = ReplayState { ip, cursor, stack, passes: &mut path.passes };
+            let Some(window) = self.replay_known(epoch, scanned, limit, state) else { return };
+            let Some((effect, edges)) = RunEffect::find(cache, *ip, window, &mut edges) else { return };
+            // Runs are numbered in order of first use, so one that cannot be used now gets no id.
+            let after = effect.follow(*cursor, &scanned.tips[cursor.tip as usize], stack.top());
+            let Some((next, after)) = after.filter(|(_, after)| after.progress() < limit) else { return };
+            let run = path.add_pass(edges);
+            self.remember(*ip, window, Slot { key: key(epoch, *ip, window), run, effect });
+            stack.apply(effect.stack);
+            (*ip, *cursor) = (next, after);
+        }
+    }
+
+    fn remember(&mut self, ip: IpId, window: Window, new: Slot) {
+        self.misses += 1;
+        if self.slots.len() < MOST_SLOTS.min(GROWTH * self.misses) {
+            // An entry's slot in the larger table is one of its copies, and the others match nothing.
+            self.slots = self.slots.repeat(GROWTH.min(MOST_SLOTS / self.slots.len()));
+        }
+        let slot = slot(ip, window, self.slots.len() - 1);
+        self.slots[slot] = new;
+    }
+
+    /// Replays until a run is not in the table, and then gives its window.
     ///
     /// This is the converter's hottest loop. All its state is copied into locals, so that it can stay in registers.
-    /// The endings are told apart by a branch: after a TIP the next look-up does not depend on this one, so a CPU that
-    /// predicts the branch can overlap the two.
     #[inline(never)]
-    pub fn replay(
+    fn replay_known(
         &self,
         epoch: u32,
         scanned: &ScannedPeriod,
         limit: u32,
         state: ReplayState,
-        passes: &mut Vec<RunId>,
-    ) {
+    ) -> Option<Window> {
+        let mask = self.slots.len().saturating_sub(1);
+        let slots = &self.slots[..=mask];
         let tnt_bits = scanned.tnt_bits.as_slice();
         let tips = scanned.tips.as_slice();
         let mut ip = *state.ip;
         let mut cursor = *state.cursor;
-        let mut local_passes = std::mem::take(passes);
+        let mut passes = std::mem::take(state.passes);
         let ring = &mut state.stack.ring;
         let mut top = state.stack.top;
-        let mut depth = state.stack.depth;
-        while let Some(tip) = tips.get(cursor.tip as usize) {
-            let window = window(tnt_bits, cursor.tnt, tip);
-            let effect = &self.slots[slot(ip, window)];
-            if effect.key != key(epoch, ip, window) {
-                break;
+        let mut bits = tnt_word(tnt_bits, cursor.tnt);
+        let missed = loop {
+            let Some(tip) = tips.get(cursor.tip as usize) else { break None };
+            let window = Window::new(bits, tip.tnt.wrapping_sub(cursor.tnt));
+            let slot = &slots[slot(ip, window, mask)];
+            if slot.key != key(epoch, ip, window) {
+                break Some(window);
             }
-            // Both entries are written whatever the number of calls, which saves a branch. Those above the new top
-            // are never read.
-            ring[usize::from(top.wrapping_add(1))] = effect.pushed[0];
-            ring[usize::from(top.wrapping_add(2))] = effect.pushed[1];
-            let pushed_top = top.wrapping_add(effect.pushes);
-            let pushed_depth = depth + u32::from(effect.pushes);
-            let tnt = cursor.tnt + u32::from(effect.tnt_bits);
-            let (next, after) = match effect.ending {
-                Ending::Direct => (effect.next, Cursor { tnt, ..cursor }),
-                Ending::CompressedReturn if pushed_depth == 0 => break,
-                Ending::CompressedReturn => (ring[usize::from(pushed_top)], Cursor { tnt, ..cursor }),
-                Ending::Tip => (tip.ip, Cursor { tnt: tip.tnt, tip: cursor.tip + 1 }),
-                // The TIP was deferred and then lost, so a flow event comes in its stead, with bits still before it.
-                Ending::DeferredTip if tip.ip == IpId::NONE => break,
-                Ending::DeferredTip => (tip.ip, Cursor { tnt, tip: cursor.tip + 1 }),
+            let Some((next, after)) = slot.effect.follow(cursor, tip, ring[usize::from(top)]) else {
+                break None;
             };
-            // This also catches an `Ending::Tip` that met a flow event's placeholder, since no event is before the
-            // limit.
+            // Without room, the run is left to the caller, so that this loop has no call in it.
             if after.progress() >= limit {
-                break;
+                break None;
+            } else if passes.len() == passes.capacity() {
+                break Some(window);
             }
-            local_passes.push(effect.run);
+            passes.push(slot.run);
+            top = slot.effect.stack.apply(ring, top);
+            // These are loaded from before the run, so that the load need not wait for its effect.
+            bits = tnt_word(tnt_bits, cursor.tnt) << (after.tnt - cursor.tnt);
             ip = next;
             cursor = after;
-            top = pushed_top.wrapping_sub(effect.returns.into());
-            depth = pushed_depth.saturating_sub(effect.returns.into()).min(STACK_DEPTH);
-        }
+        };
         *state.ip = ip;
         *state.cursor = cursor;
         state.stack.top = top;
-        state.stack.depth = depth;
-        *passes = local_passes;
+        *state.passes = passes;
+        missed
     }
 }

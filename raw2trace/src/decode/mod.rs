@@ -12,22 +12,25 @@
 //! |---|---|
 //! | `decoder` | takes a batch through the steps below, and chooses the decoder |
 //! | `scan`, `ips` | sort a period's packets into TNT bits, TIPs, flow events and annotations |
-//! | `walk`, `memo`, `return_stack` | our decoder: follows the code, and repeats known runs from a table |
+//! | `walk`, `memo`, `effect`, `return_stack` | our decoder: follows the code, and repeats known runs from a table |
 //! | `libipt` | the same job, done by Intel's library |
 //! | `follower` | what both decoders share: events, time, guests, loops and gaps |
 //! | `scope`, `cache`, `block` | which version of the code applies, and its blocks |
-//! | `path` | the result |
+//! | `body`, `slab` | the blocks' instructions, which all workers share |
+//! | `path`, `sizes` | the result |
 //! | `probe` | tries whether some code could have made some packets |
 //! | `verify` | compares the two decoders' paths |
 //!
 //! `cases/` has examples with code, packets and path side by side. They are the best place to begin.
 
 mod block;
+mod body;
 mod cache;
 #[cfg(test)]
 mod cases;
 mod cycle;
 mod decoder;
+mod effect;
 mod follower;
 mod inputs;
 mod ips;
@@ -39,15 +42,19 @@ mod probe;
 mod return_stack;
 mod scan;
 mod scope;
+mod sizes;
+mod slab;
 mod synthetic;
 mod verify;
 mod walk;
 
 pub use block::Block;
+pub use body::{Bodies, Body};
 pub use cache::TABLE_LIMIT;
 pub use decoder::{BatchDecoder, DecoderKind, DecoderSettings};
 pub use inputs::DecodeInputs;
 pub use path::{DecodeGap, DecodedPath, Note, NoteKind, PeriodStart, SharedRuns};
 pub use probe::{Arrival, Prober};
 pub use scan::GuestContext;
+pub use sizes::PathSizes;
 pub use synthetic::async_disable_at;

@@ -6,9 +6,9 @@
 
 use std::mem::take;
 use std::ops::Range;
-use std::sync::Arc;
 
 use ptrec_raw::{Address, Event, StreamOffset, Ticks};
+use ptrec_trace::write::IdTable;
 use ptrec_trace::{Flow, Gap, MachineId, RunId, Transaction};
 use rustc_hash::FxHashMap;
 
@@ -23,14 +23,14 @@ pub const RUN_CONDITIONALS: u8 = 8;
 /// As many calls as an entry of the memo has room for.
 pub const RUN_CALLS: usize = 2;
 /// This bounds a run of direct jumps, which neither other limit would end.
-const RUN_BLOCKS: usize = 32;
+pub const RUN_BLOCKS: usize = 32;
 
 /// The reason of the gap that goes with [`DecodedPath::has_stale_libipt_returns`].
 pub const STALE_LIBIPT_RETURNS: &str =
     "libipt lost its stack of returns, as it does in kernel code with return compression";
 
 /// A block and the way in which it was left: twice its index in a table, plus 1 if its branch was taken.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Edge(u32);
 
 impl Edge {
@@ -139,12 +139,24 @@ impl Runs {
         self.ends.push(self.edges.len() as u32);
         RunId(self.ends.len() as u32 - 1)
     }
+
+    /// The id of a run, which is added unless `ids` has it.
+    #[inline]
+    fn intern(&mut self, ids: &mut IdTable, edges: &[Edge]) -> RunId {
+        let hash = edges.iter().fold(1, |hash, edge| IdTable::mix(hash, edge.0.into()));
+        let new = self.ends.len() as u32;
+        let id = ids.find_or_add(hash, new, |id| self.get(RunId(id)) == edges);
+        if id == new { self.add(edges.iter().copied()) } else { RunId(id) }
+    }
 }
+
+/// In a table of new numbers, what has none yet.
+const UNUSED: u32 = u32::MAX;
 
 /// A decoded batch. Its tables hold only what it uses, in order of first use, and so depend on no cache.
 #[derive(Default)]
 pub struct DecodedPath {
-    pub blocks: Vec<Arc<Block>>,
+    pub blocks: Vec<Block>,
     pub runs: Runs,
     pub passes: Vec<RunId>,
     pub notes: Vec<Note>,
@@ -156,8 +168,7 @@ pub struct DecodedPath {
 
 impl DecodedPath {
     /// Takes passes through larger tables, and copies what they use into tables of their own.
-    pub fn new(mut passes: Vec<RunId>, notes: Vec<Note>, runs: &Runs, blocks: &[Arc<Block>]) -> Self {
-        const UNUSED: u32 = u32::MAX;
+    pub fn new(mut passes: Vec<RunId>, notes: Vec<Note>, runs: &Runs, blocks: &[Block]) -> Self {
         let mut path = Self { notes, ..Self::default() };
         let mut new_runs = vec![RunId(UNUSED); runs.ends.len()];
         let mut new_blocks = vec![UNUSED; blocks.len()];
@@ -167,7 +178,7 @@ impl DecodedPath {
                 *new = path.runs.add(runs.get(*pass).iter().map(|edge| {
                     if new_blocks[edge.block()] == UNUSED {
                         new_blocks[edge.block()] = path.blocks.len() as u32;
-                        path.blocks.push(Arc::clone(&blocks[edge.block()]));
+                        path.blocks.push(blocks[edge.block()]);
                     }
                     edge.with_block(new_blocks[edge.block()])
                 }));
@@ -178,7 +189,7 @@ impl DecodedPath {
     }
 
     pub fn blocks_of(&self, run: RunId) -> impl DoubleEndedIterator<Item = &Block> {
-        self.runs.get(run).iter().map(|edge| &*self.blocks[edge.block()])
+        self.runs.get(run).iter().map(|edge| &self.blocks[edge.block()])
     }
 
     /// The notes that stand just before these passes.
@@ -217,28 +228,27 @@ impl DecodedPath {
 /// The runs of many paths, so that passes from all of them can be joined.
 #[derive(Default)]
 pub struct SharedRuns {
-    pub blocks: Vec<Arc<Block>>,
-    block_ids: FxHashMap<Arc<Block>, u32>,
+    pub blocks: Vec<Block>,
+    block_ids: FxHashMap<Block, u32>,
     pub runs: Runs,
-    run_ids: FxHashMap<Box<[Edge]>, RunId>,
+    run_ids: IdTable,
 }
 
 impl SharedRuns {
     /// Gives a path's passes, as runs of this table.
     pub fn adopt(&mut self, path: &DecodedPath) -> Vec<RunId> {
-        let block_id = |block: &Arc<Block>| {
-            *self.block_ids.entry(Arc::clone(block)).or_insert_with(|| {
-                self.blocks.push(Arc::clone(block));
+        let block_id = |block: &Block| {
+            *self.block_ids.entry(*block).or_insert_with(|| {
+                self.blocks.push(*block);
                 self.blocks.len() as u32 - 1
             })
         };
         let blocks: Vec<u32> = path.blocks.iter().map(block_id).collect();
+        let mut edges = Vec::new();
         let run_id = |run| {
-            let edges = path.runs.get(run).iter().map(|edge| edge.with_block(blocks[edge.block()]));
-            *self
-                .run_ids
-                .entry(edges.collect())
-                .or_insert_with_key(|edges| self.runs.add(edges.iter().copied()))
+            edges.clear();
+            edges.extend(path.runs.get(run).iter().map(|edge| edge.with_block(blocks[edge.block()])));
+            self.runs.intern(&mut self.run_ids, &edges)
         };
         let runs: Vec<RunId> = path.runs.ids().map(run_id).collect();
         path.passes.iter().map(|pass| runs[pass.index()]).collect()
@@ -249,7 +259,7 @@ impl SharedRuns {
 #[derive(Default)]
 pub struct PathBuilder {
     pub runs: Runs,
-    run_ids: FxHashMap<Box<[Edge]>, RunId>,
+    run_ids: IdTable,
     pub passes: Vec<RunId>,
     pub notes: Vec<Note>,
     pub periods: Vec<PeriodStart>,
@@ -260,6 +270,8 @@ pub struct PathBuilder {
     calls: usize,
     /// How many passes there were at the latest exit.
     exited: usize,
+    /// Room for the index that each of the cache's blocks has in a finished path. Between paths all are [`UNUSED`].
+    new_blocks: Vec<u32>,
 }
 
 impl PathBuilder {
@@ -267,8 +279,8 @@ impl PathBuilder {
         self.open.is_empty()
     }
 
-    /// Adds a block, and gives the run that it completes.
-    pub fn step(&mut self, node: &Node, taken: bool) -> Option<RunId> {
+    /// Adds a block.
+    pub fn step(&mut self, node: &Node, taken: bool) {
         if node.begins_run {
             self.end_run();
         }
@@ -277,23 +289,28 @@ impl PathBuilder {
         self.calls += usize::from(node.pushes);
         let is_full =
             self.conditionals == RUN_CONDITIONALS || self.calls == RUN_CALLS || self.open.len() == RUN_BLOCKS;
-        if is_full || !node.is_direct() { self.end_run() } else { None }
+        if is_full || !node.is_direct() {
+            self.end_run();
+        }
     }
 
-    pub fn end_run(&mut self) -> Option<RunId> {
+    pub fn end_run(&mut self) {
         if self.open.is_empty() {
-            return None;
+            return;
         }
-        let run = self.run_ids.get(self.open.as_slice()).copied().unwrap_or_else(|| {
-            let run = self.runs.add(self.open.iter().copied());
-            self.run_ids.insert(self.open.as_slice().into(), run);
-            run
-        });
+        let run = self.runs.intern(&mut self.run_ids, &self.open);
         self.passes.push(run);
         self.open.clear();
         self.conditionals = 0;
         self.calls = 0;
-        Some(run)
+    }
+
+    /// Adds a pass through a whole run, between runs.
+    #[inline]
+    pub fn add_pass(&mut self, edges: &[Edge]) -> RunId {
+        let run = self.runs.intern(&mut self.run_ids, edges);
+        self.passes.push(run);
+        run
     }
 
     pub fn begin_period(&mut self, psb: StreamOffset) {
@@ -320,15 +337,31 @@ impl PathBuilder {
         self.end_run();
     }
 
-    /// Gives the path so far. The runs stay, because the memo refers to them.
-    pub fn finish(&mut self, blocks: &[Arc<Block>]) -> DecodedPath {
+    /// Gives the path so far, and begins another. `all_blocks` are those of the cache.
+    pub fn finish(&mut self, all_blocks: &[Block]) -> DecodedPath {
         self.end_run();
         self.exited = 0;
-        let path = DecodedPath::new(take(&mut self.passes), take(&mut self.notes), &self.runs, blocks);
+        self.run_ids.clear();
+        let mut runs = take(&mut self.runs);
+        self.runs.edges.reserve(runs.edges.len());
+        self.new_blocks.resize(all_blocks.len(), UNUSED);
+        let mut used = Vec::new();
+        for edge in &mut runs.edges {
+            let new = &mut self.new_blocks[edge.block()];
+            if *new == UNUSED {
+                *new = used.len() as u32;
+                used.push(edge.block());
+            }
+            *edge = edge.with_block(*new);
+        }
+        used.iter().for_each(|block| self.new_blocks[*block] = UNUSED);
         DecodedPath {
+            blocks: used.iter().map(|block| all_blocks[*block]).collect(),
+            runs,
+            passes: take(&mut self.passes),
+            notes: take(&mut self.notes),
             periods: take(&mut self.periods),
             has_stale_libipt_returns: take(&mut self.has_stale_libipt_returns),
-            ..path
         }
     }
 }

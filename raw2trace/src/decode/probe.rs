@@ -5,7 +5,8 @@
 use ptrec_raw::{SpaceId, StreamOffset, Ticks};
 use ptrec_trace::{Address, Flow, GapCause};
 
-use super::cache::{BlockCache, CodeScope};
+use super::body::Bodies;
+use super::cache::{BlockCache, CodeScope, TABLE_LIMIT};
 use super::ips::IpId;
 use super::scan::{
     AnnotationKind, Cursor, FlowEventKind, GuestContext, GuestPackets, ScannedPeriod, is_taken,
@@ -33,13 +34,13 @@ pub struct Prober<'s> {
 
 impl<'s> Prober<'s> {
     pub fn new(memory: &'s Memory, host_kernel: &'s KernelSymbols) -> Self {
-        let cache = BlockCache::new(memory, host_kernel);
+        let cache = BlockCache::new(memory, host_kernel, Bodies::new(0));
         Self { memory, host_kernel, cache, scanned: ScannedPeriod::default() }
     }
 
     /// Visits each arrival, with the offset of its period.
     pub fn visit(&mut self, batch: &Batch, mut visit: impl FnMut(&mut Self, StreamOffset, Arrival)) {
-        if self.cache.is_full() {
+        if self.cache.size() > TABLE_LIMIT {
             *self = Self::new(self.memory, self.host_kernel);
         }
         let mut guest = None;

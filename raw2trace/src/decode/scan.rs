@@ -153,18 +153,18 @@ pub struct ScannedPeriod {
     pub has_long_tnt: bool,
 }
 
-/// The 8 TNT bits from `position` on, with the oldest on top.
+/// At least 25 TNT bits from `position` on, with the oldest on top.
 #[inline]
-pub fn tnt_byte(tnt_bits: &[u8], position: u32) -> u8 {
+pub fn tnt_word(tnt_bits: &[u8], position: u32) -> u32 {
     let at = position as usize / 8;
-    let pair = tnt_bits.get(at..at + 2).map_or(0, |pair| u16::from_be_bytes([pair[0], pair[1]]));
-    (pair << (position % 8) >> 8) as u8
+    let bytes = tnt_bits.get(at..at + 4).and_then(|bytes| bytes.first_chunk());
+    bytes.map_or(0, |bytes| u32::from_be_bytes(*bytes)) << (position % 8)
 }
 
 /// The TNT bit at `position`.
 #[inline]
 pub fn is_taken(tnt_bits: &[u8], position: u32) -> bool {
-    tnt_byte(tnt_bits, position) >= 0x80
+    tnt_word(tnt_bits, position).leading_ones() > 0
 }
 
 impl ScannedPeriod {
@@ -286,45 +286,58 @@ impl Scanner<'_> {
 
     /// Takes TNTs and the common forms of TIP until something else comes. It is only a faster [`Self::take`].
     fn take_branches(&mut self, bytes: &[u8]) {
-        // The state is copied into locals, so that it can stay in registers.
-        let mut offset = self.reader.offset;
+        while let Some(address) = self.take_known_branches(bytes) {
+            self.scanned.tips.push(Tip { tnt: self.bits.count, ip: self.ips.at(address, self.mode) });
+        }
+    }
+
+    /// Stops also after a TIP that it cannot store without a call, and gives that one's address.
+    ///
+    /// The state is copied into locals, and the loop calls nothing, so that all of it can stay in registers.
+    #[inline(never)]
+    fn take_known_branches(&mut self, bytes: &[u8]) -> Option<Address> {
+        let mut rest = bytes.get(self.reader.offset..)?;
         let mut bits = self.bits;
         let mut last_ip = self.last_ip;
         let mut tips = take(&mut self.scanned.tips);
         let tnt_bits = self.scanned.tnt_bits.as_mut_slice();
-        let ips = &mut *self.ips;
-        let mode = self.mode;
-        while let Some(word) = bytes.get(offset..offset + 8).and_then(|word| word.first_chunk()) {
+        let recent = self.ips.recent(self.mode);
+        let left_over = loop {
+            let Some(word) = rest.first_chunk() else { break None };
             let word = u64::from_le_bytes(*word);
             let header = word as u8;
             if header & opcode::SHORT_TNT_MASK == opcode::SHORT_TNT {
-                let (payload, length) = match header {
-                    FIRST_SHORT_TNT.. => (u64::from(header >> 1), 1),
+                let payload;
+                (payload, rest) = match header {
+                    FIRST_SHORT_TNT.. => (u64::from(header >> 1), &rest[1..]),
                     _ if word as u16 == LONG_TNT && word >> 16 != 0 => {
                         self.scanned.has_long_tnt = true;
-                        (word >> 16, 8)
+                        (word >> 16, &rest[8..])
                     }
-                    _ => break,
+                    _ => break None,
                 };
                 // The payload's highest 1 is a stop bit, and the TNT bits are those below it.
                 let count = payload.ilog2();
                 bits.push(tnt_bits, payload ^ 1 << count, count);
-                offset += length;
                 continue;
             }
             // With a branch for each length, the CPU can predict the next packet's offset before it has this header.
-            (last_ip, offset) = match header {
-                TIP_16 => (last_ip & !0xffff | word >> 8 & 0xffff, offset + 3),
-                TIP_32 => (last_ip & !0xffff_ffff | word >> 8 & 0xffff_ffff, offset + 5),
-                TIP_48 => (((word << 8) as i64 >> 16) as u64, offset + 7),
-                _ => break,
+            (last_ip, rest) = match header {
+                TIP_16 => (last_ip & !0xffff | word >> 8 & 0xffff, &rest[3..]),
+                TIP_32 => (last_ip & !0xffff_ffff | word >> 8 & 0xffff_ffff, &rest[5..]),
+                TIP_48 => (((word << 8) as i64 >> 16) as u64, &rest[7..]),
+                _ => break None,
             };
-            tips.push(Tip { tnt: bits.count, ip: ips.at(Address(last_ip), mode) });
-        }
+            match recent.get(Address(last_ip)) {
+                Some(ip) if tips.len() != tips.capacity() => tips.push(Tip { tnt: bits.count, ip }),
+                _ => break Some(Address(last_ip)),
+            }
+        };
         self.scanned.tips = tips;
-        self.reader.offset = offset;
+        self.reader.offset = bytes.len() - rest.len();
         self.bits = bits;
         self.last_ip = last_ip;
+        left_over
     }
 
     /// Takes any one packet, which began at `offset`.

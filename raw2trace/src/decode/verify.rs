@@ -3,6 +3,7 @@
 use anyhow::bail;
 use ptrec_raw::Address;
 
+use super::body::Bodies;
 use super::path::{DecodedPath, NoteKind, STALE_LIBIPT_RETURNS};
 use crate::messages::warn;
 use crate::source::{Batch, StreamOwner};
@@ -13,6 +14,7 @@ use crate::source::{Batch, StreamOwner};
 pub fn compare(
     fast: &DecodedPath,
     libipt: &DecodedPath,
+    bodies: &Bodies,
     owner: StreamOwner,
     batch: &Batch,
 ) -> anyhow::Result<()> {
@@ -23,8 +25,8 @@ pub fn compare(
     {
         return Ok(());
     }
-    let mut ours = instructions(fast);
-    let mut theirs = instructions(libipt);
+    let mut ours = instructions(fast, bodies);
+    let mut theirs = instructions(libipt, bodies);
     for number in 0u64.. {
         match (ours.next(), theirs.next()) {
             (None, None) => break,
@@ -63,12 +65,12 @@ fn failure(path: &DecodedPath) -> Option<usize> {
 }
 
 /// Each instruction's address, and whether it is a taken branch.
-fn instructions(path: &DecodedPath) -> impl Iterator<Item = (Address, bool)> {
+fn instructions(path: &DecodedPath, bodies: &Bodies) -> impl Iterator<Item = (Address, bool)> {
     let passes = &path.passes[..failure(path).unwrap_or(path.passes.len())];
     passes.iter().flat_map(|run| path.runs.get(*run)).flat_map(|edge| {
         let block = &path.blocks[edge.block()];
         block
-            .instructions()
+            .instructions(bodies)
             .map(|(address, it)| (address, edge.is_taken() && it.flow != ptrec_trace::Flow::Next))
     })
 }

@@ -1,21 +1,21 @@
 //! Our decoder: follows the code through one scanned PSB period.
 //!
 //! The period's flow events divide it. Between two of them only TNT bits and TIPs steer, and the walk alternates
-//! between two ways of using those. [`Memo::replay`] repeats the runs that it knows. Where it stops, the walker goes
-//! block by block to the end of one run, and stores what that run did for next time. Once the bits and TIPs before a
-//! flow event are used up, the walk goes on through direct branches to the instruction that the event is about.
+//! between two ways of using those. [`Memo::replay`] takes whole runs that need no note. Where it stops, the walker
+//! goes block by block to the end of one run. Once the bits and TIPs before a flow event are used up, the walk goes on
+//! through direct branches to the instruction that the event is about.
 //!
 //! The walker never guesses. A missing block, or a packet of the wrong kind for its branch, becomes a gap, and the path
 //! resumes only at an address from which the following packets are sure to be in step: see [`Walker::recover`].
 
 use ptrec_raw::Address;
-use ptrec_trace::{Flow, GapCause, RunId};
+use ptrec_trace::{Flow, GapCause};
 
 use super::cache::Node;
 use super::cycle::CycleDetector;
 use super::follower::Follower;
 use super::ips::IpId;
-use super::memo::{Ending, Memo, ReplayState, RunEffect};
+use super::memo::Memo;
 use super::path::NoteKind;
 use super::return_stack::ReturnStack;
 use super::scan::{Cursor, FlowEvent, FlowEventKind, Tip, is_taken};
@@ -27,8 +27,6 @@ pub fn walk(follower: &mut Follower, memo: &mut Memo) {
         memo,
         // Returns are never compressed across a PSB.
         stack: ReturnStack::default(),
-        effect: None,
-        packetless: PacketlessRuns::default(),
         latest_gap: None,
     };
     for index in 0..walker.follower.scanned.flow_events.len() {
@@ -44,19 +42,8 @@ struct Walker<'w, 'a, 's> {
     follower: &'w mut Follower<'a, 's>,
     memo: &'w mut Memo,
     stack: ReturnStack,
-    /// What the open run has done so far, if it is fit to remember.
-    effect: Option<RunEffect>,
-    packetless: PacketlessRuns,
     /// The cause of the latest gap. Calls in it were missed, so it also explains a compressed return without a call.
     latest_gap: Option<GapCause>,
-}
-
-/// Runs that used no packet. They may form a cycle that a replay would never leave, so they are remembered only once
-/// the walk has gone on from them to a packet.
-#[derive(Default)]
-struct PacketlessRuns {
-    effects: Vec<RunEffect>,
-    cursor: Cursor,
 }
 
 /// Tracing ended at a block's last instruction.
@@ -70,17 +57,12 @@ struct Disabling {
 struct BlockExit {
     taken: bool,
     next: IpId,
-    uses_tnt_bit: bool,
-    /// Whether any TNT bit was left before the next TIP.
-    had_tnt_bit: bool,
 }
 
 impl Walker<'_, '_, '_> {
     /// Uses the TNT bits and TIPs before a flow event, and goes on to the instruction that it is about.
     fn walk_to(&mut self, event: &FlowEvent) -> Result<(), GapCause> {
         let mut cycle_detector = CycleDetector::default();
-        self.effect = None;
-        self.packetless.effects.clear();
         while self.follower.ip != IpId::NONE {
             if self.follower.path.is_between_runs() {
                 self.replay(event);
@@ -116,7 +98,8 @@ impl Walker<'_, '_, '_> {
                 self.follower.disable(&node, to);
                 return Ok(());
             }
-            self.step(&node, event)?;
+            let exit = self.take_branch(&node, event)?;
+            self.follower.step(&node, exit.taken, exit.next);
         }
         // While tracing is off there can be no branches.
         if self.follower.cursor == event.cursor { Ok(()) } else { Err(GapCause::Mismatch) }
@@ -142,23 +125,13 @@ impl Walker<'_, '_, '_> {
         leaves_filter.then_some(Disabling { to: Some(next) })
     }
 
-    /// Lets the memo go as far as it can, and prepares to learn the run at which it stops.
+    /// Lets the memo go as far as it can.
     fn replay(&mut self, event: &FlowEvent) {
         let follower = &mut *self.follower;
         follower.pass_annotations();
         follower.narrow_scope();
         let limit = event.cursor.progress().min(follower.next_annotation()).min(follower.scope_holds.end);
-        let epoch = follower.cache.epoch;
-        let state =
-            ReplayState { ip: &mut follower.ip, cursor: &mut follower.cursor, stack: &mut self.stack };
-        self.memo.replay(epoch, follower.scanned, limit, state, &mut follower.path.passes);
-        if self.packetless.cursor != follower.cursor {
-            self.packetless.cursor = follower.cursor;
-            for effect in self.packetless.effects.drain(..) {
-                self.memo.remember(effect);
-            }
-        }
-        self.effect = RunEffect::begin(epoch, follower.ip, follower.scanned, follower.cursor);
+        self.memo.replay(follower, &mut self.stack, limit);
     }
 
     /// Applies a block's call or return to the return stack, and gives what a return pops.
@@ -167,20 +140,6 @@ impl Walker<'_, '_, '_> {
             self.stack.push(node.next);
         }
         if node.flow == Flow::Return { self.stack.pop() } else { None }
-    }
-
-    /// Adds one block to the path.
-    fn step(&mut self, node: &Node, event: &FlowEvent) -> Result<(), GapCause> {
-        let exit = self.take_branch(node, event)?;
-        // A run cannot be replayed if the code changed under it, if it rests on what several generations share, or if
-        // this block cuts it short.
-        let Follower { cache, path, .. } = &*self.follower;
-        self.effect.take_if(|effect| {
-            effect.epoch() != cache.epoch || cache.is_mixed || (node.begins_run && !path.is_between_runs())
-        });
-        let completed = self.follower.step(node, exit.taken, exit.next);
-        self.learn(node, exit, completed);
-        Ok(())
     }
 
     /// Works out how a block was left, and moves the cursor past the packet that says so.
@@ -209,36 +168,7 @@ impl Walker<'_, '_, '_> {
         let uses_tnt_bit = node.flow == Flow::Conditional || (node.flow == Flow::Return && bit.is_some());
         cursor.tnt += u32::from(uses_tnt_bit);
         cursor.tip += u32::from(!node.is_direct() && !uses_tnt_bit);
-        Ok(BlockExit { taken, next, uses_tnt_bit, had_tnt_bit: bit.is_some() })
-    }
-
-    /// Adds a block to the open run's effect, and stores that in the memo if the block completed the run.
-    #[inline]
-    fn learn(&mut self, node: &Node, exit: BlockExit, completed: Option<RunId>) {
-        let Some(effect) = &mut self.effect else { return };
-        effect.tnt_bits += u8::from(exit.uses_tnt_bit);
-        if node.pushes {
-            effect.pushed[usize::from(effect.pushes)] = node.next;
-            effect.pushes += 1;
-        }
-        let Some(run) = completed else { return };
-        effect.run = run;
-        effect.returns = node.flow == Flow::Return;
-        (effect.next, effect.ending) = if node.is_direct() {
-            (exit.next, Ending::Direct)
-        } else if exit.uses_tnt_bit {
-            (IpId::NONE, Ending::CompressedReturn)
-        } else if exit.had_tnt_bit {
-            (IpId::NONE, Ending::DeferredTip)
-        } else {
-            // A run that ends in a TIP has at most 7 bits, so its window shows that no more come before the TIP.
-            (IpId::NONE, Ending::Tip)
-        };
-        if node.is_direct() && effect.tnt_bits == 0 {
-            self.packetless.effects.push(*effect);
-        } else {
-            self.memo.remember(*effect);
-        }
+        Ok(BlockExit { taken, next })
     }
 
     /// Marks a gap, and skips to the first TIP from which the path is sure again, or else to the flow event.
@@ -290,7 +220,7 @@ impl Walker<'_, '_, '_> {
                     && follower.inputs.capabilities.errata_of.is_some()
                     && follower.ip != IpId::NONE
                     && let Ok(node) = follower.node()
-                    && follower.cache.block(node.block).is_vm_entry()
+                    && follower.cache.body(node.block).is_vm_entry()
                 {
                     follower.disable(&node, None);
                 } else {

@@ -53,7 +53,8 @@ impl Program {
             let encodings: Vec<Encoding> = blocks[index].iter().copied().map(instruction).collect();
             let block = self.code.block(ModuleId(0), Address(0x100 * index as u64), &encodings);
             let own: Vec<_> = encodings.iter().map(operands).collect();
-            let run = draft.steps.iter().position(|step| step.block == block).unwrap_or_else(|| {
+            let known = draft.steps.iter().position(|step| step.block == block);
+            let run = known.unwrap_or_else(|| {
                 addresses.operands.insert(block, own.concat().into());
                 draft.steps.push(Step { block, taken: false });
                 draft.run_ends.push(draft.steps.len() as u32);

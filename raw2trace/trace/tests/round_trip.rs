@@ -22,7 +22,7 @@ fn sample() -> Vec<u8> {
     let marker = |position, kind| Marker { position, time: Time(position), kind };
     let draft = ChunkDraft {
         instructions: 7 + TURNS,
-        steps,
+        steps: steps.into(),
         run_ends: vec![1, 2, 3, 4],
         passes: [0, 1, 1, 2, 3].map(RunId).into(),
         exits: vec![(4, Some(Address(0x1003)))],

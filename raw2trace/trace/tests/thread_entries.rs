@@ -175,7 +175,7 @@ fn spinning(first_instruction: u64, turns: u64, code: &mut CodeTables) -> ChunkD
     ChunkDraft {
         first_instruction,
         instructions: 2 * turns,
-        steps: vec![Block { address: Address(0x100), nops: 1, taken: true }.step(code)],
+        steps: vec![Block { address: Address(0x100), nops: 1, taken: true }.step(code)].into(),
         run_ends: vec![1],
         passes: vec![RunId(0)],
         repeats: vec![(0, turns)],

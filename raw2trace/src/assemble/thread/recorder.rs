@@ -77,12 +77,12 @@ impl ThreadState<'_> {
     pub fn track_call_or_return(&mut self, block: &Block) {
         let Some(innermost) = self.machine.segments.last_mut() else { return };
         let calls = &mut innermost.calls;
-        calls.is_returning = block.last().flow == Flow::Return;
+        calls.is_returning = block.shape.flow == Flow::Return;
         if block.pushes() {
             if calls.return_addresses.len() == 2 * KEPT_CALLS {
                 calls.return_addresses.drain(..KEPT_CALLS);
             }
-            calls.return_addresses.push(block.end);
+            calls.return_addresses.push(block.end());
         }
     }
 }

@@ -28,7 +28,7 @@ use iced_x86::{Decoder, DecoderOptions};
 use ptrec_raw::{Address, Generation, Pid, SpaceId, StreamOffset, Ticks, Tid};
 use ptrec_trace::Flow;
 
-use super::{BatchDecoder, DecodeInputs, DecodedPath, DecoderKind, DecoderSettings, NoteKind};
+use super::{BatchDecoder, Bodies, DecodeInputs, DecodedPath, DecoderKind, DecoderSettings, NoteKind};
 use crate::memory::{Kernels, Layer, LayerBytes, Memory, SpaceDraft};
 use crate::source::{Batch, BatchEnd, Capabilities, PacketClock, PacketStream, StreamOwner};
 
@@ -141,28 +141,75 @@ fn parse_instruction(line: &str, bits: u32) -> (Address, Vec<u8>) {
     (Address(address), bytes)
 }
 
-fn check(text: &str) {
-    let case = Case::parse(text);
+fn with_inputs(case: &Case, work: impl FnOnce(DecodeInputs)) {
     let owner = StreamOwner::Thread(Pid(1), Tid(1));
-    let inputs = DecodeInputs {
+    work(DecodeInputs {
         capabilities: &Capabilities::of_bare_packets(None),
         streams: &[PacketStream::new(owner, 0, || Ok(Box::new(std::iter::empty())))],
         memory: &case.memory(),
         kernels: &Kernels::default(),
         address_filters: &[],
-    };
+    })
+}
+
+/// libipt gets the packets with one bit changed. If it then finds other instructions, `--verify` must look closer.
+#[cfg(feature = "libipt")]
+#[test]
+fn libipt_confirms_only_the_same_instructions() {
+    for text in [
+        include_str!("short_tnt.case"),
+        include_str!("indirect_branches.case"),
+        include_str!("compressed_return.case"),
+        include_str!("async_event.case"),
+    ] {
+        let case = Case::parse(text);
+        with_inputs(&case, |inputs| {
+            let bodies = Bodies::new(0);
+            let settings = DecoderSettings { kind: DecoderKind::Libipt, verify: false };
+            let mut decoder = BatchDecoder::new(inputs, bodies.clone(), settings);
+            let instructions = |path: &DecodedPath| {
+                let blocks = path.passes.iter().flat_map(|run| path.blocks_of(*run));
+                Vec::from_iter(
+                    blocks.flat_map(|block| block.instructions(&bodies)).map(|(address, _)| address),
+                )
+            };
+            let batch = case.batch();
+            let (ours, is_confirmed) = decoder.decode_and_confirm(&batch, &batch.bytes);
+            assert!(is_confirmed, "{text}");
+            let mut differences = 0;
+            for bit in 8 * ptrec_raw::packet::PSB.len()..8 * batch.length {
+                let mut changed = case.batch();
+                changed.bytes[bit / 8] ^= 1 << (bit % 8);
+                let theirs = decoder.decode(&changed).unwrap();
+                if instructions(&theirs) != instructions(&ours) {
+                    differences += 1;
+                    assert!(!decoder.decode_and_confirm(&batch, &changed.bytes).1, "bit {bit} of {text}");
+                }
+            }
+            assert!(differences > 0, "{text}");
+        });
+    }
+}
+
+fn check(text: &str) {
+    let case = Case::parse(text);
+    with_inputs(&case, |inputs| check_decoders(&case, inputs));
+}
+
+fn check_decoders(case: &Case, inputs: DecodeInputs) {
     let libipt = cfg!(feature = "libipt").then_some(DecoderKind::Libipt);
     for kind in [DecoderKind::Fast].into_iter().chain(libipt) {
-        let mut decoder = BatchDecoder::new(inputs, DecoderSettings { kind, verify: false });
-        // The second time, our decoder takes what it can from its memo.
+        let bodies = Bodies::new(0);
+        let mut decoder = BatchDecoder::new(inputs, bodies.clone(), DecoderSettings { kind, verify: false });
+        // The second time, our decoder takes what it can from its cache of blocks.
         for round in ["first", "second"] {
             let path = decoder.decode(&case.batch()).unwrap();
-            assert_eq!(describe(&path), case.path, "{kind:?}, the {round} time");
+            assert_eq!(describe(&path, &bodies), case.path, "{kind:?}, the {round} time");
         }
     }
 }
 
-fn describe(path: &DecodedPath) -> Vec<String> {
+fn describe(path: &DecodedPath, bodies: &Bodies) -> Vec<String> {
     let mut items = Vec::new();
     let mut notes = path.notes.iter().peekable();
     for pass in 0..=path.passes.len() {
@@ -170,7 +217,7 @@ fn describe(path: &DecodedPath) -> Vec<String> {
             items.extend(describe_note(&note.kind));
         }
         for edge in path.passes.get(pass).into_iter().flat_map(|run| path.runs.get(*run)) {
-            for (address, encoding) in path.blocks[edge.block()].instructions() {
+            for (address, encoding) in path.blocks[edge.block()].instructions(bodies) {
                 let is_taken = encoding.flow == Flow::Conditional && edge.is_taken();
                 items.push(format!("{:x}{}", address.0, if is_taken { " taken" } else { "" }));
             }

@@ -11,4 +11,8 @@ impl Libipt {
     pub fn walk(&mut self, follower: &mut Follower, _segment: &[u8], _offset: usize) {
         follower.lose(GapCause::Unsupported("this build has no libipt".to_owned()));
     }
+
+    pub fn confirms(&mut self, _follower: &Follower, _period: &[u8]) -> bool {
+        false
+    }
 }

@@ -11,6 +11,7 @@
 //! After an error libipt can resume only at a PSB. To lose no more than our own decoder does, a PSB+ is made up for the
 //! next flow event that gives an address, and a new libipt decoder starts there.
 
+mod confirm;
 mod ffi;
 
 use std::cell::Cell;
@@ -21,15 +22,17 @@ use ptrec_raw::{Address, Generation, SpaceId};
 use ptrec_trace::{Encoding, Flow, GapCause, Mode, Transaction};
 
 use self::ffi::{BlockDecoder, LibiptError, LibiptItem, SectionId, Sections};
+use super::block::Block;
+use super::body::Bodies;
 use super::cache::{CodeScope, Node};
 use super::cycle::CycleDetector;
 use super::follower::Follower;
 use super::ips::IpId;
 use super::path::{NoteKind, STALE_LIBIPT_RETURNS};
 use super::return_stack::ReturnStack;
-use super::scan::{AsyncCause, FlowEventKind, is_taken};
+use super::scan::{AsyncCause, FlowEventKind, ScannedPeriod, is_taken};
 use super::synthetic::{FULL_FUP, async_disable_at};
-use crate::memory::Generations;
+use crate::memory::{Generations, Memory};
 
 /// libipt's list of sections takes quadratic time to fill.
 const MOST_SECTIONS: usize = 64;
@@ -49,38 +52,16 @@ pub struct Libipt {
 impl Libipt {
     /// Walks a period that the follower has scanned, which is at `offset` in its batch.
     pub fn walk(&mut self, follower: &mut Follower, period: &[u8], offset: usize) {
-        let Some((&last, before)) = follower.scanned.flow_events.split_last() else { return };
-        let is_on = before.last().is_some_and(|event| {
-            matches!(
-                event.kind,
-                FlowEventKind::Enable(_)
-                    | FlowEventKind::Async { to: Some(_), .. }
-                    | FlowEventKind::Transaction(..)
-            )
-        });
-        // libipt cannot be told to stop at an address, except by the packets for an interrupt there.
-        let mut packets = [&[0; PSB_PLUS_LENGTH], period].concat();
-        if is_on && let FlowEventKind::NextPsb(Some(address)) = last.kind {
-            packets.extend(async_disable_at(address));
-        }
+        let Some(&last) = follower.scanned.flow_events.last() else { return };
+        let mut packets = with_stop(follower.scanned, period);
         // Mapped files are faster, but libipt caches what it reads from them, so they serve only while the code stays
         // put.
-        let is_steady = period.len() >= SHORTEST_MAPPED_PERIOD
-            && !follower.is_changing
-            && !follower.generation_changes_before(offset + period.len());
+        let is_steady = !follower.is_changing && !follower.generation_changes_before(offset + period.len());
         let inputs = follower.inputs;
         let scope = Cell::new(follower.cache.scope);
-        if is_steady && self.mapped.as_ref().is_none_or(|mapped| mapped.0 != scope.get().spaces) {
-            self.mapped = Some((scope.get().spaces, self.map(follower)));
-        }
-        let read = |address, buffer: &mut [u8]| {
-            let (space, generations) = scope.get().at(address);
-            match inputs.memory.copy(space, generations.first, address, buffer).0.len() {
-                0 => inputs.memory.copy(space, generations.last, address, buffer).0.len(),
-                length => length,
-            }
-        };
-        let mapped = self.mapped.as_ref().filter(|_| is_steady).map_or(&[][..], |mapped| &mapped.1);
+        let is_mapped = is_steady && self.map(inputs.memory, scope.get().spaces, period);
+        let read = |address, buffer: &mut [u8]| read_code(inputs.memory, scope.get(), address, buffer);
+        let mapped = self.mapped(is_mapped);
         let mut walker = LibiptWalker {
             follower,
             pending: None,
@@ -91,15 +72,8 @@ impl Libipt {
             returns: ReturnStack::default(),
             has_stale_returns: false,
         };
-        let mut start = PSB_PLUS_LENGTH;
+        let mut start = with_mode(&mut packets, period);
         let mut earlier = None;
-        if !psb_plus_has_mode(period) {
-            // An overflow may take the MODE.Exec that is still to come, and libipt would then read the code as if it
-            // had 16 bits. It is given the mode that our own decoder begins with.
-            let psb_with_mode = [PSB.as_slice(), &mode_packet(Mode::Bits64)].concat();
-            start -= psb_with_mode.len() - PSB.len();
-            packets[start..][..psb_with_mode.len()].copy_from_slice(&psb_with_mode);
-        }
         loop {
             let mut decoder = BlockDecoder::new(
                 &packets[start..],
@@ -128,11 +102,22 @@ impl Libipt {
         }
     }
 
+    /// Maps the files of these spaces if that pays for this period, and gives whether it does.
+    fn map(&mut self, memory: &Memory, spaces: [SpaceId; 2], period: &[u8]) -> bool {
+        let pays = period.len() >= SHORTEST_MAPPED_PERIOD;
+        if pays && self.mapped.as_ref().is_none_or(|mapped| mapped.0 != spaces) {
+            self.mapped = Some((spaces, self.add_sections(memory, spaces)));
+        }
+        pays
+    }
+
+    fn mapped(&self, is_mapped: bool) -> &[SectionId] {
+        self.mapped.as_ref().filter(|_| is_mapped).map_or(&[], |mapped| &mapped.1)
+    }
+
     /// libipt is much faster on files than through a callback, so it gets the largest that never change.
-    fn map(&mut self, follower: &Follower) -> Vec<SectionId> {
-        let spaces = follower.cache.scope.spaces;
-        let ranges =
-            spaces.into_iter().flat_map(|space| follower.inputs.memory.code_ranges(space, Generation(0)));
+    fn add_sections(&mut self, memory: &Memory, spaces: [SpaceId; 2]) -> Vec<SectionId> {
+        let ranges = spaces.into_iter().flat_map(|space| memory.code_ranges(space, Generation(0)));
         let mut constant =
             Vec::from_iter(ranges.filter(|it| it.generations == Generations::ALL && it.file.is_some()));
         constant.sort_by_key(|it| std::cmp::Reverse(it.bytes.len()));
@@ -144,6 +129,42 @@ impl Libipt {
                 self.sections.add(image.file()?, offset, it.bytes.len() as u64, it.address)
             })
             .collect()
+    }
+}
+
+/// A period's packets, after room for a PSB+, and with an end at which libipt stops.
+fn with_stop(scanned: &ScannedPeriod, period: &[u8]) -> Vec<u8> {
+    use FlowEventKind::{Async, Enable, NextPsb, Transaction};
+    let mut packets = [&[0; PSB_PLUS_LENGTH], period].concat();
+    // libipt cannot be told to stop at an address, except by the packets for an interrupt there.
+    if let [.., before, last] = scanned.flow_events[..]
+        && let (Enable(_) | Async { to: Some(_), .. } | Transaction(..), NextPsb(Some(address))) =
+            (before.kind, last.kind)
+    {
+        packets.extend(async_disable_at(address));
+    }
+    packets
+}
+
+/// Makes sure that the PSB+ of these packets, which come from [`with_stop`], has a mode. Gives where it then begins.
+///
+/// An overflow may take the MODE.Exec that is still to come, and libipt would then read the code as if it had 16 bits.
+/// It is given the mode that our own decoder begins with.
+fn with_mode(packets: &mut [u8], period: &[u8]) -> usize {
+    if psb_plus_has_mode(period) {
+        return PSB_PLUS_LENGTH;
+    }
+    let psb_with_mode = [PSB.as_slice(), &mode_packet(Mode::Bits64)].concat();
+    let start = PSB_PLUS_LENGTH + PSB.len() - psb_with_mode.len();
+    packets[start..][..psb_with_mode.len()].copy_from_slice(&psb_with_mode);
+    start
+}
+
+fn read_code(memory: &Memory, scope: CodeScope, address: Address, buffer: &mut [u8]) -> usize {
+    let (space, generations) = scope.at(address);
+    match memory.copy(space, generations.first, address, buffer).0.len() {
+        0 => memory.copy(space, generations.last, address, buffer).0.len(),
+        length => length,
     }
 }
 
@@ -337,7 +358,7 @@ impl LibiptWalker<'_, '_, '_> {
     }
 
     fn length(&self, node: &Node) -> usize {
-        self.follower.cache.block(node.block).encodings.len()
+        self.follower.cache.block(node.block).shape.instructions.into()
     }
 
     /// The first instructions of a block, or all of it.
@@ -350,8 +371,9 @@ impl LibiptWalker<'_, '_, '_> {
         while instructions > 0 {
             let (node, given) = match self.pending {
                 Some((node, given)) if given < self.length(&node) => {
+                    let cache = &self.follower.cache;
                     let next =
-                        self.follower.cache.block(node.block).instructions().nth(given).map(|(at, _)| at);
+                        cache.block(node.block).instructions(&cache.bodies).nth(given).map(|(at, _)| at);
                     if next != Some(address) {
                         return Err(GapCause::Mismatch);
                     }
@@ -363,8 +385,7 @@ impl LibiptWalker<'_, '_, '_> {
                         return Err(GapCause::Mismatch);
                     }
                     let node = self.follower.node()?;
-                    let block = self.follower.cache.block(node.block);
-                    if is_misread(&block.encodings[0]) || is_fred_return(block.last()) {
+                    if is_beyond_libipt(self.follower.cache.block(node.block), &self.follower.cache.bodies) {
                         return Err(GapCause::InvalidInstruction);
                     }
                     (node, 0)
@@ -372,7 +393,7 @@ impl LibiptWalker<'_, '_, '_> {
             };
             let more = instructions.min(self.length(&node) - given);
             self.pending = Some((node, given + more));
-            address = self.follower.cache.block(node.block).end;
+            address = self.follower.cache.block(node.block).end();
             instructions -= more;
         }
         Ok(())
@@ -456,6 +477,11 @@ impl LibiptWalker<'_, '_, '_> {
         }
         Ok(())
     }
+}
+
+fn is_beyond_libipt(block: &Block, bodies: &Bodies) -> bool {
+    (block.shape.has_unknown || block.shape.flow == Flow::FarReturn)
+        && bodies.get(block.body).encodings().any(|it| is_misread(&it) || is_fred_return(&it))
 }
 
 /// libipt gives a wrong length to many instructions that are newer than it is, and would lose step.

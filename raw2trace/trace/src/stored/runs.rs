@@ -53,7 +53,7 @@ pub(crate) const OLD_BLOCK_BASE: u32 = 2;
 pub(crate) const WIDE_SELECTOR: u8 = 255;
 
 /// A way to leave a block: twice the block's index in [`Runs::blocks`], plus 1 if it ended in a taken branch.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Edge(pub u32);
 
 impl Edge {

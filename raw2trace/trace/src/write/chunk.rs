@@ -2,26 +2,23 @@
 //!
 //! [`stored::runs`] explains the encoding, and `chunk/decode.rs` is the reverse.
 
+use std::hint::select_unpredictable;
 use std::io;
 
 use ptrec_raw::stored::Stored;
-use rustc_hash::FxHashMap;
 
 use super::addresses::{self, BlockOperands, ChunkAddresses, EncodedAddresses};
+use super::selectors::{EncodedPasses, encode_passes};
+use super::steps::Steps;
 use crate::addresses::sites::{Passes, Sites};
 use crate::operand::word_count;
 use crate::section::{self, Kind, Offset, serialize};
-use crate::stored::runs::{Edge, NEW_BLOCK, OLD_BLOCK_BASE, SAME_BLOCK_AS_LAST_TIME, WIDE_SELECTOR};
+use crate::stored::runs::{Edge, NEW_BLOCK, OLD_BLOCK_BASE, SAME_BLOCK_AS_LAST_TIME};
 use crate::stored::{self, v1};
-use crate::{Address, BlockId, ChunkInfo, Context, Marker, MarkerKind, RunId, Step, ThreadId};
+use crate::{Address, BlockId, ChunkInfo, Context, Marker, MarkerKind, RunId, ThreadId};
 
 /// zstd's level for chunks. They are most of a trace, so a higher one would slow every conversion.
 const LEVEL: i32 = 1;
-
-/// The most entries in the cache of recent selectors. More would miss less often, and take longer to set up.
-const MOST_RECENT_SELECTORS: usize = 1 << 14;
-/// 2^64 divided by the golden ratio. The top bits of a product with it depend on all bits of the other factor.
-const HASH_MULTIPLIER: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// A chunk before compression.
 #[derive(Clone, Debug, Default)]
@@ -37,7 +34,7 @@ pub struct ChunkDraft {
     /// The thread's state at its start.
     pub start: Context,
     /// The steps of all runs, one run after another. Runs are in order of first use, and each is used.
-    pub steps: Vec<Step>,
+    pub steps: Steps,
     /// Where each run's steps end.
     pub run_ends: Vec<u32>,
     /// The run of each pass, in order of time.
@@ -85,9 +82,10 @@ impl ChunkDraft {
         if self.passes.is_empty() && words.is_empty() {
             return self.encode_path(None);
         }
+        let steps = Vec::from_iter(self.steps.iter());
         let runs = self.run_ends.iter().enumerate().map(|(run, end)| {
             let start = run.checked_sub(1).map_or(0, |before| self.run_ends[before]);
-            &self.steps[start as usize..*end as usize]
+            &steps[start as usize..*end as usize]
         });
         let passes = Passes { runs: &self.passes, repeats: &self.repeats };
         let sites =
@@ -99,9 +97,12 @@ impl ChunkDraft {
 
     fn encode_path(self, addresses: Option<EncodedAddresses>) -> io::Result<EncodedChunk> {
         let mut stored = stored::Runs::default();
-        let (blocks, edges) = self.encode_steps(&mut stored);
+        self.encode_steps(&mut stored);
+        let Steps { blocks, edges, .. } = self.steps;
         let last_edges: Vec<Edge> = self.run_ends.iter().map(|end| edges[*end as usize - 1]).collect();
-        let (selectors, mut run_counts) = encode_passes(&self.passes, &last_edges, blocks.len(), &mut stored);
+        let EncodedPasses { selectors, additions, mut run_counts } =
+            encode_passes(&self.passes, &last_edges, blocks.len());
+        stored.additions = additions;
         for &(pass, times) in &self.repeats {
             let count = &mut run_counts[self.passes[pass as usize].index()];
             *count = count.saturating_add(times - 1);
@@ -133,79 +134,29 @@ impl ChunkDraft {
         Ok(EncodedChunk { info, markers, runs, addresses, counts, is_last })
     }
 
-    /// Stores the blocks, steps and lengths of the runs. Gives the chunk's blocks, and each step's edge.
-    fn encode_steps(&self, stored: &mut stored::Runs) -> (Vec<BlockId>, Vec<Edge>) {
-        let mut blocks: Vec<BlockId> = Vec::new();
-        let mut block_indexes = FxHashMap::default();
-        let mut edges: Vec<Edge> = Vec::with_capacity(self.steps.len());
+    /// Stores the blocks, steps and lengths of the runs.
+    fn encode_steps(&self, stored: &mut stored::Runs) {
+        let Steps { blocks, edges, .. } = &self.steps;
+        let earlier = std::iter::once(&BlockId(0)).chain(blocks);
+        stored.blocks =
+            blocks.iter().zip(earlier).map(|(id, before)| i64::from(id.0) - i64::from(before.0)).collect();
+        let mut previous = Edge::before_first(blocks.len());
         // For each edge, the index of the block that followed it last time.
-        let mut followers = Vec::new();
-        for step in &self.steps {
-            let first_unused = blocks.len() as u32;
-            let index = *block_indexes.entry(step.block).or_insert(first_unused);
-            if index == first_unused {
-                let previous_id = blocks.last().map_or(0, |block| block.0);
-                stored.blocks.push(i64::from(step.block.0) - i64::from(previous_id));
-                blocks.push(step.block);
-                followers.extend([u32::MAX; 2]);
-            }
-            let last_time = edges.last().map(|edge| std::mem::replace(&mut followers[edge.index()], index));
-            let code = if last_time == Some(index) {
-                SAME_BLOCK_AS_LAST_TIME
-            } else if index == first_unused {
-                NEW_BLOCK
-            } else {
-                OLD_BLOCK_BASE + index
-            };
-            stored.steps.push(2 * code + u32::from(step.taken));
-            edges.push(Edge::new(index, step.taken));
-        }
+        let mut followers = vec![u32::MAX; previous.index() + 1];
+        let mut first_unused = 0;
+        let encode = |edge: &Edge| {
+            let index = edge.block_index() as u32;
+            let is_same = std::mem::replace(&mut followers[previous.index()], index) == index;
+            let is_new = index == first_unused;
+            first_unused += u32::from(is_new);
+            previous = *edge;
+            let other = select_unpredictable(is_new, NEW_BLOCK, OLD_BLOCK_BASE + index);
+            2 * select_unpredictable(is_same, SAME_BLOCK_AS_LAST_TIME, other) + u32::from(edge.is_taken())
+        };
+        stored.steps = edges.iter().map(encode).collect();
         let starts = std::iter::once(&0).chain(&self.run_ends);
         stored.lengths = self.run_ends.iter().zip(starts).map(|(end, start)| end - start).collect();
-        (blocks, edges)
     }
-}
-
-/// Stores the additions. Gives the selectors of the passes, and how many passes each run has.
-fn encode_passes(
-    passes: &[RunId],
-    last_edges: &[Edge],
-    block_count: usize,
-    stored: &mut stored::Runs,
-) -> (Vec<u8>, Vec<u64>) {
-    let mut selectors = Vec::with_capacity(passes.len());
-    let mut run_counts = vec![0; last_edges.len()];
-    let mut edge = Edge::before_first(block_count);
-    let mut first_unused = 0;
-    // The reader has a list of runs for each edge. Here only its length and each run's index in it are needed.
-    let mut list_lengths = vec![0u32; edge.index() + 1];
-    let mut choices = FxHashMap::default();
-    // This direct-mapped cache stands in front of `choices`, and answers nearly every look-up with a single probe.
-    let recent_bits = passes.len().clamp(2, MOST_RECENT_SELECTORS).ilog2();
-    let mut recent = vec![(u64::MAX, 0); 1 << recent_bits];
-    for run in passes {
-        let key = u64::from(edge.0) << 32 | u64::from(run.0);
-        let (recent_key, recent_choice) =
-            &mut recent[(key.wrapping_mul(HASH_MULTIPLIER) >> (u64::BITS - recent_bits)) as usize];
-        if *recent_key != key {
-            *recent_key = key;
-            *recent_choice = *choices.entry(key).or_insert_with(|| {
-                stored.additions.push(if run.0 == first_unused { 0 } else { run.0 + 1 });
-                first_unused += u32::from(run.0 == first_unused);
-                list_lengths[edge.index()] += 1;
-                list_lengths[edge.index()] - 1
-            });
-        }
-        let mut choice = *recent_choice;
-        while choice >= WIDE_SELECTOR.into() {
-            selectors.push(WIDE_SELECTOR);
-            choice -= u32::from(WIDE_SELECTOR);
-        }
-        selectors.push(choice as u8);
-        run_counts[run.index()] += 1;
-        edge = last_edges[run.index()];
-    }
-    (selectors, run_counts)
 }
 
 /// Spreads how often each run was used over its blocks.
@@ -215,15 +166,14 @@ fn count_edges(
     run_lengths: &[u32],
     run_counts: &[u64],
 ) -> Vec<(BlockId, EdgeCounts)> {
-    let mut counts: Vec<_> = blocks.into_iter().map(|block| (block, EdgeCounts::default())).collect();
+    let mut sums = vec![0u64; 2 * blocks.len()];
     for (&length, &count) in run_lengths.iter().zip(run_counts) {
         for edge in edges.split_off(..length as usize).unwrap_or_default() {
-            let (_, sums) = &mut counts[edge.block_index()];
-            let sum = if edge.is_taken() { &mut sums.taken } else { &mut sums.not_taken };
-            *sum = sum.saturating_add(count);
+            sums[edge.index()] = sums[edge.index()].saturating_add(count);
         }
     }
-    counts
+    let counts = sums.as_chunks().0.iter().map(|&[not_taken, taken]| EdgeCounts { not_taken, taken });
+    blocks.into_iter().zip(counts).collect()
 }
 
 /// Turns each note's index of a pass into the number of passes since the note before.

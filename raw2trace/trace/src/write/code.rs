@@ -5,39 +5,55 @@
 //! consecutive addresses. A block is then a range of the table of instructions. Where code changed, or was entered in the
 //! middle of an instruction, the blocks disagree and get strands of their own.
 
-use std::sync::Arc;
+use std::hash::BuildHasher;
 
 use ptrec_raw::stored::Stored;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use super::id_table::IdTable;
 use crate::stored::{self, Shape, v1};
 use crate::{Address, BlockId, Encoding, EncodingId, ModuleId};
 
 /// How many strands a block is compared with before it gets its own. More overlap only where code keeps changing.
 const OPEN_STRANDS: usize = 8;
 
-/// An index into [`CodeTables::bodies`].
-type BodyId = u32;
+/// Names a block's encodings, which all processes that run the same code share wherever they load it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct BodyIndex(u32);
+
+#[derive(Clone, Copy)]
+struct Body {
+    /// Where its encodings begin in [`CodeTables::listed`], and how many they are.
+    start: usize,
+    instructions: u32,
+    /// How many bytes they have.
+    length: u32,
+}
 
 /// The blocks of a trace that is being written.
 #[derive(Default)]
 pub struct CodeTables {
     encodings: Vec<Encoding>,
-    encoding_ids: FxHashMap<Encoding, EncodingId>,
-    /// The blocks' encodings, which all processes that run the same code share wherever they load it.
-    bodies: Vec<Arc<[EncodingId]>>,
-    body_ids: FxHashMap<Arc<[EncodingId]>, BodyId>,
+    encoding_ids: IdTable,
+    /// The length of each encoding. This is small enough to stay in the CPU's caches.
+    lengths: Vec<u8>,
+    /// The encodings of all bodies, one body after another.
+    listed: Vec<EncodingId>,
+    bodies: Vec<Body>,
+    /// The bodies that [`Self::block`] has added.
+    body_indexes: FxHashMap<Vec<Encoding>, BodyIndex>,
     blocks: Vec<Block>,
-    block_ids: FxHashMap<Block, BlockId>,
-    scratch: Vec<EncodingId>,
+    block_ids: IdTable,
+    /// The id that was given last.
+    latest: u32,
 }
 
 /// The order of the fields is that in which blocks are laid over each other.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Block {
     module: ModuleId,
     address: Address,
-    body: BodyId,
+    body: BodyIndex,
 }
 
 /// Where a block begins: a strand's index, and an instruction's index in that strand.
@@ -61,36 +77,61 @@ struct Strand {
 impl CodeTables {
     /// The id of a block of at least one instruction. Ids are given in order of first appearance.
     pub fn block(&mut self, module: ModuleId, address: Address, encodings: &[Encoding]) -> BlockId {
-        self.scratch.clear();
-        for encoding in encodings {
-            self.scratch.push(*self.encoding_ids.entry(*encoding).or_insert_with(|| {
-                self.encodings.push(*encoding);
-                EncodingId(self.encodings.len() as u32 - 1)
-            }));
-        }
-        let body = self.body_ids.get(self.scratch.as_slice()).copied().unwrap_or_else(|| {
-            let body = Arc::from(self.scratch.as_slice());
-            let id = self.bodies.len() as BodyId;
-            self.body_ids.insert(Arc::clone(&body), id);
-            self.bodies.push(body);
-            id
+        let body = self.body_indexes.get(encodings).copied().unwrap_or_else(|| {
+            let body = self.add_body(encodings.iter().copied());
+            self.body_indexes.insert(encodings.to_vec(), body);
+            body
         });
+        self.block_with_body(module, address, body)
+    }
+
+    /// Adds at least one encoding as a body, which must differ from all others.
+    pub fn add_body(&mut self, encodings: impl Iterator<Item = Encoding>) -> BodyIndex {
+        let mut body = Body { start: self.listed.len(), instructions: 0, length: 0 };
+        for encoding in encodings {
+            let (hash, new) = (FxBuildHasher.hash_one(encoding.bytes()), self.encodings.len() as u32);
+            let id = self.encoding_ids.find_or_add(hash, new, |id| self.encodings[id as usize] == encoding);
+            if id == new {
+                self.encodings.push(encoding);
+                self.lengths.push(encoding.bytes().len() as u8);
+            }
+            self.listed.push(EncodingId(id));
+            body.instructions += 1;
+            body.length += encoding.bytes().len() as u32;
+        }
+        self.bodies.push(body);
+        BodyIndex(self.bodies.len() as u32 - 1)
+    }
+
+    /// As [`Self::block`], for a caller that knows which bodies are equal.
+    #[inline]
+    pub fn block_with_body(&mut self, module: ModuleId, address: Address, body: BodyIndex) -> BlockId {
         let block = Block { module, address, body };
-        *self.block_ids.entry(block).or_insert_with(|| {
-            self.blocks.push(block);
-            BlockId(self.blocks.len() as u32 - 1)
-        })
+        // Blocks tend to come in the order in which they first did.
+        self.latest += 1;
+        if self.blocks.get(self.latest as usize) != Some(&block) {
+            let hash = IdTable::mix(address.0, u64::from(module.0) << u32::BITS | u64::from(body.0));
+            let new = self.blocks.len() as u32;
+            self.latest = self.block_ids.find_or_add(hash, new, |id| self.blocks[id as usize] == block);
+            if self.latest == new {
+                self.blocks.push(block);
+            }
+        }
+        BlockId(self.latest)
     }
 
     /// Each block's module, first address, and length in bytes.
     pub fn extents(&self) -> impl Iterator<Item = (ModuleId, Address, u64)> {
-        self.blocks.iter().map(|&Block { module, address, body }| {
-            (module, address, self.length(&self.bodies[body as usize]))
-        })
+        self.blocks.iter().map(|it| (it.module, it.address, self.bodies[it.body.0 as usize].length.into()))
+    }
+
+    fn body(&self, index: BodyIndex) -> &[EncodingId] {
+        let body = self.bodies[index.0 as usize];
+        &self.listed[body.start..][..body.instructions as usize]
     }
 
     fn length(&self, encodings: &[EncodingId]) -> u64 {
-        encodings.iter().map(|id| self.encodings[id.index()].bytes().len() as u64).sum()
+        encodings.iter().map(|id| u64::from(self.lengths[id.index()])).sum()
     }
 
     /// Lays the blocks over each other, and gives the strands and where each block begins in them.
@@ -100,7 +141,7 @@ impl CodeTables {
         let mut strands = Vec::<Strand>::new();
         let mut starts = vec![BlockStart::default(); order.len()];
         for (Block { module, address, body }, id) in order {
-            let body = &self.bodies[body as usize];
+            let body = self.body(body);
             let mut open = (0..strands.len()).rev().take(OPEN_STRANDS);
             let found =
                 open.find(|&it| strands[it].module == module && self.join(&mut strands[it], address, body));
@@ -141,7 +182,7 @@ impl CodeTables {
         let mut previous_end = 0;
         for (start, block) in block_starts.into_iter().zip(&self.blocks) {
             let first = strand_starts[start.strand as usize] + i64::from(start.instruction);
-            let length = self.bodies[block.body as usize].len();
+            let length = self.body(block.body).len();
             code.block_starts.push(first - previous_end);
             code.block_lengths.push(length as u32);
             previous_end = first + length as i64;

@@ -3,7 +3,10 @@
 mod addresses;
 mod chunk;
 mod code;
+mod id_table;
 pub mod plain;
+mod selectors;
+mod steps;
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -11,11 +14,13 @@ use std::io::{self, Write};
 pub use addresses::{BlockOperands, ChunkAddresses};
 use chunk::EdgeCounts;
 pub use chunk::{ChunkDraft, EncodedChunk};
-pub use code::CodeTables;
+pub use code::{BodyIndex, CodeTables};
+pub use id_table::{HASH_MULTIPLIER, IdTable};
 use ptrec_raw::RecordedSettings;
 use ptrec_raw::loss::Evidence;
 use ptrec_raw::stored::{Stored, store_all};
 use rustc_hash::FxHashMap;
+pub use steps::Steps;
 
 pub use crate::loss::MarkerFollower;
 pub use crate::section::MAGIC;
@@ -43,6 +48,20 @@ impl EncodedSymbols {
     /// Compresses them.
     pub fn new(symbols: &Symbols) -> io::Result<Self> {
         section::encode(Kind::SYMBOLS, &[&symbols.to_bytes()], SYMBOLS_LEVEL).map(Self)
+    }
+}
+
+/// The tables of code, compressed and ready to store.
+pub struct EncodedCode {
+    code: stored::Code,
+    section: Vec<u8>,
+}
+
+impl EncodedCode {
+    /// Compresses them.
+    pub fn new(tables: &CodeTables) -> io::Result<Self> {
+        let code = tables.stored();
+        Ok(Self { section: section::encode(Kind::CODE, &[&serialize(&code)?], TABLE_LEVEL)?, code })
     }
 }
 
@@ -134,11 +153,22 @@ impl<W: Write> Writer<W> {
 
     /// Writes the tables and the index.
     pub fn finish(
-        mut self,
+        self,
         info: Info,
         threads: Vec<Thread>,
         modules: Vec<Module>,
         code: &CodeTables,
+    ) -> io::Result<W> {
+        self.finish_with(info, threads, modules, EncodedCode::new(code)?)
+    }
+
+    /// As [`Self::finish`], with code that another thread may have compressed.
+    pub fn finish_with(
+        mut self,
+        info: Info,
+        threads: Vec<Thread>,
+        modules: Vec<Module>,
+        EncodedCode { code, section }: EncodedCode,
     ) -> io::Result<W> {
         while let Some(&thread) = self.open_groups.keys().next() {
             self.end_group(thread)?;
@@ -154,7 +184,6 @@ impl<W: Write> Writer<W> {
         self.index.info = info;
         self.index.threads = threads;
         self.index.modules = modules;
-        let code = code.stored();
         if let Some(operands_of) = self.operands_of {
             // The file has the encodings in an order of its own.
             let encodings = code.encodings().or(Err(io::Error::other("the tables of code are unsound")))?;
@@ -162,7 +191,8 @@ impl<W: Write> Writer<W> {
             self.add_listed(Kind::OPERANDS, &serialize(&operands.collect::<Vec<_>>())?)?;
             self.add_listed(Kind::ADDRESS_INDEX, &self.index.addresses_to_bytes()?)?;
         }
-        self.add_listed(Kind::CODE, &serialize(&code)?)?;
+        let offset = self.write(&section)?;
+        self.directory.push((Kind::CODE, offset));
         self.add_listed(Kind::INDEX, &self.index.to_bytes()?)?;
         let directory = self.write_table(Kind::DIRECTORY, &serialize(&self.directory)?)?;
         self.output.write_all(&[directory.0.to_le_bytes(), *END_MAGIC].concat())?;

@@ -1,0 +1,147 @@
+//! Works out what a run does, from its first address and the next TNT bits.
+
+use ptrec_trace::Flow;
+
+use super::cache::{BlockCache, Node};
+use super::ips::IpId;
+use super::path::{Edge, RUN_BLOCKS, RUN_CALLS, RUN_CONDITIONALS};
+use super::return_stack::StackChange;
+use super::scan::{Cursor, Tip};
+
+/// How far a run that uses no packet is followed in search of one. Without one it may be part of a cycle.
+const SEARCHED_BLOCKS: usize = 256;
+
+/// The next TNT bits, but at most 8 and none from after the next TIP, below a leading 1 that shows their number.
+/// So taken, not taken and then a TIP is `0b110`. Bits after the TIP would only spread one run over more windows.
+#[derive(Clone, Copy)]
+pub struct Window(pub u32);
+
+impl Window {
+    /// It has a bit for each conditional branch that a run can hold, and the leading 1.
+    pub const BITS: u32 = RUN_CONDITIONALS as u32 + 1;
+
+    /// `bits` has the next bit on top, and `available` of them come before the next TIP.
+    #[inline]
+    pub fn new(bits: u32, available: u32) -> Self {
+        Self((bits >> 1 | 1 << (u32::BITS - 1)) >> (u32::BITS - 1 - available.min(RUN_CONDITIONALS.into())))
+    }
+}
+
+/// What says where control goes after a run.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Ending {
+    /// [`RunEffect::next`], or after a compressed return the stack.
+    #[default]
+    Known,
+    /// The next TIP, before which the run has used all TNT bits.
+    Tip,
+    /// The next TIP, which the CPU deferred: bits of later branches come before it.
+    DeferredTip,
+}
+
+/// What a run does to the state of the walk.
+#[derive(Clone, Copy, Default)]
+pub struct RunEffect {
+    /// Where it goes, if the code and the window say that.
+    next: IpId,
+    pub stack: StackChange,
+    ending: Ending,
+    /// How many TNT bits it uses.
+    tnt_bits: u8,
+}
+
+impl RunEffect {
+    /// Where the walk is after the run, unless that is for the walker to say. `returns_to` gives the top of the stack.
+    ///
+    /// Only an ending in a TIP gets a branch of its own. The next look-up then does not depend on this effect, so a CPU
+    /// that predicts the branch can overlap the two. For other endings a branch could only be mispredicted.
+    #[inline(always)]
+    pub fn follow(&self, cursor: Cursor, tip: &Tip, returns_to: IpId) -> Option<(IpId, Cursor)> {
+        if self.ending == Ending::Tip {
+            // If this is a flow event's placeholder, the cursor ends up past that event, and so past any limit.
+            return Some((tip.ip, Cursor { tnt: tip.tnt, tip: cursor.tip + 1 }));
+        }
+        let mut after = Cursor { tnt: cursor.tnt + u32::from(self.tnt_bits), ..cursor };
+        let mut next = std::hint::select_unpredictable(self.next == IpId::NONE, returns_to, self.next);
+        if self.ending == Ending::DeferredTip {
+            // If the TIP was then lost, a flow event comes in its stead, with bits still before it.
+            next = deferred(tip);
+            after.tip += 1;
+        }
+        (next != IpId::NONE).then_some((next, after))
+    }
+
+    /// Follows the run that begins at `ip`, by the rule of [`PathBuilder::step`](super::path::PathBuilder::step), and
+    /// leaves its steps in `edges`. Gives `None` for a run that needs a note or a gap, or that holds only in this scope.
+    #[inline]
+    pub fn find<'e>(
+        cache: &mut BlockCache,
+        mut ip: IpId,
+        window: Window,
+        edges: &'e mut [Edge; RUN_BLOCKS],
+    ) -> Option<(Self, &'e [Edge])> {
+        let available = window.0.ilog2();
+        // The next bit is the top one.
+        let mut bits = window.0.checked_shl(u32::BITS - available).unwrap_or(0);
+        let (mut used, mut calls, mut length) = (0u32, 0usize, 0usize);
+        // Every block writes the next entry, and only a call keeps it. That saves a branch.
+        let mut pushed = [IpId::NONE; RUN_CALLS];
+        let last = loop {
+            let node = cache.lasting_node(ip).filter(|node| !node.begins_run || length == 0)?;
+            let is_conditional = node.flow == Flow::Conditional;
+            let taken = (node.flow != Flow::Next) & (!is_conditional | (bits >> (u32::BITS - 1) == 1));
+            edges[length] = Edge::new(&node, taken);
+            length += 1;
+            pushed[calls] = node.next;
+            calls += usize::from(node.pushes);
+            used += u32::from(is_conditional);
+            bits <<= u32::from(is_conditional);
+            ip = std::hint::select_unpredictable(taken, node.target, node.next);
+            if used > available {
+                return None;
+            }
+            if !node.is_direct()
+                | (used == u32::from(RUN_CONDITIONALS))
+                | (calls == RUN_CALLS)
+                | (length == RUN_BLOCKS)
+            {
+                break node;
+            }
+        };
+        let has_bit = used < available;
+        let mut effect = Self { next: ip, stack: StackChange::push(&pushed[..calls]), ..Self::default() };
+        if last.flow == Flow::Return {
+            // A run with a return has at most one call, and the two undo each other.
+            effect.stack = if calls == 0 { StackChange::POP } else { StackChange::push(&[]) };
+            effect.next = if calls == 0 { IpId::NONE } else { pushed[0] };
+            used += u32::from(has_bit);
+        }
+        effect.tnt_bits = used as u8;
+        effect.ending = match last.flow {
+            _ if last.is_far() => return None,
+            _ if last.is_direct() && used == 0 && !leads_to_packet(cache, ip) => return None,
+            _ if last.is_direct() => Ending::Known,
+            // Such a run has at most 7 bits, so its window shows that no more come before the TIP.
+            _ if !has_bit => Ending::Tip,
+            // A return's TIP is never deferred, so the bit is its own, and must say that it was taken.
+            Flow::Return if bits >> (u32::BITS - 1) == 0 => return None,
+            Flow::Return => Ending::Known,
+            _ => Ending::DeferredTip,
+        };
+        Some((effect, &edges[..length]))
+    }
+}
+
+/// Being cold, this keeps the rare case out of the common one's chain of dependent instructions.
+#[cold]
+#[inline]
+fn deferred(tip: &Tip) -> IpId {
+    tip.ip
+}
+
+/// Whether the code at `ip` soon comes to a branch that needs a packet. A replay would never leave a cycle without one.
+fn leads_to_packet(cache: &mut BlockCache, ip: IpId) -> bool {
+    let first = cache.lasting_node(ip);
+    let nodes = std::iter::successors(first, |node: &Node| cache.lasting_node(node.static_successor()?));
+    nodes.take(SEARCHED_BLOCKS).any(|node| node.needs_packet())
+}
