@@ -22,10 +22,10 @@ dist: build manuals
 	@scripts/install-packages dist
 	packaging/dist "$(TARGET)/release" "$(TARGET)"
 
-# The program that writes the manual pages and the completions.
+# The program that writes the manual pages and the completions. With this profile it shares the tests' build.
 manuals:
 	@scripts/install-packages build
-	cargo build --workspace --locked --example manuals
+	cargo build --workspace --locked --profile test --example manuals
 
 test:
 	@scripts/install-packages build test
