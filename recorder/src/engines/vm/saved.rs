@@ -47,20 +47,28 @@ impl SavedGuest {
         cache: Option<&Path>,
     ) -> Result<Self> {
         let identity = identity(machine, kernel)?;
-        // The lock makes others who want the same guest wait for this boot.
-        let usable = cache.and_then(|folder| Some((folder, lock(folder).ok()?)));
-        let Some((folder, _lock)) = usable else {
-            return Ok(Self { state: boot(machine, kernel)?, path: None });
-        };
+        let boot_only = || Ok(Self { state: boot(machine, kernel)?, path: None });
+        let Some(folder) = cache.filter(|folder| make_own_folder(folder).is_ok()) else { return boot_only() };
         let path = folder.join(format!("{identity:016x}.{EXTENSION}"));
-        if let Ok(state) = File::open(&path) {
-            // The time of modification serves as the time of last use.
-            state.set_modified(SystemTime::now()).ok();
-            return Ok(Self { state, path: Some(path) });
+        // A state appears whole, so reading it need not wait for the boot of another.
+        if let Some(saved) = Self::load(&path) {
+            return Ok(saved);
+        }
+        // The lock makes others who want the same guest wait for this boot.
+        let Ok(_lock) = lock(folder) else { return boot_only() };
+        if let Some(saved) = Self::load(&path) {
+            return Ok(saved);
         }
         let state = boot(machine, kernel)?;
         let path = store(&state, folder, &path).is_ok().then_some(path);
         Ok(Self { state, path })
+    }
+
+    fn load(path: &Path) -> Option<Self> {
+        let state = File::open(path).ok()?;
+        // The time of modification serves as the time of last use.
+        state.set_modified(SystemTime::now()).ok();
+        Some(Self { state, path: Some(path.to_owned()) })
     }
 
     /// Makes the next run boot afresh.
@@ -86,12 +94,16 @@ pub fn identity(machine: &VirtualMachine, kernel: &GuestKernel) -> Result<u64> {
     Ok(hasher.finish())
 }
 
-fn lock(folder: &Path) -> io::Result<File> {
+fn make_own_folder(folder: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     // Under sudo, HOME may be another user's, who must not choose what root resumes.
     if fs::metadata(folder)?.uid() != rustix::process::geteuid().as_raw() {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
+    Ok(())
+}
+
+fn lock(folder: &Path) -> io::Result<File> {
     let lock = File::create(folder.join("lock"))?;
     lock.lock()?;
     Ok(lock)
