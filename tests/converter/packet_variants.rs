@@ -1,4 +1,4 @@
-//! Overflows, deferred TIPs and stays in guests, in the smallest streams that show each case.
+//! Overflows, deferred TIPs, repeats and stays in guests, in the smallest streams that show each case.
 
 use crate::support::Scratch;
 use crate::{DECODERS, convert};
@@ -134,5 +134,38 @@ fn a_stay_in_an_unexplained_guest_is_a_gap_even_without_a_branch() {
             // The exit is no interrupt of the host's.
             assert_eq!(markers(), without_code, "{decoder}");
         }
+    }
+}
+
+/// The decoder copies the path where packets repeat, and that is right only if the calls under way are the same too.
+#[test]
+fn the_same_packets_return_to_whoever_called() {
+    const JMP_RAX: &[u8] = b"\xff\xe0";
+    let (callers, function, ret, branch) = ([0x1002, 0x1009], 0x1010, 0x1012, 0x1013);
+    let (calls, jne_over_nop) = ([b"\xe8\x09\0\0\0", b"\xe8\x02\0\0\0"], b"\x75\x01\x90");
+    let code =
+        [JMP_RAX, calls[0], JMP_RAX, calls[1], JMP_RAX, JMP_RAX, b"\xc3", jne_over_nop, JMP_RAX].concat();
+    let taken = b"\x06".to_vec();
+    let mut random = fastrand::Rng::with_seed(16);
+    let (mut packets, mut expected) = (Vec::new(), Vec::new());
+    for _ in 0..400 {
+        let caller = callers[usize::from(random.u8(..3) == 0)];
+        packets.push(ip(TIP, caller));
+        expected.extend([0x1000, caller, function]);
+        for _ in 0..random.usize(8..11) {
+            let mut both = [ip(TIP, branch), taken.clone()];
+            // Now and then the TIP is deferred.
+            both.rotate_left(usize::from(random.u8(..40) == 0));
+            packets.extend([both.concat(), ip(TIP, function)]);
+            expected.extend([branch, branch + 3, function]);
+        }
+        packets.extend([ip(TIP, ret), taken.clone(), ip(TIP, 0x1000)]);
+        expected.extend([ret, caller + 5]);
+    }
+    let packets = stream(&[&packets.concat(), &ip(FUP, 0x1000), TIP_PGD]);
+    let scratch = Scratch::new();
+    for decoder in DECODERS {
+        convert(&scratch, &packets, &[(0x1000, code.clone())], &["--decoder", decoder]).success();
+        assert_eq!(scratch.addresses(&["trace"]), expected, "{decoder}");
     }
 }

@@ -23,15 +23,18 @@ impl Window {
     /// `bits` has the next bit on top, and `available` of them come before the next TIP.
     #[inline]
     pub fn new(bits: u32, available: u32) -> Self {
-        Self((bits >> 1 | 1 << (u32::BITS - 1)) >> (u32::BITS - 1 - available.min(RUN_CONDITIONALS.into())))
+        let eight = bits >> (u32::BITS - 8) | 1 << 8;
+        Self(eight >> 8u32.saturating_sub(available))
     }
 }
 
 /// What says where control goes after a run.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Ending {
-    /// [`RunEffect::next`], or after a compressed return the stack.
+    /// [`RunEffect::next`], after all 8 bits and with no call. In tight loops nearly every run is like this.
     #[default]
+    Plain,
+    /// [`RunEffect::next`], or after a compressed return the stack.
     Known,
     /// The next TIP, before which the run has used all TNT bits.
     Tip,
@@ -43,31 +46,27 @@ pub enum Ending {
 #[derive(Clone, Copy, Default)]
 pub struct RunEffect {
     /// Where it goes, if the code and the window say that.
-    next: IpId,
+    pub next: IpId,
     pub stack: StackChange,
-    ending: Ending,
+    pub ending: Ending,
     /// How many TNT bits it uses.
-    tnt_bits: u8,
+    pub tnt_bits: u8,
+    /// How many TNT bits and TIPs it uses.
+    pub progress: u8,
 }
 
 impl RunEffect {
-    /// Where the walk is after the run, unless that is for the walker to say. `returns_to` gives the top of the stack.
-    ///
-    /// Only an ending in a TIP gets a branch of its own. The next look-up then does not depend on this effect, so a CPU
-    /// that predicts the branch can overlap the two. For other endings a branch could only be mispredicted.
-    #[inline(always)]
+    /// Where the walk is after the run, unless that is for the walker to say. `returns_to` is the top of the stack.
     pub fn follow(&self, cursor: Cursor, tip: &Tip, returns_to: IpId) -> Option<(IpId, Cursor)> {
-        if self.ending == Ending::Tip {
-            // If this is a flow event's placeholder, the cursor ends up past that event, and so past any limit.
-            return Some((tip.ip, Cursor { tnt: tip.tnt, tip: cursor.tip + 1 }));
-        }
-        let mut after = Cursor { tnt: cursor.tnt + u32::from(self.tnt_bits), ..cursor };
-        let mut next = std::hint::select_unpredictable(self.next == IpId::NONE, returns_to, self.next);
-        if self.ending == Ending::DeferredTip {
-            // If the TIP was then lost, a flow event comes in its stead, with bits still before it.
-            next = deferred(tip);
-            after.tip += 1;
-        }
+        let uses_tip = self.progress - self.tnt_bits;
+        let next = match self.ending {
+            // Where the TIP was lost, or the run ends tracing, this is a flow event's placeholder.
+            Ending::Tip | Ending::DeferredTip => tip.ip,
+            _ if self.next == IpId::NONE => returns_to,
+            _ => self.next,
+        };
+        let after =
+            Cursor { tnt: cursor.tnt + u32::from(self.tnt_bits), tip: cursor.tip + u32::from(uses_tip) };
         (next != IpId::NONE).then_some((next, after))
     }
 
@@ -120,6 +119,7 @@ impl RunEffect {
         effect.ending = match last.flow {
             _ if last.is_far() => return None,
             _ if last.is_direct() && used == 0 && !leads_to_packet(cache, ip) => return None,
+            _ if last.is_direct() && used == u32::from(RUN_CONDITIONALS) && calls == 0 => Ending::Plain,
             _ if last.is_direct() => Ending::Known,
             // Such a run has at most 7 bits, so its window shows that no more come before the TIP.
             _ if !has_bit => Ending::Tip,
@@ -128,15 +128,10 @@ impl RunEffect {
             Flow::Return => Ending::Known,
             _ => Ending::DeferredTip,
         };
+        effect.progress =
+            effect.tnt_bits + u8::from(matches!(effect.ending, Ending::Tip | Ending::DeferredTip));
         Some((effect, &edges[..length]))
     }
-}
-
-/// Being cold, this keeps the rare case out of the common one's chain of dependent instructions.
-#[cold]
-#[inline]
-fn deferred(tip: &Tip) -> IpId {
-    tip.ip
 }
 
 /// Whether the code at `ip` soon comes to a branch that needs a packet. A replay would never leave a cycle without one.

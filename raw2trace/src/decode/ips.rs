@@ -23,6 +23,7 @@ pub struct RecentIps([(Address, IpId); 1 << RECENT_BITS]);
 
 impl RecentIps {
     /// An empty slot has an address that belongs in another one.
+    #[inline(never)]
     fn new() -> Box<Self> {
         let mut recent = Box::new(Self([(Address(0), IpId::NONE); _]));
         recent.0[Self::slot(Address(0))].0 = Address(1);

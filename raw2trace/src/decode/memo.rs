@@ -12,15 +12,19 @@
 //! Nothing is ever removed. Each key includes the block cache's epoch, which changes when the code may have, and so
 //! entries for other code just fail to match. It changes with each batch too. A chunk lists all of its runs anyway, so
 //! little is lost by finding them again, and the table can hold the very ids that the chunk uses.
+//!
+//! Where the packets [repeat](Repeat) earlier ones, and the stack is as it was then, the passes must be the same too.
+//! They are then copied, without any look-up.
 
 use ptrec_trace::RunId;
 
-use super::effect::{RunEffect, Window};
+use super::effect::{Ending, RunEffect, Window};
 use super::follower::Follower;
 use super::ips::IpId;
 use super::path::{Edge, RUN_BLOCKS};
-use super::return_stack::ReturnStack;
-use super::scan::{Cursor, ScannedPeriod, tnt_word};
+use super::repeats::Repeat;
+use super::return_stack::{ReturnStack, StackState};
+use super::scan::{Cursor, Tip, tnt_word};
 
 /// With 32 bytes a slot, the table takes from 32 KiB to 4 MiB.
 const FEWEST_SLOTS: usize = 1 << 10;
@@ -40,10 +44,10 @@ struct Slot {
     effect: RunEffect,
 }
 
-/// From the top: 23 bits of epoch, 9 of window, and 32 of the address's id.
+/// From the top: 32 bits of the address's id, 23 of epoch, and 9 of window.
 #[inline]
 fn key(epoch: u32, ip: IpId, window: Window) -> u64 {
-    u64::from(epoch << Window::BITS | window.0) << u32::BITS | u64::from(ip.0)
+    u64::from(ip.0) << u32::BITS | u64::from(epoch << Window::BITS) | u64::from(window.0)
 }
 
 /// `mask` is the last slot.
@@ -52,16 +56,32 @@ fn slot(ip: IpId, window: Window, mask: usize) -> usize {
     (ip.0.wrapping_mul(HASH_MULTIPLIER) >> (u32::BITS - MOST_SLOTS.ilog2()) ^ window.0) as usize & mask
 }
 
-/// The effects of recent runs.
+/// The state of the walk just after a TIP.
+#[derive(Clone, Copy, Default)]
+struct AfterTip {
+    /// How many passes the batch had. It is only written by a replay, so any other TIP has a stale, smaller number.
+    passes: u32,
+    stack: StackState,
+}
+
+/// The effects of recent runs, and the stack that they act on.
 pub struct Memo {
     slots: Vec<Slot>,
     /// How many runs this batch has had to find.
     misses: usize,
+    pub stack: ReturnStack,
+    /// For each of the period's TIPs.
+    after_tips: Vec<AfterTip>,
 }
 
 impl Default for Memo {
     fn default() -> Self {
-        Self { slots: vec![Slot::default(); FEWEST_SLOTS], misses: 0 }
+        Self {
+            slots: vec![Slot::default(); FEWEST_SLOTS],
+            misses: 0,
+            stack: ReturnStack::default(),
+            after_tips: Vec::new(),
+        }
     }
 }
 
@@ -69,7 +89,6 @@ impl Default for Memo {
 struct ReplayState<'a> {
     ip: &'a mut IpId,
     cursor: &'a mut Cursor,
-    stack: &'a mut ReturnStack,
     passes: &'a mut Vec<RunId>,
 }
 
@@ -79,26 +98,85 @@ impl Memo {
 
     pub fn begin_batch(&mut self) {
         self.misses = 0;
+        self.after_tips.clear();
     }
 
     /// Adds runs to the path while the cursor's progress stays below `limit`, and nothing else needs attention.
-    pub fn replay(&mut self, follower: &mut Follower, stack: &mut ReturnStack, limit: u32) {
+    pub fn replay(&mut self, follower: &mut Follower, limit: u32) {
+        let (scanned, cursor) = (&*follower.scanned, follower.cursor);
+        if self.after_tips.len() < scanned.tips.len() {
+            self.after_tips.resize(scanned.tips.len(), AfterTip::default());
+        }
+        let earlier_passes = follower.path.passes.len();
+        let first = scanned.repeats.partition_point(|repeat| repeat.after < cursor.tip as usize);
+        for index in first..scanned.repeats.len() {
+            let repeat = follower.scanned.repeats[index];
+            if !self.replay_through(follower, repeat.after + 1, limit) {
+                return;
+            }
+            self.copy(follower, repeat, earlier_passes, limit);
+        }
+        self.replay_through(follower, follower.scanned.tips.len(), limit);
+    }
+
+    /// Goes run by run until it has used this many TIPs, and gives whether it came so far.
+    fn replay_through(&mut self, follower: &mut Follower, tips: usize, limit: u32) -> bool {
         let Follower { cache, path, scanned, ip, cursor, .. } = follower;
-        let epoch = cache.epoch;
-        let mut edges = [Edge::default(); RUN_BLOCKS];
+        let (epoch, tips) = (cache.epoch, &scanned.tips[..tips]);
         // Even a run that uses no packet must end before the limit.
         while cursor.progress() < limit {
-            let state = ReplayState { ip, cursor, stack, passes: &mut path.passes };
-            let Some(window) = self.replay_known(epoch, scanned, limit, state) else { return };
-            let Some((effect, edges)) = RunEffect::find(cache, *ip, window, &mut edges) else { return };
+            let state = ReplayState { ip, cursor, passes: &mut path.passes };
+            let Some(window) = self.replay_known(epoch, &scanned.tnt_bits, tips, limit, state) else { break };
+            let mut edges = [Edge::default(); RUN_BLOCKS];
+            let Some((effect, edges)) = RunEffect::find(cache, *ip, window, &mut edges) else { break };
             // Runs are numbered in order of first use, so one that cannot be used now gets no id.
-            let after = effect.follow(*cursor, &scanned.tips[cursor.tip as usize], stack.top());
-            let Some((next, after)) = after.filter(|(_, after)| after.progress() < limit) else { return };
+            let after = effect.follow(*cursor, &tips[cursor.tip as usize], self.stack.top());
+            let Some((next, after)) = after.filter(|(_, after)| after.progress() < limit) else { break };
             let run = path.add_pass(edges);
             self.remember(*ip, window, Slot { key: key(epoch, *ip, window), run, effect });
-            stack.apply(effect.stack);
+            self.stack.apply(effect.stack);
+            if effect.ending == Ending::Tip {
+                self.after_tips[cursor.tip as usize] =
+                    AfterTip { passes: path.passes.len() as u32, stack: self.stack.state };
+            }
             (*ip, *cursor) = (next, after);
         }
+        cursor.tip as usize == tips.len()
+    }
+
+    /// At the start of a repeat, copies the passes of its source, if that is sure to be right.
+    ///
+    /// The source must come after `earlier_passes`, in this same replay. Then it has no note, and ran the same code.
+    fn copy(&mut self, follower: &mut Follower, repeat: Repeat, earlier_passes: usize, limit: u32) {
+        let Repeat { source, after, count } = repeat;
+        let passes = &mut follower.path.passes;
+        let (then, now) = (self.after_tips[source], self.after_tips[after]);
+        let is_fresh = |state: AfterTip| state.passes as usize > earlier_passes;
+        let cursor_after = |tip: usize| Cursor { tnt: follower.scanned.tips[tip].tnt, tip: tip as u32 + 1 };
+        if !is_fresh(then)
+            || now.passes as usize != passes.len()
+            || cursor_after(after + count).progress() >= limit
+            || !self.stack.is_as_in(then.stack)
+        {
+            return;
+        }
+        let distance = now.passes - then.passes;
+        let (mut last, mut end) = (after, now);
+        // A deferred TIP has no state, and ends the copy.
+        while last < after + count && is_fresh(self.after_tips[last + 1 - (after - source)]) {
+            last += 1;
+            end = self.after_tips[last - (after - source)];
+            end.passes += distance;
+            self.after_tips[last] = end;
+        }
+        // If the two overlap, each round can copy twice as much as the one before.
+        let start = then.passes as usize;
+        while passes.len() < end.passes as usize {
+            passes.extend_from_within(start..passes.len().min(start + end.passes as usize - passes.len()));
+        }
+        self.stack.state = end.stack;
+        follower.cursor = cursor_after(last);
+        follower.ip = follower.scanned.tips[last].ip;
     }
 
     fn remember(&mut self, ip: IpId, window: Window, new: Slot) {
@@ -113,51 +191,75 @@ impl Memo {
 
     /// Replays until a run is not in the table, and then gives its window.
     ///
-    /// This is the converter's hottest loop. All its state is copied into locals, so that it can stay in registers.
+    /// This is the converter's hottest loop, and does what [`RunEffect::follow`] does in fewer instructions. Its state is
+    /// copied into locals, so that it can stay in registers. Plain runs and TIPs move the cursor by amounts that are
+    /// known before the effect is loaded, so a CPU that predicts them can overlap one look-up with the next.
     #[inline(never)]
     fn replay_known(
-        &self,
+        &mut self,
         epoch: u32,
-        scanned: &ScannedPeriod,
+        tnt_bits: &[u8],
+        tips: &[Tip],
         limit: u32,
         state: ReplayState,
     ) -> Option<Window> {
         let mask = self.slots.len().saturating_sub(1);
         let slots = &self.slots[..=mask];
-        let tnt_bits = scanned.tnt_bits.as_slice();
-        let tips = scanned.tips.as_slice();
+        let Cursor { mut tnt, tip: first_tip } = *state.cursor;
         let mut ip = *state.ip;
-        let mut cursor = *state.cursor;
         let mut passes = std::mem::take(state.passes);
-        let ring = &mut state.stack.ring;
-        let mut top = state.stack.top;
-        let mut bits = tnt_word(tnt_bits, cursor.tnt);
-        let missed = loop {
-            let Some(tip) = tips.get(cursor.tip as usize) else { break None };
-            let window = Window::new(bits, tip.tnt.wrapping_sub(cursor.tnt));
-            let slot = &slots[slot(ip, window, mask)];
-            if slot.key != key(epoch, ip, window) {
-                break Some(window);
+        let stack = &mut self.stack;
+        // The limit, less the TIPs that have been used.
+        let mut tnt_limit = limit - first_tip;
+        let mut missed = None;
+        let first_tip = first_tip as usize;
+        'tips: for (tip, after_tip) in tips[first_tip..].iter().zip(&mut self.after_tips[first_tip..]) {
+            loop {
+                let window = Window::new(tnt_word(tnt_bits, tnt), tip.tnt.wrapping_sub(tnt));
+                let slot = &slots[slot(ip, window, mask)];
+                // Without room, the run is left to the caller too, so that this loop has no call in it.
+                if slot.key != key(epoch, ip, window) || passes.len() == passes.capacity() {
+                    missed = Some(window);
+                    break 'tips;
+                }
+                let effect = &slot.effect;
+                if tnt + u32::from(effect.progress) >= tnt_limit {
+                    break 'tips;
+                }
+                if effect.ending == Ending::Plain {
+                    passes.push(slot.run);
+                    (ip, tnt) = (effect.next, tnt + 8);
+                    continue;
+                }
+                if effect.ending == Ending::Tip {
+                    // No placeholder comes before the limit, so this is a real TIP.
+                    if !effect.stack.is_none() && !stack.try_apply(&effect.stack) {
+                        missed = Some(window);
+                        break 'tips;
+                    }
+                    passes.push(slot.run);
+                    *after_tip = AfterTip { passes: passes.len() as u32, stack: stack.state };
+                    (ip, tnt, tnt_limit) = (tip.ip, tip.tnt, tnt_limit - 1);
+                    continue 'tips;
+                }
+                let is_deferred = effect.ending == Ending::DeferredTip;
+                let known =
+                    std::hint::select_unpredictable(effect.next == IpId::NONE, stack.top(), effect.next);
+                let next = if is_deferred { tip.ip } else { known };
+                if next == IpId::NONE || !stack.try_apply(&effect.stack) {
+                    missed = Some(window);
+                    break 'tips;
+                }
+                passes.push(slot.run);
+                (ip, tnt) = (next, tnt + u32::from(effect.tnt_bits));
+                if is_deferred {
+                    tnt_limit -= 1;
+                    continue 'tips;
+                }
             }
-            let Some((next, after)) = slot.effect.follow(cursor, tip, ring[usize::from(top)]) else {
-                break None;
-            };
-            // Without room, the run is left to the caller, so that this loop has no call in it.
-            if after.progress() >= limit {
-                break None;
-            } else if passes.len() == passes.capacity() {
-                break Some(window);
-            }
-            passes.push(slot.run);
-            top = slot.effect.stack.apply(ring, top);
-            // These are loaded from before the run, so that the load need not wait for its effect.
-            bits = tnt_word(tnt_bits, cursor.tnt) << (after.tnt - cursor.tnt);
-            ip = next;
-            cursor = after;
-        };
+        }
         *state.ip = ip;
-        *state.cursor = cursor;
-        state.stack.top = top;
+        *state.cursor = Cursor { tnt, tip: limit - tnt_limit };
         *state.passes = passes;
         missed
     }

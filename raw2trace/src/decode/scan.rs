@@ -22,6 +22,7 @@ use ptrec_raw::{Address, Ticks};
 use ptrec_trace::{Mode, Transaction};
 
 use super::ips::{IpId, IpTable};
+use super::repeats::{Repeat, RepeatFinder};
 use crate::source::PacketClock;
 
 /// The first two bytes of a long TNT, as a little-endian number. Six bytes of payload follow.
@@ -57,6 +58,8 @@ pub struct Tip {
     pub tnt: u32,
     /// [`IpId::NONE`] in a placeholder, which no branch can use.
     pub ip: IpId,
+    /// The offset in the batch after its packet.
+    pub end: u32,
 }
 
 /// A change of the path that TNT bits and TIPs do not describe.
@@ -151,9 +154,15 @@ pub struct ScannedPeriod {
     /// The first time in the next PSB+.
     pub end_time: Option<Ticks>,
     pub has_long_tnt: bool,
+    /// In order, and without a flow event or an annotation in them.
+    pub repeats: Vec<Repeat>,
+    repeat_finder: RepeatFinder,
 }
 
-/// At least 25 TNT bits from `position` on, with the oldest on top.
+/// What is left of a word after a shift by up to 7.
+const TNT_WORD_BITS: u32 = 25;
+
+/// At least [`TNT_WORD_BITS`] bits from `position` on, with the oldest on top.
 #[inline]
 pub fn tnt_word(tnt_bits: &[u8], position: u32) -> u32 {
     let at = position as usize / 8;
@@ -179,6 +188,7 @@ impl ScannedPeriod {
     ) {
         self.tnt_bits.resize(self.tnt_bits.len().max(end - start + SPARE_TNT_BYTES), 0);
         self.tips.clear();
+        self.repeats.clear();
         self.flow_events.clear();
         self.annotations.clear();
         self.end_time = None;
@@ -230,6 +240,23 @@ impl TntAppender {
         let stored = self.count % 8 + count;
         array[at..at + 8].copy_from_slice(&self.recent.rotate_right(stored).to_be_bytes());
         self.count += count;
+    }
+
+    /// Takes a TNT's payload. Its highest 1 is a stop bit, and the TNT bits are those below it.
+    #[inline(always)]
+    fn push_payload(&mut self, array: &mut [u8], payload: u64) {
+        let count = payload.ilog2();
+        self.push(array, payload ^ 1 << count, count);
+    }
+
+    /// Appends the bits from `source` on, until there are `total`. Those may include the ones that it appends.
+    fn repeat(&mut self, array: &mut [u8], mut source: u32, total: u32) {
+        let most = (self.count - source).min(TNT_WORD_BITS);
+        while self.count < total {
+            let count = most.min(total - self.count);
+            self.push(array, u64::from(tnt_word(array, source) >> (u32::BITS - count)), count);
+            source += count;
+        }
     }
 }
 
@@ -286,55 +313,76 @@ impl Scanner<'_> {
 
     /// Takes TNTs and the common forms of TIP until something else comes. It is only a faster [`Self::take`].
     fn take_branches(&mut self, bytes: &[u8]) {
-        while let Some(address) = self.take_known_branches(bytes) {
-            self.scanned.tips.push(Tip { tnt: self.bits.count, ip: self.ips.at(address, self.mode) });
+        let first = self.scanned.tips.len();
+        let mut searches_at = first + self.scanned.repeat_finder.skips();
+        while let Some(address) = self.take_known_branches(bytes, searches_at) {
+            let ip = self.ips.at(address, self.mode);
+            self.add_tip(ip);
+            if self.scanned.tips.len() > searches_at {
+                self.take_repeat(bytes, first);
+                searches_at = self.scanned.tips.len() + self.scanned.repeat_finder.skips();
+            }
         }
     }
 
-    /// Stops also after a TIP that it cannot store without a call, and gives that one's address.
+    /// After a TIP, takes the packets that repeat others since the TIP with the index `first`.
+    fn take_repeat(&mut self, bytes: &[u8], first: usize) {
+        let ScannedPeriod { tips, tnt_bits, repeats, repeat_finder, .. } = &mut *self.scanned;
+        let Some(repeat) = repeat_finder.copy_tips(bytes, tips, first) else { return };
+        let last = tips[repeat.after + repeat.count];
+        self.bits.repeat(tnt_bits, tips[repeat.source].tnt, last.tnt);
+        self.reader.offset = last.end as usize;
+        self.last_ip = self.ips.address(last.ip).0;
+        repeats.push(repeat);
+    }
+
+    /// Stops also after the TIP with the index `last`, or one that it cannot store without a call. It then gives that
+    /// one's address, and leaves storing it to the caller.
     ///
     /// The state is copied into locals, and the loop calls nothing, so that all of it can stay in registers.
     #[inline(never)]
-    fn take_known_branches(&mut self, bytes: &[u8]) -> Option<Address> {
-        let mut rest = bytes.get(self.reader.offset..)?;
+    fn take_known_branches(&mut self, bytes: &[u8], last: usize) -> Option<Address> {
+        let mut offset = self.reader.offset;
         let mut bits = self.bits;
         let mut last_ip = self.last_ip;
         let mut tips = take(&mut self.scanned.tips);
         let tnt_bits = self.scanned.tnt_bits.as_mut_slice();
         let recent = self.ips.recent(self.mode);
         let left_over = loop {
-            let Some(word) = rest.first_chunk() else { break None };
+            // Offsets in a batch have 32 bits, which tells the compiler that the sum cannot overflow.
+            let at = offset as u32 as usize;
+            let Some(word) = bytes.get(at..at + 8).and_then(<[_]>::first_chunk) else { break None };
             let word = u64::from_le_bytes(*word);
             let header = word as u8;
             if header & opcode::SHORT_TNT_MASK == opcode::SHORT_TNT {
-                let payload;
-                (payload, rest) = match header {
-                    FIRST_SHORT_TNT.. => (u64::from(header >> 1), &rest[1..]),
-                    _ if word as u16 == LONG_TNT && word >> 16 != 0 => {
-                        self.scanned.has_long_tnt = true;
-                        (word >> 16, &rest[8..])
-                    }
-                    _ => break None,
-                };
-                // The payload's highest 1 is a stop bit, and the TNT bits are those below it.
-                let count = payload.ilog2();
-                bits.push(tnt_bits, payload ^ 1 << count, count);
+                if header >= FIRST_SHORT_TNT {
+                    bits.push_payload(tnt_bits, u64::from(header >> 1));
+                    offset += 1;
+                } else if word as u16 == LONG_TNT && word >> 16 != 0 {
+                    self.scanned.has_long_tnt = true;
+                    bits.push_payload(tnt_bits, word >> 16);
+                    offset += 8;
+                } else {
+                    break None;
+                }
                 continue;
             }
             // With a branch for each length, the CPU can predict the next packet's offset before it has this header.
-            (last_ip, rest) = match header {
-                TIP_16 => (last_ip & !0xffff | word >> 8 & 0xffff, &rest[3..]),
-                TIP_32 => (last_ip & !0xffff_ffff | word >> 8 & 0xffff_ffff, &rest[5..]),
-                TIP_48 => (((word << 8) as i64 >> 16) as u64, &rest[7..]),
+            (last_ip, offset) = match header {
+                TIP_16 => (last_ip & !0xffff | word >> 8 & 0xffff, offset + 3),
+                TIP_32 => (last_ip & !0xffff_ffff | word >> 8 & 0xffff_ffff, offset + 5),
+                TIP_48 => (((word << 8) as i64 >> 16) as u64, offset + 7),
                 _ => break None,
             };
             match recent.get(Address(last_ip)) {
-                Some(ip) if tips.len() != tips.capacity() => tips.push(Tip { tnt: bits.count, ip }),
+                Some(ip) if tips.len() < last && tips.len() != tips.capacity() => {
+                    tips.push(Tip { tnt: bits.count, ip, end: offset as u32 })
+                }
                 _ => break Some(Address(last_ip)),
             }
         };
         self.scanned.tips = tips;
-        self.reader.offset = bytes.len() - rest.len();
+        self.reader.offset = offset;
         self.bits = bits;
         self.last_ip = last_ip;
         left_over
@@ -373,7 +421,7 @@ impl Scanner<'_> {
                         self.add_event(offset, FlowEventKind::Async { from, to: Some(ip), cause })
                     }
                     _ if resumes => self.add_event(offset, FlowEventKind::Enable(ip)),
-                    _ => self.scanned.tips.push(Tip { tnt: self.bits.count, ip }),
+                    _ => self.add_tip(ip),
                 }
                 self.pending = settled;
             }
@@ -471,6 +519,7 @@ impl Scanner<'_> {
             if self.guest_packets == GuestPackets::Drop {
                 self.scanned.flow_events.clear();
                 self.scanned.tips.clear();
+                self.scanned.repeats.clear();
             }
             self.scanned.annotations.push(Annotation {
                 progress: 0,
@@ -560,7 +609,11 @@ impl Scanner<'_> {
 
     fn add_event(&mut self, offset: usize, kind: FlowEventKind) {
         self.scanned.flow_events.push(FlowEvent { cursor: self.cursor(), offset, kind });
-        self.scanned.tips.push(Tip { tnt: self.bits.count, ip: IpId::NONE });
+        self.add_tip(IpId::NONE);
+    }
+
+    fn add_tip(&mut self, ip: IpId) {
+        self.scanned.tips.push(Tip { tnt: self.bits.count, ip, end: self.reader.offset as u32 });
     }
 
     fn annotate(&mut self, offset: usize, kind: AnnotationKind) {

@@ -17,18 +17,13 @@ use super::follower::Follower;
 use super::ips::IpId;
 use super::memo::Memo;
 use super::path::NoteKind;
-use super::return_stack::ReturnStack;
 use super::scan::{Cursor, FlowEvent, FlowEventKind, Tip, is_taken};
 
 /// Walks the period that the follower has scanned.
 pub fn walk(follower: &mut Follower, memo: &mut Memo) {
-    let mut walker = Walker {
-        follower,
-        memo,
-        // Returns are never compressed across a PSB.
-        stack: ReturnStack::default(),
-        latest_gap: None,
-    };
+    // Returns are never compressed across a PSB.
+    memo.stack.clear();
+    let mut walker = Walker { follower, memo, latest_gap: None };
     for index in 0..walker.follower.scanned.flow_events.len() {
         let event = walker.follower.scanned.flow_events[index];
         while let Err(cause) = walker.walk_to(&event) {
@@ -41,7 +36,6 @@ pub fn walk(follower: &mut Follower, memo: &mut Memo) {
 struct Walker<'w, 'a, 's> {
     follower: &'w mut Follower<'a, 's>,
     memo: &'w mut Memo,
-    stack: ReturnStack,
     /// The cause of the latest gap. Calls in it were missed, so it also explains a compressed return without a call.
     latest_gap: Option<GapCause>,
 }
@@ -131,15 +125,15 @@ impl Walker<'_, '_, '_> {
         follower.pass_annotations();
         follower.narrow_scope();
         let limit = event.cursor.progress().min(follower.next_annotation()).min(follower.scope_holds.end);
-        self.memo.replay(follower, &mut self.stack, limit);
+        self.memo.replay(follower, limit);
     }
 
     /// Applies a block's call or return to the return stack, and gives what a return pops.
     fn update_stack(&mut self, node: &Node) -> Option<IpId> {
         if node.pushes {
-            self.stack.push(node.next);
+            self.memo.stack.push(node.next);
         }
-        if node.flow == Flow::Return { self.stack.pop() } else { None }
+        if node.flow == Flow::Return { self.memo.stack.pop() } else { None }
     }
 
     /// Works out how a block was left, and moves the cursor past the packet that says so.
@@ -186,8 +180,8 @@ impl Walker<'_, '_, '_> {
         let was_kernel = follower.address().map(|address| address.is_kernel());
         self.latest_gap = Some(cause.clone());
         follower.lose(cause);
-        self.stack.clear();
-        let is_sure = |Tip { tnt, ip }| {
+        self.memo.stack.clear();
+        let is_sure = |Tip { tnt, ip, .. }| {
             let changes_privilege = || was_kernel == Some(!follower.cache.ips.address(ip).is_kernel());
             !follower.inputs.capabilities.may_defer_tips
                 || tnt == follower.cursor.tnt
@@ -230,11 +224,11 @@ impl Walker<'_, '_, '_> {
             FlowEventKind::Transaction(_, step) => follower.path.note(NoteKind::Transaction(step)),
             FlowEventKind::Overflow => {
                 follower.lose(GapCause::Overflow);
-                self.stack.clear();
+                self.memo.stack.clear();
             }
             FlowEventKind::Guest => {
                 follower.lose(GapCause::Guest);
-                self.stack.clear();
+                self.memo.stack.clear();
             }
             // `walk_to` has dealt with it, since it belongs to a branch.
             FlowEventKind::Disable(_) => {}

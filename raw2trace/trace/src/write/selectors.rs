@@ -8,9 +8,6 @@ use crate::stored::runs::{Edge, WIDE_SELECTOR};
 const SLOTS_FOR_EACH_PAIR: usize = 3;
 /// A table of this many slots is quick to set up, so a chunk with enough passes gets one even for few pairs.
 const CHEAP_SLOTS: usize = 1 << 15;
-/// Selectors are gathered in a buffer of this length, which always has room for a pass with so many wide ones.
-const BUFFER_LENGTH: usize = 2048;
-const MOST_WIDE: usize = 16;
 
 /// What [`encode_passes`] gives.
 pub(super) struct EncodedPasses {
@@ -41,6 +38,7 @@ fn home(key: u64, slots: usize) -> usize {
 }
 
 /// The slot that has a key, or else the empty one that it belongs in.
+#[inline]
 fn find(pairs: &[Pair], key: u64) -> usize {
     let mut slot = home(key, pairs.len());
     while pairs[slot].key != key && pairs[slot].key != EMPTY.key {
@@ -60,7 +58,8 @@ fn grown(pairs: &[Pair]) -> Vec<Pair> {
 
 /// `last_edges` has the last edge of each run.
 pub(super) fn encode_passes(passes: &[RunId], last_edges: &[Edge], block_count: usize) -> EncodedPasses {
-    let mut selectors = Vec::with_capacity(passes.len());
+    // It always has room for one selector for each pass that is left.
+    let mut selectors = vec![0; passes.len()];
     let mut additions = Vec::new();
     let mut edge = Edge::before_first(block_count);
     let mut first_unused = 0;
@@ -69,18 +68,20 @@ pub(super) fn encode_passes(passes: &[RunId], last_edges: &[Edge], block_count: 
     let expected_pairs = last_edges.len() + last_edges.len() / 2 + 1;
     let slots = (SLOTS_FOR_EACH_PAIR * expected_pairs).max(CHEAP_SLOTS.min(passes.len() / 8));
     let mut pairs = vec![EMPTY; slots.next_power_of_two()];
-    let mut rest = passes;
-    let mut buffer = [0; BUFFER_LENGTH];
-    loop {
-        let (known, written) = encode_known(rest, last_edges, &mut pairs, &mut edge, &mut buffer);
-        selectors.extend_from_slice(&buffer[..written]);
-        let Some((&run, later)) = rest[known..].split_first() else { break };
-        rest = later;
+    let key_bases = Vec::from_iter(last_edges.iter().map(|edge| key(*edge, RunId(0))));
+    let (mut done, mut written) = (0, 0);
+    while done < passes.len() {
+        let rest = &passes[done..];
+        let known =
+            encode_known(rest, &key_bases, &mut pairs, key(edge, RunId(0)), &mut selectors[written..]);
+        (done, written) = (done + known, written + known);
+        let Some(&run) = passes.get(done) else { break };
+        edge = done.checked_sub(1).map_or(edge, |before| last_edges[passes[before].index()]);
         if SLOTS_FOR_EACH_PAIR * additions.len() > pairs.len() {
             pairs = grown(&pairs);
         }
         let key = key(edge, run);
-        let slot = find(&pairs, key);
+        let (first, slot) = (home(key, pairs.len()), find(&pairs, key));
         let pair = &mut pairs[slot];
         if pair.key != key {
             additions.push(if run.0 == first_unused { 0 } else { run.0 + 1 });
@@ -89,10 +90,20 @@ pub(super) fn encode_passes(passes: &[RunId], last_edges: &[Edge], block_count: 
             list_lengths[edge.index()] += 1;
         }
         pair.passes += 1;
-        let wide = u32::from(WIDE_SELECTOR);
-        selectors.extend(std::iter::repeat_n(WIDE_SELECTOR, (pair.choice / wide) as usize));
-        selectors.push((pair.choice % wide) as u8);
+        let mut choice = pair.choice;
+        while choice >= WIDE_SELECTOR.into() {
+            selectors[written] = WIDE_SELECTOR;
+            selectors.push(0);
+            written += 1;
+            choice -= u32::from(WIDE_SELECTOR);
+        }
+        selectors[written] = choice as u8;
+        // The commoner pair gets the first probe. No slot between the two is empty, so the other is still found.
+        if pairs[slot].passes > pairs[first].passes {
+            pairs.swap(first, slot);
+        }
         edge = last_edges[run.index()];
+        (done, written) = (done + 1, written + 1);
     }
     // An empty slot has no passes, so it may be added to any run.
     let mut run_counts = vec![0; last_edges.len() + 1];
@@ -103,44 +114,27 @@ pub(super) fn encode_passes(passes: &[RunId], last_edges: &[Edge], block_count: 
     EncodedPasses { selectors, additions, run_counts }
 }
 
-/// Encodes passes while their pairs are known and there is room. Gives how many passes and selectors that was.
+/// Encodes passes while the first probe finds their pair, and that takes one selector. Gives how many that was.
+///
+/// `key_bases` has the key of each run's last edge without a run, and `base` is that of the edge before these passes.
 #[inline(never)]
 fn encode_known(
     passes: &[RunId],
-    last_edges: &[Edge],
+    key_bases: &[u64],
     pairs: &mut [Pair],
-    latest: &mut Edge,
-    selectors: &mut [u8; BUFFER_LENGTH],
-) -> (usize, usize) {
+    mut base: u64,
+    selectors: &mut [u8],
+) -> usize {
     assert!(!pairs.is_empty());
-    let mut edge = *latest;
-    let (mut count, mut written) = (0, 0);
-    'passes: while count < passes.len() && written < BUFFER_LENGTH - MOST_WIDE {
-        let run = passes[count];
-        let key = key(edge, run);
-        let mut slot = home(key, pairs.len());
-        while pairs[slot].key != key {
-            if pairs[slot].key == EMPTY.key {
-                break 'passes;
-            }
-            slot = (slot + 1) & (pairs.len() - 1);
+    for (count, (run, selector)) in passes.iter().zip(&mut selectors[..passes.len()]).enumerate() {
+        let key = base | u64::from(run.0);
+        let pair = &mut pairs[home(key, pairs.len())];
+        if pair.key != key || pair.choice >= WIDE_SELECTOR.into() {
+            return count;
         }
-        let pair = &mut pairs[slot];
-        selectors[written] = pair.choice as u8;
-        if pair.choice >= WIDE_SELECTOR.into() {
-            let wide = (pair.choice / u32::from(WIDE_SELECTOR)) as usize;
-            if wide > MOST_WIDE {
-                break;
-            }
-            selectors[written..][..MOST_WIDE].fill(WIDE_SELECTOR);
-            written += wide;
-            selectors[written] = (pair.choice % u32::from(WIDE_SELECTOR)) as u8;
-        }
+        *selector = pair.choice as u8;
         pair.passes += 1;
-        edge = last_edges[run.index()];
-        count += 1;
-        written += 1;
+        base = key_bases[run.index()];
     }
-    *latest = edge;
-    (count, written)
+    passes.len()
 }
