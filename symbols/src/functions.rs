@@ -4,63 +4,93 @@
 //! assembly has labels without a size, and a stripped file has only `.eh_frame`. A trace needs each address in at
 //! most one function. So all become candidates, the best at each address wins, and the other names become aliases.
 
+use std::borrow::Cow;
+
 use addr2line::gimli::{BaseAddresses, CieOrFde, EhFrame, LittleEndian, UnwindSection};
 use object::elf::SHF_EXECINSTR;
-use object::{File, Object, ObjectSection, ObjectSymbol, SectionFlags, SymbolKind};
-use ptrec_trace::symbols::{Function, LinkAddress, Symbols};
+use object::{Object, ObjectSection, ObjectSymbol, SectionFlags, SymbolKind};
+use ptrec_trace::symbols::{Function, LinkAddress};
+
+use crate::bytes::File;
+
+/// A [`Function`] whose name may still lie in the file. A large library has tens of megabytes of names.
+pub(super) struct Candidate<'a> {
+    pub start: LinkAddress,
+    pub size: u64,
+    pub name: Cow<'a, str>,
+    pub is_stub: bool,
+}
+
+impl Candidate<'_> {
+    fn end(&self) -> LinkAddress {
+        LinkAddress(self.start.0.saturating_add(self.size))
+    }
+
+    pub fn with_name(&self, name: String) -> Function {
+        Function { start: self.start, size: self.size, name, is_stub: self.is_stub }
+    }
+}
+
+impl From<Function> for Candidate<'_> {
+    fn from(Function { start, size, name, is_stub }: Function) -> Self {
+        Self { start, size, name: name.into(), is_stub }
+    }
+}
 
 /// The nameless functions that the unwind table describes.
-pub(super) fn from_unwind_table(file: &File) -> Vec<Function> {
+pub(super) fn from_unwind_table<'a>(file: &File) -> Vec<Candidate<'a>> {
     let Some(section) = file.section_by_name(".eh_frame") else { return Vec::new() };
     let mut table = EhFrame::new(section.data().unwrap_or_default(), LittleEndian);
     table.set_address_size(if file.is_64() { 8 } else { 4 });
     let bases = BaseAddresses::default().set_eh_frame(section.address());
     let mut entries = table.entries(&bases);
     let mut functions = Vec::new();
+    // Nearly all entries share their CIE with the one before.
+    let mut recent_cie = None;
+    let mut cie_at = |table: &EhFrame<_>, bases: &BaseAddresses, offset| match &recent_cie {
+        Some((recent, cie)) if *recent == offset => Ok(Clone::clone(cie)),
+        _ => table.cie_from_offset(bases, offset).inspect(|cie| recent_cie = Some((offset, cie.clone()))),
+    };
     while let Ok(Some(entry)) = entries.next() {
         if let CieOrFde::Fde(entry) = entry
-            && let Ok(entry) = entry.parse(EhFrame::cie_from_offset)
+            && let Ok(entry) = entry.parse(&mut cie_at)
         {
             let start = LinkAddress(entry.initial_address());
-            functions.push(Function { start, size: entry.len(), name: String::new(), is_stub: false });
+            functions.push(Candidate { start, size: entry.len(), name: Cow::default(), is_stub: false });
         }
     }
     functions
 }
 
-/// Merges a file's symbol tables into the functions known so far, and leaves those sorted and disjoint.
-pub(super) fn add_names(symbols: &mut Symbols, file: &File) {
-    let CodeSymbols { sized, labels } = read_tables(file);
-    let mut candidates = std::mem::take(&mut symbols.functions);
-    candidates.extend(sized);
-    let bounded = choose(candidates, &mut symbols.aliases);
+/// Merges a file's symbol tables into the functions known so far, and gives those sorted and disjoint.
+pub(super) fn add_names<'a>(
+    mut candidates: Vec<Candidate<'a>>,
+    aliases: &mut Vec<(LinkAddress, String)>,
+    file: &File<'a>,
+) -> Vec<Candidate<'a>> {
+    let labels = read_tables(file, &mut candidates);
+    let mut functions = choose(candidates, aliases);
 
     // A label has no size. It names the function that begins there, or code that no function holds.
-    symbols.functions = bounded;
-    let usable = |mut label: Function| match symbols.function_at(label.start) {
-        None => Some(label),
-        Some(index) => {
-            let holder = &symbols.functions[index];
-            label.size = holder.size;
-            (holder.start == label.start && holder.name.is_empty()).then_some(label)
-        }
+    let usable = |mut label: Candidate<'a>| {
+        let before = functions[..functions.partition_point(|it| it.start <= label.start)].last();
+        let Some(holder) = before.filter(|it| label.start < it.end()) else { return Some(label) };
+        label.size = holder.size;
+        (holder.start == label.start && holder.name.is_empty()).then_some(label)
     };
-    let mut candidates: Vec<Function> = labels.into_iter().filter_map(usable).collect();
-    candidates.append(&mut symbols.functions);
-    symbols.functions = choose(candidates, &mut symbols.aliases);
-    symbols.aliases.sort_unstable();
-    symbols.aliases.dedup();
+    let labels: Vec<Candidate> = labels.into_iter().filter_map(usable).collect();
+    if !labels.is_empty() {
+        functions.extend(labels);
+        functions = choose(functions, aliases);
+    }
+    aliases.sort_unstable();
+    aliases.dedup();
+    functions
 }
 
-/// A file's symbols that lie in executable sections.
-struct CodeSymbols {
-    sized: Vec<Function>,
-    /// Those without a size. Each is taken to reach to its section's end.
-    labels: Vec<Function>,
-}
-
-fn read_tables(file: &File) -> CodeSymbols {
-    let mut sized = Vec::new();
+/// Adds a file's symbols that lie in executable sections to `sized`, and gives those without a size. Each of these is
+/// taken to reach to its section's end.
+fn read_tables<'a>(file: &File<'a>, sized: &mut Vec<Candidate<'a>>) -> Vec<Candidate<'a>> {
     let mut labels = Vec::new();
     for symbol in file.symbols().chain(file.dynamic_symbols()) {
         let Some(Ok(section)) = symbol.section_index().map(|index| file.section_by_index(index)) else {
@@ -68,50 +98,67 @@ fn read_tables(file: &File) -> CodeSymbols {
         };
         let is_code =
             matches!(section.flags(), SectionFlags::Elf { sh_flags, .. } if sh_flags.contains(SHF_EXECINSTR));
-        let name = String::from_utf8_lossy(symbol.name_bytes().unwrap_or_default());
-        // A version, as in `memcpy@@GLIBC_2.14`, is no part of the name.
-        let name = name.split('@').next().unwrap_or_default().to_owned();
+        if !is_code || !matches!(symbol.kind(), SymbolKind::Text | SymbolKind::Unknown | SymbolKind::Label) {
+            continue;
+        }
+        let name = without_version(symbol.name_bytes().unwrap_or_default());
         let rest_of_section =
             section.address().saturating_add(section.size()).saturating_sub(symbol.address());
-        let may_be_code = matches!(symbol.kind(), SymbolKind::Text | SymbolKind::Unknown | SymbolKind::Label);
-        if is_code && may_be_code && !name.is_empty() {
+        if !name.is_empty() {
             let (list, size) = match symbol.size() {
                 0 => (&mut labels, rest_of_section),
-                size => (&mut sized, size),
+                size => (&mut *sized, size),
             };
-            list.push(Function { start: LinkAddress(symbol.address()), size, name, is_stub: false });
+            list.push(Candidate { start: LinkAddress(symbol.address()), size, name, is_stub: false });
         }
     }
-    CodeSymbols { sized, labels }
+    labels
+}
+
+/// A version, as in `memcpy@@GLIBC_2.14`, is no part of the name.
+fn without_version(name: &[u8]) -> Cow<'_, str> {
+    fn cut(name: &str) -> &str {
+        name.split_once('@').map_or(name, |(name, _)| name)
+    }
+    // Checking is much faster than converting.
+    match str::from_utf8(name) {
+        Ok(name) => cut(name).into(),
+        Err(_) => cut(&String::from_utf8_lossy(name)).to_owned().into(),
+    }
 }
 
 /// Keeps the best candidate at each address, and cuts each short at the next.
-fn choose(mut candidates: Vec<Function>, aliases: &mut Vec<(LinkAddress, String)>) -> Vec<Function> {
+fn choose<'a>(
+    mut candidates: Vec<Candidate<'a>>,
+    aliases: &mut Vec<(LinkAddress, String)>,
+) -> Vec<Candidate<'a>> {
     // Of `malloc`, `__libc_malloc` and `__GI___libc_malloc`, people know the plainest.
-    fn rank(function: &Function) -> impl Ord {
-        let Function { name, size, is_stub, .. } = function;
+    fn rank(function: &Candidate) -> impl Ord {
+        let Candidate { name, size, is_stub, .. } = function;
         let underscores = name.bytes().take_while(|&byte| byte == b'_').count();
         (!is_stub, name.is_empty(), underscores, name.len(), name, size)
     }
     candidates.retain(|function| function.size > 0);
-    candidates.sort_unstable_by(|a, b| a.start.cmp(&b.start).then_with(|| rank(a).cmp(&rank(b))));
-    let mut chosen: Vec<Function> = Vec::with_capacity(candidates.len());
-    for candidate in candidates {
-        match chosen.last_mut() {
-            Some(last) if last.start == candidate.start => {
-                if !candidate.name.is_empty() && candidate.name != last.name {
-                    aliases.push((candidate.start, candidate.name));
-                }
-            }
-            Some(last) if candidate.start < last.end() => {
-                // An entry of the unwind table does not split a function that has a name.
-                if !candidate.name.is_empty() || last.name.is_empty() {
-                    last.size = candidate.start.0 - last.start.0;
-                    chosen.push(candidate);
-                }
-            }
-            _ => chosen.push(candidate),
-        }
+    candidates.sort_unstable_by_key(|function| function.start);
+    for rivals in candidates.chunk_by_mut(|a, b| a.start == b.start) {
+        rivals.sort_unstable_by(|a, b| rank(a).cmp(&rank(b)));
     }
-    chosen
+    candidates.dedup_by(|candidate, last| {
+        if last.start == candidate.start {
+            if !candidate.name.is_empty() && candidate.name != last.name {
+                aliases.push((candidate.start, candidate.name.to_string()));
+            }
+            return true;
+        }
+        if candidate.start < last.end() {
+            // An entry of the unwind table does not split a function that has a name.
+            if candidate.name.is_empty() && !last.name.is_empty() {
+                return true;
+            }
+            last.size = candidate.start.0 - last.start.0;
+        }
+        false
+    });
+    candidates.shrink_to_fit();
+    candidates
 }

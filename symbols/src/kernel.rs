@@ -3,9 +3,11 @@
 //! A trace names the kernel's functions at the addresses where they ran, and KASLR moves all of those by one amount
 //! from where `vmlinux` has them. The names that both know give that amount.
 
-use object::{File, Object, ObjectSymbol};
+use object::{Object, ObjectSymbol};
 use ptrec_trace::symbols::Symbols;
 use rustc_hash::FxHashMap;
+
+use crate::bytes::File;
 
 /// The path of the module that holds the kernel's own code, without its loadable modules.
 pub const KERNEL_IMAGE: &[u8] = b"[kernel]";

@@ -5,9 +5,11 @@ use std::borrow::Cow;
 use addr2line::gimli::{DwarfSections, EndianSlice, LittleEndian, SectionId};
 use addr2line::{Context, Location};
 use iced_x86::{Decoder, DecoderOptions, FlowControl};
-use object::{File, Object, ObjectSection, ObjectSegment};
+use object::{Object, ObjectSection, ObjectSegment, ReadRef};
 use ptrec_trace::symbols::{InlinedCall, Line, LinkAddress, Position, Source, Symbols};
 use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::bytes::{ElfBytes, File};
 
 /// Real debug information compresses about fivefold. A section that claims far more is not unpacked.
 const LARGEST_COMPRESSION_RATIO: u64 = 200;
@@ -19,6 +21,7 @@ type Sections<'a> = DwarfSections<Cow<'a, [u8]>>;
 pub(super) fn read(
     symbols: &Symbols,
     file: &File,
+    bytes: ElfBytes,
     supplement: Option<&File>,
     ran: impl Iterator<Item = LinkAddress>,
 ) -> Source {
@@ -43,7 +46,7 @@ pub(super) fn read(
         }
     }
     let mut source = builder.finish();
-    source.branches = conditional_branches(symbols, &source, file);
+    source.branches = conditional_branches(symbols, &source, file, bytes);
     source
 }
 
@@ -133,12 +136,22 @@ impl<'a> Builder<'a> {
 }
 
 /// Coverage needs the branches that never ran too, and only the file has those.
-fn conditional_branches(symbols: &Symbols, source: &Source, file: &File) -> Vec<LinkAddress> {
+fn conditional_branches(
+    symbols: &Symbols,
+    source: &Source,
+    file: &File,
+    bytes: ElfBytes,
+) -> Vec<LinkAddress> {
     let bitness = if file.is_64() { 64 } else { 32 };
     let mut branches = Vec::new();
     for function in symbols.functions.iter().filter(|function| source.line_at(function.start).is_some()) {
         let start = function.start.0;
-        let code = file.segments().find_map(|segment| segment.data_range(start, function.size).ok()?);
+        let code = file.segments().find_map(|segment| {
+            let (offset, size) = segment.file_range();
+            let within = start.checked_sub(segment.address())?;
+            within.checked_add(function.size).filter(|&end| end <= size)?;
+            bytes.read_bytes_at(offset.checked_add(within)?, function.size).ok()
+        });
         let instructions = Decoder::with_ip(bitness, code.unwrap_or_default(), start, DecoderOptions::NONE);
         let conditional =
             instructions.into_iter().filter(|i| i.flow_control() == FlowControl::ConditionalBranch);

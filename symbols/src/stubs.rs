@@ -3,9 +3,11 @@
 use iced_x86::{Code, Decoder, DecoderOptions};
 use object::elf::{R_X86_64_GLOB_DAT, R_X86_64_IRELATIVE, R_X86_64_JUMP_SLOT, STT_GNU_IFUNC};
 use object::read::elf::{ElfFile64, Rela, SectionHeader};
-use object::{File, Object, ObjectSection, ObjectSymbol, SymbolIndex};
+use object::{Object, ObjectSection, ObjectSymbol, SymbolIndex};
 use ptrec_trace::symbols::{Function, LinkAddress};
 use rustc_hash::FxHashMap;
+
+use crate::bytes::{ElfBytes, File};
 
 /// The stubs of a 64-bit file. Each reaches to its section's end, until the next one cuts it short.
 pub(super) fn find(file: &File) -> Vec<Function> {
@@ -43,7 +45,7 @@ pub(super) fn find(file: &File) -> Vec<Function> {
 }
 
 /// The function that each slot of the global offset table will hold.
-fn slot_names(elf: &ElfFile64) -> FxHashMap<u64, String> {
+fn slot_names<'a>(elf: &ElfFile64<'a, object::Endianness, ElfBytes<'a>>) -> FxHashMap<u64, String> {
     let endian = elf.endian();
     let resolvers: FxHashMap<u64, &[u8]> = (elf.symbols().chain(elf.dynamic_symbols()))
         .filter(|symbol| symbol.elf_symbol().st_type() == STT_GNU_IFUNC)

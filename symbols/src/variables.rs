@@ -1,12 +1,14 @@
 //! Global and static variables, from symbol tables.
 
 use object::elf::{SHF_ALLOC, SHF_EXECINSTR};
-use object::{File, Object, ObjectSection, ObjectSymbol, SectionFlags, SymbolKind};
+use object::{Object, ObjectSection, ObjectSymbol, SectionFlags, SymbolKind};
 use ptrec_trace::DataSymbol;
 use ptrec_trace::symbols::LinkAddress;
 
+use crate::bytes::{ElfBytes, File};
+
 /// The variables of an ELF file or of its debug file, in order of address.
-pub fn variables(elf: &[u8]) -> Vec<DataSymbol> {
+pub fn variables(elf: ElfBytes) -> Vec<DataSymbol> {
     let Ok(file) = File::parse(elf) else { return Vec::new() };
     let mut found = Vec::new();
     let mut source_file = "";

@@ -6,6 +6,7 @@ mod generated_code;
 mod hidden_code;
 mod launching;
 mod linux;
+mod modules;
 mod no_harm;
 mod parts;
 mod real_programs;

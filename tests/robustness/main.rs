@@ -22,6 +22,7 @@ mod injection;
 mod limits;
 mod mutation;
 mod ownership;
+mod partial_copies;
 mod paths;
 mod perf_file;
 mod scarcity;

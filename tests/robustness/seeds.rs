@@ -9,7 +9,10 @@ use crate::execution::Execution;
 use crate::perf_file::PerfFile;
 use crate::scripted::Scripted;
 use crate::support::Scratch;
-use crate::targets::{IMAGE_PART, LOG_PART, SEPARATOR, STREAMS, image_placeholder, replace, section_tag};
+use crate::targets::{
+    IMAGE_PART, LOG_PART, PAGES_PART, SEPARATOR, STREAMS, TABLES_PART, image_placeholder, page_list, replace,
+    section_tag,
+};
 
 type Part = (u8, Vec<u8>);
 
@@ -38,7 +41,18 @@ pub fn frames(file: &[u8]) -> Vec<(usize, Vec<u8>)> {
     frames
 }
 
-fn take_apart(folder: &Path) -> Vec<u8> {
+/// The parts for an image, and perhaps for a partial copy that has all of its pages.
+fn image_parts(image: &[u8], is_partial: bool) -> Vec<Part> {
+    let mut pages = image.to_vec();
+    pages.resize(image.len().next_multiple_of(COPIED_PAGE_SIZE), 0);
+    let numbers = Vec::from_iter(0..(pages.len() / COPIED_PAGE_SIZE) as u64);
+    let frame =
+        |tag| (tag, [&page_list(image.len() as u64, &numbers, tag == TABLES_PART)[..], &pages].concat());
+    let frames = [PAGES_PART, TABLES_PART].map(frame).into_iter().filter(|_| is_partial);
+    [(IMAGE_PART, image.to_vec())].into_iter().chain(frames).collect()
+}
+
+fn take_apart(folder: &Path, has_partial_copies: bool) -> Vec<u8> {
     let files = |name| fs::read_dir(folder.join(name)).unwrap().map(|entry| entry.unwrap().path());
     let mut images: Vec<Vec<u8>> = files("code").map(|path| fs::read(path).unwrap()).collect();
     images.sort();
@@ -63,7 +77,7 @@ fn take_apart(folder: &Path) -> Vec<u8> {
             .map(|(start, body)| (STREAMS + number, [spans(start), body].concat()))
             .collect()
     });
-    join(images.iter().map(|image| (IMAGE_PART, image.clone())).chain(log).chain(streams))
+    join(images.iter().flat_map(|image| image_parts(image, has_partial_copies)).chain(log).chain(streams))
 }
 
 /// A recording as the `pt` engine makes them: streams of CPUs, kernel code, and news of tasks.
@@ -150,7 +164,7 @@ fn record(scratch: &Scratch) -> Vec<String> {
 
 pub fn recording() -> Vec<Vec<u8>> {
     let scratch = Scratch::new();
-    record(&scratch).iter().map(|name| take_apart(&scratch.path(name))).collect()
+    record(&scratch).iter().map(|name| take_apart(&scratch.path(name), name == "recipes")).collect()
 }
 
 pub fn trace() -> Vec<Vec<u8>> {

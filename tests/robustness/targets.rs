@@ -10,6 +10,9 @@ use ptrec_raw::{ImageId, pad_for_expansion};
 pub const SEPARATOR: &[u8] = b"\xfe--\xfe";
 pub const LOG_PART: u8 = b'L';
 pub const IMAGE_PART: u8 = b'I';
+/// These are frames of a partial copy, which takes the place of the image before them.
+pub const PAGES_PART: u8 = b'P';
+pub const TABLES_PART: u8 = b'T';
 /// A recording has at most this many streams. Their parts begin with their numbers, and those of their addresses with
 /// the numbers that follow.
 pub const STREAMS: u8 = 4;
@@ -76,6 +79,11 @@ pub fn frame(body: &[u8], content_length: usize) -> Vec<u8> {
     [&header, crc32fast::hash(&header).to_le_bytes().as_slice(), body].concat()
 }
 
+/// What a frame of a partial copy has before its pages.
+pub fn page_list(file_length: u64, numbers: &[u64], is_last: bool) -> Vec<u8> {
+    postcard::to_stdvec(&(file_length, numbers, is_last)).unwrap()
+}
+
 /// The frame of a piece of addresses, from a byte with the length of its spans, those, and its body.
 fn piece_frame(part: &[u8]) -> Vec<u8> {
     let (&length, rest) = part.split_first().unwrap_or((&0, &[]));
@@ -95,10 +103,16 @@ pub fn recording(input: &[u8], folder: &Path) -> Vec<CommandLine> {
         pad_for_expansion(&mut body, content.len());
         frame(&body, content.len())
     };
+    let mut image = folder.join("code/none");
     for (tag, content) in parts(input) {
         match tag {
+            PAGES_PART | TABLES_PART => {
+                let path = image.with_extension(if tag == PAGES_PART { "pages" } else { "tables" });
+                fs::write(&path, [fs::read(&path).unwrap_or_default(), framed(content)].concat()).unwrap();
+            }
             IMAGE_PART if images.len() < 4 => {
-                fs::write(folder.join(format!("code/{}", ImageId::of(content))), content).unwrap();
+                image = folder.join(format!("code/{}", ImageId::of(content)));
+                fs::write(&image, content).unwrap();
                 images.push(postcard::to_stdvec(&ImageId::of(content)).unwrap());
             }
             LOG_PART => {

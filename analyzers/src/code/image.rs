@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyhow::Result;
-use ptrec_symbols::{DebugFile, KERNEL_IMAGE};
+use ptrec_symbols::{DebugFile, ElfBytes, KERNEL_IMAGE};
 use ptrec_trace::symbols::{LinkAddress, Position, Source, Symbols};
 use ptrec_trace::{DataSymbol, MachineId, Module, Trace, demangle};
 
@@ -72,7 +72,7 @@ impl Image {
     /// The variables that its separate debug file names, if it has one.
     pub fn variables_of_debug_file(&self) -> Vec<DataSymbol> {
         let file = self.debug_file.as_ref().filter(|_| !self.is_kernel_image);
-        file.map(|found| ptrec_symbols::variables(&found.bytes)).unwrap_or_default()
+        file.map(|found| ptrec_symbols::variables(ElfBytes::whole(&found.bytes))).unwrap_or_default()
     }
 
     /// Warnings about debug files that could not be used.

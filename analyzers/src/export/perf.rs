@@ -18,20 +18,23 @@ pub(super) fn write(selection: &Selection, path: &Path) -> Result<Vec<String>> {
     );
     ensure!(
         path != Path::new("-") && (path.is_file() || !path.exists()),
-        "--to perf writes generated code beside its output, so -o must name a file"
+        "--to perf writes code beside its output, so -o must name a file"
     );
     let trace = std::path::absolute(selection.trace().path())?;
     let folder = trace.parent().filter(|_| trace.ends_with(TRACE_FILE)).context(
         "--to perf needs the recording; name the folder that ptrec wrote, with its trace.itr in it",
     )?;
-    let mut code_path = std::path::absolute(path)?.into_os_string();
-    code_path.push(".code");
-    let code_path = PathBuf::from(code_path);
+    let absolute = std::path::absolute(path)?.into_os_string();
+    let [code_path, modules_path] = [".code", ".modules"].map(|suffix| {
+        let mut beside = absolute.clone();
+        beside.push(suffix);
+        PathBuf::from(beside)
+    });
     let chosen: FxHashSet<_> = selection.threads().map(|thread| thread.tid).collect();
     let mut notes = Vec::new();
     replace_file(path, |out| {
         let mut code = Vec::new();
-        notes = export_perf(folder, |tid| chosen.contains(&tid), out, &mut code, &code_path)?;
+        notes = export_perf(folder, |tid| chosen.contains(&tid), out, &mut code, &code_path, &modules_path)?;
         out.flush()?;
         if code.is_empty() {
             return Ok(());

@@ -4,14 +4,15 @@ use std::io::{self, Write};
 use std::sync::Arc;
 
 use ptrec_raw::{Address, Generation};
-use ptrec_symbols::KERNEL_IMAGE;
+use ptrec_symbols::{ElfSymbols, KERNEL_IMAGE};
 use ptrec_trace::symbols::Symbols;
 use ptrec_trace::write::{CodeTables, EncodedSymbols, Writer};
 use ptrec_trace::{Module, ModuleKind};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
-use crate::memory::{KERNEL_GENERATED_PATH, Origin, OriginId};
+use crate::memory::{CodeImage, KERNEL_GENERATED_PATH, LostTables, Origin, OriginId};
+use crate::messages::warn;
 use crate::source::PacketSource;
 
 /// The symbols of one file, or of one module that has no file.
@@ -31,10 +32,15 @@ pub fn write<W: Write>(
     let origins: Vec<&Origin> = modules.iter().map(|origin| source.memory.origin(*origin)).collect();
     let mut sets = Vec::new();
     let mut set_of_image = FxHashMap::default();
+    let mut set_of_tables = FxHashMap::default();
     let mut set_of_module = Vec::new();
     for &origin in &origins {
         let set = match &origin.image {
-            Some(image) => *set_of_image.entry(Arc::as_ptr(image)).or_insert(sets.len()),
+            Some(image) => *set_of_image.entry(Arc::as_ptr(image)).or_insert_with(|| {
+                // The recorder makes a new partial copy of a file that was only renamed or touched.
+                let hash = if let CodeImage::Partial(it) = &**image { it.hash_of_tables() } else { None };
+                hash.map_or(sets.len(), |hash| *set_of_tables.entry(hash).or_insert(sets.len()))
+            }),
             None => sets.len(),
         };
         if set == sets.len() {
@@ -47,15 +53,19 @@ pub fn write<W: Write>(
         sets[set_of_module[module.index()]].ran.extend([offset, offset.wrapping_add(length - 1)]);
     }
     if source.capabilities.has_addresses {
-        let variables =
-            |set: &SymbolSet<'_>| set.origin.image.as_ref()?.content().ok().map(ptrec_symbols::variables);
-        writer
-            .add_data_symbols(&Vec::from_iter(sets.iter().map(|set| variables(set).unwrap_or_default())))?;
+        let variables = |set: &SymbolSet<'_>| match &set.origin.image {
+            Some(image) => image.with_tables(ptrec_symbols::variables).map(Result::unwrap_or_default),
+            None => Ok(Vec::new()),
+        };
+        writer.add_data_symbols(&sets.iter().map(variables).collect::<io::Result<Vec<_>>>()?)?;
     }
     let encode = |SymbolSet { origin, mut ran }| {
         ran.sort_unstable();
         ran.dedup();
-        EncodedSymbols::new(&symbols_of(source, origin, &ran))
+        match &origin.image {
+            Some(image) => encode_symbols_of_file(image, &origin.path, &ran),
+            None => EncodedSymbols::new(&symbols_of(source, origin, &ran)),
+        }
     };
     let encoded: Vec<EncodedSymbols> = sets.into_par_iter().map(encode).collect::<io::Result<_>>()?;
     let ids = encoded.iter().map(|symbols| writer.add_symbols(symbols)).collect::<io::Result<Vec<_>>>()?;
@@ -71,10 +81,20 @@ pub fn write<W: Write>(
     Ok(origins.into_iter().zip(set_of_module).map(module).collect())
 }
 
+fn encode_symbols_of_file(image: &CodeImage, path: &[u8], ran: &[u64]) -> io::Result<EncodedSymbols> {
+    let encoded = image.with_tables(|elf| {
+        let ElfSymbols { symbols, names } = ptrec_symbols::from_elf(elf, ran);
+        EncodedSymbols::with_names(&symbols, names.iter().map(AsRef::as_ref))
+    })?;
+    encoded.unwrap_or_else(|LostTables(cause)| {
+        let path = String::from_utf8_lossy(path);
+        warn(ptrec_cli::printable(&format!("the code of {path} will have no names: {cause}")));
+        EncodedSymbols::new(&Symbols::default())
+    })
+}
+
+/// The symbols of a module that has no file.
 fn symbols_of(source: &PacketSource, origin: &Origin, ran: &[u64]) -> Symbols {
-    if let Some(image) = &origin.image {
-        return ptrec_symbols::from_elf(image.content().unwrap_or_default(), ran);
-    }
     if origin.kind == ModuleKind::Kernel {
         return kernel_symbols(source, origin, ran);
     }

@@ -5,10 +5,11 @@
 //! written as a whole *life* of its thread: a `PERF_RECORD_COMM`, that generation's mappings, the packets in a buffer
 //! of their own, and a `PERF_RECORD_EXIT`.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufWriter, Seek, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use ptrec_raw::packet::{Packet, PacketReader};
@@ -16,13 +17,13 @@ use ptrec_raw::perf::bindings::{
     PERF_ATTR_SIZE_VER0, PERF_RECORD_COMM, PERF_RECORD_EXIT, PERF_RECORD_MISC_USER, PERF_RECORD_MMAP,
     PERF_SAMPLE_IDENTIFIER, PERF_SAMPLE_IP, PERF_SAMPLE_TID,
 };
-use ptrec_raw::{Address, Generation, Pid, SpaceId, Tid};
+use ptrec_raw::{Address, Generation, ImageId, Pid, SpaceId, Tid};
 use ptrec_x86::MAX_INSTRUCTION_LENGTH;
 use rustc_hash::FxHashMap;
 
 use super::streams::{split_by_generation, thread_ids};
 use crate::decode::async_disable_at;
-use crate::memory::CodeRange;
+use crate::memory::{CodeImage, CodeRange, PartialImage};
 use crate::source::perf::abi::{
     HEADER_AUXTRACE, MAGIC, PERF_AUXTRACE_INTEL_PT, PERF_RECORD_AUXTRACE, PERF_RECORD_AUXTRACE_INFO,
     attr_flag,
@@ -45,13 +46,14 @@ const OVERHANG: usize = MAX_INSTRUCTION_LENGTH - 1;
 const LONGEST_TEXT: usize = 4095;
 
 /// Writes the chosen threads of a recording. Code that is in no file goes to `code`, which must end
-/// up at `code_path`. Gives notes for the user.
+/// up at `code_path`. Modules that the recording has only in part go to the folder `modules_path`. Gives notes for the user.
 pub fn export_perf(
     folder: &Path,
     is_chosen: impl Fn(Tid) -> bool,
     output: &mut BufWriter<File>,
     code: &mut Vec<u8>,
     code_path: &Path,
+    modules_path: &Path,
 ) -> Result<Vec<String>> {
     let source = recording::open(folder).context("--to perf needs the recording beside the trace")?;
     let ids = thread_ids(&source.streams, "--to perf")?;
@@ -60,6 +62,8 @@ pub fn export_perf(
         output,
         code,
         code_path,
+        modules_path,
+        partial_images: BTreeMap::new(),
         stored: FxHashMap::default(),
         current: (Pid(0), Tid(0)),
         life: None,
@@ -79,10 +83,22 @@ pub fn export_perf(
     }
     writer.finish()?;
     let mut notes = Vec::new();
+    if !writer.partial_images.is_empty() {
+        write_modules(modules_path, &writer.partial_images)?;
+        notes.push(format!("modules went to {}, where perf reads them", modules_path.display()));
+    }
     if source.pt_setup.as_ref().is_some_and(|setup| setup.kernel) {
         notes.push("perf lacks the kernel's code, and reports an error at each entry to it".to_owned());
     }
     Ok(notes)
+}
+
+fn write_modules(path: &Path, images: &BTreeMap<ImageId, &PartialImage>) -> Result<()> {
+    let is_ours = |name: &str| u128::from_str_radix(name, 16).is_ok_and(|id| ImageId(id).to_string() == name);
+    ptrec_cli::replace_folder(path, is_ours, |folder| {
+        let create = |id: &ImageId| ptrec_cli::create_private(&folder.join(id.to_string()));
+        images.iter().try_for_each(|(id, image)| image.write_elf(&create(id)?))
+    })
 }
 
 struct ThreadLife {
@@ -97,6 +113,9 @@ struct PerfDataWriter<'a> {
     output: &'a mut BufWriter<File>,
     code: &'a mut Vec<u8>,
     code_path: &'a Path,
+    modules_path: &'a Path,
+    /// Those that have been mapped from there.
+    partial_images: BTreeMap<ImageId, &'a PartialImage>,
     /// Where in `code` each range of bytes is.
     stored: FxHashMap<Vec<u8>, u64>,
     /// The thread that records are about.
@@ -215,7 +234,7 @@ impl<'a> PerfDataWriter<'a> {
 
     /// perf reads an instruction from the file that holds its first byte. Where other code follows a range, its
     /// last bytes are therefore copied together with those that follow.
-    fn map(&mut self, range: &CodeRange, following: &[CodeRange]) -> Result<()> {
+    fn map(&mut self, range: &CodeRange<'a>, following: &[CodeRange]) -> Result<()> {
         let mut beyond = Vec::<u8>::new();
         let mut end = range.address.plus(range.bytes.len() as u64);
         for next in following {
@@ -227,12 +246,14 @@ impl<'a> PerfDataWriter<'a> {
         }
         let mut in_file = 0;
         if let Some((image, offset)) = range.file
-            && let Some(path) = image.file()
+            && let Some(path) = self.file_of(image)
         {
-            let rest = image.content().ok().and_then(|all| all.get(offset as usize + range.bytes.len()..));
+            let rest = image
+                .in_one_piece()
+                .and_then(|(from, all)| all.get((offset - from) as usize + range.bytes.len()..));
             let goes_on = beyond.is_empty() || rest.is_some_and(|rest| rest.starts_with(&beyond));
             in_file = range.bytes.len().saturating_sub(if goes_on { 0 } else { OVERHANG });
-            self.map_file(range.address, in_file, path, offset)?;
+            self.map_file(range.address, in_file, &path, offset)?;
         }
         let copied = &range.bytes[in_file..];
         if copied.is_empty() {
@@ -243,6 +264,12 @@ impl<'a> PerfDataWriter<'a> {
             (self.code.len() - bytes.len()) as u64
         });
         self.map_file(range.address.plus(in_file as u64), copied.len(), self.code_path, offset)
+    }
+
+    fn file_of(&mut self, image: &'a CodeImage) -> Option<PathBuf> {
+        let CodeImage::Partial(partial) = image else { return image.file().map(Path::to_owned) };
+        self.partial_images.insert(partial.id(), partial);
+        Some(self.modules_path.join(partial.id().to_string()))
     }
 
     fn map_file(&mut self, address: Address, length: usize, path: &Path, offset: u64) -> Result<()> {

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use object::Endianness;
 use object::elf::{ET_CORE, FileHeader64, PT_LOAD};
 use object::read::elf::{FileHeader, ProgramHeader};
@@ -36,8 +36,8 @@ const MOST_EXTENTS: usize = 1 << 16;
 /// Space `n` is the user's half of `page_tables[n]`. The kernel's space is whichever of their upper halves has the
 /// most code, because under page-table isolation some tables map little of the kernel.
 pub fn read(path: &Path, page_tables: &[u64]) -> Result<Memory> {
-    let image = CodeImage::open(path)?;
-    let file = image.content().map_err(|error| anyhow!("{error}"))?;
+    let (image, mapped) = CodeImage::open(path)?;
+    let file = (*mapped).as_ref();
     let header =
         FileHeader64::<Endianness>::parse(file).ok().filter(|it| it.e_type(Endianness::Little) == ET_CORE);
     let header = header

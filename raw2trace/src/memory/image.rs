@@ -5,26 +5,53 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-/// LayerBytes that are mapped or in memory.
+use ptrec_raw::{ImageId, Recording};
+use ptrec_symbols::ElfBytes;
+
+use super::partial::{LostTables, PartialImage};
+
+/// Bytes that are mapped or in memory.
 pub type Content = Arc<dyn AsRef<[u8]> + Send + Sync>;
 
 type Found = anyhow::Result<(PathBuf, Content)>;
 
 /// A file that is looked for when it is first needed.
-pub struct CodeImage {
+pub enum CodeImage {
+    Whole(WholeImage),
+    Partial(PartialImage),
+}
+
+pub struct WholeImage {
     find: Box<dyn Fn() -> Found + Send + Sync>,
     found: OnceLock<Found>,
+}
+
+impl WholeImage {
+    fn found(&self) -> Result<(&Path, &[u8]), &anyhow::Error> {
+        let (file, content) = self.found.get_or_init(&self.find).as_ref()?;
+        Ok((file, (**content).as_ref()))
+    }
 }
 
 impl CodeImage {
     /// `find` gives where the file is, and its bytes.
     pub fn new(find: impl Fn() -> Found + Send + Sync + 'static) -> Arc<Self> {
-        Arc::new(Self { find: Box::new(find), found: OnceLock::new() })
+        Arc::new(Self::Whole(WholeImage { find: Box::new(find), found: OnceLock::new() }))
     }
 
-    pub fn open(path: &Path) -> io::Result<Arc<Self>> {
-        let found = (path.to_owned(), map_file(path)?);
-        Ok(Self::new(move || Ok(found.clone())))
+    /// A file, and its bytes.
+    pub fn open(path: &Path) -> io::Result<(Arc<Self>, Content)> {
+        let content = map_file(path)?;
+        let found = (path.to_owned(), Arc::clone(&content));
+        Ok((Self::new(move || Ok(found.clone())), content))
+    }
+
+    /// A recording's copy of a file. If the recording `may_be_cut`, so may the copy.
+    pub fn copied(recording: Arc<Recording>, id: ImageId, may_be_cut: bool) -> Arc<Self> {
+        if recording.is_partial_copy(id) {
+            return Arc::new(Self::Partial(PartialImage::new(recording, id, may_be_cut)));
+        }
+        Self::new(move || Ok((recording.image_path(id), map(&recording.open_image(id)?)?)))
     }
 
     /// Code that we know of and do not have, for this reason.
@@ -32,25 +59,51 @@ impl CodeImage {
         Self::new(move || Err(anyhow::anyhow!(reason)))
     }
 
-    pub fn content(&self) -> Result<&[u8], &anyhow::Error> {
-        self.found().map(|(_, content)| (**content).as_ref())
+    /// The code that we have of it.
+    pub fn code(&self) -> Result<ElfBytes<'_>, &anyhow::Error> {
+        match self {
+            Self::Whole(whole) => Ok(ElfBytes::whole(whole.found()?.1)),
+            Self::Partial(partial) => Ok(partial.code()?.bytes()),
+        }
     }
 
+    /// Its code in one piece, for other decoders, and the offset of that in the file.
+    pub fn in_one_piece(&self) -> Option<(u64, &[u8])> {
+        match self {
+            Self::Whole(whole) => Some((0, whole.found().ok()?.1)),
+            Self::Partial(partial) => partial.filled().ok(),
+        }
+    }
+
+    /// A file that has [`Self::in_one_piece`]. That of a partial copy lasts only as long as this process.
     pub fn file(&self) -> Option<&Path> {
-        self.found().ok().map(|(file, _)| file.as_path())
+        match self {
+            Self::Whole(whole) => Some(whole.found().ok()?.0),
+            Self::Partial(partial) => partial.temporary_file(),
+        }
     }
 
-    fn found(&self) -> Result<&(PathBuf, Content), &anyhow::Error> {
-        self.found.get_or_init(&self.find).as_ref()
+    /// Shows `work` its headers and tables. A file that is missing altogether is empty.
+    pub fn with_tables<T>(&self, work: impl FnOnce(ElfBytes) -> T) -> io::Result<Result<T, LostTables>> {
+        match self {
+            Self::Whole(whole) => {
+                Ok(Ok(work(ElfBytes::whole(whole.found().map_or(&[], |(_, bytes)| bytes)))))
+            }
+            Self::Partial(partial) => Ok(partial.tables()?.map(|tables| work(tables.bytes()))),
+        }
     }
 }
 
 /// Maps a plain file. Opening a device or a pipe could have effects, or block forever.
-#[allow(unsafe_code)]
 pub fn map_file(path: &Path) -> io::Result<Content> {
     if !path.metadata()?.is_file() {
         return Err(io::Error::other("it is not a plain file"));
     }
+    map(&File::open(path)?)
+}
+
+#[allow(unsafe_code)]
+fn map(file: &File) -> io::Result<Content> {
     // SAFETY: the bytes are only read. As for any tool that maps its input, nothing may rewrite it meanwhile.
-    Ok(Arc::new(unsafe { memmap2::Mmap::map(&File::open(path)?) }?))
+    Ok(Arc::new(unsafe { memmap2::Mmap::map(file) }?))
 }

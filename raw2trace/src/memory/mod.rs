@@ -13,11 +13,13 @@
 mod image;
 mod kernel;
 mod layers;
+mod partial;
 mod spaces;
 
 pub use image::{CodeImage, Content, map_file};
 pub use kernel::{KERNEL_HALF, KernelEntry, KernelSymbols, Kernels};
 pub use layers::Generations;
+pub use partial::{LostTables, PartialImage};
 pub use spaces::{
     CodeRange, DUMPED_PATH, EMPTY_SPACE, KERNEL_GENERATED_PATH, Layer, LayerBytes, Memory, NoCode, Origin,
     OriginId, SpaceDraft, TimedLayer,

@@ -64,13 +64,15 @@ impl Layer {
     }
 
     fn read(&self, address: Address, until: Address) -> Result<&[u8], NoCode> {
-        let (bytes, offset) = match &self.bytes {
-            LayerBytes::File { image, offset, .. } => (image.content().or(Err(NoCode::Missing))?, *offset),
-            LayerBytes::Patch(bytes) | LayerBytes::Generated(bytes) => (bytes.as_slice(), 0),
+        let distance = address.0 - self.range.start.0;
+        let rest = match &self.bytes {
+            LayerBytes::File { image, offset, .. } => {
+                image.code().ok().and_then(|code| code.starting_at(offset.saturating_add(distance)))
+            }
+            LayerBytes::Patch(bytes) | LayerBytes::Generated(bytes) => bytes.get(distance as usize..),
             LayerBytes::Uncertain => return Err(NoCode::Uncertain),
         };
-        let rest =
-            bytes.get(offset.saturating_add(address.0 - self.range.start.0) as usize..).unwrap_or_default();
+        let rest = rest.unwrap_or_default();
         let length = rest.len().min((until.0 - address.0) as usize);
         if length == 0 { Err(NoCode::Missing) } else { Ok(&rest[..length]) }
     }
@@ -216,7 +218,7 @@ impl Memory {
     pub fn missing_files(&self) -> BTreeMap<&[u8], &anyhow::Error> {
         self.origins
             .iter()
-            .filter_map(|it| Some((it.path.as_slice(), it.image.as_ref()?.content().err()?)))
+            .filter_map(|it| Some((it.path.as_slice(), it.image.as_ref()?.code().err()?)))
             .collect()
     }
 
@@ -225,7 +227,7 @@ impl Memory {
         // from `/proc/kcore`, whose symbols are kallsyms'.
         let (path, kind, bias, image): (&[u8], _, _, _) = match (&layer.bytes, space) {
             (LayerBytes::File { path, image, .. }, SpaceId::KERNEL)
-                if path.starts_with(b"[") && image.content().is_ok() =>
+                if path.starts_with(b"[") && image.code().is_ok() =>
             {
                 (path, ModuleKind::Kernel, 0, None)
             }
@@ -311,22 +313,30 @@ impl Memory {
         }
     }
 
-    /// All code of one generation, in order of address.
+    /// All code of one generation, in order of address, for other decoders. Between the pages of a partial copy lie
+    /// invalid instructions.
     pub fn code_ranges(&self, space: SpaceId, generation: Generation) -> impl Iterator<Item = CodeRange<'_>> {
         self.spaces.get(&space).into_iter().flat_map(move |space| {
             space.index.visible(generation).filter_map(|(address, top)| {
                 let layer = &space.layers[top.layer?].0;
-                let file = match &layer.bytes {
-                    LayerBytes::File { image, offset, .. } => {
-                        Some((&**image, offset.wrapping_add(address.0 - layer.range.start.0)))
-                    }
-                    _ => None,
+                let generations = top.generations;
+                let LayerBytes::File { image, offset, .. } = &layer.bytes else {
+                    return Some(CodeRange {
+                        address,
+                        bytes: layer.read(address, top.until).ok()?,
+                        file: None,
+                        generations,
+                    });
                 };
-                Some(CodeRange {
-                    address,
-                    bytes: layer.read(address, top.until).ok()?,
-                    file,
-                    generations: top.generations,
+                let (held_from, held) = image.in_one_piece()?;
+                let wanted = offset.saturating_add(address.0 - layer.range.start.0);
+                let start = wanted.max(held_from);
+                let end = wanted.saturating_add(top.until.0 - address.0).min(held_from + held.len() as u64);
+                (start < end).then(|| CodeRange {
+                    address: address.plus(start - wanted),
+                    bytes: &held[(start - held_from) as usize..(end - held_from) as usize],
+                    file: Some((&**image, start)),
+                    generations,
                 })
             })
         })

@@ -6,7 +6,7 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, ensure};
 use object::{Object, ObjectSegment};
 use ptrec_raw::{Address, CpuModel, Generation, Hardware, Pid, SpaceId, StreamOffset, StreamSlice, Tid};
 use ptrec_trace::Info;
@@ -60,8 +60,8 @@ impl CodeFile {
 
     fn layers(&self) -> anyhow::Result<Vec<Layer>> {
         let (Self::Raw { path, .. } | Self::Elf { path, .. }) = self;
-        let image = CodeImage::open(path)?;
-        let content = image.content().map_err(|error| anyhow!("{error}"))?;
+        let (image, mapped) = CodeImage::open(path)?;
+        let content = (*mapped).as_ref();
         let layer = |address, offset, length| {
             let bytes =
                 LayerBytes::File { image: image.clone(), offset, path: path.as_os_str().as_bytes().to_vec() };

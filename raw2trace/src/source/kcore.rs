@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use object::{Object, ObjectSegment};
 use ptrec_raw::{Address, Generation};
 use ptrec_symbols::KERNEL_IMAGE;
@@ -13,7 +13,7 @@ use crate::memory::{CodeImage, KERNEL_HALF, KernelSymbols, Layer, LayerBytes};
 /// The kernel's symbols, and its code with each module under its name.
 pub fn read(folder: &Path) -> Result<(KernelSymbols, Vec<Layer>)> {
     let named = |name: &str| folder.join(name).display().to_string();
-    let image = CodeImage::open(&folder.join("kcore")).with_context(|| named("kcore"))?;
+    let (image, mapped) = CodeImage::open(&folder.join("kcore")).with_context(|| named("kcore"))?;
     let symbols =
         KernelSymbols::parse(&fs::read(folder.join("kallsyms")).with_context(|| named("kallsyms"))?);
     let modules = fs::read_to_string(folder.join("modules")).unwrap_or_default();
@@ -30,7 +30,7 @@ pub fn read(folder: &Path) -> Result<(KernelSymbols, Vec<Layer>)> {
     modules.sort_by_key(|(range, _)| range.start);
     modules.insert(0, (KERNEL_HALF.0..u64::MAX, KERNEL_IMAGE.to_vec()));
 
-    let content = image.content().map_err(|error| anyhow!("{error}"))?;
+    let content = (*mapped).as_ref();
     let elf = object::File::parse(content).with_context(|| format!("{} is no ELF file", named("kcore")))?;
     let mut layers = Vec::new();
     for (range, name) in modules {

@@ -218,8 +218,7 @@ impl RecordingFiles {
     }
 
     fn open(&mut self, id: ImageId) -> Arc<CodeImage> {
-        let recording = Arc::clone(&self.recording);
-        let new = || CodeImage::new(move || Ok((recording.image_path(id), Arc::new(recording.image(id)?))));
+        let new = || CodeImage::copied(Arc::clone(&self.recording), id, !self.is_whole);
         Arc::clone(self.images.entry(id).or_insert_with(new))
     }
 }

@@ -86,14 +86,18 @@ pub(crate) fn encode(kind: Kind, parts: &[&[u8]], level: i32) -> io::Result<Vec<
 
 /// As [`encode`], padded so that [`Section::most_entries`] allows this many.
 pub(crate) fn encode_list(kind: Kind, parts: &[&[u8]], level: i32, entries: usize) -> io::Result<Vec<u8>> {
-    let length: usize = parts.iter().map(|part| part.len()).sum();
-    if length > kind.limit() {
-        return Err(io::Error::other("a section is longer than the trace format allows"));
-    }
     let mut compressor = zstd::bulk::Compressor::new(level)?;
     let mut body = Vec::new();
     for part in parts {
         body.extend(compressor.compress(part)?);
+    }
+    wrap(kind, body, parts.iter().map(|part| part.len()).sum(), entries)
+}
+
+/// The section for a body that is content of this length, compressed.
+pub(crate) fn wrap(kind: Kind, mut body: Vec<u8>, length: usize, entries: usize) -> io::Result<Vec<u8>> {
+    if length > kind.limit() {
+        return Err(io::Error::other("a section is longer than the trace format allows"));
     }
     pad_for_expansion(&mut body, length.saturating_sub(kind.free_length()));
     pad_for_expansion(&mut body, LARGEST_EXPANSION * entries.saturating_sub(FREE_ENTRIES));

@@ -45,3 +45,26 @@ impl CodeSource {
         }
     }
 }
+
+/// The unit in which a file is copied in part.
+pub const COPIED_PAGE_SIZE: usize = 4096;
+
+/// One of the two files of a partial copy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CopyPart {
+    /// The pages that code was fetched from.
+    Pages,
+    /// The pages with headers, symbols, unwind tables and debug information.
+    Tables,
+}
+
+/// What a frame of a partial copy says about its pages.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PageList {
+    /// The length of the file that was copied. Its last page is padded.
+    pub file_length: u64,
+    /// Each page's offset in that file, divided by [`COPIED_PAGE_SIZE`].
+    pub numbers: Vec<u64>,
+    /// Whether this frame completes the tables. Pages of code have no last frame.
+    pub is_last: bool,
+}

@@ -10,10 +10,10 @@ use std::path::{Path, PathBuf};
 use ptrec_files::{PrivateFolder, is_partial};
 
 use crate::error::AtPath;
-use crate::{Error, ImageId, Result, StreamId};
+use crate::{CopyPart, Error, ImageId, Result, StreamId};
 
 /// The version of the recording format that this crate writes. It reads every version up to this one.
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
 /// Where raw2trace puts the trace, inside the recording's folder.
 pub const TRACE_FILE: &str = "trace.itr";
 
@@ -28,6 +28,13 @@ pub(crate) fn stream_name(id: StreamId) -> String {
 
 pub(crate) fn addresses_name(id: StreamId) -> String {
     format!("{id}.mem")
+}
+
+pub(crate) fn part_name(id: ImageId, part: CopyPart) -> String {
+    match part {
+        CopyPart::Pages => format!("{id}.pages"),
+        CopyPart::Tables => format!("{id}.tables"),
+    }
 }
 
 pub(crate) fn image_path(folder: &Path, id: ImageId) -> PathBuf {

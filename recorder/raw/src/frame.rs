@@ -30,7 +30,17 @@ thread_local! {
 /// Compresses `content` into a whole frame. Its first `table_length` bytes are a table, and the rest are packets.
 /// The table lists `entries` records or events.
 pub(crate) fn encode(content: &[u8], table_length: usize, entries: usize) -> io::Result<Vec<u8>> {
-    let mut body = compress(content, LEVEL)?;
+    encode_at(LEVEL, content, table_length, entries)
+}
+
+/// As [`encode`], at this level of zstd.
+pub(crate) fn encode_at(
+    level: i32,
+    content: &[u8],
+    table_length: usize,
+    entries: usize,
+) -> io::Result<Vec<u8>> {
+    let mut body = compress(content, level)?;
     pad_for_expansion(&mut body, table_length.max(LARGEST_EXPANSION * entries));
     Ok([header(&[&body], content.len()), body].concat())
 }

@@ -57,7 +57,7 @@ number!(
     Ticks(u64), "{}"
 );
 number!(
-    /// A copied file, named by its content: the first 128 bits of its BLAKE3 hash.
+    /// A copied file. A whole copy is named by its content: the first 128 bits of its BLAKE3 hash.
     ImageId(u128), "{:032x}"
 );
 

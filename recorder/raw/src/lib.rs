@@ -19,6 +19,7 @@ mod ids;
 mod limits;
 pub mod loss;
 pub mod packet;
+mod partial_copy;
 #[cfg(feature = "perf")]
 pub mod perf;
 mod read;
@@ -29,12 +30,13 @@ mod task;
 mod write;
 
 pub use address_file::{AddressFile, AddressWriter, FASTEST_LEVEL, StoredPiece};
-pub use code::{CodeRecord, CodeSource};
+pub use code::{COPIED_PAGE_SIZE, CodeRecord, CodeSource, CopyPart, PageList};
 pub use error::{Error, Result};
 pub use event::{Abi, Event, EventKind, FatalSignal, GapCause, Registers, StackFrame, TracepointHit};
 pub use folder::{FORMAT_VERSION, TRACE_FILE, is_recording, try_is_recording};
 pub use ids::{Address, Generation, ImageId, Pid, SpaceId, StreamId, StreamOffset, Ticks, Tid};
-pub use limits::{LARGEST_EXPANSION, MOST_THREADS, pad_for_expansion};
+pub use limits::{LARGEST_EXPANSION, LARGEST_IMAGE, MOST_THREADS, pad_for_expansion};
+pub use partial_copy::PagesFile;
 pub use read::{Recording, StoredSlice, StreamFile, StreamItem, StreamSlice};
 pub use record::{CpuModel, Hardware, Header, Record};
 pub use settings::{RecordedSettings, digest_of_variable};

@@ -3,6 +3,9 @@
 /// The most threads that a recording or trace may have. A conversion holds the state of every thread.
 pub const MOST_THREADS: usize = 1_000_000;
 
+/// The longest file of code that a recording may have a copy of.
+pub const LARGEST_IMAGE: u64 = 8 << 30;
+
 /// A table is at most this many times as long as its stored form.
 pub const LARGEST_EXPANSION: usize = 64;
 

@@ -3,19 +3,17 @@
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs::{self, File, TryLockError};
-use std::io::{self, ErrorKind, Read, Take};
+use std::io::{self, ErrorKind, Read, Seek, Take};
 use std::path::{Path, PathBuf};
 
 use crate::error::AtPath;
-use crate::folder::{self, FORMAT_VERSION, LOG, MAGIC, STREAMS};
+use crate::folder::{self, FORMAT_VERSION, IMAGES, LOG, MAGIC, STREAMS};
 use crate::frame::{Frame, Frames, Next};
 use crate::stored::{Stored, v1};
 use crate::{
-    AddressFile, Error, Event, Header, ImageId, MOST_THREADS, Record, Result, StreamId, StreamOffset,
+    AddressFile, CopyPart, Error, Event, Header, ImageId, LARGEST_IMAGE, MOST_THREADS, PagesFile, Record,
+    Result, StreamId, StreamOffset,
 };
-
-/// A copied file is read into memory whole.
-const LARGEST_IMAGE: u64 = 8 << 30;
 
 /// An open recording.
 #[derive(Debug)]
@@ -82,27 +80,49 @@ impl Recording {
         Ok(Self { folder, _log: log, lengths, header, records, damage })
     }
 
-    /// Where a copied file is.
+    /// Where a whole copy of a file is.
     pub fn image_path(&self, id: ImageId) -> PathBuf {
         folder::image_path(&self.folder, id)
     }
 
-    /// The content of a copied file, checked against its id.
-    pub fn image(&self, id: ImageId) -> Result<Vec<u8>> {
+    /// Opens a whole copy, after checking its content against its id.
+    pub fn open_image(&self, id: ImageId) -> Result<File> {
         let path = self.image_path(id);
-        let mut file = open_inside(&path).at(&path)?;
-        if file.metadata().at(&path)?.len() > LARGEST_IMAGE {
-            return Err(Error::Damaged {
-                path,
-                what: "it is larger than the 8 GiB that a file of code may have",
-            });
-        }
-        let mut content = Vec::new();
-        file.read_to_end(&mut content).at(&path)?;
-        if ImageId::of(&content) != id {
+        let (file, hash) = open_and_hash(&path)?;
+        if hash != id {
             return Err(Error::Damaged { path, what: "its content does not match its name" });
         }
+        Ok(file)
+    }
+
+    /// The content of a whole copy, checked against its id.
+    pub fn image(&self, id: ImageId) -> Result<Vec<u8>> {
+        let mut content = Vec::new();
+        self.open_image(id)?.read_to_end(&mut content).at(&self.image_path(id))?;
         Ok(content)
+    }
+
+    /// Whether the recording has a partial copy of this file, and not a whole one.
+    pub fn is_partial_copy(&self, id: ImageId) -> bool {
+        [CopyPart::Pages, CopyPart::Tables]
+            .iter()
+            .any(|part| self.part_path(id, *part).symlink_metadata().is_ok())
+    }
+
+    /// Opens one file of a partial copy. If the recording `may_be_cut`, half a frame at its end is no damage.
+    pub fn pages(&self, id: ImageId, part: CopyPart, may_be_cut: bool) -> Result<PagesFile> {
+        let path = self.part_path(id, part);
+        let frames = Frames::new(open_inside(&path).at(&path)?);
+        Ok(PagesFile { path, frames, may_be_cut, file_length: None })
+    }
+
+    /// A name that partial copies share if they have the same tables.
+    pub fn hash_of_tables(&self, id: ImageId) -> Result<ImageId> {
+        open_and_hash(&self.part_path(id, CopyPart::Tables)).map(|(_, hash)| hash)
+    }
+
+    fn part_path(&self, id: ImageId, part: CopyPart) -> PathBuf {
+        self.folder.join(IMAGES).join(folder::part_name(id, part))
     }
 
     /// Opens a stream. One whose file was never written is empty.
@@ -131,6 +151,18 @@ impl Recording {
         };
         Ok(StreamFile { path, frames, stored_length })
     }
+}
+
+/// Gives a copy of code, at its start, and the hash of its content.
+fn open_and_hash(path: &Path) -> Result<(File, ImageId)> {
+    let mut file = open_inside(path).at(path)?;
+    if file.metadata().at(path)?.len() > LARGEST_IMAGE {
+        let what = "it is larger than the 8 GiB that a file of code may have";
+        return Err(Error::Damaged { path: path.to_owned(), what });
+    }
+    let hash = blake3::Hasher::new().update_reader(&file).at(path)?.finalize();
+    file.rewind().at(path)?;
+    Ok((file, ImageId::from_hash(&hash)))
 }
 
 fn file_lengths(folder: &Path) -> HashMap<OsString, u64> {

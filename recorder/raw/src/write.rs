@@ -13,8 +13,8 @@ use crate::error::AtPath;
 use crate::folder::{self, FORMAT_VERSION, IMAGES, LOG, MAGIC, STREAMS};
 use crate::stored::{Stored, store_all, v1};
 use crate::{
-    AddressWriter, Error, Event, Header, ImageId, Record, RecordedSettings, Result, StreamId, StreamOffset,
-    frame,
+    AddressWriter, CopyPart, Error, Event, Header, ImageId, PageList, Record, RecordedSettings, Result,
+    StreamId, StreamOffset, frame, partial_copy,
 };
 
 /// Writes a recording's log and its copies of code.
@@ -89,6 +89,13 @@ impl RecordingWriter {
         let id = id.at(&self.images.path(""))?;
         let is_new = self.images.rename_or_remove(&partial, &id.to_string())?;
         Ok((id, if is_new { file } else { self.images.append(&id.to_string())? }, is_new))
+    }
+
+    /// Adds pages to a partial copy, and gives the bytes that they took. Each part takes one writer at a time.
+    pub fn append_pages(&self, id: ImageId, part: CopyPart, list: &PageList, pages: &[u8]) -> Result<u64> {
+        let (name, frame) = (folder::part_name(id, part), partial_copy::encode(list, pages));
+        let file = self.images.append(&name)?;
+        frame.and_then(|frame| write_frame(&file, &frame)).at(&self.images.path(&name))
     }
 
     /// A writer for a stream. The log must announce it with [`Record::Stream`].

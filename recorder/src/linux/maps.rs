@@ -4,6 +4,7 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -122,6 +123,28 @@ fn with_newlines(mut text: &[u8]) -> Vec<u8> {
     path
 }
 
+/// The argument of the `PROCMAP_QUERY` ioctl, as `linux/fs.h` declares it.
+#[repr(C)]
+#[derive(Default)]
+struct Query {
+    size: u64,
+    query_flags: u64,
+    query_address: u64,
+    start: u64,
+    end: u64,
+    flags: u64,
+    page_size: u64,
+    offset: u64,
+    inode: u64,
+    device: [u32; 2],
+    name_size: u32,
+    build_id_size: u32,
+    name_address: u64,
+    build_id_address: u64,
+}
+
+const PROCMAP_QUERY: u32 = 0xc068_6611;
+
 /// An address space's list of mappings. It stays readable after the process forbids new inspectors.
 pub struct Maps(File);
 
@@ -133,6 +156,36 @@ impl Maps {
     /// As [`Self::read`], through this live thread if the first one is no more.
     pub fn read_through(&self, tid: Tid) -> io::Result<Vec<Region>> {
         self.read().or_else(|_| super::as_user_of(tid, || Self::open(tid))?.read())
+    }
+
+    /// The mapping that holds an address, without reading all. Fails before Linux 6.11, and does not know `[vsyscall]`.
+    pub fn query(&self, address: Address) -> io::Result<Option<Region>> {
+        let mut name = [0_u8; libc::PATH_MAX as usize];
+        let mut query = Query {
+            size: size_of::<Query>() as u64,
+            query_address: address.0,
+            name_size: name.len() as u32,
+            name_address: name.as_mut_ptr().expose_provenance() as u64,
+            ..Query::default()
+        };
+        // SAFETY: the kernel writes only to `query` and `name`, whose sizes it is given.
+        if unsafe { libc::ioctl(self.0.as_raw_fd(), PROCMAP_QUERY as _, &raw mut query) } != 0 {
+            let error = io::Error::last_os_error();
+            return if error.kind() == io::ErrorKind::NotFound { Ok(None) } else { Err(error) };
+        }
+        let [readable, writable, executable, shared] = [1, 2, 4, 8].map(|bit| query.flags & bit != 0);
+        let Query { start, end, offset, inode, .. } = query;
+        let path = name.iter().copied().take_while(|&byte| byte != 0).collect();
+        Ok(Some(Region {
+            range: Address(start)..Address(end),
+            readable,
+            writable,
+            executable,
+            shared,
+            offset,
+            inode,
+            path,
+        }))
     }
 
     /// The mappings now, in order. Fails once the thread that this was opened for has been reaped.
@@ -148,6 +201,21 @@ impl Maps {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_query_says_what_the_list_does() {
+        let maps = Maps::open(Tid(std::process::id().cast_signed())).unwrap();
+        if maps.query(Address(0)).is_err() {
+            return eprintln!("skipped: this kernel has no PROCMAP_QUERY");
+        }
+        let mut code = maps.read().unwrap();
+        code.retain(|region| region.executable && !region.path.is_empty() && !region.range.start.is_kernel());
+        assert!(code.len() > 1);
+        for region in code {
+            assert_eq!(maps.query(region.range.start.plus(1)).unwrap(), Some(region));
+        }
+        assert_eq!(maps.query(Address(0)).unwrap(), None);
+    }
 
     #[test]
     fn a_path_keeps_its_spaces_and_bytes() {

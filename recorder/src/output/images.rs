@@ -1,10 +1,10 @@
-//! The copies of code files that a recording carries.
+//! The whole copies of code files that a recording carries.
 //!
 //! A copy is named by the hash of its content, so equal files are stored once. But hashing libc again for each process
 //! would be slow, so a file that has not changed since it was copied is recognised by its metadata.
 
 use std::fs::{File, Metadata};
-use std::io::{self, BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -26,44 +26,23 @@ pub struct Image {
     pub content: Mmap,
 }
 
-/// The copy of a module, for an engine that knows which of its pages run.
-pub struct ModuleCopy(pub Arc<Image>);
-
-impl ModuleCopy {
-    pub fn id(&self) -> ImageId {
-        self.0.id
-    }
-
-    pub fn length(&self) -> u64 {
-        self.0.content.len() as u64
-    }
-
-    pub fn content(&self) -> &[u8] {
-        &self.0.content
-    }
-
-    /// Makes sure that the recording has the page at this offset, and gives the bytes that it has.
-    pub fn keep_page(&self, offset: u64) -> std::borrow::Cow<'_, [u8]> {
-        let rest = self.0.content.get(offset as usize..).unwrap_or_default();
-        rest[..rest.len().min(ptrec_x86::PAGE_SIZE as usize)].into()
-    }
-
-    /// Fills as much of the buffer as the file has from this offset on, and returns that part.
-    pub fn read_original<'a>(&self, offset: u64, buffer: &'a mut [u8]) -> &'a [u8] {
-        let rest = self.0.content.get(offset as usize..).unwrap_or_default();
-        let length = rest.len().min(buffer.len());
-        buffer[..length].copy_from_slice(&rest[..length]);
-        &buffer[..length]
+impl Image {
+    /// Up to `most` bytes from this offset on.
+    pub fn bytes(&self, offset: u64, most: usize) -> &[u8] {
+        let rest = self.content.get(offset as usize..).unwrap_or_default();
+        &rest[..rest.len().min(most)]
     }
 }
 
 pub struct Images {
     folder: Arc<Folder>,
     copied: Mutex<FxHashMap<FileVersion, Arc<Image>>>,
+    /// The copies of what was given in memory.
+    by_content: Mutex<FxHashMap<ImageId, Arc<Image>>>,
 }
 
 #[derive(PartialEq, Eq, Hash)]
-struct FileVersion {
+pub(super) struct FileVersion {
     device: u64,
     inode: u64,
     size: u64,
@@ -73,21 +52,27 @@ struct FileVersion {
 
 impl FileVersion {
     /// `None` if the file's time is before the epoch.
-    fn of(metadata: &Metadata) -> Option<Self> {
+    pub fn of(metadata: &Metadata) -> Option<Self> {
         let changed =
             Duration::new(metadata.ctime().try_into().ok()?, metadata.ctime_nsec().try_into().ok()?);
         Some(Self { device: metadata.dev(), inode: metadata.ino(), size: metadata.size(), changed })
     }
 
+    /// A name for this version, which takes no reading.
+    pub fn id(&self) -> ImageId {
+        let fields = [self.device.into(), self.inode.into(), self.size.into(), self.changed.as_nanos()];
+        ImageId::of(fields.map(u128::to_le_bytes).as_flattened())
+    }
+
     /// Whether any later change would make another version.
-    fn has_settled(&self) -> bool {
+    pub fn has_settled(&self) -> bool {
         SystemTime::UNIX_EPOCH.elapsed().is_ok_and(|now| now > self.changed + SETTLING_TIME)
     }
 }
 
 impl Images {
     pub fn new(folder: Arc<Folder>) -> Self {
-        Self { folder, copied: Mutex::default() }
+        Self { folder, copied: Mutex::default(), by_content: Mutex::default() }
     }
 
     pub fn copy_file(&self, file: File) -> Option<Arc<Image>> {
@@ -105,14 +90,31 @@ impl Images {
         {
             return Some(Arc::clone(image));
         }
-        let image = self.copy(BufReader::with_capacity(READ_BUFFER_BYTES, file))?;
+        let image = if metadata.len() <= READ_BUFFER_BYTES as u64 {
+            let mut content = Vec::new();
+            (&file).read_to_end(&mut content).map_err(|cause| self.folder.fail(cause)).ok()?;
+            self.copy(&content)?
+        } else {
+            self.write(BufReader::with_capacity(READ_BUFFER_BYTES, file))?
+        };
         if let Some(version) = version {
             self.copied.lock().insert(version, Arc::clone(&image));
         }
         Some(image)
     }
 
-    pub fn copy(&self, content: impl BufRead) -> Option<Arc<Image>> {
+    /// Every process brings the same vDSO, so bytes are written only if their hash is new.
+    pub fn copy(&self, content: &[u8]) -> Option<Arc<Image>> {
+        let id = ImageId::of(content);
+        if let Some(image) = self.by_content.lock().get(&id) {
+            return Some(Arc::clone(image));
+        }
+        let image = self.write(content)?;
+        self.by_content.lock().insert(id, Arc::clone(&image));
+        Some(image)
+    }
+
+    fn write(&self, content: impl BufRead) -> Option<Arc<Image>> {
         let mut image = None;
         self.folder.write(|writer| {
             let (id, file, is_new) = writer.add_image(content)?;

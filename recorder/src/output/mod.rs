@@ -4,10 +4,12 @@
 //!
 //! - Writing never fails for the caller. After the first failure nothing more is written, so what is on disk stays a
 //!   true prefix. The session sees the failure, and lets the program go.
-//! - What explains packets reaches the disk before they do: the log's records, the stream's memory addresses, and its events.
+//! - What explains packets reaches the disk before they do: pages of code, the log's records, the stream's memory
+//!   addresses, and its events.
 //!
-//! [`Output`] only joins the parts, each of which uses those before it: `folder` keeps the first rule, `log` holds the
-//! records, `images` the copies of code, and `streams` each thread's or CPU's packets, events and addresses.
+//! [`Output`] only joins the parts, each of which uses those before it: `folder` keeps the first rule, `images` holds
+//! whole copies of code, `pages`, `tables` and `modules` partial ones, `log` the records, and `streams` each thread's or
+//! CPU's packets, events and addresses.
 
 mod address_ring;
 mod calendar;
@@ -16,12 +18,15 @@ mod images;
 pub mod jit_files;
 mod log;
 mod losses;
+mod modules;
+mod pages;
 mod snapshot_ring;
 mod streams;
+mod tables;
 mod workers;
 
 use std::fs::File;
-use std::io::{self, BufRead};
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -30,9 +35,12 @@ use ptrec_raw::{Event, EventKind, GapCause, Header, Record, RecordedSettings, Sp
 
 use crate::linux::{Thread, procfs, tsc};
 use folder::Folder;
+pub use images::Image;
 use images::Images;
-pub use images::{Image, ModuleCopy};
 use log::Log;
+pub use modules::ModuleCopy;
+use modules::{LONGEST_WHOLE_COPY, PartialCopies, Reopen};
+use pages::UnwrittenPages;
 pub use streams::StreamOutput;
 use streams::Streams;
 use workers::Workers;
@@ -41,6 +49,7 @@ pub struct Output {
     folder: Arc<Folder>,
     log: Arc<Log>,
     images: Images,
+    partial_copies: Arc<PartialCopies>,
     streams: Arc<Streams>,
     /// As the header has them.
     settings: RecordedSettings,
@@ -52,10 +61,12 @@ impl Output {
     pub fn create(path: &Path, header: &Header, snapshot_size: Option<u64>) -> ptrec_raw::Result<Arc<Self>> {
         let settings = header.settings.clone().unwrap_or_default();
         let folder = Arc::new(Folder::create(path, header)?);
-        let log = Arc::new(Log::new(Arc::clone(&folder), header, &settings));
+        let pages = Arc::new(UnwrittenPages::new(Arc::clone(&folder)));
+        let log = Arc::new(Log::new(Arc::clone(&folder), Arc::clone(&pages), header, &settings));
         let workers = if header.has_addresses { Workers::for_this_machine() } else { Workers::none() };
         Ok(Arc::new(Self {
             images: Images::new(Arc::clone(&folder)),
+            partial_copies: Arc::new(PartialCopies::new(Arc::clone(&folder), pages)),
             streams: Arc::new(Streams::new(Arc::clone(&folder), Arc::clone(&log), workers, snapshot_size)),
             folder,
             log,
@@ -71,6 +82,7 @@ impl Output {
 
     /// Writes all that waits, and a reading of the clock.
     pub fn flush(&self) {
+        self.partial_copies.wait();
         self.streams.wait_for_workers();
         self.log.flush();
     }
@@ -119,8 +131,17 @@ impl Output {
         self.images.copy_file(file)
     }
 
+    /// As [`Self::copy_file`], for an engine that will ask for each page before it runs.
+    pub fn copy_module(&self, file: File, path: &[u8], reopen: Reopen) -> io::Result<Option<ModuleCopy>> {
+        let about = file.metadata()?;
+        if about.len() <= LONGEST_WHOLE_COPY {
+            return Ok(self.copy_file(file).map(ModuleCopy::Whole));
+        }
+        self.partial_copies.open(file, about, path, reopen).map(|mapped| Some(ModuleCopy::Partial(mapped)))
+    }
+
     /// Copies bytes into the recording as an image. `None` means that the recording has failed.
-    pub fn copy(&self, content: impl BufRead) -> Option<Arc<Image>> {
+    pub fn copy(&self, content: &[u8]) -> Option<Arc<Image>> {
         self.images.copy(content)
     }
 

@@ -36,17 +36,12 @@ impl Workers {
 
     /// As many as are of use here.
     pub fn for_this_machine() -> Self {
-        let cpus = std::thread::available_parallelism().map_or(1, usize::from);
-        // Each thread's stack and heap would take tens of megabytes of a limited address space.
-        if cpus == 1 || Resource::AddressSpace.our_limit().is_some() {
-            return Self::none();
-        }
-        Self(vec![OnceLock::new(); cpus.div_ceil(CPUS_PER_WORKER)])
+        Self(vec![OnceLock::new(); cpus_to_share().unwrap_or(0).div_ceil(CPUS_PER_WORKER)])
     }
 
     pub fn of_stream(&self, id: StreamId) -> Option<Worker> {
         let index = (id.0 as usize).checked_rem(self.0.len())?;
-        self.0[index].get_or_init(Worker::start).clone()
+        self.0[index].get_or_init(|| Worker::start("writer", QUEUED_JOBS)).clone()
     }
 
     /// Waits for all jobs that have been given so far.
@@ -62,10 +57,22 @@ impl Workers {
     }
 }
 
+/// How many CPUs there are, if workers are of use here.
+fn cpus_to_share() -> Option<usize> {
+    let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+    // Each thread's stack and heap would take tens of megabytes of a limited address space.
+    (cpus > 1 && Resource::AddressSpace.our_limit().is_none()).then_some(cpus)
+}
+
 impl Worker {
-    fn start() -> Option<Self> {
-        let (queue, jobs) = mpsc::sync_channel::<Job>(QUEUED_JOBS);
-        linux::start_worker("writer", move || jobs.into_iter().for_each(|job| job())).ok()?;
+    /// A worker for other jobs than streams', if that is of use here.
+    pub fn alone(name: &str, queued_jobs: usize) -> Option<Self> {
+        cpus_to_share().and_then(|_| Self::start(name, queued_jobs))
+    }
+
+    fn start(name: &str, queued_jobs: usize) -> Option<Self> {
+        let (queue, jobs) = mpsc::sync_channel::<Job>(queued_jobs);
+        linux::start_worker(name, move || jobs.into_iter().for_each(|job| job())).ok()?;
         Some(Self(queue))
     }
 

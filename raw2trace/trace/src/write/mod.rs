@@ -47,7 +47,20 @@ pub struct EncodedSymbols(Vec<u8>);
 impl EncodedSymbols {
     /// Compresses them.
     pub fn new(symbols: &Symbols) -> io::Result<Self> {
-        section::encode(Kind::SYMBOLS, &[&symbols.to_bytes()], SYMBOLS_LEVEL).map(Self)
+        Self::with_names(symbols, symbols.functions.iter().map(|function| function.name.as_str()))
+    }
+
+    /// Compresses them, with one of these names for each function in place of its own.
+    #[doc(hidden)]
+    pub fn with_names<'a>(symbols: &Symbols, names: impl Iterator<Item = &'a str>) -> io::Result<Self> {
+        let mut compressor = zstd::bulk::Compressor::new(SYMBOLS_LEVEL)?;
+        let (mut parts, mut length) = (Vec::new(), 0);
+        symbols.write_with_names(names, |part| {
+            parts.push(compressor.compress(part));
+            length += part.len();
+        });
+        let body = parts.into_iter().collect::<io::Result<Vec<_>>>()?.concat();
+        section::wrap(Kind::SYMBOLS, body, length, 0).map(Self)
     }
 }
 

@@ -6,6 +6,7 @@
 //! change to a working type does not compile until someone has decided how it is stored.
 
 pub(crate) mod v1;
+pub(crate) mod v2;
 
 use std::ops::Range;
 

@@ -1,6 +1,6 @@
 //! Version 1 of the recording format. Files that hold these types exist, so nothing here may change.
 //!
-//! New data goes in an [`Extension`] or a file of its own. A change that older readers cannot skip needs a module `v2`.
+//! New data goes in an [`Extension`] or a file of its own. A change that older readers cannot skip needs a new version.
 
 use std::ops::Range;
 

@@ -3,10 +3,10 @@
 
 use anyhow::{Context, Result};
 use libc::*;
-use ptrec_raw::{Abi, Address};
+use ptrec_raw::{Abi, Address, Tid};
 use syscalls::x86::Sysno as I386;
 
-use super::code::ProgramCode;
+use super::code::{MappingChange, ProgramCode};
 use super::recorded_space::RecordedSpace;
 use super::recorded_thread::RecordedThread;
 use super::repeatable;
@@ -81,7 +81,7 @@ pub fn apply(
     if number == SYS_mmap && result == -i64::from(ENOMEM) {
         space.warn_of_limits(recorded.thread);
     }
-    invalidate_changed_code(&mut space.code, call, result);
+    invalidate_changed_code(&mut space.code, recorded.thread.tid(), call, result);
     if space.context.settings.repeatable {
         replace_random_bytes(recorded, space, call, result)
             .context("its random bytes cannot be made repeatable")?;
@@ -89,8 +89,8 @@ pub fn apply(
     Ok(())
 }
 
-fn invalidate_changed_code(code: &mut ProgramCode, call: &SyscallEntry, result: i64) {
-    let [first, second, third, fourth, ..] = call.arguments;
+fn invalidate_changed_code(code: &mut ProgramCode, tid: Tid, call: &SyscallEntry, result: i64) {
+    let [first, second, third, fourth, fifth, offset] = call.arguments;
     let range = |start: u64, length: u64| Address(start)..Address(start.saturating_add(length));
     let is_harmless = |advice: u64| HARMLESS_ADVICE.contains(&(advice as i32));
     if call.native_number() == SYS_pkey_mprotect && result == 0 {
@@ -100,7 +100,18 @@ fn invalidate_changed_code(code: &mut ProgramCode, call: &SyscallEntry, result: 
         _ if call.abi == Abi::I386 && I386_CHANGE_CODE.iter().any(|&it| it as u32 == call.number) => {
             code.invalidate(range(0, 1 << 32));
         }
-        SYS_mmap if result >= 0 => code.invalidate(range(result.cast_unsigned(), second)),
+        SYS_mmap if result >= 0 => {
+            let change = MappingChange::Mapped {
+                protection: third,
+                flags: fourth as i32,
+                descriptor: fifth as i32,
+                offset,
+            };
+            code.apply(tid, range(result.cast_unsigned(), second), change);
+        }
+        SYS_mprotect | SYS_pkey_mprotect if result == 0 => {
+            code.apply(tid, range(first, second), MappingChange::Protected { protection: third });
+        }
         // These may fail after they have done a part.
         SYS_munmap | SYS_mprotect | SYS_pkey_mprotect => code.invalidate(range(first, second)),
         SYS_madvise if !is_harmless(third) => code.invalidate(range(first, second)),

@@ -1,7 +1,8 @@
 //! The executable mappings of an address space, and the modules behind them.
 //!
-//! `/proc/PID/maps` is slow to read. So a mapping is remembered until a syscall touches it, and the file is read again
-//! only for an address in no known mapping. A module is copied into the recording when its code is first fetched.
+//! `/proc/PID/maps` takes longer to read the more mappings there are. So it is read once, a mapping is remembered until
+//! a syscall touches it, and the kernel is asked only about an address in no known mapping. A module's copy in the
+//! recording is begun when its code is first fetched.
 
 use std::cell::{Cell, OnceCell};
 use std::collections::BTreeMap;
@@ -14,6 +15,7 @@ use ptrec_raw::{Address, Tid};
 use ptrec_x86::PAGE_SIZE;
 
 use super::only_ranges::OnlyRanges;
+use super::requested::{MappingChange, RequestedMappings};
 use crate::engines::software::shared::context::EngineContext;
 use crate::engines::software::shared::instruction::SYSCALL_BYTES;
 use crate::linux::{Maps, Memory, Region, SpaceFiles, limits};
@@ -27,6 +29,10 @@ pub struct Mappings {
     context: Rc<EngineContext>,
     /// The known executable mappings, by their ends. There may be more.
     known: BTreeMap<Address, ExecutableMapping>,
+    /// Whether the whole list has been read, and with it the mappings that were made before we watched.
+    has_read_list: bool,
+    /// Present once the kernel has shown that it cannot be asked about one mapping.
+    requested: Option<RequestedMappings>,
     /// The jitdump files that runtimes have announced by mapping them.
     jitdumps: Vec<Vec<u8>>,
     only_ranges: Option<OnlyRanges>,
@@ -54,6 +60,8 @@ impl Mappings {
             memory: Rc::clone(&files.memory),
             context: Rc::clone(context),
             known: BTreeMap::new(),
+            has_read_list: false,
+            requested: None,
             jitdumps: Vec::new(),
             only_ranges: context.only.is_some().then(OnlyRanges::default),
             failure: Cell::new(None),
@@ -97,25 +105,84 @@ impl Mappings {
         if let Some(region) = self.region_at(address) {
             return Ok(region.path == name);
         }
-        Ok(self.read_all(tid)?.iter().any(|region| region.range.contains(&address) && region.path == name))
+        let region = match self.maps.query(address) {
+            Ok(region) => region,
+            Err(_) => self.read_all(tid)?.into_iter().find(|region| region.range.contains(&address)),
+        };
+        Ok(region.is_some_and(|region| region.path == name))
     }
 
-    /// Reads the list anew. A mapping that has not changed keeps its image.
-    pub(super) fn reload(&mut self, tid: Tid) -> io::Result<()> {
-        let mut before = std::mem::take(&mut self.known);
-        for region in self.read_all(tid)?.into_iter().filter(|region| region.executable) {
-            if jit_files::is_jitdump(&region.path) && !self.jitdumps.contains(&region.path) {
-                self.jitdumps.push(region.path.clone());
-            }
-            let end = region.range.end;
-            let unchanged = before.remove(&end).filter(|mapping| mapping.region == region);
-            self.known.insert(end, unchanged.unwrap_or(ExecutableMapping { region, copy: OnceCell::new() }));
+    /// Makes the mapping that holds `address` known, if it is executable.
+    pub(super) fn learn(&mut self, tid: Tid, address: Address) -> io::Result<()> {
+        if self.at(address).is_some() {
+            return Ok(());
+        }
+        let Some(found) = self.ask_about(address).filter(|_| self.has_read_list) else {
+            return self.reload(tid);
+        };
+        if let Some(region) = found.filter(|region| region.executable) {
+            self.note_if_jitdump(&region);
+            // The kernel may have joined it to known neighbours.
+            self.forget_known(&region.range);
+            self.known.insert(region.range.end, ExecutableMapping { region, copy: OnceCell::new() });
         }
         Ok(())
     }
 
+    /// What is mapped at an address, or `None` if only the whole list can tell.
+    fn ask_about(&mut self, address: Address) -> Option<Option<Region>> {
+        if let Some(requested) = &self.requested {
+            return requested.executable_at(address).map(Some);
+        }
+        let answer = self.maps.query(address);
+        if answer.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::ENOTTY)) {
+            self.requested = Some(RequestedMappings::default());
+        }
+        answer.ok().filter(|_| !address.is_kernel())
+    }
+
+    /// As [`Self::forget`], after a syscall that has made this change. Its thread must still be stopped.
+    pub(super) fn apply(&mut self, tid: Tid, range: &Range<Address>, change: MappingChange) {
+        self.forget_known(range);
+        if let Some(requested) = &mut self.requested {
+            requested.apply(tid, range.clone(), change);
+        }
+        // A jitdump is mapped as code only to be seen. It never runs, so nothing else would ask about it.
+        if change.maps_file_as_code() {
+            // A failure costs only names here. Fetching from the mapping would ask again.
+            self.learn(tid, range.start).ok();
+        }
+    }
+
+    /// Reads the list anew. A mapping that has not changed keeps its copy.
+    fn reload(&mut self, tid: Tid) -> io::Result<()> {
+        let regions = self.read_all(tid)?;
+        let mut before = std::mem::take(&mut self.known);
+        for region in regions.into_iter().filter(|region| region.executable) {
+            self.note_if_jitdump(&region);
+            let end = region.range.end;
+            let unchanged = before.remove(&end).filter(|mapping| mapping.region == region);
+            self.known.insert(end, unchanged.unwrap_or(ExecutableMapping { region, copy: OnceCell::new() }));
+        }
+        self.has_read_list = true;
+        Ok(())
+    }
+
+    fn note_if_jitdump(&mut self, region: &Region) {
+        if jit_files::is_jitdump(&region.path) && !self.jitdumps.contains(&region.path) {
+            self.jitdumps.push(region.path.clone());
+        }
+    }
+
     /// Forgets the mappings that overlap this range.
     pub(super) fn forget(&mut self, range: &Range<Address>) {
+        self.forget_known(range);
+        if let Some(requested) = &mut self.requested {
+            requested.forget(range.clone());
+        }
+    }
+
+    fn forget_known(&mut self, range: &Range<Address>) {
         while let Some(mapping) = self.at_or_after(range.start)
             && mapping.region.range.start < range.end
         {
@@ -133,34 +200,46 @@ impl Mappings {
     pub(super) fn begin_running(&self, tid: Tid, mapping: &ExecutableMapping) -> bool {
         let region = &mapping.region;
         let prepare = || {
-            let image = self.copy_module(tid, region).unwrap_or_else(|error| {
+            self.prepare(tid, region).unwrap_or_else(|error| {
                 let path = String::from_utf8_lossy(&region.path);
                 let failure = anyhow::Error::new(error).context(format!("cannot copy {path}"));
                 self.failure.set(Some(io::Error::other(limits::explain(&failure))));
                 None
-            });
-            if let (Some(only), Some(only_ranges)) = (&self.context.only, &self.only_ranges) {
-                let ranges = image.as_ref().map(|image| only.ranges(region, image.content()));
-                only_ranges.replace(&region.range, ranges.unwrap_or_default());
-            }
-            image
+            })
         };
         mapping.copy.get_or_init(prepare).is_some()
     }
 
+    fn prepare(&self, tid: Tid, region: &Region) -> io::Result<Option<ModuleCopy>> {
+        let copy = self.copy_module(tid, region)?;
+        if let (Some(only), Some(only_ranges)) = (&self.context.only, &self.only_ranges) {
+            let ranges = copy.as_ref().map(|copy| copy.with_tables(|tables| only.ranges(region, tables)));
+            only_ranges.replace(&region.range, ranges.transpose()?.unwrap_or_default());
+        }
+        Ok(copy)
+    }
+
     /// Looks for two bytes that make a `syscall`, in code that no store can change. The small vDSO is tried first.
     pub(super) fn find_syscall_instruction(&self, tid: Tid) -> io::Result<Address> {
-        let mut regions = self.read_all(tid)?;
+        let vdso = self.known.values().rev().map(|it| &it.region).find(|region| region.path == VDSO);
+        match vdso.and_then(|vdso| self.syscall_instruction_in(vec![vdso.clone()])) {
+            Some(address) => Ok(address),
+            None => self
+                .syscall_instruction_in(self.read_all(tid)?)
+                .ok_or_else(|| io::Error::other("it has no syscall instruction to borrow")),
+        }
+    }
+
+    fn syscall_instruction_in(&self, mut regions: Vec<Region>) -> Option<Address> {
         regions.retain(|region| region.executable && !region.writable && !region.shared);
         regions.sort_by_key(|region| region.path != VDSO);
         let pages = regions
             .iter()
             .flat_map(|region| (region.range.start.0..region.range.end.0).step_by(PAGE_SIZE as usize));
-        let found = pages.map(Address).find_map(|page| {
+        pages.map(Address).find_map(|page| {
             let bytes: [u8; PAGE_SIZE as usize] = self.memory.read_array(page).ok()?;
             Some(page.plus(bytes.windows(2).position(|pair| pair == SYSCALL_BYTES)? as u64))
-        });
-        found.ok_or_else(|| io::Error::other("it has no syscall instruction to borrow"))
+        })
     }
 
     fn at_or_after(&self, address: Address) -> Option<&ExecutableMapping> {
@@ -173,12 +252,16 @@ impl Mappings {
         if region.path == VDSO {
             let mut bytes = vec![0; region.length() as usize];
             self.memory.read(region.range.start, &mut bytes)?;
-            return Ok(output.copy(bytes.as_slice()).map(ModuleCopy));
+            return Ok(output.copy(&bytes).map(ModuleCopy::Whole));
         }
         let Some(file) = region.try_open(tid)? else { return Ok(None) };
         let mut magic = [0; 4];
         let is_elf = file.read_at(&mut magic, 0)? == magic.len() && magic == object::elf::ELFMAG;
-        Ok(if is_elf { output.copy_file(file).map(ModuleCopy) } else { None })
+        if !is_elf {
+            return Ok(None);
+        }
+        let mapped = region.clone();
+        output.copy_module(file, &region.path, Box::new(move || mapped.try_open(tid)))
     }
 }
 

@@ -6,8 +6,10 @@ mod program_code;
 mod protection_keys;
 mod published;
 mod range_map;
+mod requested;
 mod uprobes;
 
 pub use mappings::{Mappings, page_of};
 pub use only_ranges::OnlyRanges;
 pub use program_code::{ModulePage, ProgramCode, Stability};
+pub use requested::MappingChange;

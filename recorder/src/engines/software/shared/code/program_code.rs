@@ -16,6 +16,7 @@ use ptrec_x86::{MAX_INSTRUCTION_LENGTH, PAGE_SIZE};
 use super::mappings::{ExecutableMapping, Mappings, page_of};
 use super::protection_keys::ProtectionKeys;
 use super::published::PublishedCode;
+use super::requested::MappingChange;
 use super::uprobes;
 use crate::engines::software::shared::context::EngineContext;
 use crate::engines::software::shared::instruction::{ControlTransfer, Decoded};
@@ -98,10 +99,8 @@ impl ProgramCode {
         self.volatile_pages.clear();
         self.recent = None;
         let last_byte = address.plus(MAX_INSTRUCTION_LENGTH as u64 - 1);
-        if self.mappings.at(address).is_none() || self.mappings.at(last_byte).is_none() {
-            self.mappings.reload(tid)?;
-        }
-        Ok(())
+        self.mappings.learn(tid, address)?;
+        self.mappings.learn(tid, last_byte)
     }
 
     /// Makes the next fetch from `address` read memory, even if its page is fixed.
@@ -169,11 +168,24 @@ impl ProgramCode {
 
     /// A syscall may have changed the mappings or the content of this range.
     pub fn invalidate(&mut self, range: Range<Address>) {
+        self.invalidate_with(range, Mappings::forget);
+    }
+
+    /// As [`Self::invalidate`], after a syscall that has made this change. Its thread must still be stopped.
+    pub fn apply(&mut self, tid: Tid, range: Range<Address>, change: MappingChange) {
+        self.invalidate_with(range, |mappings, pages| mappings.apply(tid, pages, change));
+    }
+
+    fn invalidate_with(
+        &mut self,
+        range: Range<Address>,
+        update: impl FnOnce(&mut Mappings, &Range<Address>),
+    ) {
         let range = page_of(range.start)..page_of(Address(range.end.0.saturating_add(PAGE_SIZE - 1)));
         if range.is_empty() {
             return;
         }
-        self.mappings.forget(&range);
+        update(&mut self.mappings, &range);
         while let Some((&page, _)) = self.fixed_pages.range(range.clone()).next() {
             self.fixed_pages.remove(&page);
         }
