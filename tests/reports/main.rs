@@ -12,6 +12,7 @@ mod drmemtrace_export;
 mod evidence;
 mod exports;
 mod gates;
+mod grep;
 mod kernel;
 mod listing;
 mod machines;

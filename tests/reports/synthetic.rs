@@ -153,6 +153,28 @@ impl Sketch {
         self
     }
 
+    /// A pass through blocks of straight code, which shares its run with the chunk's other passes through them.
+    pub fn pass(mut self, blocks: &[(u64, &[&str])]) -> Self {
+        let mut steps = Vec::new();
+        for &(address, mnemonics) in blocks {
+            let encodings: Vec<Encoding> = mnemonics.iter().copied().map(encoding).collect();
+            let is_kernel = Address(address).is_kernel();
+            let block = self.code.block(ModuleId(is_kernel.into()), Address(address), &encodings);
+            steps.push(Step { block, taken: false });
+            self.draft.instructions += encodings.len() as u64;
+            self.draft.kernel_instructions += if is_kernel { encodings.len() as u64 } else { 0 };
+        }
+        let draft = &mut self.draft;
+        let mut bounds = [0].iter().chain(&draft.run_ends).zip(&draft.run_ends);
+        let known = bounds.position(|(&start, &end)| draft.steps[start as usize..end as usize] == steps);
+        draft.passes.push(RunId(known.unwrap_or(draft.run_ends.len()) as u32));
+        if known.is_none() {
+            draft.steps.extend(steps);
+            draft.run_ends.push(draft.steps.len() as u32);
+        }
+        self
+    }
+
     /// Each marker comes a microsecond after the one before.
     pub fn marker(mut self, kind: MarkerKind) -> Self {
         self.context.time.0 += 1000;

@@ -7,7 +7,7 @@ use crate::context::ThreadContext;
 use crate::selectors::SegmentKind;
 
 /// The default accepts everything.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct ContextFilter {
     pub identity: IdentityFilter,
     /// For each thread, how much of it `identity` accepts. It may be empty if that is all of every thread.

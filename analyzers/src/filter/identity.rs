@@ -12,7 +12,7 @@ use crate::parallel::in_batches;
 use crate::selectors::Selectors;
 
 /// `--comm`, `--cpu` and `--machine`.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct IdentityFilter {
     names: Vec<Pattern>,
     cpus: Vec<BTreeSet<u32>>,

@@ -69,6 +69,11 @@ impl<'t> TraceFilter<'t> {
         }
     }
 
+    /// Selects the same, but by no property of the code.
+    pub fn of_all_code(&self) -> Self {
+        Self { context: self.context.clone(), ..self.unfiltered(self.windows.clone()) }
+    }
+
     /// The first call reads them.
     pub fn functions(&self) -> Result<&Functions<'t>> {
         if let Some(functions) = self.functions.get() {

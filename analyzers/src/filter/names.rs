@@ -9,6 +9,7 @@ use crate::code::Image;
 use crate::linux;
 
 /// A name as typed: exact, or else with `*` and `?` as wildcards.
+#[derive(Clone)]
 pub(crate) struct Pattern {
     text: String,
     wildcards: WildMatch,

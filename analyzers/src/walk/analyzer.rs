@@ -1,7 +1,7 @@
 //! What an analyzer implements.
 
 use anyhow::Result;
-use ptrec_trace::{AccessSummary, BlockCount, Chunk, Marker};
+use ptrec_trace::{AccessSummary, BlockCount, Chunk, ChunkInfo, Items, Marker};
 
 use super::stretch::Stretch;
 use crate::context::ThreadContext;
@@ -82,4 +82,15 @@ pub trait Analyzer {
     /// This chunk's instructions come next. Its runs are cut into this many parts.
     #[doc(hidden)]
     fn begin_chunk(&mut self, chunk: &Chunk, parts: usize) {}
+
+    /// Whether only this chunk's markers matter. It is a hint, as [`Self::wants_chunk`] is.
+    #[doc(hidden)]
+    fn skips_chunk(&self, chunk: &ChunkInfo) -> bool {
+        false
+    }
+
+    /// Lets the analyzer take the next passes with [`Items::take_plain_passes`], in a loop of its own. Those that it
+    /// leaves come as stretches. Each run is one part, and all that comes before instruction `end` is selected.
+    #[doc(hidden)]
+    fn take_passes(&mut self, items: &mut Items, end: u64, context: &ThreadContext) {}
 }

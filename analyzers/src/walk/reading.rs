@@ -39,7 +39,9 @@ impl<'t> ReadingPlan<'t> {
         let Self { trace, needs, least, .. } = *self;
         // The counts are read only if the analyzer looks at them.
         let counts = std::iter::once_with(|| self.counts.of(trace, chunk)).flatten().copied();
-        if needs == Needs::Markers || (least.is_none() && !analyzer.wants_chunk(counts)) {
+        if needs == Needs::Markers
+            || (least.is_none() && (analyzer.skips_chunk(chunk) || !analyzer.wants_chunk(counts)))
+        {
             return least;
         }
         let is_in_window = chunk.range().start < self.window.end && self.window.start < chunk.range().end;

@@ -29,6 +29,7 @@ use crate::context::ThreadContext;
 use crate::filter::{CodeFilter, TraceFilter};
 use crate::linux::is_sigreturn;
 use crate::parallel::Progress;
+use crate::selectors::Space;
 use crate::stack::{InferredCallers, Stack, StackChange};
 
 pub(super) struct Walker<'w, 't, A> {
@@ -192,7 +193,10 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
         self.dispatcher.analyzer.begin_chunk(&prepared.chunk, prepared.part_count());
         self.words_passed = 0;
         let mut following = prepared.chunk.markers();
-        for item in prepared.chunk.items() {
+        let selects_all_code = self.functions.is_none() && self.filter.code.space == Space::All;
+        let offers_passes = selects_all_code && prepared.words.is_empty();
+        let mut items = prepared.chunk.items();
+        while let Some(item) = items.next() {
             match item {
                 Item::Marker(marker) if marker.position > self.window.end => break,
                 Item::Marker(marker) => {
@@ -200,7 +204,12 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
                     self.marker(marker, following)?;
                 }
                 Item::Pass(pass) if pass.number >= self.window.end => break,
-                Item::Pass(pass) if pass.times == 1 => self.turns(prepared, pass)?,
+                Item::Pass(pass) if pass.times == 1 => {
+                    self.turns(prepared, pass)?;
+                    if offers_passes && self.context_is_selected && pass.number >= self.window.start {
+                        self.dispatcher.analyzer.take_passes(&mut items, self.window.end, &self.context);
+                    }
+                }
                 Item::Pass(pass) => self.cycle(prepared, pass)?,
             }
         }

@@ -7,7 +7,7 @@
 
 use std::ops::Range;
 
-use crate::{Address, Chunk, Flow, Instruction, InstructionId, Marker, Run, Step};
+use crate::{Address, Chunk, Flow, Instruction, InstructionId, Marker, Run, RunId, Step};
 
 /// How many instructions [`Entries::fold`] keeps unrolled before it starts afresh. More would take more memory, and fewer
 /// would make it unroll the same runs more often. A chunk with a longer run is not unrolled at all.
@@ -136,6 +136,23 @@ impl<'c> Items<'c> {
             }
         }
         None
+    }
+
+    /// Offers `take` the next passes, each with its number, until it declines one. They have one turn each, and end
+    /// before the next marker and no later than instruction `end`. It may stop sooner.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn take_plain_passes(&mut self, end: u64, mut take: impl FnMut(RunId, u64) -> bool) {
+        let (runs, end) = (&self.chunk.runs[..], end.min(self.marker_at));
+        let (mut pass, mut number) = (self.pass, self.number);
+        for &run in self.chunk.passes.get(pass..self.plain_until).unwrap_or_default() {
+            let after = number + runs[run.index()].instructions;
+            if after > end || !take(run, number) {
+                break;
+            }
+            (pass, number) = (pass + 1, after);
+        }
+        (self.pass, self.number) = (pass, number);
     }
 
     /// The slow path, for markers, passes with an exit or a repeat, and the last pass. It sets the fast path's limits.

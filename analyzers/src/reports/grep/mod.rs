@@ -1,7 +1,16 @@
 //! Where a sequence of instructions ran.
+//!
+//! `steps` finds the instructions that can stand for each step of the `pattern`, and `plan` the chunks that can hold a
+//! match. `search` takes a thread through those. `effect` works out what a run does to the search, `memo` repeats that
+//! at each further pass, and `sites` counts the matches.
 
+mod effect;
+mod memo;
 mod pattern;
+mod plan;
 mod search;
+mod sites;
+mod steps;
 
 use anyhow::Result;
 use clap::Args;
@@ -14,7 +23,8 @@ use crate::Selection;
 use crate::facts::{gap_count, machine_name};
 use crate::output::{Column, Report, Table, counted};
 use pattern::Sequence;
-use search::{MatchSite, search};
+use search::search;
+use sites::MatchSite;
 
 /// `--context` lists the first match at no more places than this.
 const MOST_LISTINGS: usize = 20;

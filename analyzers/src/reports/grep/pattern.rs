@@ -1,4 +1,4 @@
-//! Patterns of instructions, and the search for one in a stream.
+//! Patterns of instructions.
 
 use anyhow::{Result, bail, ensure};
 use iced_x86::Mnemonic;
@@ -10,6 +10,16 @@ const LONGEST_TEXT: usize = 4096;
 
 /// One bit for each step.
 pub(super) type StepSet = u64;
+
+/// The indexes of these steps, the last first.
+#[inline]
+pub(super) fn steps_in(mut steps: StepSet) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let index = steps.checked_ilog2()?;
+        steps ^= 1 << index;
+        Some(index as usize)
+    })
+}
 
 struct PatternStep {
     alternatives: Vec<Pattern>,
@@ -58,14 +68,33 @@ impl Sequence {
         Ok(Self(steps))
     }
 
+    /// How many steps it has.
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// How many instructions may come between a step and the one before.
+    pub fn slack(&self, step: usize) -> u64 {
+        self.0[step].slack
+    }
+
+    /// The most instructions that a match can have.
+    pub fn longest_match(&self) -> u64 {
+        self.0[1..].iter().fold(self.len() as u64, |sum, step| sum.saturating_add(step.slack))
+    }
+
     /// The steps that an opcode can stand for.
     pub fn steps_of(&self, opcode: &str) -> StepSet {
-        let matching = self
-            .0
-            .iter()
-            .enumerate()
-            .filter(|(_, step)| step.alternatives.iter().any(|it| it.matches(opcode)));
-        matching.fold(0, |set, (index, _)| set | 1 << index)
+        self.steps_where(|step| step.alternatives.iter().any(|it| it.matches(opcode)))
+    }
+
+    /// The steps that must come directly after another.
+    pub fn adjacent_steps(&self) -> StepSet {
+        self.steps_where(|step| step.slack == 0) & !1
+    }
+
+    fn steps_where(&self, holds: impl Fn(&PatternStep) -> bool) -> StepSet {
+        self.0.iter().enumerate().fold(0, |set, (index, step)| set | StepSet::from(holds(step)) << index)
     }
 
     pub fn all_steps(&self) -> StepSet {
@@ -99,81 +128,16 @@ fn canonical(word: &str) -> String {
     renamed.unwrap_or(word)
 }
 
-/// A match of the pattern's first steps.
-#[derive(Clone, Copy)]
-struct PartialMatch<T> {
-    start: T,
-    /// The position of the instruction that matched the last of those steps.
-    end: u64,
-}
-
-/// A search under way. `T` is what the caller wants to know of a match's first instruction.
-///
-/// For each step it is enough to keep the latest partial match that ends in it, since that leaves the most slack.
-pub(super) struct Matcher<T>(Vec<Option<PartialMatch<T>>>);
-
-impl<T: Copy> Matcher<T> {
-    pub fn new(sequence: &Sequence) -> Self {
-        Self(vec![None; sequence.0.len()])
-    }
-
-    pub fn reset(&mut self) {
-        self.0.fill(None);
-    }
-
-    /// Takes the instruction at `position`, which can stand for `steps`. Returns the start of the shortest match that
-    /// ends there.
-    #[inline]
-    pub fn advance(&mut self, sequence: &Sequence, mut steps: StepSet, position: u64, own: T) -> Option<T> {
-        // The last step goes first, so that one instruction never stands for two steps of a match.
-        while steps != 0 {
-            let index = steps.ilog2() as usize;
-            steps ^= 1 << index;
-            let start = if index == 0 {
-                own
-            } else if let Some(before) = self.0[index - 1]
-                && position - before.end - 1 <= sequence.0[index].slack
-            {
-                before.start
-            } else {
-                continue;
-            };
-            if index + 1 == self.0.len() {
-                self.reset();
-                return Some(start);
-            }
-            self.0[index] = Some(PartialMatch { start, end: position });
-        }
-        None
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn search(pattern: &str, within: u64, opcodes: &str) -> Vec<(u64, u64)> {
-        let sequence = Sequence::parse(pattern, within).unwrap();
-        let mut matcher = Matcher::new(&sequence);
-        let advance =
-            |(opcode, at)| Some((matcher.advance(&sequence, sequence.steps_of(opcode), at, at)?, at));
-        opcodes.split(' ').zip(0..).filter_map(advance).collect()
-    }
-
     #[test]
-    fn matches_are_shortest_and_do_not_overlap() {
-        assert_eq!(search("nop; nop", 0, "nop nop nop nop nop"), [(0, 1), (2, 3)]);
-        assert_eq!(search("RDTSC*; ...; clflush*", 5, "rdtsc rdtscp add clflushopt clflush"), [(1, 3)]);
-        assert_eq!(search("add | sub; jz", 0, "sub je add nop je"), [(0, 1)]);
-    }
-
-    #[test]
-    fn each_ellipsis_allows_at_most_its_instructions() {
-        assert_eq!(
-            search("add; ...; sub", 2, "add sub add nop nop sub add nop nop nop sub"),
-            [(0, 1), (2, 5)]
-        );
-        assert_eq!(search("add; ...; ...; sub", 2, "add nop nop nop sub"), [(0, 4)]);
+    fn steps_take_wildcards_alternatives_and_synonyms_in_any_case() {
+        let sequence = Sequence::parse("RDTSC*; add | sub; jz; ...; ...; add", 2).unwrap();
+        let steps = ["rdtscp", "add", "sub", "je", "nop"].map(|opcode| sequence.steps_of(opcode));
+        assert_eq!(steps, [0b0001, 0b1010, 0b0010, 0b0100, 0]);
+        assert_eq!((sequence.adjacent_steps(), sequence.slack(3), sequence.longest_match()), (0b0110, 4, 8));
     }
 
     #[test]

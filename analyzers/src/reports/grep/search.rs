@@ -3,32 +3,26 @@
 //! A match follows one thread's own flow, through its calls and syscalls. An interrupt, a fault or a guest can come
 //! between any two instructions, and must neither break a match nor use up its slack. So each gets a `SearchLevel` of
 //! its own, with a search of its own, and the level below counts positions as if it had not run.
-//!
-//! Which steps an instruction can stand for is worked out once. Blocks and groups of chunks with none are skipped.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anyhow::Result;
 use ptrec_trace::{
-    BlockCount, BlockId, InstructionId, KernelSegment, MachineId, Marker, MarkerKind, Pid, ThreadId, Trace,
+    Chunk, ChunkInfo, InstructionId, Items, KernelSegment, MachineId, Marker, MarkerKind, Trace,
 };
 use rustc_hash::FxHashMap;
 
-use super::pattern::{Matcher, Sequence, StepSet};
-use crate::{Analyzer, Counts, Needs, Selection, Stretch, ThreadContext, opcode};
+use super::effect::{Matcher, PartialMatch};
+use super::memo::{Memo, Start, apply};
+use super::pattern::Sequence;
+use super::plan::ChunkPlan;
+use super::sites::{MatchSite, Sites};
+use super::steps::{StepTables, ids_of};
+use crate::{Analyzer, Counts, Needs, Selection, Stretch, ThreadContext, walk};
 
-/// The matches that begin at one instruction of one process.
-pub(super) struct MatchSite {
-    pub machine: MachineId,
-    pub pid: Pid,
-    pub instruction: InstructionId,
-    pub count: u64,
-    /// The first match's thread, the name that it had, and the match's instructions.
-    pub thread: ThreadId,
-    pub comm: String,
-    pub numbers: Range<u64>,
-}
+/// The effect of a longer run is not remembered, since it may list as many matches as the run has instructions.
+const LONGEST_REMEMBERED: u64 = 1 << 18;
 
 /// The sites with the most matches come first.
 pub(super) fn search(selection: &Selection, counts: &Counts, sequence: Sequence) -> Result<Vec<MatchSite>> {
@@ -38,19 +32,25 @@ pub(super) fn search(selection: &Selection, counts: &Counts, sequence: Sequence)
     if steps_that_ran != tables.sequence.all_steps() {
         return Ok(Vec::new());
     }
-    let begin = |_| {
+    // Unless the stack decides, the tables have left out the code that is not selected, and the walk need not.
+    let of_all_code = (!selection.filter.code.callees).then(|| selection.filter.of_all_code());
+    let filter = of_all_code.as_ref().unwrap_or(&selection.filter);
+    let begin = |thread| {
         Ok(ThreadSearch {
             tables: &tables,
-            levels: vec![tables.level(0)],
+            plan: ChunkPlan::new(filter, thread, &tables),
+            levels: vec![SearchLevel::new(&tables, 0)],
             paused: FxHashMap::default(),
             machine: None,
-            sites: FxHashMap::default(),
+            matcher: Matcher::default(),
+            memo: Memo::default(),
+            sites: Sites::default(),
         })
     };
     let mut sites = BTreeMap::<_, MatchSite>::new();
-    selection.analyze(Needs::Threads, begin, |thread| {
-        for site in thread.sites.into_values() {
-            // Blocks that overlap each have their own id for an instruction that they share.
+    walk::in_parallel(filter, Needs::Threads, begin, |thread| {
+        for site in thread.finish(trace) {
+            // Blocks that overlap may each have their own id for an instruction that they share.
             let instruction = trace.instruction(site.instruction);
             let key = (site.machine, site.pid, instruction.address, instruction.module);
             sites.entry(key).and_modify(|known| known.count += site.count).or_insert(site);
@@ -62,44 +62,20 @@ pub(super) fn search(selection: &Selection, counts: &Counts, sequence: Sequence)
     Ok(sites)
 }
 
-/// Which steps each instruction that ran, and any of each block's, can stand for.
-struct StepTables {
-    sequence: Sequence,
-    of_instruction: Vec<StepSet>,
-    of_block: Vec<StepSet>,
-}
-
-impl StepTables {
-    fn new(trace: &Trace, counts: &Counts, sequence: Sequence) -> Self {
-        let mut of_opcode = FxHashMap::default();
-        let steps_of =
-            |encoding| *of_opcode.entry(opcode(encoding)).or_insert_with_key(|name| sequence.steps_of(name));
-        let of_encoding: Vec<StepSet> = trace.encodings().iter().map(steps_of).collect();
-        let mut of_instruction = vec![0; trace.instructions().len()];
-        for (id, _) in counts.executed() {
-            of_instruction[id.index()] = of_encoding[trace.instruction(id).encoding.index()];
-        }
-        let in_block =
-            |block| &of_instruction[trace.block_start(block).index()..][..trace.block(block).len()];
-        let of_block = (0..trace.block_count() as u32)
-            .map(|block| in_block(BlockId(block)).iter().fold(0, |all, steps| all | steps))
-            .collect();
-        Self { sequence, of_instruction, of_block }
-    }
-
-    fn level(&self, start: u64) -> SearchLevel {
-        SearchLevel { matcher: Matcher::new(&self.sequence), stepped_over: 0, start }
-    }
-}
-
 /// The search in a thread's own code, or in one interrupt, fault or VM exit.
 struct SearchLevel {
-    /// It keeps the id and the number of a match's first instruction.
-    matcher: Matcher<(InstructionId, u64)>,
+    /// For each step but the last, the latest partial match that ends in it.
+    partials: Vec<PartialMatch>,
     /// The instructions so far of the levels above it, which a match steps over.
     stepped_over: u64,
     /// The number of its first instruction.
     start: u64,
+}
+
+impl SearchLevel {
+    fn new(tables: &StepTables, start: u64) -> Self {
+        Self { partials: vec![PartialMatch::default(); tables.sequence.len() - 1], stepped_over: 0, start }
+    }
 }
 
 /// The search on a machine that is not running.
@@ -110,15 +86,81 @@ struct PausedSearch {
 
 struct ThreadSearch<'a> {
     tables: &'a StepTables,
+    plan: ChunkPlan,
     /// Innermost last.
     levels: Vec<SearchLevel>,
     paused: FxHashMap<MachineId, PausedSearch>,
     /// Unknown at first, since the walk may begin in any.
     machine: Option<MachineId>,
-    sites: FxHashMap<(MachineId, Pid, InstructionId), MatchSite>,
+    matcher: Matcher,
+    memo: Memo,
+    sites: Sites,
 }
 
 impl ThreadSearch<'_> {
+    fn finish(mut self, trace: &Trace) -> Vec<MatchSite> {
+        self.memo.restart(0, &mut self.sites);
+        for (block, count) in self.plan.counted {
+            for index in ids_of(trace, block).filter(|index| self.tables.of_instruction[*index] != 0) {
+                let site = self.sites.id(InstructionId(index as u32));
+                self.sites.add_more(site, count);
+            }
+        }
+        self.sites.into_matched()
+    }
+
+    /// Searches instructions one by one, and remembers their effect in the tree `root`.
+    #[inline(never)]
+    fn search_anew(
+        &mut self,
+        root: Option<usize>,
+        slices: impl Iterator<Item = Range<u32>>,
+        numbers: Range<u64>,
+        context: &ThreadContext,
+    ) {
+        let Self { tables, levels, matcher, memo, sites, .. } = self;
+        let Some(level) = levels.last_mut() else { return };
+        let start = Start { number: numbers.start, position: numbers.start - level.stepped_over, context };
+        let length = (numbers.end - numbers.start) as u32;
+        let effect = matcher.effect_of(tables, slices, length, &level.partials, start.position, sites);
+        apply(effect, &start, &mut level.partials, sites);
+        if let Some(root) = root {
+            memo.remember(root, effect, sites);
+        }
+        self.machine = Some(context.machine);
+    }
+
+    /// Searches one turn of a stretch.
+    #[inline(always)]
+    fn search_turn(&mut self, stretch: &Stretch, numbers: Range<u64>, context: &ThreadContext) {
+        let slices = || stretch.slices().map(|slice| slice.ids);
+        let mut number = numbers.start;
+        let Some(root) = stretch.part().filter(|_| numbers.end - number <= LONGEST_REMEMBERED) else {
+            for ids in slices() {
+                let end = number + ids.len() as u64;
+                self.search_anew(None, std::iter::once(ids), number..end, context);
+                number = end;
+            }
+            return;
+        };
+        let Some(level) = self.levels.last_mut() else { return };
+        let start = Start { number, position: number - level.stepped_over, context };
+        if !self.memo.repeat(root, &start, &mut level.partials, &mut self.sites) {
+            self.search_anew(Some(root), slices(), numbers, context);
+        }
+    }
+
+    /// Searches a cycle of direct jumps. It may turn billions of times, and mostly has no instruction of the pattern.
+    #[cold]
+    fn search_cycle(&mut self, stretch: &Stretch, context: &ThreadContext) {
+        if stretch.steps().iter().any(|step| self.tables.of_block[step.block.index()] != 0) {
+            let length = stretch.instruction_count() / stretch.times();
+            for number in stretch.numbers().step_by(length as usize) {
+                self.search_turn(stretch, number..number + length, context);
+            }
+        }
+    }
+
     fn leave_level(&mut self, position: u64) {
         if let [.., outer, inner] = &mut self.levels[..] {
             outer.stepped_over += position - inner.start;
@@ -130,7 +172,8 @@ impl ThreadSearch<'_> {
     }
 
     fn switch_machine(&mut self, machine: MachineId, position: u64) {
-        let fresh = || PausedSearch { levels: vec![self.tables.level(position)], stopped_at: position };
+        let fresh =
+            || PausedSearch { levels: vec![SearchLevel::new(self.tables, position)], stopped_at: position };
         let mut resumed = self.paused.remove(&machine).unwrap_or_else(fresh);
         if let Some(innermost) = resumed.levels.last_mut() {
             innermost.stepped_over += position - resumed.stopped_at;
@@ -144,7 +187,7 @@ impl ThreadSearch<'_> {
 
 fn reset(levels: &mut [SearchLevel]) {
     for level in levels {
-        level.matcher.reset();
+        level.partials.fill(PartialMatch::default());
     }
 }
 
@@ -154,37 +197,37 @@ fn interrupts(segment: KernelSegment) -> bool {
 }
 
 impl Analyzer for ThreadSearch<'_> {
+    fn skips_chunk(&self, chunk: &ChunkInfo) -> bool {
+        !self.plan.reads(chunk)
+    }
+
+    fn begin_chunk(&mut self, _: &Chunk, parts: usize) {
+        self.memo.restart(parts, &mut self.sites);
+    }
+
     #[inline]
     fn instructions(&mut self, stretch: &Stretch, context: &ThreadContext) -> Result<()> {
-        let tables = self.tables;
-        let is_relevant = stretch.steps().iter().any(|step| tables.of_block[step.block.index()] != 0);
-        let Some(level) = self.levels.last_mut().filter(|_| is_relevant) else { return Ok(()) };
-        self.machine = Some(context.machine);
-        let ids = (0..stretch.times()).flat_map(|_| stretch.slices()).flat_map(|slice| slice.ids);
-        let mut numbers = stretch.numbers();
-        // `for_each` compiles to plain nested loops, and a `for` over `flat_map` does not.
-        ids.for_each(|id| {
-            let steps = tables.of_instruction[id as usize];
-            let number = numbers.next().unwrap_or_default();
-            let position = number - level.stepped_over;
-            let found = level.matcher.advance(&tables.sequence, steps, position, (InstructionId(id), number));
-            if let Some((instruction, start)) = found {
-                let first = || MatchSite {
-                    machine: context.machine,
-                    pid: context.thread.pid,
-                    instruction,
-                    count: 0,
-                    thread: context.thread.id,
-                    comm: context.name.clone(),
-                    numbers: start..number + 1,
-                };
-                self.sites
-                    .entry((context.machine, context.thread.pid, instruction))
-                    .or_insert_with(first)
-                    .count += 1;
-            }
-        });
+        if stretch.times() == 1 {
+            self.search_turn(stretch, stretch.numbers(), context);
+        } else {
+            self.search_cycle(stretch, context);
+        }
         Ok(())
+    }
+
+    #[inline(never)]
+    fn take_passes(&mut self, items: &mut Items, end: u64, context: &ThreadContext) {
+        let Self { levels, memo, sites, .. } = self;
+        let Some(SearchLevel { partials, stepped_over, .. }) = levels.last_mut() else { return };
+        let (partials, stepped_over) = (&mut partials[..], *stepped_over);
+        items.take_plain_passes(end, |run, number| {
+            memo.repeat(
+                run.index(),
+                &Start { number, position: number - stepped_over, context },
+                partials,
+                sites,
+            )
+        });
     }
 
     fn marker(&mut self, marker: &Marker, context: &ThreadContext) -> Result<()> {
@@ -198,7 +241,7 @@ impl Analyzer for ThreadSearch<'_> {
     fn unselected_marker(&mut self, marker: &Marker) {
         match marker.kind {
             MarkerKind::SegmentStart(segment) if interrupts(segment) => {
-                self.levels.push(self.tables.level(marker.position));
+                self.levels.push(SearchLevel::new(self.tables, marker.position));
             }
             MarkerKind::SegmentEnd(segment) if interrupts(segment) => self.leave_level(marker.position),
             MarkerKind::Machine(machine) if Some(machine) != self.machine => {
@@ -214,9 +257,5 @@ impl Analyzer for ThreadSearch<'_> {
             }
             _ => {}
         }
-    }
-
-    fn wants_chunk(&self, mut counts_of_group: impl Iterator<Item = BlockCount>) -> bool {
-        counts_of_group.any(|count| self.tables.of_block[count.block.index()] != 0)
     }
 }

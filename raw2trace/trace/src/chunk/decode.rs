@@ -2,11 +2,12 @@
 //!
 //! Every index is checked here, once, so that walking a chunk cannot fail. The functions give `None` for damage.
 
+use super::passes::decode_passes;
 use super::{Chunk, Run, Step};
 use crate::code_table::CodeTable;
 use crate::error::{Parsed, require};
 use crate::section::MALFORMED;
-use crate::stored::runs::{Edge, NEW_BLOCK, OLD_BLOCK_BASE, SAME_BLOCK_AS_LAST_TIME, WIDE_SELECTOR};
+use crate::stored::runs::{Edge, NEW_BLOCK, OLD_BLOCK_BASE, SAME_BLOCK_AS_LAST_TIME};
 use crate::{BlockId, ChunkInfo, Marker, RunId, stored};
 
 const BAD_RUNS: &str = "a chunk's runs contradict the index or the tables of code";
@@ -27,19 +28,19 @@ impl<'t> Chunk<'t> {
             .collect();
         let runs = decode_runs(code, &stored.lengths, &steps).ok_or(BAD_RUNS)?;
         let last_edges: Vec<Edge> = runs.iter().map(|run| edges[run.steps.end as usize - 1]).collect();
-        let passes =
-            decode_passes(selectors, &stored.additions, &last_edges, blocks.len()).ok_or(BAD_RUNS)?;
+        let (passes, first_turns) =
+            decode_passes(selectors, &stored.additions, &runs, &last_edges, blocks.len()).ok_or(BAD_RUNS)?;
         let exits = absolute_indexes(stored.exits, passes.len()).ok_or(BAD_RUNS)?;
         let repeats = absolute_indexes(stored.repeats, passes.len()).ok_or(BAD_RUNS)?;
         let chunk = Self { code, info, markers, runs, steps, passes, exits, repeats };
         // After this check, a walk can number instructions without fear of overflow.
-        require(chunk.count_instructions() == Some(info.instructions), BAD_RUNS)?;
+        require(chunk.count_instructions(first_turns) == Some(info.instructions), BAD_RUNS)?;
         Ok(chunk)
     }
 
-    fn count_instructions(&self) -> Option<u64> {
+    /// `first_turns` is the sum over the first turn of each pass.
+    fn count_instructions(&self, first_turns: u64) -> Option<u64> {
         let length = |id: &RunId| self.runs[id.index()].instructions;
-        let first_turns = self.passes.iter().try_fold(0u64, |sum, id| sum.checked_add(length(id)))?;
         self.repeats.iter().try_fold(first_turns, |sum, &(pass, times)| {
             let further_turns = times.checked_sub(1)?;
             sum.checked_add(length(&self.passes[pass as usize]).checked_mul(further_turns)?)
@@ -93,41 +94,6 @@ fn decode_runs(code: &CodeTable, lengths: &[u32], steps: &[Step]) -> Option<Vec<
         Some(Run { id: RunId(id), address, instructions, steps: start..end })
     };
     lengths.iter().zip(0..).map(next).collect()
-}
-
-/// The run of each pass. `last_edges` has the last edge of each run.
-fn decode_passes(
-    selectors: &[u8],
-    additions: &[u32],
-    last_edges: &[Edge],
-    block_count: usize,
-) -> Option<Vec<RunId>> {
-    let mut edge = Edge::before_first(block_count);
-    // For each edge, the runs that have followed it. Each has its own last edge beside it, which saves a look-up.
-    let mut successors: Vec<Vec<(RunId, Edge)>> = vec![Vec::new(); edge.index() + 1];
-    let mut additions = additions.iter();
-    let mut first_unused = 0;
-    let mut passes = Vec::with_capacity(selectors.len());
-    // The sum of the wide selectors just before this one.
-    let mut carried = 0;
-    for &selector in selectors {
-        let list = &mut successors[edge.index()];
-        let choice = carried + usize::from(selector);
-        carried = if selector == WIDE_SELECTOR { choice } else { 0 };
-        if selector == WIDE_SELECTOR {
-            continue;
-        }
-        if choice == list.len() {
-            let addition = *additions.next()?;
-            let run = RunId(addition.checked_sub(1).unwrap_or(first_unused));
-            first_unused += u32::from(addition == 0);
-            list.push((run, *last_edges.get(run.index())?));
-        }
-        let (run, last_edge) = *list.get(choice)?;
-        passes.push(run);
-        edge = last_edge;
-    }
-    Some(passes)
 }
 
 /// Turns each note's count of skipped passes into the index of its pass.

@@ -1,6 +1,7 @@
 //! A decompressed chunk.
 
 mod decode;
+mod passes;
 
 use std::ops::Range;
 
