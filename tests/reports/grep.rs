@@ -6,9 +6,8 @@ use fastrand::Rng;
 use ptrec_trace::{MarkerKind, Segment};
 use serde_json::json;
 
-use crate::columns;
-use crate::support::items;
 use crate::synthetic::{KERNEL, Sketch, USER};
+use crate::{columns, items, words};
 
 /// Each with its length in bytes. The first ones are the commonest.
 const MNEMONICS: [(&str, u64); 4] = [("nop", 1), ("cld", 1), ("rdtsc", 2), ("clflush", 3)];
@@ -105,18 +104,18 @@ struct Step {
 }
 
 fn random_pattern(random: &mut Rng, within: u64) -> (String, Vec<Step>) {
-    let (mut words, mut steps) = (Vec::new(), Vec::new());
+    let (mut texts, mut steps) = (Vec::new(), Vec::new());
     for index in 0..[1, 1, 2, 2, 2, 3, 3, 4, 6, 64][random.usize(..10)] {
         let ellipses = if index == 0 { 0 } else { [0, 0, 1, 1, 2][random.usize(..5)] };
         let mut mnemonics: Vec<_> = (0..random.usize(1..3)).map(|_| MNEMONICS[random.usize(..4)].0).collect();
         if index >= 4 {
             mnemonics.extend(["nop", "cld"]);
         }
-        words.extend(vec!["...".to_owned(); ellipses]);
-        words.push(mnemonics.join("|"));
+        texts.extend(vec!["...".to_owned(); ellipses]);
+        texts.push(mnemonics.join("|"));
         steps.push(Step { mnemonics, slack: within * ellipses as u64 });
     }
-    (words.join("; "), steps)
+    (texts.join("; "), steps)
 }
 
 /// For each address, how many matches begin there, and the number of the first one's first instruction.
@@ -184,7 +183,7 @@ fn grep_finds_what_a_plain_matcher_does() {
                 .map(|(address, (count, first))| json!([format!("{address:#x}"), count, first]));
 
             let options = format!("--within {within} {selectors} trace");
-            let found = scratch.json(&[&["grep", &pattern], &crate::words(&options)[..]].concat());
+            let found = scratch.json(&[&["grep", &pattern], &words(&options)[..]].concat());
             let found = columns(items(&found["rows"]), "address count first_n");
             assert_eq!(found, rows.collect::<serde_json::Value>(), "seed {seed}: '{pattern}' {options}");
         }
