@@ -16,7 +16,7 @@ use anyhow::{Context, Result};
 use indicatif::ProgressBar;
 use ptrec_trace::write::{ChunkDraft, EncodedChunk, EncodedCode, Writer};
 
-use self::pipeline::{JOBS_IN_FLIGHT, Stages};
+use self::pipeline::Stages;
 use crate::addresses::{self, PathPart, WordBuffers};
 use crate::assemble::{OnFailure, Totals, TraceBuilder, TraceTables};
 use crate::decode::{BatchDecoder, Bodies, DecodeInputs, DecoderSettings};
@@ -40,16 +40,20 @@ pub fn convert<W: Write + Send>(
 ) -> Result<Totals> {
     ptrec_cli::keep_freed_memory();
     let bodies = Bodies::new(source.stored_length());
+    // A batch's address words take tens of megabytes, and a long run would sooner or later fill any allowance.
+    let batches_waiting =
+        if source.capabilities.has_addresses { settings.jobs.div_ceil(2) } else { settings.jobs };
+    let most_in_flight = settings.jobs + batches_waiting;
     let conversion = Conversion {
         inputs: DecodeInputs::of(source),
         bodies: &bodies,
         decoder: settings.decoder,
         builder: Mutex::new(TraceBuilder::new(source, &bodies, settings.on_failure)),
         writer: Mutex::new(Writer::new(output).context(CANNOT_WRITE)?),
-        word_buffers: WordBuffers::new(JOBS_IN_FLIGHT * settings.jobs),
+        word_buffers: WordBuffers::new(most_in_flight),
         progress: ptrec_cli::progress_bar("Converting", source.stored_length()),
     };
-    let outcome = pipeline::run(&conversion, Batches::new(source), settings.jobs);
+    let outcome = pipeline::run(&conversion, Batches::new(source), settings.jobs, most_in_flight);
     conversion.progress.finish_and_clear();
     outcome?;
     loop {

@@ -12,9 +12,6 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
 
-/// How many jobs may be under way for each worker. More let the others go on past a slow job, and take more memory.
-pub const JOBS_IN_FLIGHT: usize = 2;
-
 /// The stages. Each worker has a `Worker` of its own.
 pub trait Stages: Sync {
     type Worker;
@@ -62,11 +59,13 @@ struct Shared<S: Stages, I> {
     changed: Condvar,
 }
 
-/// Runs all inputs through the stages on `jobs` threads, this one included.
+/// Runs all inputs through the stages on `jobs` threads, this one included. More inputs in flight let the others go on
+/// past a slow one, and take more memory.
 pub fn run<S: Stages, I: Iterator<Item = Result<S::Input>> + Send>(
     stages: &S,
     inputs: I,
     jobs: usize,
+    most_in_flight: usize,
 ) -> Result<()> {
     let state = State::<S, I> {
         inputs: Some(inputs),
@@ -80,7 +79,7 @@ pub fn run<S: Stages, I: Iterator<Item = Result<S::Input>> + Send>(
     let shared = Shared { state: Mutex::new(state), changed: Condvar::new() };
     let work = || {
         let _fail_on_panic = FailOnPanic(&shared);
-        if let Err(error) = shared.work(stages, JOBS_IN_FLIGHT * jobs) {
+        if let Err(error) = shared.work(stages, most_in_flight) {
             shared.fail(error);
         }
     };
