@@ -1,5 +1,7 @@
 //! Writes traces by hand, for what no engine here produces on demand: kernel segments, gaps and faults in the trace.
 
+use std::collections::HashMap;
+
 use ptrec_trace::operand::{Extent, MemoryOperand};
 use ptrec_trace::symbols::{Line, LinkAddress, Position, Symbols};
 use ptrec_trace::write::{ChunkAddresses, ChunkDraft, CodeTables, EncodedSymbols, Writer};
@@ -59,6 +61,8 @@ fn operands(of: &Encoding) -> Vec<MemoryOperand> {
 pub struct Sketch {
     code: CodeTables,
     draft: ChunkDraft,
+    /// The draft's runs that [`Self::pass`] has made.
+    shared_runs: HashMap<Vec<Step>, RunId>,
     /// The chunks before the draft.
     drafts: Vec<ChunkDraft>,
     threads: Vec<Thread>,
@@ -125,6 +129,7 @@ impl Sketch {
         let addresses = self.has_accesses.then(ChunkAddresses::default);
         let next = ChunkDraft { thread, first_instruction, start, addresses, ..ChunkDraft::default() };
         self.drafts.push(std::mem::replace(&mut self.draft, next));
+        self.shared_runs.clear();
         self
     }
 
@@ -165,13 +170,14 @@ impl Sketch {
             self.draft.kernel_instructions += if is_kernel { encodings.len() as u64 } else { 0 };
         }
         let draft = &mut self.draft;
-        let mut bounds = [0].iter().chain(&draft.run_ends).zip(&draft.run_ends);
-        let known = bounds.position(|(&start, &end)| draft.steps[start as usize..end as usize] == steps);
-        draft.passes.push(RunId(known.unwrap_or(draft.run_ends.len()) as u32));
-        if known.is_none() {
-            draft.steps.extend(steps);
+        let run = self.shared_runs.entry(steps).or_insert_with_key(|steps| {
+            for &step in steps {
+                draft.steps.push(step);
+            }
             draft.run_ends.push(draft.steps.len() as u32);
-        }
+            RunId(draft.run_ends.len() as u32 - 1)
+        });
+        draft.passes.push(*run);
         self
     }
 

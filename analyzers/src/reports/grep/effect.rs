@@ -38,13 +38,13 @@ impl Question {
     }
 }
 
-/// Where a partial match began.
+/// Where a partial match began. Most come to nothing, so the matcher looks up their sites only at the end.
 #[derive(Clone, Copy)]
-pub(super) enum Origin {
+pub(super) enum Origin<Site = SiteId> {
     /// Where the inherited one that ends in this step did.
     Inherited(u8),
     /// After this many of the instructions.
-    Own { site: SiteId, offset: u32 },
+    Own { site: Site, offset: u32 },
 }
 
 /// A partial match that the instructions leave behind. Its deadline counts from their start.
@@ -76,7 +76,7 @@ enum Latest {
         closed: u32,
     },
     New {
-        origin: Origin,
+        origin: Origin<InstructionId>,
         deadline: u64,
     },
     /// A match has ended it.
@@ -110,12 +110,12 @@ impl Matcher {
                 // The last step goes first, so that one instruction never stands for two steps of a match.
                 for step in steps_in(steps) {
                     let origin = match step.checked_sub(1) {
-                        None => Some(Origin::Own { site: sites.id(InstructionId(id)), offset }),
+                        None => Some(Origin::Own { site: InstructionId(id), offset }),
                         Some(before) => self.origin_if_open(before, offset, partials, position),
                     };
                     let Some(origin) = origin else { continue };
                     if step + 1 == sequence.len() {
-                        self.complete(origin, offset + 1);
+                        self.complete(origin, offset + 1, sites);
                         break;
                     }
                     let deadline = sequence.slack(step + 1).saturating_add(u64::from(offset) + 2);
@@ -124,7 +124,7 @@ impl Matcher {
                 offset += 1;
             }
         }
-        self.list_updates(tables);
+        self.list_updates(tables, sites);
         &self.effect
     }
 
@@ -147,7 +147,7 @@ impl Matcher {
         offset: u32,
         partials: &[PartialMatch],
         position: u64,
-    ) -> Option<Origin> {
+    ) -> Option<Origin<InstructionId>> {
         match &mut self.latest[step] {
             Latest::None => None,
             Latest::New { origin, deadline } => (u64::from(offset) < *deadline).then_some(*origin),
@@ -169,20 +169,23 @@ impl Matcher {
         }
     }
 
-    fn complete(&mut self, origin: Origin, end: u32) {
+    fn complete(&mut self, origin: Origin<InstructionId>, end: u32, sites: &mut Sites) {
         match origin {
             Origin::Inherited(step) => self.effect.completed = Some((step, end)),
-            Origin::Own { site, offset } => self.effect.matches.push((site, offset..end)),
+            Origin::Own { site, offset } => self.effect.matches.push((sites.id(site), offset..end)),
         }
         self.latest.fill(Latest::None);
     }
 
-    fn list_updates(&mut self, tables: &StepTables) {
+    fn list_updates(&mut self, tables: &StepTables, sites: &mut Sites) {
         let length = u64::from(self.length);
         let has_matched = self.effect.completed.is_some() || !self.effect.matches.is_empty();
         for (step, latest) in self.latest.iter().enumerate().rev() {
             let (origin, deadline) = match *latest {
-                Latest::New { origin, deadline } if deadline > length => (origin, deadline),
+                Latest::New { origin, deadline } if deadline > length => match origin {
+                    Origin::Inherited(step) => (Origin::Inherited(step), deadline),
+                    Origin::Own { site, offset } => (Origin::Own { site: sites.id(site), offset }, deadline),
+                },
                 // The inherited one must be closed, unless its deadline has surely passed.
                 _ if has_matched && tables.sequence.slack(step + 1) >= length => {
                     (Origin::Own { site: SiteId::default(), offset: 0 }, 0)

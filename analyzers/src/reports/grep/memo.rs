@@ -14,7 +14,9 @@ use crate::ThreadContext;
 /// Once the trees have this many nodes, updates and matches besides their roots, they are begun anew.
 const MOST_ENTRIES: usize = 1 << 18;
 
+/// A tag of its own is quicker to test than one that is hidden in a leaf.
 #[derive(Clone)]
+#[repr(u8)]
 enum Node {
     Unknown,
     /// `no` is the index of a node, and the node for yes follows that.
