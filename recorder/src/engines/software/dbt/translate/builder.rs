@@ -10,6 +10,7 @@ use ptrec_raw::{Address, Generation};
 use ptrec_x86::PAGE_SIZE;
 use rustc_hash::FxHashSet;
 
+use super::common::{self, PaddedBytes};
 use super::list::{self, InstructionList, ListEnd, ListedInstruction};
 use super::operand;
 use crate::engines::software::shared::code::{ModulePage, Stability, page_of};
@@ -48,7 +49,8 @@ pub struct FragmentBuilder<'a, R> {
 struct Reading {
     instructions: Vec<ListedInstruction>,
     /// The start of the latest instruction's page, and that page if it is a module's own.
-    page: Option<(Address, Option<ModulePage>)>,
+    page_start: Option<Address>,
+    page: Option<ModulePage>,
     /// The first generation that shows all those pages.
     generation: Generation,
     /// Whether any instruction has been read in another way, so that the recording may still lack it.
@@ -58,7 +60,13 @@ struct Reading {
 impl Reading {
     fn with_capacity(instructions: usize) -> Self {
         let instructions = Vec::with_capacity(instructions);
-        Self { instructions, page: None, generation: Generation(0), needs_publishing: false }
+        Self {
+            instructions,
+            page_start: None,
+            page: None,
+            generation: Generation(0),
+            needs_publishing: false,
+        }
     }
 }
 
@@ -76,7 +84,6 @@ impl<R: FetchCode> FragmentBuilder<'_, R> {
         let end = loop {
             let Some(instruction) = self.read(address, &mut reading) else { break ListEnd::At(address) };
             address = instruction.end();
-            reading.instructions.push(instruction);
             match instruction.transfer {
                 ControlTransfer::Next => {}
                 ControlTransfer::Conditional(_) => conditionals += 1,
@@ -98,37 +105,56 @@ impl<R: FetchCode> FragmentBuilder<'_, R> {
         let mut reading = Reading::with_capacity(path.len());
         for (index, &seen) in path.iter().enumerate() {
             let went_to = path.get(index + 1).map(|following| following.address()).or(next);
-            match self.read(seen.address(), &mut reading).filter(|now| can_repeat(now, seen, went_to)) {
-                Some(instruction) => {
-                    reading.instructions.push(ListedInstruction { retired: seen, ..instruction })
+            match self.read(seen.address(), &mut reading) {
+                Some(now) if can_repeat(now, seen, went_to) => now.retired = seen,
+                _ => {
+                    reading.instructions.truncate(index);
+                    return self.finish(reading, ListEnd::At(seen.address()));
                 }
-                None => return self.finish(reading, ListEnd::At(seen.address())),
             }
         }
         self.finish(reading, next.map_or(ListEnd::Branch, ListEnd::At))
     }
 
-    /// The instruction at `address`, if it can be translated.
+    /// Adds the instruction at `address`, if it can be translated.
     #[inline(always)]
-    fn read(&mut self, address: Address, reading: &mut Reading) -> Option<ListedInstruction> {
+    fn read<'r>(&mut self, address: Address, reading: &'r mut Reading) -> Option<&'r mut ListedInstruction> {
         if self.breakpoints.contains(&address) {
             return None;
         }
-        if reading.page.as_ref().is_none_or(|(start, _)| *start != page_of(address)) {
-            let page = self.code.module_page(address);
-            reading.generation = page.iter().fold(reading.generation, |newest, it| newest.max(it.generation));
-            reading.page = Some((page_of(address), page));
+        if reading.page_start != Some(page_of(address)) {
+            reading.page_start = Some(page_of(address));
+            reading.page = self.code.module_page(address);
+            reading.generation =
+                reading.page.iter().fold(reading.generation, |newest, it| newest.max(it.generation));
         }
-        let page = reading.page.as_ref().and_then(|(_, page)| page.as_ref());
-        let Some(bytes) = page.and_then(|page| page.bytes[(address.0 % PAGE_SIZE) as usize..].first_chunk())
-        else {
-            reading.needs_publishing = true;
-            return self.fetch(address);
-        };
-        ListedInstruction::if_common(address, bytes).or_else(|| self.list(&Decoded::new(address, bytes)?))
+        let bytes =
+            reading.page.as_ref().and_then(|it| it.bytes[(address.0 % PAGE_SIZE) as usize..].first_chunk());
+        match bytes.and_then(|bytes| Some((bytes, common::recognise(address, bytes)?))) {
+            // It is made in its place. Copying what has just been written in small parts would stall the CPU.
+            Some((bytes, common)) => {
+                reading
+                    .instructions
+                    .extend(std::iter::once_with(|| ListedInstruction::common(address, bytes, common)));
+            }
+            None => {
+                reading.needs_publishing |= bytes.is_none();
+                reading.instructions.push(self.read_uncommon(address, bytes)?);
+            }
+        }
+        reading.instructions.last_mut()
     }
 
-    /// As [`Self::read`], for any kind of memory.
+    /// `bytes` are those at `address`, if that is well within a module's own page.
+    #[inline(never)]
+    fn read_uncommon(&mut self, address: Address, bytes: Option<&PaddedBytes>) -> Option<ListedInstruction> {
+        match bytes {
+            Some(bytes) => self.list(&Decoded::new(address, bytes)?),
+            None => self.fetch(address),
+        }
+    }
+
+    /// The way for any kind of memory.
     fn fetch(&mut self, address: Address) -> Option<ListedInstruction> {
         let (decoded, stability) = self.code.fetch(address)?;
         let forbidding_keys = match stability {

@@ -80,21 +80,25 @@ impl InstructionList {
 }
 
 impl ListedInstruction {
-    /// The instruction at the start of `bytes`, if it is a common one. It counts as fixed, and as not taken.
+    /// The instruction at the start of `bytes`. It counts as fixed, and as not taken.
     #[inline(always)]
-    pub fn if_common(address: Address, bytes: &PaddedBytes) -> Option<Self> {
-        let Common { length, transfer, relative_modrm } = common::recognise(address, bytes)?;
-        Some(Self {
+    pub fn common(address: Address, bytes: &PaddedBytes, common: Common) -> Self {
+        let Common { length, transfer, relative_modrm } = common;
+        Self {
             padded_bytes: *bytes,
             retired: transfer.retired(address, length, false),
             transfer,
             form: relative_modrm.map_or(Form::Plain, |modrm| Form::Relative { modrm }),
             stability: Stability::Fixed,
             forbidding_keys: 0,
-        })
+        }
     }
 
-    /// As [`Self::if_common`], for any instruction.
+    pub fn if_common(address: Address, bytes: &PaddedBytes) -> Option<Self> {
+        Some(Self::common(address, bytes, common::recognise(address, bytes)?))
+    }
+
+    /// As [`Self::common`], for any instruction.
     pub fn new(decoded: &Decoded) -> Self {
         let mut padded_bytes = PaddedBytes::default();
         padded_bytes[..decoded.bytes().len()].copy_from_slice(decoded.bytes());
