@@ -29,7 +29,12 @@ impl SpareMemory {
         let mut spare = self.0.borrow_mut();
         // A process that has ended may not have let go of its memory yet.
         let Some(index) = spare.iter().position(|it| it.words.is_ours_alone().unwrap_or(false)) else {
-            return Ok(UnitMemory { words: SharedMemory::new(words)?, populated: 0 });
+            // Spare memory must not be why a limit is reached.
+            let words = SharedMemory::new(words).or_else(|_| {
+                spare.clear();
+                SharedMemory::new(words)
+            })?;
+            return Ok(UnitMemory { words, populated: 0 });
         };
         let memory = spare.remove(index);
         memory.words[..memory.populated / size_of::<u64>()].iter().for_each(|word| word.store(0, Relaxed));

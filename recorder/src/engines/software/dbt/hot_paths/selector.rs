@@ -17,7 +17,7 @@ use crate::engines::software::dbt::runtime::ExitId;
 /// translation.
 pub(super) const HOT_VISITS: u32 = 800;
 /// After each attempt at a path from one address, the next needs this many times the visits.
-pub(super) const RETRY_FACTOR: u32 = 16;
+pub(super) const RETRY_FACTOR: u32 = 8;
 const MAX_ATTEMPTS: u8 = 5;
 /// A fragment with fewer visits in a sample is ignored, since they could not show a favourite way.
 const MIN_VISITS_IN_SAMPLE: usize = 3;
