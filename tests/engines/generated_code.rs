@@ -16,6 +16,16 @@ fn far_from_other_code() {
 }
 
 #[test]
+fn a_module_stays_one_when_a_page_of_it_becomes_writable() {
+    let scratch = Scratch::new();
+    let program = scratch.compile("generated/one_writable_page.S", &[]);
+    let recorded = record_on_one_cpu(&scratch, &[&program]).success();
+    assert!(statistic(&recorded, "hot-paths-retranslated") > 0, "{}", recorded.stderr);
+    let all = convert_whole(&scratch, "soft")["instructions"].clone();
+    assert_eq!(all, scratch.addresses(&["soft", "--module", "one_writable_page"]).len());
+}
+
+#[test]
 fn each_version_of_the_code_has_its_own_bytes() {
     let scratch = Scratch::new();
     runs_unchanged(

@@ -181,6 +181,13 @@ fn a_limit_on_memory_or_descriptors_is_named_or_does_no_harm() {
 }
 
 #[test]
+fn a_limit_on_data_leaves_room_for_many_processes() {
+    let (scratch, outcome) = limited("--data=1000000000", &format!("echo finished{}", " | cat".repeat(40)));
+    assert_eq!(outcome.success().text(), "finished\n");
+    convert_whole(&scratch, "out");
+}
+
+#[test]
 fn a_leak_checker_is_let_go_and_the_way_round_it_is_named() {
     let scratch = Scratch::new();
     let program = scratch.compile("linux/not_dumpable.c", &["-O1", "-fsanitize=address"]);

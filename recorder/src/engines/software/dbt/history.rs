@@ -23,7 +23,7 @@ const FEWEST_PLACES: usize = 16;
 const MOST_PLACES: usize = 512;
 const GROWTH: usize = 4;
 /// These bound the memory. Beyond either, all histories are forgotten.
-const MOST_STEPS: usize = 1 << 21;
+const MOST_STARTS: usize = 1 << 21;
 const MOST_PROGRAMS: usize = 256;
 
 /// The histories of all programs in a recording, by the paths that they were run under.
@@ -41,11 +41,11 @@ struct Program {
 struct History {
     modules: FxHashMap<ImageId, ModuleIndex>,
     /// No place comes twice.
-    steps: Vec<Step>,
-    /// Where each place is in `steps`.
+    starts: Vec<Start>,
+    /// Where each place is in `starts`.
     positions: FxHashMap<Place, u32>,
     /// Those of the latest process. They join the others only when a process needs them, which often none does.
-    new_steps: Vec<Step>,
+    new_starts: Vec<Start>,
 }
 
 /// A history numbers its modules in the order in which it meets them.
@@ -58,8 +58,9 @@ struct Place {
     file_offset: u32,
 }
 
+/// Where a fragment started, and the entrances that it needed.
 #[derive(Clone, Copy)]
-struct Step {
+struct Start {
     place: Place,
     entrances: Entrances,
 }
@@ -71,15 +72,16 @@ pub struct ProgramHistory {
     is_fork: bool,
     /// For each module in which this space has missed, the address that its offset 0 would have.
     bases: FxHashMap<ModuleIndex, Address>,
-    /// The steps that were last asked for.
+    /// The starts that were last asked for.
     window: Range<usize>,
 }
 
 impl Histories {
     pub fn of_program(&mut self, path: &[u8]) -> ProgramHistory {
         let histories = self.0.values().flat_map(|program| [&program.from_start, &program.after_fork]);
-        let steps: usize = histories.map(RefCell::borrow).map(|it| it.steps.len() + it.new_steps.len()).sum();
-        if self.0.len() >= MOST_PROGRAMS || steps >= MOST_STEPS {
+        let starts: usize =
+            histories.map(RefCell::borrow).map(|it| it.starts.len() + it.new_starts.len()).sum();
+        if self.0.len() >= MOST_PROGRAMS || starts >= MOST_STARTS {
             self.0.clear();
         }
         ProgramHistory { program: Rc::clone(self.0.entry(path.to_vec()).or_default()), ..Default::default() }
@@ -92,16 +94,16 @@ impl ProgramHistory {
     }
 
     /// Notes what this space has run, as it ends.
-    pub fn remember(&self, mappings: &Mappings, starts: impl Iterator<Item = (Address, Entrances)>) {
+    pub fn remember(&self, mappings: &Mappings, ran: impl Iterator<Item = (Address, Entrances)>) {
         let mut history = self.program.history(self.is_fork).borrow_mut();
-        history.merge_new_steps();
+        history.merge_new_starts();
         let mut latest: Option<Module> = None;
-        for (address, entrances) in starts.take(MOST_STEPS.saturating_sub(history.steps.len())) {
+        for (address, entrances) in ran.take(MOST_STARTS.saturating_sub(history.starts.len())) {
             if latest.as_ref().is_none_or(|module| !module.range.contains(&address)) {
                 latest = history.module_at(mappings, address);
             }
             let place = latest.as_ref().and_then(|module| module.place_of(address));
-            history.new_steps.extend(place.map(|place| Step { place, entrances }));
+            history.new_starts.extend(place.map(|place| Start { place, entrances }));
         }
     }
 
@@ -115,7 +117,7 @@ impl ProgramHistory {
         if history.modules.is_empty() {
             return None;
         }
-        history.merge_new_steps();
+        history.merge_new_starts();
         let module = history.module_at(mappings, address)?;
         self.bases.insert(module.index, module.base);
         let first = *history.positions.get(&module.place_of(address)?)? as usize;
@@ -123,10 +125,10 @@ impl ProgramHistory {
         let keeps_order = (self.window.start..self.window.end + FEWEST_PLACES).contains(&first);
         let length = if keeps_order { GROWTH * self.window.len() } else { 0 };
         self.window = first..first + length.clamp(FEWEST_PLACES, MOST_PLACES);
-        let expected = |step: &Step| {
-            Some((self.bases.get(&step.place.module)?.plus(step.place.file_offset.into()), step.entrances))
+        let expected = |start: &Start| {
+            Some((self.bases.get(&start.place.module)?.plus(start.place.file_offset.into()), start.entrances))
         };
-        Some(history.steps[first..].iter().take(self.window.len()).map_while(expected).collect())
+        Some(history.starts[first..].iter().take(self.window.len()).map_while(expected).collect())
     }
 }
 
@@ -159,16 +161,16 @@ impl History {
         Some(Module { index, range: region.range.clone(), base })
     }
 
-    fn merge_new_steps(&mut self) {
-        for step in std::mem::take(&mut self.new_steps) {
-            match self.positions.entry(step.place) {
+    fn merge_new_starts(&mut self) {
+        for start in std::mem::take(&mut self.new_starts) {
+            match self.positions.entry(start.place) {
                 Entry::Occupied(known) => {
-                    let known = &mut self.steps[*known.get() as usize];
-                    known.entrances = known.entrances.and(step.entrances);
+                    let known = &mut self.starts[*known.get() as usize];
+                    known.entrances = known.entrances.union(start.entrances);
                 }
                 Entry::Vacant(new) => {
-                    new.insert(self.steps.len() as u32);
-                    self.steps.push(step);
+                    new.insert(self.starts.len() as u32);
+                    self.starts.push(start);
                 }
             }
         }

@@ -209,9 +209,10 @@ impl TranslatedThread {
             Lookup::MustStep => return Ok(Served::MustStep(target)),
             Lookup::Found(fragment) => fragment,
         };
-        // An exit that is not linked has passed no test of the log's limit. A stop empties the log too.
+        // An exit that is not linked has passed no test of the log's limit.
         let is_checked = self.log.memory.is_past_limit(position);
         let Some(entrance) = translator.cache.entrance(fragment, is_checked) else {
+            // A stop empties the log.
             return Ok(Served::MustStop);
         };
         self.log.memory.tls().answer.set(entrance.0);

@@ -25,7 +25,7 @@ use super::hot_paths::{HotPath, HotPathSelector};
 use super::pack::{FragmentId, ThreadLog};
 use super::runtime::{SyscallClass, ThreadMemory};
 use super::translate::{Entrances, FetchCode, FragmentBuilder};
-use crate::engines::software::shared::code::{ModulePage, ProgramCode, Stability};
+use crate::engines::software::shared::code::{ProgramCode, Stability, UnpatchedPage};
 use crate::engines::software::shared::counters::Counters;
 use crate::engines::software::shared::instruction::Decoded;
 use crate::engines::software::shared::recorded_space::RecordedSpace;
@@ -63,8 +63,8 @@ struct LiveCode<'a> {
 }
 
 impl FetchCode for LiveCode<'_> {
-    fn module_page(&mut self, address: Address) -> Option<ModulePage> {
-        self.code.module_page(self.tid, address)
+    fn unpatched_page(&mut self, address: Address) -> Option<UnpatchedPage> {
+        self.code.unpatched_page(self.tid, address)
     }
 
     fn fetch(&mut self, address: Address) -> Option<(Decoded, Stability)> {

@@ -45,7 +45,7 @@ pub struct CodeCache {
 struct BranchTarget {
     /// The live fragment that starts there.
     fragment: Option<FragmentId>,
-    /// The newest direct exit that leads there.
+    /// The first in the list of direct exits that lead there.
     incoming: IncomingId,
     /// What its fragments are known to need. With an indirect entrance, it belongs in the indirect branch table.
     entrances: Entrances,
@@ -64,7 +64,7 @@ struct Incoming {
     /// Its displacement, counted from the source's body.
     jump: FragmentOffset,
     is_checked: bool,
-    older: IncomingId,
+    next: IncomingId,
 }
 
 /// An index into [`CodeCache::incoming`].
@@ -165,7 +165,7 @@ impl CodeCache {
         let id = self.fragments.add(&mut list, (unit, entrances), exits, &mut self.links)?;
         for &Link { target: address, jump, is_checked } in self.links.iter().rev() {
             let target = self.targets.entry(address).or_default();
-            let incoming = Incoming { source: id, jump, is_checked, older: target.incoming };
+            let incoming = Incoming { source: id, jump, is_checked, next: target.incoming };
             target.incoming = IncomingId(self.incoming.len() as u32);
             target.entrances.checked |= is_checked;
             self.incoming.push(incoming);
@@ -187,14 +187,14 @@ impl CodeCache {
     pub fn require_entrances(&mut self, address: Address, entrances: Entrances) {
         let target = self.targets.entry(address).or_default();
         let is_newly_indirect = entrances.indirect && !target.entrances.indirect;
-        target.entrances = target.entrances.and(entrances);
+        target.entrances = target.entrances.union(entrances);
         if let Some(id) = target.fragment.filter(|_| is_newly_indirect) {
             self.enter_in_indirect_table(address, id);
         }
     }
 
     /// The starts of the fragments that have run, in the order in which they first did, with the entrances that they
-    /// have needed. Some come several times.
+    /// have needed. Some come several times, and under `--only` there are none.
     pub fn take_starts_that_ran(&self) -> impl Iterator<Item = (Address, Entrances)> {
         let ids = self.exits.iter().flat_map(|exits| exits.take_fragments_that_ran());
         ids.map(|id| (self.fragments[id].start, self.fragments[id].entrances))
@@ -243,9 +243,9 @@ impl CodeCache {
             // A dead fragment's exit is forgotten here, and a thread may still take it. So it must not stay linked.
             let is_live = self.fragments[incoming.source].is_live;
             link(&mut self.fragments, *incoming, new.filter(|_| is_live));
-            let this = std::mem::replace(&mut next, incoming.older);
+            let this = std::mem::replace(&mut next, incoming.next);
             if is_live {
-                incoming.older = std::mem::replace(&mut target.incoming, this);
+                incoming.next = std::mem::replace(&mut target.incoming, this);
             }
         }
         if let Some(new) = new.filter(|_| target.entrances.indirect) {

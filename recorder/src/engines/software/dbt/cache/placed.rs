@@ -37,7 +37,7 @@ impl Fragment {
 
     /// Notes the entrances that have just been emitted.
     fn add_entrances(&mut self, placement: &Placement, emitted: &Emitted) {
-        self.entrances = self.entrances.and(placement.entrances);
+        self.entrances = self.entrances.union(placement.entrances);
         if placement.entrances.checked {
             self.checked_entrance = placement.address.plus(emitted.checked_entrance.0.into());
         }

@@ -8,6 +8,7 @@ use std::rc::Rc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::linux::SharedMemory;
+use crate::linux::limits::Resource;
 
 /// These bound the memory that is kept.
 const MOST_UNITS: usize = 8;
@@ -29,7 +30,7 @@ impl SpareMemory {
         let mut spare = self.0.borrow_mut();
         // A process that has ended may not have let go of its memory yet.
         let Some(index) = spare.iter().position(|it| it.words.is_ours_alone().unwrap_or(false)) else {
-            // Spare memory must not be why a limit is reached.
+            // A machine has only so many segments.
             let words = SharedMemory::new(words).or_else(|_| {
                 spare.clear();
                 SharedMemory::new(words)
@@ -42,7 +43,8 @@ impl SpareMemory {
     }
 
     pub fn give_back(&self, memory: UnitMemory) {
-        if memory.populated <= MOST_POPULATED_BYTES {
+        // Under `ulimit -v`, something else may need the room.
+        if memory.populated <= MOST_POPULATED_BYTES && Resource::AddressSpace.our_limit().is_none() {
             let mut spare = self.0.borrow_mut();
             if spare.len() == MOST_UNITS {
                 spare.remove(0);

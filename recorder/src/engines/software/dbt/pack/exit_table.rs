@@ -24,7 +24,7 @@ const TABLE_BYTES: usize = 256 << 20;
 /// The index gets one in this many of those bytes, which is enough for sixteen million exits.
 const SHARE_OF_INDEX: usize = 4;
 const _: () = assert!(TABLE_BYTES / SHARE_OF_INDEX / size_of::<u32>() <= 1 << valued_entry::ID_BITS);
-/// Under `ulimit -v` or `-d`, each process's table takes at most one in this many of the bytes that we may map.
+/// Under `ulimit -v`, each process's table takes at most one in this many bytes of our own address space.
 const SHARE_OF_LIMIT: usize = 32;
 
 /// The index of a template's first word.
@@ -52,8 +52,9 @@ struct Built {
 
 impl ExitTable {
     pub fn new() -> io::Result<Self> {
-        let limits = [Resource::AddressSpace, Resource::Data].into_iter().filter_map(Resource::our_limit);
-        let bytes = limits.map(|limit| limit as usize / SHARE_OF_LIMIT).fold(TABLE_BYTES, usize::min);
+        let share =
+            Resource::AddressSpace.our_limit().map_or(usize::MAX, |limit| limit as usize / SHARE_OF_LIMIT);
+        let bytes = TABLE_BYTES.min(share);
         Ok(Self {
             starts: SparseArray::with_bytes(bytes / SHARE_OF_INDEX)?,
             words: SparseArray::with_bytes(bytes - bytes / SHARE_OF_INDEX)?,

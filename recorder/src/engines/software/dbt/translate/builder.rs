@@ -13,7 +13,7 @@ use rustc_hash::FxHashSet;
 use super::common::{self, PaddedBytes};
 use super::list::{self, InstructionList, ListEnd, ListedInstruction};
 use super::operand;
-use crate::engines::software::shared::code::{ModulePage, Stability, page_of};
+use crate::engines::software::shared::code::{Stability, UnpatchedPage, page_of};
 use crate::engines::software::shared::instruction::{
     ControlTransfer, Decoded, RetiredInstruction, SYSCALL_BYTES,
 };
@@ -26,7 +26,7 @@ const MAX_CONDITIONALS: usize = 6;
 /// Where the builder gets the program's code from.
 pub trait FetchCode {
     /// The page with `address`, if it is fixed and the recording has all of it. That is so for nearly all code.
-    fn module_page(&mut self, address: Address) -> Option<ModulePage>;
+    fn unpatched_page(&mut self, address: Address) -> Option<UnpatchedPage>;
 
     /// The instruction at `address`, if there is a valid one in executable memory.
     fn fetch(&mut self, address: Address) -> Option<(Decoded, Stability)>;
@@ -50,7 +50,7 @@ struct Reading {
     instructions: Vec<ListedInstruction>,
     /// The start of the latest instruction's page, and that page if it is a module's own.
     page_start: Option<Address>,
-    page: Option<ModulePage>,
+    page: Option<UnpatchedPage>,
     /// The first generation that shows all those pages.
     generation: Generation,
     /// Whether any instruction has been read in another way, so that the recording may still lack it.
@@ -124,7 +124,7 @@ impl<R: FetchCode> FragmentBuilder<'_, R> {
         }
         if reading.page_start != Some(page_of(address)) {
             reading.page_start = Some(page_of(address));
-            reading.page = self.code.module_page(address);
+            reading.page = self.code.unpatched_page(address);
             reading.generation =
                 reading.page.iter().fold(reading.generation, |newest, it| newest.max(it.generation));
         }

@@ -18,7 +18,7 @@ use crate::engines::software::dbt::pack::{
     BATCH, ExitTable, FragmentId, NewFragment, TemplateStart, Templates, expand_templates,
 };
 use crate::engines::software::dbt::runtime::{CacheAddress, ExitId, Gpr, RecoveryPoint, Routine, Slot};
-use crate::engines::software::shared::code::{ModulePage, Stability};
+use crate::engines::software::shared::code::{Stability, UnpatchedPage};
 use crate::engines::software::shared::instruction::Decoded;
 use crate::engines::software::shared::return_stack::ReturnStack;
 use crate::engines::software::shared::stream::Pending;
@@ -40,7 +40,7 @@ struct Program {
 }
 
 impl FetchCode for &Program {
-    fn module_page(&mut self, _address: Address) -> Option<ModulePage> {
+    fn unpatched_page(&mut self, _address: Address) -> Option<UnpatchedPage> {
         None
     }
 
@@ -326,7 +326,7 @@ fn the_checked_entrance_tests_the_limit_of_the_log() {
 #[test]
 fn both_entrances_end_in_the_same_instructions() {
     let mut emitted = Emitted::with_points();
-    let both = Entrances::CHECKED.and(Entrances::INDIRECT);
+    let both = Entrances::CHECKED.union(Entrances::INDIRECT);
     emitted.emit_entrances(Address(START), FRAGMENT.plus(0x800), placement(both));
     assert_eq!(emitted.checked_entrance, FragmentOffset(0x24));
     assert_listing(

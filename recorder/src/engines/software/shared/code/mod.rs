@@ -11,5 +11,5 @@ mod uprobes;
 
 pub use mappings::{Mappings, page_of};
 pub use only_ranges::OnlyRanges;
-pub use program_code::{ModulePage, ProgramCode, Stability};
+pub use program_code::{ProgramCode, Stability, UnpatchedPage};
 pub use requested::MappingChange;

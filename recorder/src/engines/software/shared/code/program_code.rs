@@ -47,7 +47,7 @@ struct CachedPage {
 }
 
 /// A fixed page that the recording shows as its module's own, so that it has neither a patch nor a probe.
-pub struct ModulePage {
+pub struct UnpatchedPage {
     pub bytes: PageBytes,
     /// The first generation that shows it.
     pub generation: Generation,
@@ -119,12 +119,14 @@ impl ProgramCode {
         Some((beneath.unwrap_or(found), stability))
     }
 
-    /// The page with `address`, if it is of that kind. What is taken from it need not be published.
-    pub fn module_page(&mut self, tid: Tid, address: Address) -> Option<ModulePage> {
+    /// The page with `address`, if it is a module's own. What is taken from it need not be published.
+    pub fn unpatched_page(&mut self, tid: Tid, address: Address) -> Option<UnpatchedPage> {
         let of = |page: &CachedPage| {
-            Some(ModulePage { generation: page.published?, bytes: Rc::clone(&page.bytes) })
+            Some(UnpatchedPage { generation: page.published?, bytes: Rc::clone(&page.bytes) })
         };
-        if let Some(known) = self.fixed_pages.get(&page_of(address)) {
+        // A change to one page makes its whole mapping unknown, and that must begin to run again.
+        let is_running = self.mappings.at(address).is_some_and(|mapping| mapping.module().is_some());
+        if let Some(known) = self.fixed_pages.get(&page_of(address)).filter(|_| is_running) {
             return of(known);
         }
         self.page(tid, address)?;

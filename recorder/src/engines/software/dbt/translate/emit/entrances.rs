@@ -29,7 +29,7 @@ impl Entrances {
     pub const CHECKED: Self = Self { indirect: false, checked: true };
 
     #[must_use]
-    pub fn and(self, other: Self) -> Self {
+    pub fn union(self, other: Self) -> Self {
         Self { indirect: self.indirect | other.indirect, checked: self.checked | other.checked }
     }
 }
