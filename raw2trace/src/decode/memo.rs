@@ -29,8 +29,8 @@ use super::scan::{Cursor, Tip, tnt_word};
 /// With 32 bytes a slot, the table takes from 32 KiB to 4 MiB.
 const FEWEST_SLOTS: usize = 1 << 10;
 const MOST_SLOTS: usize = 1 << 17;
-/// It grows by this factor, once a batch has had a miss for one in so many slots.
-const GROWTH: usize = 8;
+/// It doubles once a batch has had a miss for one in so many slots.
+const SLOTS_FOR_EACH_MISS: usize = 4;
 /// 2 to the power 32, divided by the golden ratio. Multiplying by it spreads consecutive ids over the top bits.
 const HASH_MULTIPLIER: u32 = 0x9e37_79b1;
 
@@ -72,6 +72,8 @@ pub struct Memo {
     pub stack: ReturnStack,
     /// For each of the period's TIPs.
     after_tips: Vec<AfterTip>,
+    /// Room for passes on their way to the path, so that the loop has no call to make more.
+    gathered: Box<[RunId; 1024]>,
 }
 
 impl Default for Memo {
@@ -81,6 +83,7 @@ impl Default for Memo {
             misses: 0,
             stack: ReturnStack::default(),
             after_tips: Vec::new(),
+            gathered: Box::new([RunId(0); _]),
         }
     }
 }
@@ -90,6 +93,16 @@ struct ReplayState<'a> {
     ip: &'a mut IpId,
     cursor: &'a mut Cursor,
     passes: &'a mut Vec<RunId>,
+}
+
+/// Why [`Memo::replay_known`] stopped.
+enum Stop {
+    /// The table lacks the run with this window, or the stack needs attention.
+    Miss(Window),
+    /// It has gathered as many passes as it has room for.
+    Full,
+    /// The limit or the last TIP is reached.
+    End,
 }
 
 impl Memo {
@@ -126,7 +139,11 @@ impl Memo {
         // Even a run that uses no packet must end before the limit.
         while cursor.progress() < limit {
             let state = ReplayState { ip, cursor, passes: &mut path.passes };
-            let Some(window) = self.replay_known(epoch, &scanned.tnt_bits, tips, limit, state) else { break };
+            let window = match self.replay_known(epoch, &scanned.tnt_bits, tips, limit, state) {
+                Stop::Miss(window) => window,
+                Stop::Full => continue,
+                Stop::End => break,
+            };
             let mut edges = [Edge::default(); RUN_BLOCKS];
             let Some((effect, edges)) = RunEffect::find(cache, *ip, window, &mut edges) else { break };
             // Runs are numbered in order of first use, so one that cannot be used now gets no id.
@@ -181,15 +198,15 @@ impl Memo {
 
     fn remember(&mut self, ip: IpId, window: Window, new: Slot) {
         self.misses += 1;
-        if self.slots.len() < MOST_SLOTS.min(GROWTH * self.misses) {
-            // An entry's slot in the larger table is one of its copies, and the others match nothing.
-            self.slots = self.slots.repeat(GROWTH.min(MOST_SLOTS / self.slots.len()));
+        if self.slots.len() < MOST_SLOTS.min(SLOTS_FOR_EACH_MISS * self.misses) {
+            // An entry's slot in the larger table is one of its two copies, and the other matches nothing.
+            self.slots = self.slots.repeat(2);
         }
         let slot = slot(ip, window, self.slots.len() - 1);
         self.slots[slot] = new;
     }
 
-    /// Replays until a run is not in the table, and then gives its window.
+    /// Replays runs that are in the table.
     ///
     /// This is the converter's hottest loop, and does what [`RunEffect::follow`] does in fewer instructions. Its state is
     /// copied into locals, so that it can stay in registers. Plain runs and TIPs move the cursor by amounts that are
@@ -202,43 +219,48 @@ impl Memo {
         tips: &[Tip],
         limit: u32,
         state: ReplayState,
-    ) -> Option<Window> {
+    ) -> Stop {
         let mask = self.slots.len().saturating_sub(1);
         let slots = &self.slots[..=mask];
         let Cursor { mut tnt, tip: first_tip } = *state.cursor;
         let mut ip = *state.ip;
-        let mut passes = std::mem::take(state.passes);
+        let (gathered, earlier_passes) = (&mut *self.gathered, state.passes.len());
+        let mut count = 0;
         let stack = &mut self.stack;
         // The limit, less the TIPs that have been used.
         let mut tnt_limit = limit - first_tip;
-        let mut missed = None;
+        let mut stop = Stop::End;
         let first_tip = first_tip as usize;
         'tips: for (tip, after_tip) in tips[first_tip..].iter().zip(&mut self.after_tips[first_tip..]) {
             loop {
                 let window = Window::new(tnt_word(tnt_bits, tnt), tip.tnt.wrapping_sub(tnt));
                 let slot = &slots[slot(ip, window, mask)];
-                // Without room, the run is left to the caller too, so that this loop has no call in it.
-                if slot.key != key(epoch, ip, window) || passes.len() == passes.capacity() {
-                    missed = Some(window);
+                if slot.key != key(epoch, ip, window) {
+                    stop = Stop::Miss(window);
                     break 'tips;
                 }
+                let Some(pass) = gathered.get_mut(count) else {
+                    stop = Stop::Full;
+                    break 'tips;
+                };
+                *pass = slot.run;
                 let effect = &slot.effect;
                 if tnt + u32::from(effect.progress) >= tnt_limit {
                     break 'tips;
                 }
                 if effect.ending == Ending::Plain {
-                    passes.push(slot.run);
+                    count += 1;
                     (ip, tnt) = (effect.next, tnt + 8);
                     continue;
                 }
                 if effect.ending == Ending::Tip {
                     // No placeholder comes before the limit, so this is a real TIP.
                     if !effect.stack.is_none() && !stack.try_apply(&effect.stack) {
-                        missed = Some(window);
+                        stop = Stop::Miss(window);
                         break 'tips;
                     }
-                    passes.push(slot.run);
-                    *after_tip = AfterTip { passes: passes.len() as u32, stack: stack.state };
+                    count += 1;
+                    *after_tip = AfterTip { passes: (earlier_passes + count) as u32, stack: stack.state };
                     (ip, tnt, tnt_limit) = (tip.ip, tip.tnt, tnt_limit - 1);
                     continue 'tips;
                 }
@@ -247,10 +269,10 @@ impl Memo {
                     std::hint::select_unpredictable(effect.next == IpId::NONE, stack.top(), effect.next);
                 let next = if is_deferred { tip.ip } else { known };
                 if next == IpId::NONE || !stack.try_apply(&effect.stack) {
-                    missed = Some(window);
+                    stop = Stop::Miss(window);
                     break 'tips;
                 }
-                passes.push(slot.run);
+                count += 1;
                 (ip, tnt) = (next, tnt + u32::from(effect.tnt_bits));
                 if is_deferred {
                     tnt_limit -= 1;
@@ -260,7 +282,7 @@ impl Memo {
         }
         *state.ip = ip;
         *state.cursor = Cursor { tnt, tip: limit - tnt_limit };
-        *state.passes = passes;
-        missed
+        state.passes.extend_from_slice(&gathered[..count]);
+        stop
     }
 }
