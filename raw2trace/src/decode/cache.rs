@@ -297,6 +297,7 @@ impl<'s> BlockCache<'s> {
     fn add(&mut self, block: Block) -> Node {
         self.blocks.push(block);
         let mode = block.shape.mode;
+        self.ips.prepare(block.target().unwrap_or(block.end()));
         Node {
             block: LocalBlock(self.blocks.len() as u32 - 1),
             flow: block.shape.flow,

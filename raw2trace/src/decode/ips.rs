@@ -88,6 +88,12 @@ impl IpTable {
         IpId(id)
     }
 
+    /// Makes a later [`Self::look_up`] of this address quicker, by [`IdTable::prepare`].
+    #[inline]
+    pub fn prepare(&self, address: Address) {
+        self.numbers.prepare(address.0);
+    }
+
     pub fn clear(&mut self) {
         self.all.truncate(1);
         self.numbers.clear();

@@ -6,6 +6,7 @@
 //! full. So it need not know about gaps, counted loops, guests, or code that changes with time.
 
 use std::cell::Cell;
+use std::hint::select_unpredictable;
 
 use ptrec_raw::Address;
 use ptrec_trace::{Flow, RunId};
@@ -69,6 +70,7 @@ struct Expected<'a, 's> {
 
 impl Expected<'_, '_> {
     /// Takes all that libipt finds. Gives `None` at the first thing that is not as expected.
+    #[inline(never)]
     fn matches(&mut self, decoder: &mut BlockDecoder) -> Option<()> {
         self.begin_pass();
         loop {
@@ -143,11 +145,12 @@ impl Expected<'_, '_> {
 /// Where a step leads, unless a packet says that. The outer `None` is for a step that addresses cannot confirm.
 #[inline]
 fn successor(block: &Block, taken: bool) -> Option<Option<Address>> {
-    match block.shape.flow {
-        // The addresses cannot show whether a branch to the next instruction was taken.
-        Flow::Conditional if block.shape.displacement == 0 => None,
-        Flow::Conditional => Some(std::hint::select_unpredictable(taken, block.target(), Some(block.end()))),
-        Flow::Next => (!taken).then_some(Some(block.end())),
-        _ => taken.then_some(block.target()),
-    }
+    let flow = block.shape.flow;
+    // The addresses cannot show whether a branch to the next instruction was taken.
+    let is_clear = select_unpredictable(
+        flow == Flow::Conditional,
+        block.shape.displacement != 0,
+        taken != (flow == Flow::Next),
+    );
+    is_clear.then_some(select_unpredictable(taken, block.target(), Some(block.end())))
 }

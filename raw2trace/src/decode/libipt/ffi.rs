@@ -129,7 +129,7 @@ impl<'a> BlockDecoder<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn next(&mut self) -> Result<LibiptItem, LibiptError> {
         if self.status < 0 {
             return Err(error_of(self.status));

@@ -46,6 +46,8 @@ pub struct CodeTables {
     block_ids: IdTable,
     /// The id that was given last.
     latest: u32,
+    /// Room for the encodings of a new body, with their hashes.
+    hashed: Vec<(Encoding, u64)>,
 }
 
 /// The order of the fields is that in which blocks are laid over each other.
@@ -88,8 +90,14 @@ impl CodeTables {
     /// Adds at least one encoding as a body, which must differ from all others.
     pub fn add_body(&mut self, encodings: impl Iterator<Item = Encoding>) -> BodyIndex {
         let mut body = Body { start: self.listed.len(), instructions: 0, length: 0 };
-        for encoding in encodings {
-            let (hash, new) = (FxBuildHasher.hash_one(encoding.bytes()), self.encodings.len() as u32);
+        self.hashed.clear();
+        self.hashed.extend(encodings.map(|encoding| (encoding, 0)));
+        for (encoding, hash) in &mut self.hashed {
+            *hash = FxBuildHasher.hash_one(encoding.bytes());
+        }
+        self.hashed.iter().for_each(|(_, hash)| self.encoding_ids.prepare(*hash));
+        for &(encoding, hash) in &self.hashed {
+            let new = self.encodings.len() as u32;
             let id = self.encoding_ids.find_or_add(hash, new, |id| self.encodings[id as usize] == encoding);
             if id == new {
                 self.encodings.push(encoding);

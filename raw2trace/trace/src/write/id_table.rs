@@ -23,6 +23,11 @@ struct Slot {
 
 const EMPTY: Slot = Slot { hash: 0, id: u32::MAX };
 
+#[inline]
+fn shortened(hash: u64) -> u32 {
+    (hash.wrapping_mul(HASH_MULTIPLIER) >> u32::BITS) as u32
+}
+
 impl IdTable {
     /// Adds a word to a hash, which begins as any first word.
     #[inline]
@@ -47,7 +52,7 @@ impl IdTable {
         if 2 * self.count >= self.slots.len() {
             self.grow();
         }
-        let hash = (hash.wrapping_mul(HASH_MULTIPLIER) >> u32::BITS) as u32;
+        let hash = shortened(hash);
         let mut index = self.home(hash);
         loop {
             let slot = &mut self.slots[index];
@@ -61,6 +66,12 @@ impl IdTable {
             }
             index = (index + 1) & (self.slots.len() - 1);
         }
+    }
+
+    /// Loads the slot at which a search will begin. Doing so for several searches first lets their misses overlap.
+    #[inline]
+    pub fn prepare(&self, hash: u64) {
+        std::hint::black_box(self.slots.get(self.home(shortened(hash))).map(|slot| slot.id));
     }
 
     /// Empties it, and leaves room for as many ids as it had.
