@@ -12,7 +12,7 @@ mod values;
 
 pub use files::{create_private, partial_file, replace_file, replace_folder, write_file};
 pub use limits::fail_at_file_size_limit;
-pub use memory::{Allocator, MemoryReserve, keep_freed_memory};
+pub use memory::{Allocator, MemoryReserve, keep_freed_memory, release_freed_memory};
 pub use terminal::{
     counted, file_size, grouped, is_closed_pipe, nearest_names, printable, progress_bar, report_error, say,
     shell_word,

@@ -155,6 +155,15 @@ pub fn keep_freed_memory() {
     }
 }
 
+/// Gives the kernel all freed memory that the allocator holds, before work that needs blocks of other sizes.
+pub fn release_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: `malloc_trim` touches no block that is in use. Its result only says whether there was any to give back.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// Whether a few more megabytes can be mapped.
 pub(crate) fn has_spare_memory() -> bool {
     MmapMut::map_anon(SPARE_BYTES).is_ok()

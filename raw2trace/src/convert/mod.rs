@@ -66,6 +66,7 @@ pub fn convert<W: Write + Send>(
     let tables = conversion.builder.into_inner().unwrap_or_else(PoisonError::into_inner).into_tables();
     let writer = conversion.writer.into_inner().unwrap_or_else(PoisonError::into_inner);
     drop(bodies);
+    ptrec_cli::release_freed_memory();
     // The pool reads the modules' symbols, one module to a thread, and compresses the code meanwhile.
     ptrec_cli::start_thread_pool(Some(settings.jobs.min(tables.modules.len() + 1)));
     write_tables(writer, source, tables).context(CANNOT_WRITE)

@@ -21,8 +21,7 @@ use super::body::{Bodies, Body};
 use super::ips::{IpId, IpTable};
 use crate::memory::{Generations, KernelSymbols, Memory};
 
-/// A worker drops all its tables when one has this many entries. That bounds its memory, and costs reading the code
-/// again.
+/// Tables that outlast a batch are dropped or rebuilt when one has this many entries, which bounds their memory.
 pub const TABLE_LIMIT: usize = 1 << 19;
 
 /// An index into [`BlockCache::blocks`].

@@ -7,7 +7,7 @@ use ptrec_raw::Pid;
 use ptrec_trace::GapCause;
 
 use super::body::Bodies;
-use super::cache::{BlockCache, TABLE_LIMIT};
+use super::cache::BlockCache;
 use super::follower::Follower;
 use super::inputs::DecodeInputs;
 use super::libipt::Libipt;
@@ -17,6 +17,9 @@ use super::scan::{GuestPackets, ScannedPeriod};
 use super::{verify, walk};
 use crate::source::{Batch, StreamOwner};
 
+/// A worker empties its tables when one has more entries, at some 100 bytes for each. That bounds its memory, and costs
+/// finding the blocks again. It leaves room for one more batch before a table of ids has to double.
+const LARGE_TABLE: usize = 3 << 17;
 /// Tables up to this size stay in the CPU's caches, and so are kept for the next process, which may be a fork.
 const SMALL_TABLE: usize = 1 << 14;
 
@@ -96,7 +99,7 @@ impl<'s> BatchDecoder<'s> {
             _ => None,
         };
         let is_same_process = std::mem::replace(&mut self.process, process) == process;
-        if self.cache.size() > if is_same_process { TABLE_LIMIT } else { SMALL_TABLE } {
+        if self.cache.size() > if is_same_process { LARGE_TABLE } else { SMALL_TABLE } {
             self.cache.clear();
         }
     }

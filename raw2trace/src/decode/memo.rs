@@ -24,7 +24,8 @@ use super::ips::IpId;
 use super::path::{Edge, RUN_BLOCKS};
 use super::repeats::Repeat;
 use super::return_stack::{ReturnStack, StackState};
-use super::scan::{Cursor, Tip, tnt_word};
+use super::scan::{Cursor, Tip};
+use super::tnt::tnt_word;
 
 /// With 32 bytes a slot, the table takes from 32 KiB to 4 MiB.
 const FEWEST_SLOTS: usize = 1 << 10;
@@ -208,8 +209,8 @@ impl Memo {
 
     /// Replays runs that are in the table.
     ///
-    /// This is the converter's hottest loop, and does what [`RunEffect::follow`] does in fewer instructions. Its state is
-    /// copied into locals, so that it can stay in registers. Plain runs and TIPs move the cursor by amounts that are
+    /// This is the converter's hottest loop, and does what [`RunEffect::follow`] does in fewer instructions. Its state
+    /// is copied into locals, so that it can stay in registers. Plain runs and TIPs move the cursor by amounts that are
     /// known before the effect is loaded, so a CPU that predicts them can overlap one look-up with the next.
     #[inline(never)]
     fn replay_known(

@@ -11,7 +11,7 @@
 //! | File | Job |
 //! |---|---|
 //! | `decoder` | takes a batch through the steps below, and chooses the decoder |
-//! | `scan`, `ips`, `repeats` | sort a period's packets into TNT bits, TIPs, flow events and annotations |
+//! | `scan`, `tnt`, `ips`, `repeats` | sort a period's packets into TNT bits, TIPs, flow events and annotations |
 //! | `walk`, `memo`, `effect`, `return_stack` | our decoder: follows the code, and repeats known runs from a table |
 //! | `libipt` | the same job, done by Intel's library |
 //! | `follower` | what both decoders share: events, time, guests, loops and gaps |
@@ -46,6 +46,7 @@ mod scope;
 mod sizes;
 mod slab;
 mod synthetic;
+mod tnt;
 mod verify;
 mod walk;
 

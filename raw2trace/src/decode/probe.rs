@@ -8,9 +8,8 @@ use ptrec_trace::{Address, Flow, GapCause};
 use super::body::Bodies;
 use super::cache::{BlockCache, CodeScope, TABLE_LIMIT};
 use super::ips::IpId;
-use super::scan::{
-    AnnotationKind, Cursor, FlowEventKind, GuestContext, GuestPackets, ScannedPeriod, is_taken,
-};
+use super::scan::{AnnotationKind, Cursor, FlowEventKind, GuestContext, GuestPackets, ScannedPeriod};
+use super::tnt::is_taken;
 use crate::memory::{KernelSymbols, Memory};
 use crate::source::{Batch, PacketClock};
 

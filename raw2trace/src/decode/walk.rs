@@ -17,7 +17,8 @@ use super::follower::Follower;
 use super::ips::IpId;
 use super::memo::Memo;
 use super::path::NoteKind;
-use super::scan::{Cursor, FlowEvent, FlowEventKind, Tip, is_taken};
+use super::scan::{Cursor, FlowEvent, FlowEventKind, Tip};
+use super::tnt::is_taken;
 
 /// Walks the period that the follower has scanned.
 pub fn walk(follower: &mut Follower, memo: &mut Memo) {

@@ -30,8 +30,9 @@ use super::follower::Follower;
 use super::ips::IpId;
 use super::path::{NoteKind, STALE_LIBIPT_RETURNS};
 use super::return_stack::ReturnStack;
-use super::scan::{AsyncCause, FlowEventKind, ScannedPeriod, is_taken};
+use super::scan::{AsyncCause, FlowEventKind, ScannedPeriod};
 use super::synthetic::{FULL_FUP, async_disable_at};
+use super::tnt::is_taken;
 use crate::memory::{Generations, Memory};
 
 /// libipt's list of sections takes quadratic time to fill.
