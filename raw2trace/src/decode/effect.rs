@@ -42,8 +42,9 @@ pub enum Ending {
     DeferredTip,
 }
 
-/// What a run does to the state of the walk.
+/// What a run does to the state of the walk. It is packed so that a slot of the memo has room for it.
 #[derive(Clone, Copy, Default)]
+#[repr(C, packed(2))]
 pub struct RunEffect {
     /// Where it goes, if the code and the window say that.
     pub next: IpId,
@@ -62,7 +63,7 @@ impl RunEffect {
         let next = match self.ending {
             // Where the TIP was lost, or the run ends tracing, this is a flow event's placeholder.
             Ending::Tip | Ending::DeferredTip => tip.ip,
-            _ if self.next == IpId::NONE => returns_to,
+            _ if { self.next } == IpId::NONE => returns_to,
             _ => self.next,
         };
         let after =

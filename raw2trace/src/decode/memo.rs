@@ -32,6 +32,8 @@ const FEWEST_SLOTS: usize = 1 << 10;
 const MOST_SLOTS: usize = 1 << 17;
 /// It doubles once a batch has had a miss for one in so many slots.
 const SLOTS_FOR_EACH_MISS: usize = 4;
+/// From about this many on, the slots that a batch uses crowd a level-2 cache.
+const MISSES_OF_LARGE_PROGRAM: usize = 9000;
 /// 2 to the power 32, divided by the golden ratio. Multiplying by it spreads consecutive ids over the top bits.
 const HASH_MULTIPLIER: u32 = 0x9e37_79b1;
 
@@ -43,6 +45,8 @@ struct Slot {
     key: u64,
     run: RunId,
     effect: RunEffect,
+    /// The cache line of the slot that was used two passes after this one, the last time.
+    later_line: u16,
 }
 
 /// From the top: 32 bits of the address's id, 23 of epoch, and 9 of window.
@@ -55,6 +59,19 @@ fn key(epoch: u32, ip: IpId, window: Window) -> u64 {
 #[inline]
 fn slot(ip: IpId, window: Window, mask: usize) -> usize {
     (ip.0.wrapping_mul(HASH_MULTIPLIER) >> (u32::BITS - MOST_SLOTS.ilog2()) ^ window.0) as usize & mask
+}
+
+const SLOTS_IN_LINE: usize = 64 / size_of::<Slot>();
+
+/// A large program's slots do not fit in the CPU's nearer caches, and each look-up must wait for the one before.
+#[inline(always)]
+#[allow(unsafe_code)]
+fn prefetch(slot: *const Slot) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is only a hint, and accepts any address.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(slot.cast());
+    }
 }
 
 /// The state of the walk just after a TIP.
@@ -70,6 +87,8 @@ pub struct Memo {
     slots: Vec<Slot>,
     /// How many runs this batch has had to find.
     misses: usize,
+    /// Whether the batch before had so many that prefetching gains more than it costs.
+    is_large: bool,
     pub stack: ReturnStack,
     /// For each of the period's TIPs.
     after_tips: Vec<AfterTip>,
@@ -82,6 +101,7 @@ impl Default for Memo {
         Self {
             slots: vec![Slot::default(); FEWEST_SLOTS],
             misses: 0,
+            is_large: false,
             stack: ReturnStack::default(),
             after_tips: Vec::new(),
             gathered: Box::new([RunId(0); _]),
@@ -111,7 +131,7 @@ impl Memo {
     pub const LAST_EPOCH: u32 = (1 << (u32::BITS - Window::BITS)) - 1;
 
     pub fn begin_batch(&mut self) {
-        self.misses = 0;
+        self.is_large = std::mem::take(&mut self.misses) > MISSES_OF_LARGE_PROGRAM;
         self.after_tips.clear();
     }
 
@@ -140,7 +160,8 @@ impl Memo {
         // Even a run that uses no packet must end before the limit.
         while cursor.progress() < limit {
             let state = ReplayState { ip, cursor, passes: &mut path.passes };
-            let window = match self.replay_known(epoch, &scanned.tnt_bits, tips, limit, state) {
+            let replay = if self.is_large { Self::replay_known::<true> } else { Self::replay_known::<false> };
+            let window = match replay(self, epoch, &scanned.tnt_bits, tips, limit, state) {
                 Stop::Miss(window) => window,
                 Stop::Full => continue,
                 Stop::End => break,
@@ -151,7 +172,7 @@ impl Memo {
             let after = effect.follow(*cursor, &tips[cursor.tip as usize], self.stack.top());
             let Some((next, after)) = after.filter(|(_, after)| after.progress() < limit) else { break };
             let run = path.add_pass(edges);
-            self.remember(*ip, window, Slot { key: key(epoch, *ip, window), run, effect });
+            self.remember(*ip, window, Slot { key: key(epoch, *ip, window), run, effect, later_line: 0 });
             self.stack.apply(effect.stack);
             if effect.ending == Ending::Tip {
                 self.after_tips[cursor.tip as usize] =
@@ -213,7 +234,7 @@ impl Memo {
     /// is copied into locals, so that it can stay in registers. Plain runs and TIPs move the cursor by amounts that are
     /// known before the effect is loaded, so a CPU that predicts them can overlap one look-up with the next.
     #[inline(never)]
-    fn replay_known(
+    fn replay_known<const PREFETCHES: bool>(
         &mut self,
         epoch: u32,
         tnt_bits: &[u8],
@@ -222,7 +243,8 @@ impl Memo {
         state: ReplayState,
     ) -> Stop {
         let mask = self.slots.len().saturating_sub(1);
-        let slots = &self.slots[..=mask];
+        let slots = &mut self.slots[..=mask];
+        let (mut second_last, mut last) = (0, 0);
         let Cursor { mut tnt, tip: first_tip } = *state.cursor;
         let mut ip = *state.ip;
         let (gathered, earlier_passes) = (&mut *self.gathered, state.passes.len());
@@ -235,7 +257,15 @@ impl Memo {
         'tips: for (tip, after_tip) in tips[first_tip..].iter().zip(&mut self.after_tips[first_tip..]) {
             loop {
                 let window = Window::new(tnt_word(tnt_bits, tnt), tip.tnt.wrapping_sub(tnt));
-                let slot = &slots[slot(ip, window, mask)];
+                let index = slot(ip, window, mask);
+                if PREFETCHES {
+                    slots[second_last & mask].later_line = (index / SLOTS_IN_LINE) as u16;
+                    (second_last, last) = (last, index);
+                    prefetch(
+                        slots.as_ptr().wrapping_add(SLOTS_IN_LINE * usize::from(slots[index].later_line)),
+                    );
+                }
+                let slot = &slots[index];
                 if slot.key != key(epoch, ip, window) {
                     stop = Stop::Miss(window);
                     break 'tips;
@@ -267,7 +297,7 @@ impl Memo {
                 }
                 let is_deferred = effect.ending == Ending::DeferredTip;
                 let known =
-                    std::hint::select_unpredictable(effect.next == IpId::NONE, stack.top(), effect.next);
+                    std::hint::select_unpredictable({ effect.next } == IpId::NONE, stack.top(), effect.next);
                 let next = if is_deferred { tip.ip } else { known };
                 if next == IpId::NONE || !stack.try_apply(&effect.stack) {
                     stop = Stop::Miss(window);
