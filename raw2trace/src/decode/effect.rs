@@ -72,7 +72,7 @@ impl RunEffect {
     }
 
     /// Follows the run that begins at `ip`, by the rule of [`PathBuilder::step`](super::path::PathBuilder::step), and
-    /// leaves its steps in `edges`. Gives `None` for a run that needs a note or a gap, or that holds only in this scope.
+    /// leaves its steps in `edges`. Gives `None` for a run that needs a note or a gap, or holds only in this scope.
     #[inline]
     pub fn find<'e>(
         cache: &mut BlockCache,

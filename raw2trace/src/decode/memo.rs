@@ -5,8 +5,8 @@
 //! under its address and a [window](Window) of the next 8 bits. [`Memo::replay`] then needs one look-up for each run,
 //! and never touches the code.
 //!
-//! The table is only a cache. It is direct-mapped, a collision overwrites, and after a miss the run is followed block by
-//! block again. Runs are cut by a rule that looks only at the path, so the result does not depend on what the table
+//! The table is only a cache. It is direct-mapped, a collision overwrites, and after a miss the run is followed block
+//! by block again. Runs are cut by a rule that looks only at the path, so the result does not depend on what the table
 //! holds. `replay` handles only the common cases, and stops before anything else.
 //!
 //! Nothing is ever removed. Each key includes the block cache's epoch, which changes when the code may have, and so

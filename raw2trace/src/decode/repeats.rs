@@ -2,8 +2,8 @@
 //!
 //! An interpreter or a database writes the same TNTs and TIPs again and again, hundreds of bytes at a time. After a TIP
 //! to the same address, the same bytes mean the same bits and TIPs. So the scan copies those, and lists the copy as a
-//! [`Repeat`], whose passes the memo can then copy too. Repeats are found as LZ77 finds them, through a hash of the next
-//! bytes. They only save time: the result is the same whichever are found.
+//! [`Repeat`], whose passes the memo can then copy too. Repeats are found as LZ77 finds them, through a hash of the
+//! next bytes. They only save time: the result is the same whichever are found.
 
 use ptrec_trace::write::{HASH_MULTIPLIER, IdTable};
 
