@@ -16,6 +16,7 @@ use crate::stack::{ActiveCall, Stack};
 const DEEPEST_NESTING: usize = 128;
 
 /// A thread's state at one point of a walk.
+#[derive(Clone)]
 #[non_exhaustive]
 pub struct ThreadContext<'t> {
     /// The thread.
@@ -46,6 +47,7 @@ pub struct ThreadContext<'t> {
 /// Another name for [`ThreadContext`].
 pub type Place<'t> = ThreadContext<'t>;
 
+#[derive(Clone)]
 struct OpenSegment {
     segment: KernelSegment,
     /// The instructions that it has run outside nested segments, up to the latest marker.
@@ -100,13 +102,12 @@ impl<'t> ThreadContext<'t> {
 
     /// The calls under way, innermost first, without those that left by a tail call. Empty unless the walk has a stack.
     pub fn stack(&self) -> Vec<FunctionId> {
-        let calls = self.active_calls().into_iter();
-        calls.filter(|call| !call.left_by_tail_call).map(|call| call.function).collect()
+        self.active_calls().filter(|call| !call.left_by_tail_call).map(|call| call.function).collect()
     }
 
     /// All calls under way, innermost first.
-    pub(crate) fn active_calls(&self) -> Vec<ActiveCall> {
-        self.stack.as_ref().map(Stack::active_calls).unwrap_or_default()
+    pub(crate) fn active_calls(&self) -> impl Iterator<Item = ActiveCall> {
+        self.stack.iter().flat_map(Stack::active_calls)
     }
 
     /// At a marker: the instructions that the innermost segment has run itself.

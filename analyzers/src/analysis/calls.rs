@@ -139,7 +139,7 @@ impl<'a, 't> CallLister<'a, 't> {
             selection,
             functions: selection.functions()?,
             limits,
-            meter: Meter::new(selection.trace(), thread.id)?,
+            meter: Meter::new(selection.trace(), thread.id, selection.window(thread.id))?,
             stack: Vec::new(),
             opened: 0,
             entries: 0,
@@ -210,6 +210,15 @@ impl<'a, 't> CallLister<'a, 't> {
 }
 
 impl Analyzer for CallLister<'_, '_> {
+    #[inline]
+    fn wants_code(&self) -> bool {
+        false
+    }
+
+    fn wants_history(&self) -> bool {
+        false
+    }
+
     fn instructions(&mut self, stretch: &Stretch, context: &ThreadContext) -> Result<()> {
         for index in self.opened..self.stack.len() {
             self.open(index, stretch.numbers().start)?;

@@ -1,5 +1,7 @@
 //! The cost of the selected instructions.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use ptrec_trace::{ThreadId, Trace};
 
@@ -21,15 +23,20 @@ pub(crate) struct Meter {
 }
 
 impl Meter {
-    pub fn new(trace: &Trace, thread: ThreadId) -> Result<Self> {
-        let mut timeline = Timeline::read(trace, thread)?;
+    /// The stretches must lie within `numbers`.
+    pub fn new(trace: &Trace, thread: ThreadId, numbers: Range<u64>) -> Result<Self> {
+        let mut timeline = Timeline::read(trace, thread, numbers)?;
         Ok(Self { last_end: timeline.cost_before(0), timeline, total: Cost::default() })
     }
 
     /// Returns the stretch's own cost.
     #[inline]
     pub fn add(&mut self, stretch: &Stretch, context: &ThreadContext) -> Cost {
-        let numbers = stretch.numbers();
+        self.add_numbers(stretch.numbers(), context)
+    }
+
+    #[inline]
+    pub fn add_numbers(&mut self, numbers: Range<u64>, context: &ThreadContext) -> Cost {
         let follows = self.last_end.instructions == numbers.start;
         let start = if follows { self.last_end } else { self.timeline.cost_before(numbers.start) };
         self.last_end = self.timeline.cost_before(numbers.end);
@@ -39,5 +46,10 @@ impl Meter {
         }
         self.total += cost;
         cost
+    }
+
+    /// Whether the latest stretch ended just before this instruction.
+    pub fn has_reached(&self, number: u64) -> bool {
+        self.last_end.instructions == number
     }
 }

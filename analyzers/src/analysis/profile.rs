@@ -3,13 +3,17 @@
 //! Adding each stretch to every caller would cost the depth of the stack. Instead one meter runs for the thread, and a
 //! call's total is the difference between its readings at the call and at the return.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use ptrec_trace::Thread;
 use rustc_hash::FxHashMap;
 
 use super::Meter;
+use super::call_tree::{CallTree, TreeBuilder};
 use crate::time::Cost;
-use crate::{Analyzer, FunctionId, Needs, Selection, StackChange, Stretch, ThreadContext};
+use crate::walk::Move;
+use crate::{Analyzer, FunctionId, Selection, StackChange, Stretch, ThreadContext, walk};
 
 /// What a function cost, or its calls from one caller.
 #[derive(Clone, Copy, Default)]
@@ -54,86 +58,213 @@ pub struct Profile {
     pub edges: FxHashMap<(FunctionId, FunctionId), FunctionCost>,
 }
 
-struct Profiler {
-    profile: Profile,
-    keeps_edges: bool,
-    meter: Meter,
-    stack: Vec<FunctionId>,
-    /// The first instruction of the latest call. The call counts if that is selected.
-    call_at: Option<u64>,
+/// The edges of one portion of a thread.
+#[derive(Default)]
+struct Edges {
+    indexes: FxHashMap<(FunctionId, FunctionId), usize>,
+    costs: Vec<FunctionCost>,
+    /// Each call's function, and the index of its edge. The outermost has no caller. A PLT stub has handed its caller
+    /// on by the time that its target runs.
+    stack: Vec<(FunctionId, Option<usize>)>,
 }
 
-impl Profiler {
-    /// The edge to the top of the stack. A PLT stub has handed its caller on by the time that its target runs.
-    #[inline]
-    fn top_edge(&mut self) -> Option<&mut FunctionCost> {
-        let &[caller, callee] = self.stack.last_chunk().filter(|_| self.keeps_edges)?;
-        Some(self.profile.edges.entry((caller, callee)).or_default())
+impl Edges {
+    #[inline(never)]
+    fn enter(&mut self, callee: FunctionId, meter: Cost) {
+        let index = self.stack.last().map(|&(caller, _)| {
+            let index = *self.indexes.entry((caller, callee)).or_insert(self.costs.len());
+            if index == self.costs.len() {
+                self.costs.push(FunctionCost::default());
+            }
+            self.costs[index].enter(meter);
+            index
+        });
+        self.stack.push((callee, index));
+    }
+
+    #[inline(never)]
+    fn leave(&mut self, meter: Cost) {
+        if let Some((_, Some(index))) = self.stack.pop() {
+            self.costs[index].leave(meter);
+        }
+    }
+
+    #[inline(never)]
+    fn count_call(&mut self) {
+        if let Some(&(_, Some(index))) = self.stack.last() {
+            self.costs[index].calls += 1;
+        }
     }
 }
 
-impl Analyzer for Profiler {
+struct Profiler<'a> {
+    /// By [`FunctionId`].
+    functions: Vec<FunctionCost>,
+    edges: Option<Edges>,
+    tree: Option<TreeBuilder<'a>>,
+    meter: Meter,
+    /// The first instruction of the latest call, or [`NO_CALL`]. The call counts if that is selected.
+    call_at: u64,
+}
+
+/// No instruction has this number.
+const NO_CALL: u64 = u64::MAX;
+
+impl Profiler<'_> {
+    #[inline]
+    fn spend(&mut self, function: FunctionId, numbers: Range<u64>, context: &ThreadContext) {
+        let cost = &mut self.functions[function.index()];
+        if std::mem::replace(&mut self.call_at, NO_CALL) == numbers.start {
+            cost.calls += 1;
+            self.edges.iter_mut().for_each(Edges::count_call);
+        }
+        cost.own += self.meter.add_numbers(numbers, context);
+    }
+
+    #[inline]
+    fn enter(&mut self, function: FunctionId, call_at: u64) {
+        self.call_at = call_at;
+        self.functions[function.index()].enter(self.meter.total);
+        if let Some(edges) = &mut self.edges {
+            edges.enter(function, self.meter.total);
+        }
+    }
+
+    #[inline]
+    fn leave(&mut self, function: FunctionId) {
+        self.functions[function.index()].leave(self.meter.total);
+        if let Some(edges) = &mut self.edges {
+            edges.leave(self.meter.total);
+        }
+    }
+
+    /// Adds the first moves for as long as they cost only instructions and elapsed time, and gives their number.
+    fn add_usual_moves(&mut self, start: u64, moves: &[Move], context: &ThreadContext) -> usize {
+        let is_usual = self.meter.total.is_usual() && !context.is_in_recorder();
+        if !is_usual || self.edges.is_some() || self.call_at != NO_CALL || !self.meter.has_reached(start) {
+            return 0;
+        }
+        let (end, elapsed_before) = self.meter.timeline.nearby();
+        let moves = &moves[..moves.partition_point(|step| step.number < end)];
+        let Some(last) = moves.last() else { return 0 };
+        let (mut number, mut time) = (start, elapsed_before(start));
+        // The meter runs in step with these two, so it is brought up to date only at the end.
+        let number_to_meter = self.meter.total.instructions.wrapping_sub(number);
+        let time_to_meter = self.meter.total.elapsed.wrapping_sub(time);
+        let functions = &mut self.functions[..];
+        for step in moves {
+            let now = elapsed_before(step.number);
+            let (instructions, elapsed) =
+                (step.number.wrapping_add(number_to_meter), now.wrapping_add(time_to_meter));
+            let from = &mut functions[step.from.index()];
+            from.own.add_usual(step.number - number, now.wrapping_sub(time));
+            (number, time) = (step.number, now);
+            // Calls and returns are hard to predict, so masks stand in for branches.
+            from.active -= u32::from(step.leaves);
+            let ends = u64::from(step.leaves & (from.active == 0)).wrapping_neg();
+            from.total.add_usual(instructions & ends, elapsed & ends);
+            let to = &mut functions[step.to.index()];
+            let begins = u64::from(step.enters & (to.active == 0)).wrapping_neg();
+            to.total.add_usual(instructions.wrapping_neg() & begins, elapsed.wrapping_neg() & begins);
+            to.active += u32::from(step.enters);
+            to.calls += u64::from(step.is_call);
+        }
+        self.meter.add_numbers(start..last.number, context);
+        moves.len()
+    }
+}
+
+impl Analyzer for Profiler<'_> {
+    #[inline]
+    fn wants_code(&self) -> bool {
+        false
+    }
+
+    #[inline]
+    fn wants_moves(&self) -> bool {
+        true
+    }
+
+    fn moves(&mut self, mut start: u64, mut moves: &[Move], context: &ThreadContext) {
+        if let Some(tree) = &mut self.tree {
+            tree.moves(start, moves, context);
+        }
+        while let Some(step) = moves.first() {
+            if start < step.number {
+                self.spend(step.from, start..step.number, context);
+                start = step.number;
+            }
+            let mut taken = self.add_usual_moves(start, moves, context);
+            if taken == 0 {
+                if step.leaves {
+                    self.leave(step.from);
+                }
+                if step.enters {
+                    self.enter(step.to, if step.is_call { step.number } else { NO_CALL });
+                }
+                taken = 1;
+            }
+            start = moves[taken - 1].number;
+            moves = &moves[taken..];
+        }
+    }
+
     #[inline]
     fn instructions(&mut self, stretch: &Stretch, context: &ThreadContext) -> Result<()> {
-        let cost = &mut self.profile.functions[stretch.known_function().index()];
-        cost.own += self.meter.add(stretch, context);
-        if self.call_at.take() == Some(stretch.numbers().start) {
-            cost.calls += 1;
-            if let Some(edge) = self.top_edge() {
-                edge.calls += 1;
-            }
-        }
-        Ok(())
+        self.spend(stretch.known_function(), stretch.numbers(), context);
+        self.tree.as_mut().map_or(Ok(()), |tree| tree.instructions(stretch, context))
     }
 
     #[inline]
     fn stack_changed(&mut self, change: StackChange, number: u64) -> Result<()> {
-        let meter = self.meter.total;
         match change {
-            StackChange::Call(function) | StackChange::Resume(function) => {
-                self.call_at = matches!(change, StackChange::Call(_)).then_some(number);
-                self.stack.push(function);
-                self.profile.functions[function.index()].enter(meter);
-                if let Some(edge) = self.top_edge() {
-                    edge.enter(meter);
-                }
-            }
-            StackChange::Return(function) | StackChange::Suspend(function) => {
-                if let Some(edge) = self.top_edge() {
-                    edge.leave(meter);
-                }
-                self.profile.functions[function.index()].leave(meter);
-                self.stack.pop();
-            }
+            StackChange::Call(function) => self.enter(function, number),
+            StackChange::Resume(function) => self.enter(function, NO_CALL),
+            StackChange::Return(function) | StackChange::Suspend(function) => self.leave(function),
         }
-        Ok(())
+        self.tree.as_mut().map_or(Ok(()), |tree| tree.stack_changed(change, number))
     }
 }
 
 impl Profile {
     /// Leaves `edges` empty, which is quicker.
     pub fn flat(selection: &Selection) -> Result<Self> {
-        Self::gather(selection, false)
+        Self::gather(selection, false, None)
     }
 
     pub fn with_edges(selection: &Selection) -> Result<Self> {
-        Self::gather(selection, true)
+        Self::gather(selection, true, None)
     }
 
-    fn gather(selection: &Selection, keeps_edges: bool) -> Result<Self> {
+    /// Finds the call tree in the same walk.
+    pub fn with_tree(selection: &Selection, keeps_edges: bool) -> Result<(Self, CallTree)> {
+        let mut tree = CallTree::new();
+        Ok((Self::gather(selection, keeps_edges, Some(&mut tree))?, tree))
+    }
+
+    fn gather(selection: &Selection, keeps_edges: bool, mut tree: Option<&mut CallTree>) -> Result<Self> {
         let count = selection.functions()?.all().len();
-        let empty = || Self { functions: vec![FunctionCost::default(); count], edges: FxHashMap::default() };
-        let mut whole = empty();
-        let begin = |thread: &Thread| {
-            let meter = Meter::new(selection.trace(), thread.id)?;
-            Ok(Profiler { profile: empty(), keeps_edges, meter, stack: Vec::new(), call_at: None })
+        let mut whole = Self { functions: vec![FunctionCost::default(); count], edges: FxHashMap::default() };
+        let keeps_tree = tree.is_some();
+        let begin = |thread: &Thread, numbers| {
+            Ok(Profiler {
+                functions: vec![FunctionCost::default(); count],
+                edges: keeps_edges.then(Edges::default),
+                tree: keeps_tree.then(|| TreeBuilder::new(selection)),
+                meter: Meter::new(selection.trace(), thread.id, numbers)?,
+                call_at: NO_CALL,
+            })
         };
-        selection.analyze(Needs::Stack, begin, |Profiler { profile, .. }| {
-            for (sum, cost) in whole.functions.iter_mut().zip(&profile.functions) {
+        walk::in_portions(&selection.filter, begin, |portion| {
+            for (sum, cost) in whole.functions.iter_mut().zip(&portion.functions) {
                 sum.add(cost);
             }
-            for (edge, cost) in &profile.edges {
-                whole.edges.entry(*edge).or_default().add(cost);
+            let Edges { indexes, costs, .. } = portion.edges.unwrap_or_default();
+            for (edge, index) in indexes {
+                whole.edges.entry(edge).or_default().add(&costs[index]);
+            }
+            if let Some((tree, portion)) = tree.as_mut().zip(portion.tree) {
+                tree.add(&portion);
             }
             Ok(())
         })?;

@@ -14,7 +14,7 @@ use ptrec_trace::{Address, BlockId, Instruction, InstructionId, MachineId, Modul
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
-use super::{Image, thunks};
+use super::{Image, Landing, thunks};
 
 /// The dynamic loader's code between a PLT stub and its function's first call.
 const LAZY_BINDER: &str = "_dl_runtime_resolve";
@@ -60,7 +60,7 @@ pub struct Function {
 }
 
 /// Where in its function an instruction lies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum FunctionPosition {
     Entry,
     Inside,
@@ -74,6 +74,8 @@ pub struct Functions<'t> {
     images: Vec<Image>,
     image_of_module: Vec<usize>,
     functions: Vec<Function>,
+    /// By image and symbol. The symbol of a `name.cold` has the id of `name`.
+    ids: FxHashMap<(usize, Option<usize>), FunctionId>,
     of_instruction: Vec<(FunctionId, FunctionPosition)>,
     /// For each instruction, how many in the table from it on belong to its function.
     extents: Vec<u32>,
@@ -99,6 +101,7 @@ impl<'t> Functions<'t> {
             images: images.collect::<Result<_>>()?,
             image_of_module,
             functions: Vec::new(),
+            ids: FxHashMap::default(),
             of_instruction: Vec::with_capacity(trace.instructions().len()),
             extents: Vec::new(),
             by_address: OnceLock::new(),
@@ -115,7 +118,6 @@ impl<'t> Functions<'t> {
     }
 
     fn assign_instructions(&mut self) {
-        // By image and symbol. The symbol of a `name.cold` has the id of `name`.
         let mut ids = FxHashMap::default();
         let mut cold_parts = FxHashMap::default();
         for instruction in self.trace.instructions() {
@@ -134,15 +136,31 @@ impl<'t> Functions<'t> {
                 ids.insert((index, symbol), id);
                 id
             });
-            let position = match self.functions[id.index()].symbol {
-                Some(symbol) if self.images[index].symbols.functions[symbol].start == address => {
-                    FunctionPosition::Entry
-                }
-                Some(_) => FunctionPosition::Inside,
-                None => FunctionPosition::Unknown,
-            };
-            self.of_instruction.push((id, position));
+            self.of_instruction.push((id, self.position_in(id, address)));
         }
+        self.ids = ids;
+    }
+
+    fn position_in(&self, id: FunctionId, address: LinkAddress) -> FunctionPosition {
+        let Function { image, symbol, .. } = *self.get(id);
+        match symbol {
+            Some(symbol) if self.images[image].symbols.functions[symbol].start == address => {
+                FunctionPosition::Entry
+            }
+            Some(_) => FunctionPosition::Inside,
+            None => FunctionPosition::Unknown,
+        }
+    }
+
+    /// Where an instruction at this address would lie, unless nothing of its function ran.
+    pub(crate) fn landing(&self, module: ModuleId, address: Address) -> Option<Landing> {
+        let (image, address) = self.link(module, address);
+        let function = *self.ids.get(&(image, self.images[image].symbols.function_at(address)))?;
+        Some(Landing { function, position: self.position_in(function, address) })
+    }
+
+    pub(crate) fn trace(&self) -> &'t Trace {
+        self.trace
     }
 
     fn add(&mut self, image_index: usize, symbol: Option<usize>, is_kernel: bool) -> FunctionId {

@@ -6,6 +6,7 @@ mod disassemble;
 pub(crate) mod features;
 mod functions;
 mod image;
+mod jumps;
 mod thunks;
 mod tracepoints;
 
@@ -15,4 +16,5 @@ pub(crate) use disassemble::{Disassembler, Syntax};
 pub(crate) use functions::FunctionPosition;
 pub use functions::{Function, FunctionId, Functions};
 pub(crate) use image::Image;
+pub(crate) use jumps::{Jumps, Landing, ThreadJumps};
 pub(crate) use tracepoints::Tracepoints;

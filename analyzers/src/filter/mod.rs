@@ -21,9 +21,10 @@ use std::sync::{Arc, OnceLock};
 use anyhow::Result;
 use ptrec_trace::{Thread, ThreadId, Trace};
 
-use crate::code::Functions;
+use crate::code::{Functions, Jumps};
 use crate::parallel::Progress;
 use crate::selectors::{Selectors, Space};
+use crate::stack::InferredCallers;
 pub(crate) use code::{CodeFilter, NamedCode};
 pub(crate) use context::ContextFilter;
 pub(crate) use identity::{IdentityFilter, Match};
@@ -39,6 +40,10 @@ pub(crate) struct TraceFilter<'t> {
     debug_folders: Vec<PathBuf>,
     /// Reading the names is slow, and many reports need none. So that waits for the first use.
     functions: Arc<OnceLock<Functions<'t>>>,
+    /// So does what walks with a stack work out first.
+    jumps: Arc<OnceLock<Option<Jumps>>>,
+    /// By thread. They depend on the choice of machines.
+    inferred_callers: OnceLock<Vec<OnceLock<InferredCallers>>>,
     shows_progress: bool,
 }
 
@@ -52,6 +57,8 @@ impl<'t> TraceFilter<'t> {
             code: CodeFilter::default(),
             debug_folders: selectors.debug_dir.clone(),
             functions: Arc::default(),
+            jumps: Arc::default(),
+            inferred_callers: OnceLock::new(),
             shows_progress: selectors.shows_progress,
         }
     }
@@ -65,6 +72,8 @@ impl<'t> TraceFilter<'t> {
             code: CodeFilter::default(),
             debug_folders: self.debug_folders.clone(),
             functions: Arc::clone(&self.functions),
+            jumps: Arc::clone(&self.jumps),
+            inferred_callers: OnceLock::new(),
             shows_progress: self.shows_progress,
         }
     }
@@ -81,6 +90,18 @@ impl<'t> TraceFilter<'t> {
         }
         let functions = Functions::load(self.trace, &self.debug_folders)?;
         Ok(self.functions.get_or_init(|| functions))
+    }
+
+    /// What it takes to skip chunks with a stack, if the trace allows that.
+    pub fn jumps(&self) -> Result<Option<(&Functions<'t>, &Jumps)>> {
+        let functions = self.functions()?;
+        Ok(self.jumps.get_or_init(|| Jumps::find(functions)).as_ref().map(|jumps| (functions, jumps)))
+    }
+
+    /// Where a thread's inferred callers are kept once they are known.
+    pub fn inferred_callers(&self, thread: ThreadId) -> &OnceLock<InferredCallers> {
+        &self.inferred_callers.get_or_init(|| vec![OnceLock::new(); self.trace.threads().len()])
+            [thread.index()]
     }
 
     pub fn functions_if_read(&self) -> Option<&Functions<'t>> {

@@ -29,10 +29,19 @@ impl Reporter for Options {
     }
 }
 
+pub fn shows_edges(selection: &Selection) -> bool {
+    selection.filter.code.named.as_ref().is_some_and(|named| named.names_functions())
+}
+
 pub fn report(selection: &Selection) -> Result<Report> {
-    let shows_edges = selection.filter.code.named.as_ref().is_some_and(|named| named.names_functions());
+    let profile =
+        if shows_edges(selection) { Profile::with_edges(selection)? } else { Profile::flat(selection)? };
+    report_of(selection, &profile)
+}
+
+/// The profile must have edges if the selection [shows them](shows_edges).
+pub fn report_of(selection: &Selection, profile: &Profile) -> Result<Report> {
     let functions = selection.functions()?;
-    let profile = if shows_edges { Profile::with_edges(selection)? } else { Profile::flat(selection)? };
     let clock = Clock::of(selection.trace())?;
     let all = || functions.all().iter().zip(&profile.functions);
     let shown = || {
@@ -86,8 +95,8 @@ pub fn report(selection: &Selection) -> Result<Report> {
     let for_recorder = shown().map(|(_, cost)| cost.own.recorder_instructions).sum();
     report.recorder = Some(RecorderShare::new(for_recorder, selected));
 
-    if shows_edges {
-        let Neighbours { callers, callees } = Neighbours::of(selection, &profile);
+    if shows_edges(selection) {
+        let Neighbours { callers, callees } = Neighbours::of(selection, profile);
         let table = |costs| neighbour_table(costs, functions, &clock, everything);
         report.tables.push(table(&callers).keyed("callers").titled("Callers"));
         report.tables.push(table(&callees).keyed("callees").titled("Callees"));

@@ -114,10 +114,8 @@ fn between_times(filter: &TraceFilter, times: &Range<u64>) -> Result<Windows> {
     ensure!(origin.0 > 0, "this trace has no clock; select with --skip and --limit");
     let mut windows = filter.windows.clone();
     for thread in filter.threads() {
-        let mut timeline = Timeline::read(filter.trace, thread.id)?;
-        let mut number_at =
-            |time| timeline.number_at(Time(origin.0.saturating_add(time)), thread.instructions);
-        windows.intersect(thread.id, number_at(times.start)..number_at(times.end));
+        let [start, end] = [times.start, times.end].map(|time| Time(origin.0.saturating_add(time)));
+        windows.intersect(thread.id, Timeline::numbers_between(filter.trace, thread, start..end)?);
     }
     Ok(windows)
 }

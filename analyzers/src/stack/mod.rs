@@ -1,7 +1,7 @@
 //! A thread's call stack, rebuilt from its control flow.
 //!
 //! A trace has no stack pointer, only the instructions that ran. So this is a shadow stack: a call pushes a frame with
-//! its return address, and a return to that address pops it. That is the common case, and `Stack::arrive` keeps it
+//! its return address, and a return to that address pops it. That is the common case, and `Stack::follow` keeps it
 //! short.
 //!
 //! Everything else is inferred from where control lands. Each rule prefers the reading that disturbs the stack least:
@@ -19,20 +19,26 @@
 //! A stack that starts in the middle of a call learns each caller only by returning to it. Those are collected as
 //! `InferredCallers`. A second pass over the thread is given them, and so has the whole stack from the start.
 //!
+//! `skip` moves a stack past a whole chunk at once.
+//!
 //! A wrong guess must cost only accuracy. Whatever the input, each `Call` or `Resume` is matched by one `Return` or
 //! `Suspend`, in nested order, and analyzers rely on that.
 
 mod resume;
+mod skip;
 #[cfg(test)]
 mod tests;
 mod unwind;
+mod usual;
 
 use std::collections::VecDeque;
 
-use ptrec_trace::{Address, MachineId};
+use ptrec_trace::{Address, Flow, Instruction, MachineId};
 use rustc_hash::FxHashMap;
 
 use crate::code::{FunctionId, FunctionPosition};
+pub(crate) use skip::Skipper;
+pub(crate) use usual::UsualChange;
 
 /// How many functions that tail-called one another stay on the stack. Later ones replace the last.
 const LONGEST_TAIL_CHAIN: usize = 4;
@@ -55,6 +61,7 @@ pub(crate) struct CodeSpan {
 
 impl CodeSpan {
     /// The kernel generates thunks of one jump in memory that has no symbols, so no function stands for them.
+    #[inline]
     fn acts_as_trampoline(&self) -> bool {
         self.is_trampoline
             || (self.length == 1 && self.exit == Transfer::IndirectJump && self.start.is_kernel())
@@ -79,6 +86,16 @@ pub(crate) enum Transfer {
 }
 
 impl Transfer {
+    #[inline]
+    pub fn after(last: &Instruction) -> Self {
+        match last.flow {
+            Flow::Call | Flow::IndirectCall => Self::Call { returns_to: last.end() },
+            Flow::Return => Self::Return,
+            Flow::IndirectJump | Flow::FarJump => Self::IndirectJump,
+            _ => Self::Direct,
+        }
+    }
+
     /// Whether it changes the stack even if it stays in the function.
     #[inline]
     pub fn changes_stack(self) -> bool {
@@ -95,7 +112,7 @@ pub(crate) struct ActiveCall {
 }
 
 /// When the call of a new frame began.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Began {
     Now,
     Earlier,
@@ -129,10 +146,12 @@ enum FrameKind {
     Kernel(Transfer),
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Frame {
     function: FunctionId,
     kind: FrameKind,
+    /// Whether it was last reported as a call, or as resumed.
+    began: Began,
     is_trampoline: bool,
     /// A trampoline is off the stack while something interrupts it, so that it is never a caller.
     is_hidden: bool,
@@ -142,27 +161,42 @@ struct Frame {
     /// A set of the addresses that this frame has called from, hashed by `call_site_bit`. Among the frames of a
     /// recursive function, it tells which one called `setjmp`.
     call_sites: u64,
+    /// Whether that set is complete. It is not once the frame has run in a chunk that was skipped.
+    knows_call_sites: bool,
 }
 
 impl Frame {
+    #[inline]
     fn new(function: FunctionId, kind: FrameKind, returns_to: Option<Address>) -> Self {
         Self {
             function,
             kind,
+            began: Began::Earlier,
             is_trampoline: false,
             is_hidden: false,
             calls_recorder: false,
             returns_to,
             call_sites: 0,
+            knows_call_sites: true,
         }
     }
 
+    #[inline]
+    fn announcement(&self) -> StackChange {
+        match self.began {
+            Began::Now => StackChange::Call(self.function),
+            Began::Earlier => StackChange::Resume(self.function),
+        }
+    }
+
+    #[inline]
     fn is_shown(&self) -> bool {
         matches!(self.kind, FrameKind::Call | FrameKind::Tail) && !self.is_hidden
     }
 }
 
 /// A direct call has five bytes, so up to 64 calls that follow one another get different bits.
+#[inline]
 fn call_site_bit(returns_to: Address) -> u64 {
     const LENGTH_OF_A_CALL: u64 = 5;
     1 << (returns_to.0 / LENGTH_OF_A_CALL % 64)
@@ -185,7 +219,7 @@ enum SignalEvent {
 }
 
 /// Each method reports the changes that it makes to `changed`.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Stack {
     frames: Vec<Frame>,
     /// How the latest span passed control on.
@@ -205,6 +239,9 @@ pub(crate) struct Stack {
     machine: MachineId,
     /// The stacks of the machines that are not running.
     parked: FxHashMap<MachineId, Self>,
+    has_skipped: bool,
+    /// Whether it has made a choice that depends on call sites which it does not know.
+    is_in_doubt: bool,
 }
 
 impl Stack {
@@ -212,27 +249,52 @@ impl Stack {
         Self { known_callers, ..Self::default() }
     }
 
-    pub fn into_inferred(self) -> InferredCallers {
-        self.inferred
+    pub fn inferred(&self) -> InferredCallers {
+        self.inferred.clone()
+    }
+
+    pub fn has_skipped(&self) -> bool {
+        self.has_skipped
+    }
+
+    pub fn is_in_doubt(&self) -> bool {
+        self.is_in_doubt
     }
 
     /// Innermost first.
-    pub fn active_calls(&self) -> Vec<ActiveCall> {
-        let mut calls = Vec::new();
-        let mut left_by_tail_call = false;
-        for frame in self.frames.iter().rev() {
-            if frame.is_shown() {
-                calls.push(ActiveCall { function: frame.function, left_by_tail_call });
-            }
-            left_by_tail_call = frame.kind == FrameKind::Tail;
-        }
-        calls
+    pub fn active_calls(&self) -> impl Iterator<Item = ActiveCall> {
+        let mut is_tail = false;
+        self.frames.iter().rev().filter_map(move |frame| {
+            let left_by_tail_call = std::mem::replace(&mut is_tail, frame.kind == FrameKind::Tail);
+            frame.is_shown().then_some(ActiveCall { function: frame.function, left_by_tail_call })
+        })
+    }
+
+    /// The changes that brought the calls under way onto the stack, outermost first.
+    pub fn announcements(&self) -> impl Iterator<Item = StackChange> {
+        self.frames.iter().filter(|frame| frame.is_shown()).map(Frame::announcement)
+    }
+
+    /// The function of the latest span, unless a marker has changed the stack since.
+    pub fn running_function(&self) -> Option<FunctionId> {
+        self.frames.last().map(|top| top.function).filter(|function| *function != FunctionId::NONE)
     }
 
     /// Follows control to the span that runs next.
     #[inline]
     pub fn arrive(&mut self, span: &CodeSpan, changed: &mut impl FnMut(StackChange)) {
         let transfer = std::mem::replace(&mut self.transfer, span.exit);
+        self.follow(transfer, span, changed);
+    }
+
+    /// Says how the last span that [`Self::follow`] was given passed control on.
+    pub fn leave_by(&mut self, transfer: Transfer) {
+        self.transfer = transfer;
+    }
+
+    /// As [`Self::arrive`], for a caller that keeps track of the transfers. Afterwards the top frame is the span's.
+    #[inline]
+    pub fn follow(&mut self, transfer: Transfer, span: &CodeSpan, changed: &mut impl FnMut(StackChange)) {
         let Some(top) = self.frames.last_mut() else { return self.start(span, changed) };
         let stays = top.function == span.function;
         match transfer {
@@ -354,6 +416,7 @@ impl Stack {
         if let Some(interrupted) = self.frames.last_mut()
             && std::mem::take(&mut interrupted.is_hidden)
         {
+            interrupted.began = Began::Earlier;
             changed(StackChange::Resume(interrupted.function));
         }
     }
@@ -385,6 +448,7 @@ impl Stack {
     }
 
     /// Control goes to another function without a call.
+    #[inline(never)]
     fn jump(&mut self, span: &CodeSpan, changed: &mut impl FnMut(StackChange)) {
         let Some(&top) = self.frames.last() else { return self.start(span, changed) };
         let last = self.frames.len() - 1;
@@ -413,13 +477,13 @@ impl Stack {
     }
 
     /// Pops the top frame, and those that tail-called it.
-    #[inline]
+    #[inline(always)]
     fn pop_tail_chain(&mut self, changed: &mut impl FnMut(StackChange)) {
         while self.pop(changed) == Some(FrameKind::Tail) {}
     }
 
     /// Follows a return to the expected address.
-    #[inline]
+    #[inline(always)]
     fn finish_call(&mut self, span: &CodeSpan, changed: &mut impl FnMut(StackChange)) {
         self.pop_tail_chain(changed);
         // A call can be a function's last instruction, and then it returns into the next function.
@@ -428,7 +492,7 @@ impl Stack {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(
         &mut self,
         span: &CodeSpan,
@@ -438,14 +502,12 @@ impl Stack {
         changed: &mut impl FnMut(StackChange),
     ) {
         let frame = Frame::new(span.function, kind, returns_to);
-        self.frames.push(Frame { is_trampoline: span.acts_as_trampoline(), ..frame });
-        changed(match began {
-            Began::Now => StackChange::Call(span.function),
-            Began::Earlier => StackChange::Resume(span.function),
-        });
+        let frame = Frame { began, is_trampoline: span.acts_as_trampoline(), ..frame };
+        self.frames.push(frame);
+        changed(frame.announcement());
     }
 
-    #[inline]
+    #[inline(always)]
     fn pop(&mut self, changed: &mut impl FnMut(StackChange)) -> Option<FrameKind> {
         let frame = self.frames.pop()?;
         if frame.is_shown() {
@@ -471,8 +533,9 @@ impl Stack {
     }
 
     /// Says that all frames are back, after another coroutine or machine had the stack.
-    fn report_resumed(&self, changed: &mut impl FnMut(StackChange)) {
-        for frame in self.frames.iter().filter(|frame| frame.is_shown()) {
+    fn report_resumed(&mut self, changed: &mut impl FnMut(StackChange)) {
+        for frame in self.frames.iter_mut().filter(|frame| frame.is_shown()) {
+            frame.began = Began::Earlier;
             changed(StackChange::Resume(frame.function));
         }
     }

@@ -87,7 +87,7 @@ fn a_second_pass_knows_the_callers_of_a_start_in_mid_stack() {
         changes(&mut first, &spans),
         "resume leaf, return leaf, resume work, return work, resume main"
     );
-    let mut second = Stack::new(first.into_inferred());
+    let mut second = Stack::new(first.inferred());
     assert_eq!(
         changes(&mut second, &spans),
         "resume main, resume work, resume leaf, return leaf, return work"

@@ -27,6 +27,7 @@ fn returning_frame(frames: &[Frame], span: &CodeSpan) -> Option<usize> {
 
 impl Stack {
     /// An indirect jump leaves the function.
+    #[inline(never)]
     pub(super) fn indirect_jump(&mut self, span: &CodeSpan, changed: &mut impl FnMut(StackChange)) {
         let leaves_trampoline =
             self.frames.last().is_some_and(|top| top.is_trampoline && top.kind == FrameKind::Call);
@@ -123,13 +124,17 @@ impl Stack {
 
     /// `longjmp` lands after a call that the frame once made. An exception lands anywhere in its function.
     fn unwind_to_function(&mut self, span: &CodeSpan, changed: &mut impl FnMut(StackChange)) -> bool {
-        let mut candidates = (self.floor()..self.frames.len())
+        let candidates = (self.floor()..self.frames.len())
             .rev()
             .filter(|&index| self.frames[index].function == span.function);
         let called_there = |&index: &usize| self.frames[index].call_sites & call_site_bit(span.start) != 0;
-        let Some(index) = candidates.clone().find(called_there).or_else(|| candidates.next()) else {
-            return false;
-        };
+        let known = candidates.clone().find(called_there);
+        let Some(index) = known.or_else(|| candidates.clone().next()) else { return false };
+        if self.has_skipped {
+            let may_have = |other: usize| other != index && !self.frames[other].knows_call_sites;
+            let is_in_doubt = candidates.take_while(|other| Some(*other) != known).any(may_have);
+            self.is_in_doubt |= is_in_doubt;
+        }
         self.unwind_to(index + 1, changed);
         true
     }

@@ -43,6 +43,18 @@ impl Cost {
         }
     }
 
+    /// Adds to the two parts that nearly every cost has.
+    #[inline(always)]
+    pub fn add_usual(&mut self, instructions: u64, elapsed: u64) {
+        self.instructions = self.instructions.wrapping_add(instructions);
+        self.elapsed = self.elapsed.wrapping_add(elapsed);
+    }
+
+    /// Whether it has only those parts.
+    pub fn is_usual(&self) -> bool {
+        self.recorder_instructions == 0 && self.blocked == 0 && self.preempted == 0
+    }
+
     pub fn divided_by(self, count: u64) -> Self {
         self.combine(self, |sum, _| sum / count.max(1))
     }
@@ -88,6 +100,11 @@ impl Stopwatch {
     /// One that stands still while the recorder's code runs. The default one never does.
     pub fn without_recorder() -> Self {
         Self { stops_for_recorder: true, ..Self::default() }
+    }
+
+    /// One that has run up to this reading.
+    fn at(latest: Time, state: RunState) -> Self {
+        Self { reading: Cost { elapsed: latest.0, ..Cost::default() }, latest, state, ..Self::default() }
     }
 
     pub fn advance(&mut self, marker: &Marker) {

@@ -7,14 +7,16 @@
 //! instruction.
 //!
 //! The markers are first reduced to `Point`s, one for each position with a new reading or a break. The instructions
-//! between two points become an `Interval`, in which time is linear.
+//! between two points become an `Interval`, in which time is linear. In a thread without breaks, an interval depends
+//! only on the points at its ends, so a part of the timeline can be read alone.
 
 use std::ops::Range;
 
 use anyhow::Result;
-use ptrec_trace::{Marker, ThreadId, Time, Trace};
+use ptrec_trace::outline::Switch;
+use ptrec_trace::{ChunkInfo, Marker, Thread, ThreadId, Time, Trace};
 
-use super::{Cost, Stopwatch};
+use super::{Cost, RunState, Stopwatch};
 
 pub(super) fn is_break(marker: &Marker) -> bool {
     marker.kind.skips_instructions()
@@ -71,11 +73,65 @@ pub(crate) struct Timeline {
 }
 
 impl Timeline {
-    pub fn read(trace: &Trace, thread: ThreadId) -> Result<Self> {
-        Ok(Self {
-            intervals: intervals(&points(trace, thread)?),
-            recent: Interval::default(),
-            recent_numbers: 0..0,
+    /// It is right for these instructions and the number after them. Of their costs, only the differences are.
+    pub fn read(trace: &Trace, thread: ThreadId, numbers: Range<u64>) -> Result<Self> {
+        let chunks = trace.chunks_of(thread);
+        let before = chunks.partition_point(|chunk| chunk.range().end < numbers.start);
+        Self::around(trace, thread, before..chunks.partition_point(|it| it.first_instruction <= numbers.end))
+    }
+
+    /// It is right for the thread's chunks with these indexes.
+    fn around(trace: &Trace, thread: ThreadId, indexes: Range<usize>) -> Result<Self> {
+        let mut chunks = trace.chunks_of(thread);
+        let mut stopwatch = Stopwatch::default();
+        if let Some(outline) = trace.outline_if_sound(thread).filter(|outline| outline.is_unbroken()) {
+            let has_reading = |chunk: &ChunkInfo| chunk.end_time > chunk.start.time;
+            let first = chunks[..indexes.start].iter().rposition(has_reading).unwrap_or(0);
+            let later = chunks[indexes.end..].iter().position(has_reading);
+            chunks = &chunks[first..later.map_or(chunks.len(), |later| indexes.end + later + 1)];
+            if first > 0 {
+                let state = match outline.chunks[..first].iter().rev().find_map(|chunk| chunk.last_switch) {
+                    None | Some(Switch::In) => RunState::Running,
+                    Some(Switch::Blocked) => RunState::Blocked,
+                    Some(Switch::Preempted) => RunState::Preempted,
+                };
+                stopwatch = Stopwatch::at(chunks[0].start.time, state);
+            }
+        }
+        let intervals = intervals(&points(trace, chunks, stopwatch)?);
+        Ok(Self { intervals, recent: Interval::default(), recent_numbers: 0..0 })
+    }
+
+    /// When one instruction began.
+    pub fn time_of(trace: &Trace, thread: ThreadId, number: u64) -> Result<Time> {
+        Ok(Self::read(trace, thread, number..number)?.time_at(number))
+    }
+
+    /// The thread's instructions that began in these times.
+    pub fn numbers_between(trace: &Trace, thread: &Thread, times: Range<Time>) -> Result<Range<u64>> {
+        let chunks = trace.chunks_of(thread.id);
+        if !trace.outline_if_sound(thread.id).is_some_and(|outline| outline.is_unbroken()) {
+            let mut timeline = Self::around(trace, thread.id, 0..chunks.len())?;
+            let mut number_at = |time| timeline.number_at(time, 0..thread.instructions);
+            return Ok(number_at(times.start)..number_at(times.end));
+        }
+        let number_at = |time: Time| -> Result<u64> {
+            // The instruction lies between the last reading before the time, and the first one that is not.
+            let last = chunks.partition_point(|chunk| chunk.end_time < time);
+            let Some(last_chunk) = chunks.get(last) else { return Ok(thread.instructions) };
+            let first = chunks[..last].iter().rposition(|it| it.end_time > it.start.time).unwrap_or(0);
+            let numbers = chunks[first].first_instruction..last_chunk.range().end;
+            Ok(Self::around(trace, thread.id, first..last + 1)?.number_at(time, numbers))
+        };
+        Ok(number_at(times.start)?..number_at(times.end)?)
+    }
+
+    /// The end of the interval that was last asked about, and the time that all instructions took before each of its own.
+    #[inline]
+    pub fn nearby(&self) -> (u64, impl Fn(u64) -> u64 + use<>) {
+        let interval = self.recent;
+        (self.recent_numbers.end, move |number| {
+            interval.before.elapsed.wrapping_add(interval.time_until(number))
         })
     }
 
@@ -118,10 +174,9 @@ impl Timeline {
         [start, self.time_at(last).0.saturating_add(length_of_last.elapsed).max(start)]
     }
 
-    /// The first of a thread's instructions that began at this time or later.
-    pub fn number_at(&mut self, time: Time, instructions: u64) -> u64 {
-        let mut low = 0;
-        let mut high = instructions;
+    /// The first of these instructions that began at this time or later, or else the number after them.
+    pub fn number_at(&mut self, time: Time, numbers: Range<u64>) -> u64 {
+        let Range { start: mut low, end: mut high } = numbers;
         while low < high {
             let middle = low.midpoint(high);
             if self.time_at(middle) < time { low = middle + 1 } else { high = middle }
@@ -130,10 +185,9 @@ impl Timeline {
     }
 }
 
-fn points(trace: &Trace, thread: ThreadId) -> Result<Vec<Point>> {
+fn points(trace: &Trace, chunks: &[ChunkInfo], mut stopwatch: Stopwatch) -> Result<Vec<Point>> {
     let mut points = Vec::<Point>::new();
-    let mut stopwatch = Stopwatch::default();
-    for chunk in trace.chunks_of(thread) {
+    for chunk in chunks {
         for marker in trace.markers(chunk)? {
             let before = stopwatch.reading.elapsed;
             stopwatch.advance(&marker);

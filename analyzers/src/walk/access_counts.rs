@@ -8,7 +8,7 @@ use ptrec_trace::{AccessKind, ChunkInfo};
 
 use super::analyzer::{Analyzer, Needs};
 use super::stretch::Stretch;
-use super::walker::Walker;
+use super::words::WordBuffers;
 use crate::context::ThreadContext;
 use crate::filter::TraceFilter;
 use crate::parallel::{Progress, in_batches};
@@ -55,7 +55,15 @@ impl AccessCounts {
         let mut counts = Self::default();
         let thread = &filter.trace.threads()[chunk.thread.index()];
         let chunks = std::slice::from_ref(chunk);
-        Walker::new(filter, thread, Needs::Chunks, &mut counts)?.walk(chunks, &Progress::HIDDEN)?;
+        super::walk(
+            filter,
+            thread,
+            chunks,
+            Needs::Chunks,
+            &mut counts,
+            &Progress::HIDDEN,
+            &WordBuffers::default(),
+        )?;
         Ok(counts)
     }
 }

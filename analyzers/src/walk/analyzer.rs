@@ -3,6 +3,7 @@
 use anyhow::Result;
 use ptrec_trace::{AccessSummary, BlockCount, Chunk, ChunkInfo, Items, Marker};
 
+use super::moves::Move;
 use super::stretch::Stretch;
 use crate::context::ThreadContext;
 use crate::stack::StackChange;
@@ -64,6 +65,32 @@ pub trait Analyzer {
     ///
     /// This is a hint. A walk that follows calls or selects code by name reads every chunk.
     fn wants_chunk(&self, counts_of_group: impl Iterator<Item = BlockCount>) -> bool {
+        true
+    }
+
+    /// Whether it asks more of a stretch than its numbers and its function. If not, a walk with a stack may join
+    /// stretches.
+    #[doc(hidden)]
+    #[inline]
+    fn wants_code(&self) -> bool {
+        true
+    }
+
+    /// Whether it can take moves in place of stretches and changes of the stack. It must then not want code.
+    #[doc(hidden)]
+    #[inline]
+    fn wants_moves(&self) -> bool {
+        false
+    }
+
+    /// All instructions from number `start` to the last of these moves ran, and all selectors choose them.
+    #[doc(hidden)]
+    fn moves(&mut self, start: u64, moves: &[Move], context: &ThreadContext) {}
+
+    /// Whether it must be told of all that happened before the selection. If not, a walk with a stack may begin just
+    /// before that, with one change for each call that is under way.
+    #[doc(hidden)]
+    fn wants_history(&self) -> bool {
         true
     }
 

@@ -16,7 +16,7 @@ use rustc_hash::FxHashMap;
 
 use super::analyzer::{Analyzer, Needs};
 use super::stretch::Stretch;
-use super::walker::Walker;
+use super::words::WordBuffers;
 use crate::code::Functions;
 use crate::context::ThreadContext;
 use crate::filter::TraceFilter;
@@ -191,8 +191,16 @@ impl<'t> Job<'t> {
             }
             Method::Walk(chunks) => {
                 let mut counter = SliceCounter::default();
-                Walker::new(filter, self.thread, Needs::Chunks, &mut counter)?
-                    .walk(chunks, &Progress::HIDDEN)?;
+                let buffers = &WordBuffers::default();
+                super::walk(
+                    filter,
+                    self.thread,
+                    chunks,
+                    Needs::Chunks,
+                    &mut counter,
+                    &Progress::HIDDEN,
+                    buffers,
+                )?;
                 Ok(counter.0.into_iter().collect())
             }
         }

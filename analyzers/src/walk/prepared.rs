@@ -7,8 +7,9 @@
 //! A run lies wholly in user code or in kernel code. Without names it is therefore a single part.
 
 use anyhow::Result;
-use ptrec_trace::{Chunk, ChunkInfo, Flow, Instruction, InstructionId, Run};
+use ptrec_trace::{Chunk, ChunkInfo, InstructionId, Run};
 
+use super::merged::RunKeys;
 use super::stretch::word_count;
 use super::words::{Addresses, WordBuffers};
 use crate::code::{FunctionId, FunctionPosition, Functions};
@@ -37,6 +38,8 @@ pub(super) struct PreparedChunk<'t> {
     pub chunk: Chunk<'t>,
     pub addresses: Addresses<'t>,
     pub words: Vec<u64>,
+    /// By run. This is empty unless the runs are cut by function.
+    pub keys: Vec<RunKeys>,
     parts: Vec<RunPart>,
     /// Where each run's parts begin, and where the last one's end.
     bounds: Vec<usize>,
@@ -58,6 +61,7 @@ impl<'t> PreparedChunk<'t> {
         };
         let mut parts = Vec::with_capacity(chunk.runs().len());
         let mut bounds = vec![0];
+        let mut keys = Vec::new();
         for run in chunk.runs() {
             match functions {
                 Some(functions) => cut(filter, functions, &chunk, run, &mut parts),
@@ -72,13 +76,19 @@ impl<'t> PreparedChunk<'t> {
                         word_count(filter.trace, operands, steps, part.skip.into(), part.span.length);
                 }
             }
+            keys.extend(functions.map(|_| RunKeys::new(&parts[first..])));
             bounds.push(parts.len());
         }
-        Ok(Self { chunk, addresses, words, parts, bounds })
+        Ok(Self { chunk, addresses, words, keys, parts, bounds })
     }
 
     pub fn part_count(&self) -> usize {
         self.parts.len()
+    }
+
+    #[inline]
+    pub fn all_parts(&self) -> &[RunPart] {
+        &self.parts
     }
 
     #[inline]
@@ -119,7 +129,7 @@ fn cut(filter: &TraceFilter, functions: &Functions, chunk: &Chunk, run: &Run, pa
             let id = InstructionId(start.0 + done as u32);
             let function = functions.of(id);
             let length = functions.extent(id).min(block.len() - done);
-            let exit = transfer(&block[done + length - 1]);
+            let exit = Transfer::after(&block[done + length - 1]);
             match parts[first_part..].last_mut().map(|part| &mut part.span) {
                 Some(open) if open.function == function && !open.exit.changes_stack() => {
                     open.length += length as u64;
@@ -144,14 +154,5 @@ fn cut(filter: &TraceFilter, functions: &Functions, chunk: &Chunk, run: &Run, pa
             }
             done += length;
         }
-    }
-}
-
-fn transfer(last: &Instruction) -> Transfer {
-    match last.flow {
-        Flow::Call | Flow::IndirectCall => Transfer::Call { returns_to: last.end() },
-        Flow::Return => Transfer::Return,
-        Flow::IndirectJump | Flow::FarJump => Transfer::IndirectJump,
-        _ => Transfer::Direct,
     }
 }

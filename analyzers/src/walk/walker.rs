@@ -6,8 +6,8 @@
 //! part, and a selected part reaches the analyzer as one `Stretch`.
 //!
 //! The call stack follows every instruction, selected or not, so that it is right when selection resumes. A walk with a
-//! stack therefore begins at the thread's start. If the thread begins or resumes in mid-stack, it is walked twice: see
-//! `infer_callers`.
+//! stack therefore begins with a state from `history`. If its analyzer does not look at the code, `merged` takes most
+//! passes.
 //!
 //! A marker is selected if the instruction before it is. There are two exceptions. A gap is always selected inside the
 //! window, since wanted instructions may be missing there. And the end of a syscall goes with its start, although the
@@ -16,126 +16,82 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use ptrec_trace::{ChunkInfo, Entry, Item, KernelSegment, MachineId, Marker, MarkerKind, Pass, Thread};
-use rustc_hash::FxHashMap;
+use ptrec_trace::{ChunkInfo, Item, KernelSegment, Marker, MarkerKind, Pass};
 
 use super::analyzer::{Analyzer, Needs};
+use super::dispatcher::Dispatcher;
+use super::moves::Move;
 use super::prepared::{PreparedChunk, RunPart};
 use super::reading::{Reading, ReadingPlan};
+use super::state::WalkState;
 use super::stretch::Stretch;
 use super::words::WordBuffers;
 use crate::code::Functions;
-use crate::context::ThreadContext;
-use crate::filter::{CodeFilter, TraceFilter};
+use crate::filter::TraceFilter;
 use crate::linux::is_sigreturn;
 use crate::parallel::Progress;
 use crate::selectors::Space;
-use crate::stack::{InferredCallers, Stack, StackChange};
+use crate::stack::Stack;
 
 pub(super) struct Walker<'w, 't, A> {
-    filter: &'w TraceFilter<'t>,
-    dispatcher: Dispatcher<'w, A>,
-    context: ThreadContext<'t>,
+    pub filter: &'w TraceFilter<'t>,
+    pub dispatcher: Dispatcher<'w, A>,
+    pub state: WalkState<'t>,
     /// Present if runs must be cut by function.
     functions: Option<&'w Functions<'t>>,
-    needs: Needs,
-    window: Range<u64>,
+    pub needs: Needs,
+    pub window: Range<u64>,
     /// The number after the last instruction walked.
-    reached: u64,
+    pub reached: u64,
     /// How many of the chunk's address words belong to the instructions walked.
     words_passed: usize,
     /// Whether the context filter accepts the instructions since the latest marker.
-    context_is_selected: bool,
-    /// Whether `--module` and `--function` chose the latest instruction.
-    code_is_named: bool,
-    /// Whether each machine's latest syscall was chosen. Its end goes with it, on whichever CPU that comes.
-    chosen_syscalls: FxHashMap<MachineId, bool>,
-    /// The stack, while a machine runs that `--machine` leaves out.
-    idle_stack: Option<Stack>,
-    /// The position of the latest `Snapshot` marker.
-    snapshot_end: Option<u64>,
+    pub context_is_selected: bool,
+    /// A buffer for `merged`.
+    pub moves: Vec<Move>,
 }
-
-/// Passes the stack's changes on to the analyzer. It is apart from the walker so that it can be borrowed while the
-/// stack is.
-struct Dispatcher<'w, A> {
-    code: &'w CodeFilter,
-    analyzer: &'w mut A,
-    /// Under `--callees`, how many of the named functions are on the stack.
-    named_frames: usize,
-    /// The analyzer's first error. It waits until the end of the chunk, so that the stack's methods cannot fail.
-    error: Option<anyhow::Error>,
-}
-
-impl<A: Analyzer> Dispatcher<'_, A> {
-    #[inline]
-    fn stack_changed(&mut self, change: StackChange, number: u64) {
-        if self.code.callees {
-            let is_named = |function| usize::from(self.code.has_function(function));
-            match change {
-                StackChange::Call(it) | StackChange::Resume(it) => self.named_frames += is_named(it),
-                StackChange::Return(it) | StackChange::Suspend(it) => self.named_frames -= is_named(it),
-            }
-        }
-        if let Err(error) = self.analyzer.stack_changed(change, number) {
-            self.error.get_or_insert(error);
-        }
-    }
-
-    fn take_error(&mut self) -> Result<()> {
-        self.error.take().map_or(Ok(()), Err)
-    }
-}
-
-struct NoOpAnalyzer;
-
-impl Analyzer for NoOpAnalyzer {}
 
 impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
+    /// At its first chunk, the analyzer is told of the calls that are under way in `state`.
     pub fn new(
         filter: &'w TraceFilter<'t>,
-        thread: &'t Thread,
         needs: Needs,
         analyzer: &'w mut A,
+        state: WalkState<'t>,
     ) -> Result<Self> {
-        let has_stack = needs == Needs::Stack || filter.code.callees;
-        let stack = has_stack.then(|| infer_callers(filter, thread).map(Stack::new)).transpose()?;
-        Self::with_stack(filter, thread, needs, analyzer, stack)
-    }
-
-    fn with_stack(
-        filter: &'w TraceFilter<'t>,
-        thread: &'t Thread,
-        needs: Needs,
-        analyzer: &'w mut A,
-        stack: Option<Stack>,
-    ) -> Result<Self> {
-        let functions =
-            (stack.is_some() || filter.code.named.is_some()).then(|| filter.functions()).transpose()?;
+        let functions = (state.stack().is_some() || filter.code.named.is_some())
+            .then(|| filter.functions())
+            .transpose()?;
         Ok(Self {
             filter,
-            dispatcher: Dispatcher { code: &filter.code, analyzer, named_frames: 0, error: None },
-            context: ThreadContext::new(thread, stack),
+            dispatcher: Dispatcher::new(&filter.code, analyzer),
             functions,
             needs,
-            window: filter.windows.of(thread.id),
+            window: filter.windows.of(state.context.thread.id),
+            state,
             reached: 0,
             words_passed: 0,
             context_is_selected: true,
-            code_is_named: filter.code.named.is_none(),
-            chosen_syscalls: FxHashMap::default(),
-            idle_stack: None,
-            snapshot_end: None,
+            moves: Vec::new(),
         })
     }
 
-    /// The chunks must follow one another. While it walks one, another core prepares the next.
-    pub fn walk(&mut self, chunks: &'t [ChunkInfo], progress: &Progress) -> Result<()> {
-        self.walk_with(chunks, progress, &WordBuffers::default())
+    /// Walks chunks that follow one another, and then ends the calls that are under way.
+    pub fn walk(
+        &mut self,
+        chunks: &'t [ChunkInfo],
+        progress: &Progress,
+        buffers: &WordBuffers,
+    ) -> Result<()> {
+        self.walk_on(chunks, progress, buffers)?;
+        if let Some(stack) = self.state.context.stack.as_mut().or(self.state.idle_stack.as_mut()) {
+            stack.clear(&mut |change| self.dispatcher.stack_changed(change, self.reached));
+        }
+        self.dispatcher.take_error()
     }
 
-    /// As [`Self::walk`], with buffers that other walks share.
-    pub fn walk_with(
+    /// Leaves the state ready for the next chunk. While it walks one chunk, another core prepares the next.
+    pub fn walk_on(
         &mut self,
         chunks: &'t [ChunkInfo],
         progress: &Progress,
@@ -147,9 +103,7 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
             PreparedChunk::new(filter, info, functions, (reading == Reading::Addresses).then_some(buffers))
         };
         let Some(first) = chunks.first() else { return Ok(()) };
-        self.context.begin(&first.start, first.first_instruction);
-        self.context_is_selected = filter.context.accepts_instructions(&self.context);
-        self.follow_machine(first.first_instruction);
+        self.begin(first);
         // A pool of one thread may be the thread that waits for this walk.
         let has_helpers = rayon::current_num_threads() > 1;
         let window = self.window.clone();
@@ -175,11 +129,19 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
             self.dispatcher.take_error()?;
             progress.advance(1);
         }
-        // The analyzer is told of the end of every call that it was told of.
-        if let Some(stack) = self.context.stack.as_mut().or(self.idle_stack.as_mut()) {
-            stack.clear(&mut |change| self.dispatcher.stack_changed(change, self.reached));
+        Ok(())
+    }
+
+    fn begin(&mut self, first: &ChunkInfo) {
+        self.reached = first.first_instruction;
+        if !std::mem::replace(&mut self.state.has_context, true) {
+            self.state.context.begin(&first.start, first.first_instruction);
         }
-        self.dispatcher.take_error()
+        for change in self.state.stack().into_iter().flat_map(Stack::announcements) {
+            self.dispatcher.stack_changed(change, first.first_instruction.saturating_sub(1));
+        }
+        self.context_is_selected = self.filter.context.accepts_instructions(&self.state.context);
+        self.follow_machine(first.first_instruction);
     }
 
     fn walk_markers(&mut self, mut markers: &[Marker]) -> Result<()> {
@@ -207,7 +169,14 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
                 Item::Pass(pass) if pass.times == 1 => {
                     self.turns(prepared, pass)?;
                     if offers_passes && self.context_is_selected && pass.number >= self.window.start {
-                        self.dispatcher.analyzer.take_passes(&mut items, self.window.end, &self.context);
+                        self.dispatcher.analyzer.take_passes(
+                            &mut items,
+                            self.window.end,
+                            &self.state.context,
+                        );
+                    }
+                    if !self.dispatcher.analyzer.wants_code() && self.state.context.stack.is_some() {
+                        self.merge_passes(prepared, &mut items, pass);
                     }
                 }
                 Item::Pass(pass) => self.cycle(prepared, pass)?,
@@ -243,7 +212,7 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
             if number >= self.window.end {
                 break;
             }
-            if let Some(stack) = &mut self.context.stack {
+            if let Some(stack) = &mut self.state.context.stack {
                 stack.arrive(&part.span, &mut |change| self.dispatcher.stack_changed(change, number));
             }
             let start = number.max(self.window.start);
@@ -267,7 +236,7 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
                 if end - start < part.span.length {
                     stretch = stretch.cut_from(part.skip.into());
                 }
-                self.dispatcher.analyzer.instructions(&stretch, &self.context)?;
+                self.dispatcher.analyzer.instructions(&stretch, &self.state.context)?;
             }
             number += part.span.length * pass.times;
         }
@@ -276,39 +245,40 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
     }
 
     #[inline(always)]
-    fn selects(&mut self, part: &RunPart) -> bool {
+    pub fn selects(&mut self, part: &RunPart) -> bool {
         let callees = self.filter.code.callees;
-        self.code_is_named = if callees { self.dispatcher.named_frames > 0 } else { part.is_named };
+        self.state.code_is_named =
+            if callees { !self.dispatcher.lacks_named_frames() } else { part.is_named };
         // A call's cost includes its callees, so an analyzer of stacks gets all code, and chooses for itself.
-        let is_named = self.code_is_named || (self.needs == Needs::Stack && !callees);
+        let is_named = self.state.code_is_named || (self.needs == Needs::Stack && !callees);
         is_named && self.context_is_selected && part.is_in_space && self.needs != Needs::Markers
     }
 
     fn marker(&mut self, marker: &Marker, following: &[Marker]) -> Result<()> {
-        self.context.before_marker(marker, following);
-        let is_nested = self.context.segments().nth(1).is_some();
+        self.state.context.before_marker(marker, following);
+        let is_nested = self.state.context.segments().nth(1).is_some();
         if self.selects_marker(marker) {
-            self.dispatcher.analyzer.marker(marker, &self.context)?;
-        } else if !self.context.is_crossing() {
+            self.dispatcher.analyzer.marker(marker, &self.state.context)?;
+        } else if !self.state.context.is_crossing() {
             self.dispatcher.analyzer.unselected_marker(marker);
         }
-        self.context.after_marker(marker);
-        self.context_is_selected = self.filter.context.accepts_instructions(&self.context);
+        self.state.context.after_marker(marker);
+        self.context_is_selected = self.filter.context.accepts_instructions(&self.state.context);
         match marker.kind {
             MarkerKind::Machine(_) => self.follow_machine(marker.position),
-            MarkerKind::Snapshot(_) => self.snapshot_end = Some(marker.position),
+            MarkerKind::Snapshot(_) => self.state.snapshot_end = Some(marker.position),
             // Kernel code reaches the recorder's by ordinary calls, so such a segment interrupts nothing.
             MarkerKind::SegmentStart(KernelSegment::Recorder) if is_nested => {
-                if let Some(stack) = &mut self.context.stack {
+                if let Some(stack) = &mut self.state.context.stack {
                     stack.enter_recorder();
                 }
             }
             MarkerKind::SegmentEnd(KernelSegment::Recorder) if is_nested => {
-                if let Some(stack) = &mut self.context.stack {
+                if let Some(stack) = &mut self.state.context.stack {
                     stack.leave_recorder();
                 }
             }
-            _ if self.context.is_crossing() => {}
+            _ if self.state.context.is_crossing() => {}
             _ => self.change_stack(marker),
         }
         Ok(())
@@ -317,11 +287,14 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
     fn change_stack(&mut self, marker: &Marker) {
         let changed = &mut |change| self.dispatcher.stack_changed(change, marker.position);
         // Anything may have happened between two snapshots, unlike in a callee that `ptrec --only` left out.
-        let ends_snapshot = marker.kind == MarkerKind::Filtered && self.snapshot_end == Some(marker.position);
-        if ends_snapshot && let Some(stack) = self.context.stack.as_mut().or(self.idle_stack.as_mut()) {
+        let ends_snapshot =
+            marker.kind == MarkerKind::Filtered && self.state.snapshot_end == Some(marker.position);
+        if ends_snapshot
+            && let Some(stack) = self.state.context.stack.as_mut().or(self.state.idle_stack.as_mut())
+        {
             return stack.clear(changed);
         }
-        let Some(stack) = &mut self.context.stack else { return };
+        let Some(stack) = &mut self.state.context.stack else { return };
         match marker.kind {
             MarkerKind::SegmentStart(_) => stack.enter_kernel(),
             MarkerKind::SegmentEnd(_) => stack.leave_kernel(changed),
@@ -337,20 +310,22 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
 
     /// Under `--machine`, that machine's calls stay under way while another runs.
     fn follow_machine(&mut self, number: u64) {
-        let Some(mut stack) = self.context.stack.take().or(self.idle_stack.take()) else { return };
-        if self.filter.context.accepts_machine(self.context.machine) {
-            stack.enter_machine(self.context.machine, &mut |change| {
+        let Some(mut stack) = self.state.context.stack.take().or(self.state.idle_stack.take()) else {
+            return;
+        };
+        if self.filter.context.accepts_machine(self.state.context.machine) {
+            stack.enter_machine(self.state.context.machine, &mut |change| {
                 self.dispatcher.stack_changed(change, number)
             });
-            self.context.stack = Some(stack);
+            self.state.context.stack = Some(stack);
         } else {
-            self.idle_stack = Some(stack);
+            self.state.idle_stack = Some(stack);
         }
     }
 
     fn selects_marker(&mut self, marker: &Marker) -> bool {
         let filter = self.filter;
-        let context = &self.context;
+        let context = &self.state.context;
         let is_in_window = match marker.position.checked_sub(1) {
             Some(before) => self.window.contains(&before),
             None => self.window.start == 0,
@@ -358,7 +333,7 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
         let call_was_chosen = |call| {
             // The call may have begun before the walk did.
             let unseen = || filter.code.named.is_none() && filter.context.accepts_syscall(context, call);
-            self.chosen_syscalls.get(&context.machine).copied().unwrap_or_else(unseen)
+            self.state.chosen_syscalls.get(&context.machine).copied().unwrap_or_else(unseen)
         };
         let is_chosen = match marker.kind {
             MarkerKind::Gap(_) => true,
@@ -369,55 +344,15 @@ impl<'w, 't, A: Analyzer> Walker<'w, 't, A> {
                 false
             }
             MarkerKind::Syscall { call, .. } => {
-                let is_chosen = self.code_is_named && filter.context.accepts_syscall(context, call);
-                self.chosen_syscalls.insert(context.machine, is_chosen);
+                let is_chosen = self.state.code_is_named && filter.context.accepts_syscall(context, call);
+                self.state.chosen_syscalls.insert(context.machine, is_chosen);
                 is_chosen
             }
             MarkerKind::SyscallResult { call, .. } | MarkerKind::SegmentEnd(KernelSegment::Syscall(call)) => {
                 call_was_chosen(call)
             }
-            _ => self.code_is_named && filter.context.accepts_marker(context),
+            _ => self.state.code_is_named && filter.context.accepts_marker(context),
         };
         is_in_window && is_chosen
     }
-}
-
-/// A thread that begins or resumes in mid-stack shows its callers only when it returns to them, too late for an
-/// analyzer to charge them. So a first walk through the whole thread collects them. A thread that begins at a program's
-/// entry point and lacks nothing has no such callers, and is spared that walk.
-fn infer_callers<'t>(filter: &TraceFilter<'t>, thread: &'t Thread) -> Result<InferredCallers> {
-    let chunks = filter.trace.chunks_of(thread.id);
-    if begins_a_program(filter, chunks)? && is_unbroken(filter, chunks)? {
-        return Ok(InferredCallers::default());
-    }
-    let mut analyzer = NoOpAnalyzer;
-    let stack = Stack::new(InferredCallers::default());
-    let mut walker = Walker::with_stack(filter, thread, Needs::Markers, &mut analyzer, Some(stack))?;
-    walker.window = 0..thread.instructions;
-    walker.walk(chunks, &Progress::HIDDEN)?;
-    Ok(walker.context.stack.or(walker.idle_stack).map(Stack::into_inferred).unwrap_or_default())
-}
-
-/// Whether the trace has all of a thread's instructions, and they are of one machine.
-fn is_unbroken(filter: &TraceFilter, chunks: &[ChunkInfo]) -> Result<bool> {
-    let is_break = |it: &Marker| it.kind.skips_instructions() || matches!(it.kind, MarkerKind::Machine(_));
-    for chunk in chunks {
-        if filter.trace.markers(chunk)?.iter().any(is_break) {
-            return Ok(false);
-        }
-    }
-    Ok(true)
-}
-
-fn begins_a_program<'t>(filter: &TraceFilter<'t>, chunks: &'t [ChunkInfo]) -> Result<bool> {
-    let Some(info) = chunks.iter().find(|chunk| chunk.instructions > 0) else { return Ok(true) };
-    let functions = filter.functions()?;
-    let is_entry_point = |entry| match entry {
-        Entry::Instruction(first) => {
-            let (image, address) = functions.image_at(first.instruction);
-            Some(address == image.symbols.entry)
-        }
-        Entry::Marker(_) => None,
-    };
-    Ok(filter.trace.read(info)?.entries().find_map(is_entry_point) == Some(true))
 }

@@ -5,6 +5,7 @@ use std::mem::take;
 
 use anyhow::Result;
 use ptrec_raw::{Event, Ticks, Tid};
+use ptrec_trace::outline::BlockEnds;
 use ptrec_trace::write::{BodyIndex, ChunkAddresses, ChunkDraft, CodeTables, Steps};
 use ptrec_trace::{BlockId, Gap, GapCause, ModuleId, Thread, ThreadId};
 
@@ -231,6 +232,10 @@ impl<'s> TraceBuilder<'s> {
             let operands = blocks.iter().zip(operands).filter_map(|(id, operands)| Some((*id, operands?)));
             draft.addresses = Some(ChunkAddresses { words, operands: operands.collect() });
         }
+        // A stack begins in a thread's first chunk, so readers walk that one whatever its outline says.
+        if draft.first_instruction > 0 {
+            draft.block_ends = path.blocks.iter().filter_map(|block| self.ends_of(block)).collect();
+        }
         let steps = path.runs.edges.into_iter().map(|edge| (edge.block() as u32, edge.is_taken()));
         draft.steps = Steps::numbered(blocks, steps);
         draft.run_ends = path.runs.ends;
@@ -258,6 +263,12 @@ impl<'s> TraceBuilder<'s> {
             }
         }
         Ok(())
+    }
+
+    /// `None` unless the block's module has its id.
+    fn ends_of(&self, block: &Block) -> Option<BlockEnds> {
+        let module = (*self.module_ids.get(block.origin.0 as usize)?)?;
+        Some(BlockEnds::new(module, block.address..block.end(), block.shape.flow, block.target()))
     }
 
     /// A block's id in the trace.

@@ -97,12 +97,15 @@ mod loss;
 mod marker;
 #[doc(hidden)]
 pub mod operand;
+#[doc(hidden)]
+pub mod outline;
 mod section;
 mod setup;
 mod stored;
 pub mod symbols;
 mod thread_entries;
 mod trace;
+mod trace_outlines;
 mod walk;
 #[doc(hidden)]
 #[allow(clippy::missing_errors_doc, reason = "the writer is internal, and fails only when its output does")]
@@ -130,4 +133,6 @@ pub use section::FORMAT_VERSION;
 pub use setup::{Part, Setup, Variable};
 pub use thread_entries::{ThreadEntries, ThreadEntry};
 pub use trace::Trace;
+#[doc(hidden)]
+pub use trace_outlines::OutlineChecker;
 pub use walk::{Entries, Entry, Executed, Item, Items, Pass};

@@ -52,6 +52,7 @@ impl Kind {
     pub const SUMMARY: Self = Self(Self::OPTIONAL | 6);
     pub const WORDS: Self = Self(Self::OPTIONAL | 7);
     pub const VARIABLES: Self = Self(Self::OPTIONAL | 9);
+    pub const OUTLINES: Self = Self(Self::OPTIONAL | 10);
 
     pub fn is_optional(self) -> bool {
         self.0 & Self::OPTIONAL != 0

@@ -12,6 +12,7 @@ use crate::error::{Parsed, require};
 use crate::file::{locate, read_directory};
 use crate::function_names::FunctionNames;
 use crate::operand::OperandTable;
+use crate::outline::ThreadOutline;
 use crate::section::{FOOTER_LENGTH, HEADER_LENGTH, Kind, MALFORMED, Offset, Section};
 use crate::stored::{self, Directory, Index};
 use crate::symbols::Symbols;
@@ -36,6 +37,8 @@ pub struct Trace {
     code: CodeTable,
     function_names: OnceLock<FunctionNames>,
     pub(crate) operands: OnceLock<OperandTable>,
+    /// `None` if they are damaged.
+    pub(crate) outlines: OnceLock<Option<Vec<ThreadOutline>>>,
 }
 
 impl Trace {
@@ -63,8 +66,8 @@ impl Trace {
         let symbols: Vec<Offset> = offsets_of(&directory, Kind::SYMBOLS).collect();
         let (index, code) =
             read_tables(&file, &directory, symbols.len()).map_err(|error| error.in_file(&path))?;
-        let (function_names, operands) = Default::default();
-        Ok(Self { path, file, index, directory, symbols, code, function_names, operands })
+        let (function_names, operands, outlines) = Default::default();
+        Ok(Self { path, file, index, directory, symbols, code, function_names, operands, outlines })
     }
 
     /// Returns the path of the trace's file.

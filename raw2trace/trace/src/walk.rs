@@ -108,6 +108,13 @@ impl<'c> Items<'c> {
         Self { chunk, pass: 0, number, markers, exits, repeats, plain_until: 0, marker_at: 0 }
     }
 
+    /// The number of the next instruction.
+    #[doc(hidden)]
+    #[inline]
+    pub fn number(&self) -> u64 {
+        self.number
+    }
+
     #[inline]
     pub(crate) fn save(&self) -> SavedItems {
         SavedItems {

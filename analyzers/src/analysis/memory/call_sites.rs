@@ -94,7 +94,7 @@ impl<'a> CallSites<'a> {
     /// Innermost first, with the innermost call at this instruction. Calls that left by a tail call are in it, since
     /// the function that only jumps to `strcpy` is the one that people look for.
     pub fn stack(&self, context: &ThreadContext, innermost: Option<InstructionId>) -> Vec<CallSite> {
-        let calls = context.active_calls().into_iter().zip(self.levels.iter().rev()).enumerate();
+        let calls = context.active_calls().zip(self.levels.iter().rev()).enumerate();
         let site = |(depth, (call, level)): (usize, (ActiveCall, &Level))| {
             let function = self.functions.get(call.function);
             let instruction = if depth == 0 { innermost } else { level.latest };

@@ -247,6 +247,10 @@ struct SelectedEvents<'w, 'a, F> {
 }
 
 impl<F: FnMut(&mut dyn FnMut(Occurrence)) -> Result<Option<u64>>> Analyzer for SelectedEvents<'_, '_, F> {
+    fn wants_history(&self) -> bool {
+        false
+    }
+
     #[inline]
     fn instructions(&mut self, stretch: &Stretch, _: &ThreadContext) -> Result<()> {
         let numbers = stretch.numbers();

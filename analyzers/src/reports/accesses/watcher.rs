@@ -121,6 +121,10 @@ impl<'a, 't, 'o> Watcher<'a, 't, 'o> {
 }
 
 impl Analyzer for Watcher<'_, '_, '_> {
+    fn wants_history(&self) -> bool {
+        false
+    }
+
     fn wants_accesses(&self) -> bool {
         true
     }

@@ -6,7 +6,7 @@ mod pairing;
 
 use anyhow::Result;
 use clap::Args;
-use ptrec_trace::{BlockId, Chunk, Group, Item, MarkerKind, Thread, Trace, UnmarkedLoss};
+use ptrec_trace::{BlockId, Chunk, Group, Item, MarkerKind, OutlineChecker, Thread, Trace, UnmarkedLoss};
 use rustc_hash::FxHashMap;
 use serde_json::json;
 
@@ -52,6 +52,7 @@ impl Problems {
 fn report(selection: &Selection) -> Result<Report> {
     let trace = selection.trace();
     let mut problems: Vec<String> = trace.verify_checksums().err().iter().map(ToString::to_string).collect();
+    problems.extend(trace.outlines().err().map(|error| error.to_string()));
     let threads: Vec<&Thread> = selection.threads().collect();
     let chunks = threads.iter().map(|thread| trace.chunks_of(thread.id).len() as u64).sum();
     let progress = selection.filter.progress("Checking", chunks);
@@ -89,6 +90,7 @@ fn check_thread(trace: &Trace, thread: &Thread, progress: &Progress) -> Vec<Stri
         trace,
         flow: FlowChecker::default(),
         pairing: Pairing::new(trace.info().guests.len()),
+        outline: OutlineChecker::new(trace, thread.id),
         problems: Problems::default(),
     };
     let read = checker.thread(thread, progress);
@@ -112,6 +114,7 @@ struct Checker<'t> {
     trace: &'t Trace,
     flow: FlowChecker,
     pairing: Pairing,
+    outline: Option<OutlineChecker<'t>>,
     problems: Problems,
 }
 
@@ -191,5 +194,7 @@ impl Checker<'_> {
         compare("kernel instructions", kernel, info.kernel_instructions);
         compare("syscalls", count(|kind| matches!(kind, MarkerKind::Syscall { .. })), info.syscalls);
         compare("gaps", count(|kind| matches!(kind, MarkerKind::Gap(_))), info.gaps);
+        let agrees = self.outline.as_mut().is_none_or(|outline| outline.agrees_with(chunk));
+        problems.require(agrees, info.first_instruction, || "a chunk differs from its outline".to_owned());
     }
 }

@@ -118,6 +118,11 @@ impl<'a> LastCalls<'a> {
 }
 
 impl Analyzer for LastCalls<'_> {
+    #[inline]
+    fn wants_code(&self) -> bool {
+        false
+    }
+
     fn stack_changed(&mut self, change: StackChange, number: u64) -> Result<()> {
         let (StackChange::Call(function) | StackChange::Resume(function)) = change else {
             self.stack.pop();

@@ -130,7 +130,7 @@ impl Analyzer for FinalState<'_> {
             MarkerKind::Exec { .. } => self.is_partial = false,
             MarkerKind::FatalSignal(_) => {
                 self.aborting_call = self.last_calls.aborting_call();
-                let calls = context.active_calls().into_iter().zip(self.latest.iter().rev());
+                let calls = context.active_calls().zip(self.latest.iter().rev());
                 let of_user_code = calls.filter(|(call, _)| !self.functions.get(call.function).is_kernel);
                 self.calls = of_user_code.map(|(call, &latest)| FinalCall { call, latest }).collect();
             }

@@ -4,6 +4,7 @@
 //! events that come meanwhile wait behind it.
 
 mod filter;
+mod stacks;
 
 use std::borrow::Cow;
 use std::io::Write;
@@ -22,8 +23,9 @@ use crate::linux::{call_name, error_name, result_text, signal_name};
 use crate::output::listing::{self, LineSink, Order};
 use crate::output::{Format, Report, begin_records, duration, write_record};
 use crate::time::{Clock, Cost, Stopwatch, origin};
-use crate::{Analyzer, FunctionId, Functions, Needs, Selection, ThreadContext};
+use crate::{Analyzer, Functions, Needs, Selection, StackChange, ThreadContext};
 use filter::EventFilter;
+use stacks::{StackStep, StackTrail};
 
 const COLUMNS: [&str; 15] = [
     "time", "pid", "tid", "n", "kind", "name", "number", "args", "ret", "errno", "text", "stack", "comm",
@@ -88,6 +90,7 @@ fn print(selection: &Selection, options: &Options, format: Format) -> Result<Rep
             sink,
             stopwatch: stopwatch(selection),
             waiting: Vec::new(),
+            stacks: StackTrail::default(),
         };
         selection.walk(thread, if options.stacks { Needs::Stack } else { Needs::Markers }, &mut lister)?;
         lister.flush()
@@ -105,7 +108,7 @@ struct ListedEvent {
     cpu: Option<u32>,
     /// What a signal or a gap says.
     text: String,
-    stack: Vec<FunctionId>,
+    stack: StackStep,
     /// The stopwatch at its marker.
     start: Cost,
     result: Option<i64>,
@@ -147,10 +150,10 @@ impl ListedEvent {
     /// Functions and modules, innermost first.
     ///
     /// A tracepoint's hit may bring its own kernel or user stack. The stack rebuilt from the trace fills in the other.
-    fn calls<'a>(&'a self, functions: &'a Functions) -> Vec<(Cow<'a, str>, &'a str)> {
+    fn calls<'a>(&'a self, stacks: &StackTrail, functions: &'a Functions) -> Vec<(Cow<'a, str>, &'a str)> {
         let traced = |is_kernel| {
             let calls =
-                self.stack.iter().map(|&id| functions.get(id)).filter(move |it| it.is_kernel == is_kernel);
+                stacks.callers().map(|id| functions.get(id)).filter(move |it| it.is_kernel == is_kernel);
             calls.map(|function| (Cow::from(&*function.name), &*function.module))
         };
         let MarkerKind::Tracepoint(hit) = &self.marker.kind else { return traced(false).collect() };
@@ -170,9 +173,19 @@ struct EventPrinter<'a, 't, 'o> {
     stopwatch: Stopwatch,
     /// A syscall that has no result yet, and the events since.
     waiting: Vec<ListedEvent>,
+    stacks: StackTrail,
 }
 
 impl Analyzer for EventPrinter<'_, '_, '_> {
+    #[inline]
+    fn wants_code(&self) -> bool {
+        false
+    }
+
+    fn wants_history(&self) -> bool {
+        false
+    }
+
     fn marker(&mut self, marker: &Marker, context: &ThreadContext) -> Result<()> {
         self.stopwatch.advance(marker);
         let open_call = self.waiting.first_mut().filter(|call| call.machine == context.machine);
@@ -203,12 +216,18 @@ impl Analyzer for EventPrinter<'_, '_, '_> {
             machine: context.machine,
             cpu: if let MarkerKind::Tracepoint(hit) = &marker.kind { Some(hit.cpu) } else { context.cpu },
             text,
-            stack: context.stack(),
+            stack: self.stacks.step_to(context),
             start: self.stopwatch.reading,
             result: None,
             time: None,
         });
         if matches!(self.waiting[0].marker.kind, MarkerKind::Syscall { .. }) { Ok(()) } else { self.flush() }
+    }
+
+    #[inline]
+    fn stack_changed(&mut self, change: StackChange, _: u64) -> Result<()> {
+        self.stacks.change(change);
+        Ok(())
     }
 
     fn unselected_marker(&mut self, marker: &Marker) {
@@ -223,6 +242,7 @@ impl EventPrinter<'_, '_, '_> {
 
     fn write(&mut self, event: &ListedEvent) -> Result<()> {
         let Listing { selection, filter, functions, format, columns, clock, origin } = self.listing;
+        self.stacks.take_step(&event.stack);
         if !filter.wants(self.thread, event) {
             return Ok(());
         }
@@ -238,7 +258,7 @@ impl EventPrinter<'_, '_, '_> {
         };
         let time = marker.time.0.saturating_sub(origin.0);
         let tid = self.thread.tid;
-        let stack = functions.map(|functions| event.calls(functions));
+        let stack = functions.map(|functions| event.calls(&self.stacks, functions));
         let out = self.sink.at(marker.time)?;
         if *format == Format::Text {
             let spent = event.time.filter(|_| clock.exists());

@@ -11,6 +11,7 @@ use serde_json::json;
 use super::interface::{CommonOptions, Reads, ReportKind, Reporter, Writes};
 use super::{isa, opcode_mix, profile, summary, syscall_mix};
 use crate::Selection;
+use crate::analysis::profile::Profile;
 use crate::output::{Report, ensure_not_the_trace, escape_controls, write_file};
 
 /// Without `--top`, each table ends here.
@@ -48,14 +49,15 @@ fn write(selection: &Selection, options: &Options, top: Option<u64>) -> Result<R
         data
     };
     let by_category = opcode_mix::Options { by: opcode_mix::Grouping::Category };
+    let (costs, tree) = Profile::with_tree(selection, profile::shows_edges(selection))?;
     let data = json!({
         "summary": embed(summary::report(selection)?),
         "opcodes": embed(opcode_mix::report(selection, &opcode_mix::Options::default())?),
         "categories": embed(opcode_mix::report(selection, &by_category)?),
         "isa": embed(isa::report(selection, &isa::Options::default())?),
         "syscalls": embed(syscall_mix::report(selection)?),
-        "profile": embed(profile::report(selection)?),
-        "flame": pictures::flame_graph(selection)?,
+        "profile": embed(profile::report_of(selection, &costs)?),
+        "flame": pictures::flame_graph(selection, &tree)?,
         "timeline": pictures::timeline(selection)?,
         "hottest": pictures::hottest_code(selection)?,
     });

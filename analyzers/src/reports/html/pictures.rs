@@ -36,9 +36,8 @@ fn shortened(name: &str) -> String {
 }
 
 /// The widest frames, each as its parent, its function and its instructions. A parent comes before its children.
-pub fn flame_graph(selection: &Selection) -> Result<Value> {
+pub fn flame_graph(selection: &Selection, tree: &CallTree) -> Result<Value> {
     let functions = selection.functions()?;
-    let tree = CallTree::of(selection)?;
     let totals = tree.totals();
     let mut widest: Vec<usize> = (1..totals.len()).filter(|&node| totals[node] > 0).collect();
     // A parent is at least as wide as its children, and the sort is stable, so it still comes before them.
@@ -72,7 +71,8 @@ pub fn timeline(selection: &Selection) -> Result<Value> {
         .sort_by_key(|thread| Reverse(selection.window(thread.id).end - selection.window(thread.id).start));
     threads.truncate(MOST_THREADS);
     threads.sort_by_key(|thread| thread.id);
-    let mut timelines = threads.iter().map(|it| Timeline::read(trace, it.id)).collect::<Result<Vec<_>>>()?;
+    let read = |thread: &&Thread| Timeline::read(trace, thread.id, selection.window(thread.id));
+    let mut timelines = threads.iter().map(read).collect::<Result<Vec<_>>>()?;
     let lives: Vec<[u64; 2]> = (threads.iter().zip(&mut timelines))
         .map(|(thread, timeline)| timeline.times_of(selection.window(thread.id)))
         .collect();
@@ -84,8 +84,7 @@ pub fn timeline(selection: &Selection) -> Result<Value> {
         let window = selection.window(thread.id);
         let edge =
             |slice: u64| Time(start.saturating_add(length.div_ceil(TIME_SLICES).saturating_mul(slice)));
-        let number_at =
-            |slice| timeline.number_at(edge(slice), thread.instructions).clamp(window.start, window.end);
+        let number_at = |slice| timeline.number_at(edge(slice), window.clone());
         let edges: Vec<u64> =
             [window.start].into_iter().chain((1..TIME_SLICES).map(number_at)).chain([window.end]).collect();
         let life = life.map(|time| time.saturating_sub(start));
@@ -102,7 +101,9 @@ pub fn timeline(selection: &Selection) -> Result<Value> {
 fn marks(trace: &Trace, thread: &Thread, window: Range<u64>, start: u64) -> Result<Vec<Value>> {
     let mut gaps = Vec::new();
     let mut signals = Vec::new();
-    for chunk in trace.chunks_of(thread.id) {
+    for chunk in
+        trace.chunks_from(thread.id, window.start).iter().take_while(|it| it.first_instruction <= window.end)
+    {
         for marker in trace.markers(chunk)? {
             let time = marker.time.0.saturating_sub(start);
             match marker.kind {

@@ -64,7 +64,7 @@ pub fn time_calls<S: CallSink>(
     let begin = |thread: &Thread| {
         Ok(Timer {
             is_subject,
-            meter: Meter::new(selection.trace(), thread.id)?,
+            meter: Meter::new(selection.trace(), thread.id, selection.window(thread.id))?,
             thread: thread.id,
             window_start: selection.window(thread.id).start,
             stack: Vec::new(),
@@ -93,6 +93,15 @@ struct Timer<'a, S> {
 }
 
 impl<S: CallSink> Analyzer for Timer<'_, S> {
+    #[inline]
+    fn wants_code(&self) -> bool {
+        false
+    }
+
+    fn wants_history(&self) -> bool {
+        false
+    }
+
     fn instructions(&mut self, stretch: &Stretch, context: &ThreadContext) -> Result<()> {
         let Some((call, depth)) = &mut self.open else { return Ok(()) };
         let cost = self.meter.add(stretch, context);

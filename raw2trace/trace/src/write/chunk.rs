@@ -12,6 +12,7 @@ use super::selectors::{EncodedPasses, encode_passes};
 use super::steps::Steps;
 use crate::addresses::sites::{Passes, Sites};
 use crate::operand::word_count;
+use crate::outline::{BlockEnds, ChunkPath, Findings};
 use crate::section::{self, Kind, Offset, serialize};
 use crate::stored::runs::{Edge, NEW_BLOCK, OLD_BLOCK_BASE, SAME_BLOCK_AS_LAST_TIME};
 use crate::stored::{self, v1};
@@ -37,6 +38,8 @@ pub struct ChunkDraft {
     pub steps: Steps,
     /// Where each run's steps end.
     pub run_ends: Vec<u32>,
+    /// The ends of each block of the steps, in order of first use. Without them, the chunk's outline has no effect.
+    pub block_ends: Vec<BlockEnds>,
     /// The run of each pass, in order of time.
     pub passes: Vec<RunId>,
     /// Indexes into `passes`, ascending, where [`Pass::next`](crate::Pass::next) is not the next pass's address.
@@ -57,6 +60,7 @@ pub struct EncodedChunk {
     pub(super) runs: Vec<u8>,
     pub(super) addresses: Option<EncodedAddresses>,
     pub(super) counts: Vec<(BlockId, EdgeCounts)>,
+    pub(super) findings: Findings,
     /// Whether its thread ends in it.
     pub(super) is_last: bool,
 }
@@ -100,9 +104,20 @@ impl ChunkDraft {
         self.encode_steps(&mut stored);
         let Steps { blocks, edges, .. } = self.steps;
         let last_edges: Vec<Edge> = self.run_ends.iter().map(|end| edges[*end as usize - 1]).collect();
-        let EncodedPasses { selectors, additions, mut run_counts } =
+        let EncodedPasses { selectors, additions, successions, mut run_counts } =
             encode_passes(&self.passes, &last_edges, blocks.len());
         stored.additions = additions;
+        let path = ChunkPath {
+            ids: &blocks,
+            blocks: &self.block_ends,
+            edges: &edges,
+            run_ends: &self.run_ends,
+            passes: &self.passes,
+            repeats: &self.repeats,
+            successions: &successions,
+        };
+        let may_have_effect = self.block_ends.len() == blocks.len() && self.kernel_instructions == 0;
+        let findings = Findings::new(blocks.first().copied(), &self.markers, may_have_effect.then_some(path));
         for &(pass, times) in &self.repeats {
             let count = &mut run_counts[self.passes[pass as usize].index()];
             *count = count.saturating_add(times - 1);
@@ -131,7 +146,7 @@ impl ChunkDraft {
         };
         let is_last = self.markers.last().is_some_and(|it| matches!(it.kind, MarkerKind::ThreadEnd { .. }));
         let markers = encode_markers(self.markers, &info)?;
-        Ok(EncodedChunk { info, markers, runs, addresses, counts, is_last })
+        Ok(EncodedChunk { info, markers, runs, addresses, counts, findings, is_last })
     }
 
     /// Stores the blocks, steps and lengths of the runs.

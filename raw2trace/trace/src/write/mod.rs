@@ -28,6 +28,7 @@ pub use crate::stored::addresses::MOST_WORDS_IN_CHUNK;
 
 use crate::index::AddressSections;
 use crate::operand::MemoryOperand;
+use crate::outline::OutlineWriter;
 use crate::section::{self, END_MAGIC, HEADER_LENGTH, Kind, Offset, serialize};
 use crate::stored::{self, Directory, Index, v1};
 use crate::symbols::Symbols;
@@ -87,6 +88,7 @@ pub struct Writer<W> {
     /// How many sections of symbols it has.
     symbols: u32,
     open_groups: BTreeMap<ThreadId, OpenGroup>,
+    outlines: OutlineWriter,
     /// Present if the trace has accesses.
     operands_of: Option<fn(&Encoding) -> Vec<MemoryOperand>>,
 }
@@ -110,6 +112,7 @@ impl<W: Write> Writer<W> {
             directory: Vec::new(),
             symbols: 0,
             open_groups: BTreeMap::new(),
+            outlines: OutlineWriter::default(),
             operands_of: None,
         })
     }
@@ -121,7 +124,7 @@ impl<W: Write> Writer<W> {
 
     /// Adds a thread's next chunk.
     pub fn append(&mut self, chunk: EncodedChunk) -> io::Result<()> {
-        let EncodedChunk { mut info, markers, runs, addresses, counts, is_last } = chunk;
+        let EncodedChunk { mut info, markers, runs, addresses, counts, findings, is_last } = chunk;
         info.markers = self.write(&markers)?;
         info.runs = self.write(&runs)?;
         if let Some(addresses) = addresses {
@@ -130,6 +133,7 @@ impl<W: Write> Writer<W> {
         }
         let thread = info.thread;
         self.index.chunks.push(info);
+        self.outlines.add(thread, findings);
         let group = self.open_groups.entry(thread).or_default();
         group.chunks += 1;
         for (block, EdgeCounts { not_taken, taken }) in counts {
@@ -204,6 +208,8 @@ impl<W: Write> Writer<W> {
             self.add_listed(Kind::OPERANDS, &serialize(&operands.collect::<Vec<_>>())?)?;
             self.add_listed(Kind::ADDRESS_INDEX, &self.index.addresses_to_bytes()?)?;
         }
+        let outlines = std::mem::take(&mut self.outlines).finish(self.index.threads.len())?;
+        self.add_listed(Kind::OUTLINES, &outlines)?;
         let offset = self.write(&section)?;
         self.directory.push((Kind::CODE, offset));
         self.add_listed(Kind::INDEX, &self.index.to_bytes()?)?;

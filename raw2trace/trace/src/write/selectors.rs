@@ -13,6 +13,8 @@ const CHEAP_SLOTS: usize = 1 << 15;
 pub(super) struct EncodedPasses {
     pub selectors: Vec<u8>,
     pub additions: Vec<u32>,
+    /// The edge and the run of each addition.
+    pub successions: Vec<(Edge, RunId)>,
     /// How many passes each run has.
     pub run_counts: Vec<u64>,
 }
@@ -60,7 +62,7 @@ fn grown(pairs: &[Pair]) -> Vec<Pair> {
 pub(super) fn encode_passes(passes: &[RunId], last_edges: &[Edge], block_count: usize) -> EncodedPasses {
     // It always has room for one selector for each pass that is left.
     let mut selectors = vec![0; passes.len()];
-    let mut additions = Vec::new();
+    let (mut additions, mut successions) = (Vec::new(), Vec::new());
     let mut edge = Edge::before_first(block_count);
     let mut first_unused = 0;
     // The reader has a list of runs for each edge. Here only its length and each run's index in it are needed.
@@ -85,6 +87,7 @@ pub(super) fn encode_passes(passes: &[RunId], last_edges: &[Edge], block_count: 
         let pair = &mut pairs[slot];
         if pair.key != key {
             additions.push(if run.0 == first_unused { 0 } else { run.0 + 1 });
+            successions.push((edge, run));
             first_unused += u32::from(run.0 == first_unused);
             *pair = Pair { key, choice: list_lengths[edge.index()], passes: 0 };
             list_lengths[edge.index()] += 1;
@@ -111,7 +114,7 @@ pub(super) fn encode_passes(passes: &[RunId], last_edges: &[Edge], block_count: 
         run_counts[last_edges.len().min(pair.key as u32 as usize)] += u64::from(pair.passes);
     }
     run_counts.pop();
-    EncodedPasses { selectors, additions, run_counts }
+    EncodedPasses { selectors, additions, successions, run_counts }
 }
 
 /// Encodes passes while the first probe finds their pair, and that takes one selector. Gives how many that was.

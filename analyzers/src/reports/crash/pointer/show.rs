@@ -51,7 +51,7 @@ pub fn add_to(
         functions: selection.functions()?,
         death,
         signal,
-        time_of_death: Timeline::read(trace, death.thread)?.time_at(death.number),
+        time_of_death: Timeline::time_of(trace, death.thread, death.number)?,
         stacks: Stacks::at(selection, writes.map(|write| write.point).chain(beginnings))?,
         disassembler: Disassembler::new(Syntax::Intel),
         lines: &mut report.footing,
@@ -208,7 +208,7 @@ impl Writer<'_> {
         // A syscall may have waited for long, and writes at its end.
         let time = match syscall {
             Some(call) => call.times.end,
-            None => Timeline::read(self.trace, point.thread)?.time_at(point.number),
+            None => Timeline::time_of(self.trace, point.thread, point.number)?,
         };
         let nanoseconds = self.time_of_death.0.checked_sub(time.0).filter(|_| time.0 > 0);
         let when = match (instructions.map(|it| counted(it, "instruction")), nanoseconds.map(duration)) {

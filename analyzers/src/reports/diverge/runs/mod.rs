@@ -89,7 +89,7 @@ fn earliest(rows: &[Row], trace: &Trace) -> Result<Option<usize>> {
     {
         let has_both = !parting.sides.iter().any(|side| matches!(side.deed, Deed::IsAbsent));
         let time = match parting.sides[0].position.filter(|_| has_both) {
-            Some(Position { thread, number }) => Timeline::read(trace, thread)?.time_at(number),
+            Some(Position { thread, number }) => Timeline::time_of(trace, thread, number)?,
             None => Time(u64::MAX),
         };
         times.push((time, index));
