@@ -76,9 +76,8 @@ fn fill(folder: &Path, source: &PacketSource, ids: &[(Pid, Tid)], pid: Option<Pi
 fn write_code(folder: &Path, memory: &Memory, space: SpaceId, generation: Generation) -> Result<()> {
     let mut file_start = 0;
     let mut file_end = None;
-    for range in
-        memory.code_ranges(space, generation).chain(memory.code_ranges(SpaceId::KERNEL, Generation(0)))
-    {
+    let kernel = memory.code_ranges(SpaceId::KERNEL, Generation(0))?;
+    for range in memory.code_ranges(space, generation)?.into_iter().chain(kernel) {
         if file_end != Some(range.address) {
             file_start = range.address.0;
         }

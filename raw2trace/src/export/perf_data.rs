@@ -223,7 +223,7 @@ impl<'a> PerfDataWriter<'a> {
                 &[pair(pid.0, tid.0)],
                 Some(ptrec_cli::printable(&name).as_bytes()),
             )?;
-            let ranges: Vec<CodeRange> = self.source.memory.code_ranges(generation.0, generation.1).collect();
+            let ranges = self.source.memory.code_ranges(generation.0, generation.1)?;
             for (index, range) in ranges.iter().enumerate() {
                 self.map(range, &ranges[index + 1..])?;
             }
@@ -248,9 +248,8 @@ impl<'a> PerfDataWriter<'a> {
         if let Some((image, offset)) = range.file
             && let Some(path) = self.file_of(image)
         {
-            let rest = image
-                .in_one_piece()
-                .and_then(|(from, all)| all.get((offset - from) as usize + range.bytes.len()..));
+            let piece = image.pieces()?.into_iter().rfind(|(from, _)| *from <= offset);
+            let rest = piece.and_then(|(from, all)| all.get((offset - from) as usize + range.bytes.len()..));
             let goes_on = beyond.is_empty() || rest.is_some_and(|rest| rest.starts_with(&beyond));
             in_file = range.bytes.len().saturating_sub(if goes_on { 0 } else { OVERHANG });
             self.map_file(range.address, in_file, &path, offset)?;

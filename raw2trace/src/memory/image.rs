@@ -67,15 +67,18 @@ impl CodeImage {
         }
     }
 
-    /// Its code in one piece, for other decoders, and the offset of that in the file.
-    pub fn in_one_piece(&self) -> Option<(u64, &[u8])> {
-        match self {
-            Self::Whole(whole) => Some((0, whole.found().ok()?.1)),
-            Self::Partial(partial) => partial.filled().ok(),
-        }
+    /// Its code for other decoders, in few pieces, each after its offset in the file. Code that is missing has none.
+    pub fn pieces(&self) -> anyhow::Result<Vec<(u64, &[u8])>> {
+        Ok(match self {
+            Self::Whole(whole) => whole.found().map(|(_, bytes)| (0, bytes)).into_iter().collect(),
+            Self::Partial(partial) if partial.code().is_err() => Vec::new(),
+            Self::Partial(partial) => {
+                partial.filled().map_err(|error| anyhow::anyhow!("{error:#}"))?.parts().collect()
+            }
+        })
     }
 
-    /// A file that has [`Self::in_one_piece`]. That of a partial copy lasts only as long as this process.
+    /// A file that has [`Self::pieces`]. That of a partial copy lasts only as long as this process.
     pub fn file(&self) -> Option<&Path> {
         match self {
             Self::Whole(whole) => Some(whole.found().ok()?.0),

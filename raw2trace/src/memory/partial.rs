@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
@@ -17,6 +18,11 @@ use ptrec_symbols::ElfBytes;
 const PAGE: u64 = COPIED_PAGE_SIZE as u64;
 /// Other decoders get this in place of code that never ran. No 64-bit instruction begins with it, as one does with 0.
 const INVALID_OPCODE: u8 = 0x06;
+/// At most this many bytes are filled in for each one that is held, which bounds the memory that a recording can ask for.
+const MOST_FILLING: u64 = 16;
+/// No more temporary files than this stay open. Other decoders read the remaining copies more slowly.
+const MOST_TEMPORARY_FILES: usize = 64;
+static TEMPORARY_FILES: AtomicUsize = AtomicUsize::new(0);
 
 /// Some pages of a file, each at its offset. The others take no memory, and are never given out.
 pub struct SparseFile {
@@ -53,7 +59,33 @@ impl SparseFile {
         ElfBytes::partial(&self.bytes[..self.length as usize], &self.held)
     }
 
-    fn parts(&self) -> impl Iterator<Item = (u64, &[u8])> {
+    /// A copy in which the smallest holes hold invalid instructions.
+    fn filled(&self) -> Result<Self> {
+        let mut holes: Vec<Range<u64>> =
+            self.held.windows(2).map(|pair| pair[0].end..pair[1].start).collect();
+        holes.sort_by_key(|hole| hole.end - hole.start);
+        let mut room = MOST_FILLING * self.held.iter().map(|range| range.end - range.start).sum::<u64>();
+        let mut bytes = reserve(self.length)?;
+        let mut ranges = self.held.clone();
+        for hole in holes {
+            let Some(left) = room.checked_sub(hole.end - hole.start) else { break };
+            room = left;
+            bytes[hole.start as usize..hole.end as usize].fill(INVALID_OPCODE);
+            ranges.push(hole);
+        }
+        for (offset, part) in self.parts() {
+            bytes[offset as usize..][..part.len()].copy_from_slice(part);
+        }
+        ranges.sort_unstable_by_key(|range| range.start);
+        let held = ranges
+            .chunk_by(|a, b| a.end == b.start)
+            .map(|run| run[0].start..run[run.len() - 1].end)
+            .collect();
+        Ok(Self { bytes, held, ..*self })
+    }
+
+    /// Each run of pages, after its offset.
+    pub fn parts(&self) -> impl Iterator<Item = (u64, &[u8])> {
         self.held.iter().map(|range| (range.start, &self.bytes[range.start as usize..range.end as usize]))
     }
 
@@ -80,7 +112,7 @@ pub struct PartialImage {
     id: ImageId,
     may_be_cut: bool,
     code: OnceLock<Result<SparseFile>>,
-    filled: OnceLock<Result<MmapMut>>,
+    filled: OnceLock<Result<SparseFile>>,
     temporary: OnceLock<Option<(File, PathBuf)>>,
 }
 
@@ -117,28 +149,19 @@ impl PartialImage {
         self.recording.hash_of_tables(self.id).ok()
     }
 
-    /// The offset of the first page of code, and all bytes from there to the end of the last, with invalid instructions
-    /// for what is not held. Other decoders are slow with thousands of separate pieces.
-    pub fn filled(&self) -> Result<(u64, &[u8]), &anyhow::Error> {
+    /// The code, with invalid instructions between pages that lie near each other. Other decoders are slow with
+    /// thousands of separate pieces.
+    pub fn filled(&self) -> Result<&SparseFile, &anyhow::Error> {
         let code = self.code()?;
-        let start = code.held.first().map_or(0, |range| range.start);
-        let length = code.held.last().map_or(0, |range| range.end) - start;
-        let fill = || {
-            let mut filled = reserve(length)?;
-            filled.fill(INVALID_OPCODE);
-            for (offset, bytes) in code.parts() {
-                filled[(offset - start) as usize..][..bytes.len()].copy_from_slice(bytes);
-            }
-            Ok(filled)
-        };
-        Ok((start, &self.filled.get_or_init(fill).as_ref()?[..length as usize]))
+        self.filled.get_or_init(|| code.filled()).as_ref()
     }
 
-    /// A file without a name that has [`Self::filled`] at its offset, if one can be made.
+    /// A file without a name that has [`Self::filled`], if one can be made.
     pub fn temporary_file(&self) -> Option<&Path> {
         let make = || {
-            let ((offset, bytes), file) = (self.filled().ok()?, tempfile::tempfile().ok()?);
-            file.write_all_at(bytes, offset).ok()?;
+            (TEMPORARY_FILES.fetch_add(1, Relaxed) < MOST_TEMPORARY_FILES).then_some(())?;
+            let file = tempfile::tempfile().ok()?;
+            self.filled().ok()?.write_to(&file).ok()?;
             let path = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
             path.exists().then_some((file, path))
         };
@@ -148,9 +171,9 @@ impl PartialImage {
     /// Writes an ELF file with [`Self::filled`] and the tables, from which another tool can read code and symbols.
     pub fn write_elf(&self, file: &File) -> Result<()> {
         let describe = |error| anyhow::anyhow!("{error:#}");
-        let ((offset, bytes), code) = (self.filled().map_err(describe)?, self.code().map_err(describe)?);
+        let (filled, code) = (self.filled().map_err(describe)?, self.code().map_err(describe)?);
         file.set_len(code.length)?;
-        file.write_all_at(bytes, offset)?;
+        filled.write_to(file)?;
         // Converting has warned of lost tables. They cost only names.
         if let Ok(tables) = self.tables()? {
             tables.write_to(file)?;

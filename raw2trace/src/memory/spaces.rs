@@ -313,32 +313,31 @@ impl Memory {
         }
     }
 
-    /// All code of one generation, in order of address, for other decoders. Between the pages of a partial copy lie
+    /// All code of one generation, in order of address, for other decoders. Between the pages of a partial copy may lie
     /// invalid instructions.
-    pub fn code_ranges(&self, space: SpaceId, generation: Generation) -> impl Iterator<Item = CodeRange<'_>> {
-        self.spaces.get(&space).into_iter().flat_map(move |space| {
-            space.index.visible(generation).filter_map(|(address, top)| {
-                let layer = &space.layers[top.layer?].0;
-                let generations = top.generations;
-                let LayerBytes::File { image, offset, .. } = &layer.bytes else {
-                    return Some(CodeRange {
-                        address,
-                        bytes: layer.read(address, top.until).ok()?,
-                        file: None,
-                        generations,
-                    });
-                };
-                let (held_from, held) = image.in_one_piece()?;
-                let wanted = offset.saturating_add(address.0 - layer.range.start.0);
+    pub fn code_ranges(&self, space: SpaceId, generation: Generation) -> anyhow::Result<Vec<CodeRange<'_>>> {
+        let mut ranges = Vec::new();
+        let Some(space) = self.spaces.get(&space) else { return Ok(ranges) };
+        for (address, top) in space.index.visible(generation) {
+            let Some(layer) = top.layer.map(|index| &space.layers[index].0) else { continue };
+            let generations = top.generations;
+            let LayerBytes::File { image, offset, .. } = &layer.bytes else {
+                let bytes = layer.read(address, top.until).ok();
+                ranges.extend(bytes.map(|bytes| CodeRange { address, bytes, file: None, generations }));
+                continue;
+            };
+            let wanted = offset.saturating_add(address.0 - layer.range.start.0);
+            for (held_from, held) in image.pieces()? {
                 let start = wanted.max(held_from);
                 let end = wanted.saturating_add(top.until.0 - address.0).min(held_from + held.len() as u64);
-                (start < end).then(|| CodeRange {
+                ranges.extend((start < end).then(|| CodeRange {
                     address: address.plus(start - wanted),
                     bytes: &held[(start - held_from) as usize..(end - held_from) as usize],
                     file: Some((&**image, start)),
                     generations,
-                })
-            })
-        })
+                }));
+            }
+        }
+        Ok(ranges)
     }
 }

@@ -1,7 +1,7 @@
 //! Reads the pages of a module's file that hold its headers, symbols, unwind tables and debug information.
 
 use std::fs::{File, Metadata};
-use std::io;
+use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
@@ -24,9 +24,35 @@ pub struct Tables<'a> {
 /// The file was rewritten or truncated while it was read.
 pub struct Changed;
 
+/// Reads a file that other threads read too, and so leaves the position of its descriptor alone.
+struct OwnPosition<'a> {
+    file: &'a File,
+    position: u64,
+}
+
+impl Read for OwnPosition<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.file.read_at(buffer, self.position)?;
+        self.position += length as u64;
+        Ok(length)
+    }
+}
+
+impl Seek for OwnPosition<'_> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.position = match to {
+            SeekFrom::Start(offset) => offset,
+            SeekFrom::Current(distance) => self.position.saturating_add_signed(distance),
+            SeekFrom::End(distance) => self.file.metadata()?.len().saturating_add_signed(distance),
+        };
+        Ok(self.position)
+    }
+}
+
 impl<'a> Tables<'a> {
     pub fn find(file: &'a File, about: &'a Metadata) -> Self {
-        let mut needed = ptrec_symbols::needed_ranges(&object::ReadCache::new(file));
+        let mut needed =
+            ptrec_symbols::needed_ranges(&object::ReadCache::new(OwnPosition { file, position: 0 }));
         needed.sort_unstable_by_key(|range| range.start);
         let mut runs: Vec<Range<u64>> = Vec::new();
         for range in

@@ -118,7 +118,9 @@ impl Libipt {
 
     /// libipt is much faster on files than through a callback, so it gets the largest that never change.
     fn add_sections(&mut self, memory: &Memory, spaces: [SpaceId; 2]) -> Vec<SectionId> {
-        let ranges = spaces.into_iter().flat_map(|space| memory.code_ranges(space, Generation(0)));
+        // What cannot be listed here comes through the callback too.
+        let ranges =
+            spaces.into_iter().flat_map(|space| memory.code_ranges(space, Generation(0)).unwrap_or_default());
         let mut constant =
             Vec::from_iter(ranges.filter(|it| it.generations == Generations::ALL && it.file.is_some()));
         constant.sort_by_key(|it| std::cmp::Reverse(it.bytes.len()));

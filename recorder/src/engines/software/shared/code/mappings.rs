@@ -213,7 +213,7 @@ impl Mappings {
     fn prepare(&self, tid: Tid, region: &Region) -> io::Result<Option<ModuleCopy>> {
         let copy = self.copy_module(tid, region)?;
         if let (Some(only), Some(only_ranges)) = (&self.context.only, &self.only_ranges) {
-            let ranges = copy.as_ref().map(|copy| copy.with_tables(|tables| only.ranges(region, tables)));
+            let ranges = copy.as_ref().map(|copy| only.ranges_in_copy(region, copy));
             only_ranges.replace(&region.range, ranges.transpose()?.unwrap_or_default());
         }
         Ok(copy)
