@@ -40,6 +40,8 @@ pub struct PartialCopies {
     copies: Mutex<FxHashMap<ImageId, Arc<PartialCopy>>>,
     /// By device and inode.
     open_files: Mutex<FxHashMap<(u64, u64), Weak<File>>>,
+    /// The names of the open files whose tables have been hashed.
+    hashed: Mutex<FxHashMap<FileVersion, (Weak<File>, ImageId)>>,
     worker: OnceLock<Option<Worker>>,
 }
 
@@ -73,8 +75,8 @@ pub enum KeptPage<'a> {
 
 impl PartialCopies {
     pub fn new(folder: Arc<Folder>, pages: Arc<UnwrittenPages>) -> Self {
-        let (copies, open_files, worker) = Default::default();
-        Self { folder, pages, copies, open_files, worker }
+        let (copies, open_files, hashed, worker) = Default::default();
+        Self { folder, pages, copies, open_files, hashed, worker }
     }
 
     /// Begins the copy of a file, unless the recording has it.
@@ -88,10 +90,7 @@ impl PartialCopies {
         let (file, stays_open) = self.share(file, &about);
         let version = FileVersion::of(&about);
         let has_settled = version.as_ref().is_some_and(FileVersion::has_settled);
-        let id = match version.filter(|_| has_settled) {
-            Some(version) => version.id(),
-            None => Tables::find(&file, &about).hash()?.unwrap_or_else(|Changed| self.unused_id()),
-        };
+        let id = self.name(&file, &about, version, has_settled)?;
         let mut copies = self.copies.lock();
         let is_new = !copies.contains_key(&id);
         let copy = Arc::clone(copies.entry(id).or_insert_with(|| {
@@ -121,6 +120,28 @@ impl PartialCopies {
         for copy in copies {
             copy.tables_done.wait();
         }
+    }
+
+    /// A file's times tell its versions apart once it has settled. Until then its tables are hashed, but not again
+    /// while it stays mapped, since a new program may fork hundreds of times.
+    fn name(
+        &self,
+        file: &Arc<File>,
+        about: &Metadata,
+        version: Option<FileVersion>,
+        has_settled: bool,
+    ) -> io::Result<ImageId> {
+        let mut hashed = self.hashed.lock();
+        hashed.retain(|_, (file, _)| file.strong_count() > 0);
+        if let Some(version) = &version {
+            let known = hashed.get(version).map(|(_, id)| *id);
+            if let Some(id) = known.or_else(|| has_settled.then(|| version.id())) {
+                return Ok(id);
+            }
+        }
+        let id = Tables::find(file, about).hash()?.unwrap_or_else(|Changed| self.unused_id());
+        hashed.extend(version.map(|version| (version, (Arc::downgrade(file), id))));
+        Ok(id)
     }
 
     /// One descriptor for all mappings of a file, and whether it may stay open.
