@@ -210,44 +210,51 @@ impl ChunkPath<'_> {
 }
 
 /// Takes a shadow stack through the passes, with room for this many levels up and down.
-#[inline(never)]
 fn follow(runs: &[RunEffect], passes: &[RunId], room: usize) -> Result<Shadow, Failure> {
     // A level's slot has the address to which a call from it returns.
     let mut slots = vec![Place::EMPTY; 2 * room + MOST_CALLS];
     let mut last_passes = vec![0; 2 * room];
     let mut landings = Vec::new();
-    let (mut lowest, mut top) = (room, room);
-    let mut return_mask = 0u64;
-    for (run, number) in passes.iter().zip(1..) {
-        let run = &runs[run.index()];
-        if top >= 2 * room {
+    let (mut lowest, mut top, mut pass) = (room, room, 0);
+    loop {
+        (pass, top) = follow_matching(runs, passes, pass, top, &mut slots, &mut last_passes);
+        if !(MOST_CALLS..2 * room).contains(&top) {
             return Err(Failure::TooDeep);
         }
-        if (slots[top].0 ^ run.start.0) & return_mask != 0 {
-            lowest = note_landing(&mut landings, number as usize - 1, top, lowest)?;
+        if pass == passes.len() {
+            return Ok(Shadow { landings, last_passes, lowest, top });
         }
+        if top >= lowest {
+            return Err(Failure::WrongReturn);
+        }
+        landings.push(pass);
+        lowest = top;
+    }
+}
+
+/// Goes on from the pass at index `first` until there is no room, or a later pass is not where a return should lead.
+/// Gives the index of that pass, and the top. It is a function of its own so that all its state stays in registers.
+#[inline(never)]
+fn follow_matching(
+    runs: &[RunEffect],
+    passes: &[RunId],
+    first: usize,
+    mut top: usize,
+    slots: &mut [Place],
+    last_passes: &mut [u32],
+) -> (usize, usize) {
+    let slots = &mut slots[..last_passes.len() + MOST_CALLS];
+    let (mut pass, mut return_mask) = (first, 0u64);
+    while pass < passes.len() && top < last_passes.len() {
+        let run = &runs[passes[pass].index()];
+        if (slots[top].0 ^ run.start.0) & return_mask != 0 {
+            break;
+        }
+        pass += 1;
         slots[top..top + MOST_CALLS].copy_from_slice(&run.pushed);
-        last_passes[top] = number;
+        last_passes[top] = pass as u32;
         top = top.wrapping_add_signed(run.rise as isize);
         return_mask = i64::from(run.return_mask).cast_unsigned();
     }
-    if top >= 2 * room {
-        return Err(Failure::TooDeep);
-    }
-    Ok(Shadow { landings, last_passes, lowest, top })
-}
-
-/// A return to `level` did not find its address there. Gives the new lowest level.
-#[cold]
-fn note_landing(
-    landings: &mut Vec<usize>,
-    pass: usize,
-    level: usize,
-    lowest: usize,
-) -> Result<usize, Failure> {
-    if level >= lowest {
-        return Err(Failure::WrongReturn);
-    }
-    landings.push(pass);
-    if level < MOST_CALLS { Err(Failure::TooDeep) } else { Ok(level) }
+    (pass, top)
 }
