@@ -1,4 +1,4 @@
-//! Files of format version 1, which every later version must read. `tests/kept/README.md` says how they were made.
+//! Files of each format version, which every later version must read. `tests/kept/README.md` says how they were made.
 
 use std::collections::BTreeSet;
 use std::fmt::Debug;
@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::support::{Scratch, project_file};
 
 /// The folders of `tests/kept` that hold a recording, its trace and what ptreport said of that.
-pub const SETS: [&str; 11] = [
+pub const SETS: [&str; 12] = [
     "family",
     "snapshots",
     "window",
@@ -23,6 +23,7 @@ pub const SETS: [&str; 11] = [
     "filter",
     "gaps",
     "memory",
+    "partial",
 ];
 /// Of these, only the last instructions are listed.
 const LONG_SETS: [&str; 2] = ["snapshots", "long"];
@@ -86,7 +87,7 @@ fn the_traces_of_version_1_give_the_same_answers() {
 }
 
 #[test]
-fn the_recordings_of_version_1_give_the_same_answers() {
+fn the_recordings_of_each_version_give_the_same_answers() {
     let scratch = Scratch::new();
     for set in SETS {
         let recording = kept(&format!("{set}/recording"));
