@@ -145,30 +145,30 @@ impl Supervisor {
     fn record_last_stop(&mut self, thread: Thread, termination: Termination) -> Result<()> {
         self.engine.stopped(thread, &Stop::Exiting(termination))?;
         if let Some(signal) = termination.signal() {
-            self.note_fatal_signal(thread, signal);
+            self.note_fatal_signal(thread, signal)?;
         }
         Ok(())
     }
 
     /// Notes the signal in the stream of the thread that took it. No thread stops for SIGKILL, so that goes to the
-    /// first to exit.
-    fn note_fatal_signal(&mut self, thread: Thread, signal: i32) {
+    /// first to exit. It fails if the thread has left its last stop, which then counts as skipped.
+    fn note_fatal_signal(&mut self, thread: Thread, signal: i32) -> io::Result<()> {
         if self.fatal_signals.is_noted(thread.pid) {
-            return;
+            return Ok(());
         }
         let mut of_process = self.threads.iter().filter(|traced| traced.thread.pid == thread.pid);
         let taker =
             of_process.find_map(|traced| Some((traced.thread.tid(), traced.signals.delivering(signal)?)));
         if taker.is_some_and(|(tid, _)| tid != thread.tid()) {
-            return;
+            return Ok(());
         }
-        // If the thread is gone already, the next to exit is asked.
-        let Ok(registers) = thread.tracee.registers() else { return };
+        let registers = thread.tracee.registers()?;
         let files = self.threads[thread.tid()].space.borrow_mut().files(thread).ok();
         let memory = files.as_ref().map(|files| &*files.memory);
         let fatal = signals::describe_fatal(signal, taker.map(|(_, info)| info), registers, memory);
         self.fatal_signals.note(thread.pid);
         self.engine.note(thread, EventKind::FatalSignal(fatal));
+        Ok(())
     }
 
     /// A kill that comes just before we resume a thread makes us skip its last stop. Its signal is still known then,

@@ -64,7 +64,8 @@ impl<'a> Mapper<'a> {
     ) -> Result<T> {
         let mut mapper = Self { thread, injector: None, shares_namespace: false, unadvised: None, space };
         let mapped = map(&mut mapper);
-        let advised = mapper.advise();
+        // Another syscall would take a thread that has been killed past its last stop.
+        let advised = if mapped.as_ref().is_err_and(linux::is_gone) { Ok(()) } else { mapper.advise() };
         mapped.and_then(|mapped| Ok(advised.map(|()| mapped)?))
     }
 
