@@ -99,7 +99,7 @@ fn each_name_holds_from_the_moment_that_it_is_set() {
     let recordings = ["events", "inferred", "machine"];
     let outcomes = guest.shell([
         "ptrec -o events --no-kernel -- ./renames ./executed",
-        "ptrec -o inferred --no-kernel --no-syscall-events -- ./renames ./executed",
+        "LINGER=1 ptrec -o inferred --no-kernel --no-syscall-events -- ./renames ./executed",
         "ptrec -o machine --no-kernel -a -- ./renames ./executed",
     ]);
     for (recording, outcome) in recordings.into_iter().zip(outcomes) {

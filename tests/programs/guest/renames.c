@@ -3,6 +3,7 @@
 #include <assert.h>
 #include <pthread.h>
 #include <semaphore.h>
+#include <stdlib.h>
 #include <sys/prctl.h>
 #include <unistd.h>
 
@@ -16,6 +17,13 @@ STAGE(as_given)
 STAGE(as_executed)
 
 static sem_t has_begun, is_renamed;
+
+// Without the thread's own syscall events, a name is placed by the packets' coarse time. LINGER lets that time move on.
+static void set_name(const char *name) {
+    int lingers = getenv("LINGER") != NULL;
+    prctl(PR_SET_NAME, name);
+    if (lingers) usleep(1000);
+}
 
 static void *worker(void *program) {
     as_inherited();
@@ -34,9 +42,9 @@ int main(int count, char **arguments) {
     }
     getppid();
     as_started();
-    prctl(PR_SET_NAME, "first");
+    set_name("first");
     as_first();
-    prctl(PR_SET_NAME, "second");
+    set_name("second");
     as_second();
 
     pthread_t thread;
