@@ -123,9 +123,10 @@ fn walk<'t>(
     progress: &Progress,
     buffers: &WordBuffers,
 ) -> Result<()> {
-    let state = if needs == Needs::Stack && analyzer.wants_history() {
+    let follows_calls = needs == Needs::Stack || filter.code.callees;
+    let state = if follows_calls && analyzer.wants_history() {
         history::first_state(filter, thread)?
-    } else if needs == Needs::Stack || filter.code.callees {
+    } else if follows_calls {
         let selected = selected_chunks(filter, thread);
         chunks = &chunks[selected.start..];
         history::state_before(filter, thread, selected, progress)?
